@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export VIRTUAL_ENV := $(CURDIR)/.venv
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
+
+.PHONY: demo test lint setup
+
+demo: setup
+	$(BIN)/python -m trainer
+
+test: setup
+	cargo test --release --package tokenstream
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	cargo fmt --check
+	cargo clippy --workspace --all-targets -- -D warnings
+
+setup: .venv/.built
+
+$(BIN)/maturin:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install 'maturin>=1.9.4,<2'
+
+.venv/.built: pyproject.toml $(RUST_SOURCES) | $(BIN)/maturin
+	$(BIN)/maturin develop --extras dev
+	touch $@
