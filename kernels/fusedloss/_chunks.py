@@ -1,0 +1,170 @@
+"""The chunk loop that every operation and both back ends share.
+
+A loss computes its gradients in the forward pass, while each chunk's logits are at hand. That
+saves recomputing them, and leaves the backward pass with one multiplication and no need for any
+weight, which FSDP may have freed by then.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fusedloss._arguments import wide_dtype
+from fusedloss._heads import Head, matmul
+
+# The tokens of one chunk: a run of them, or their indices.
+Rows = slice | Tensor
+
+_GPU_WORKSPACE_BYTES = 1 << 30
+_CPU_WORKSPACE_BYTES = 256 << 20
+
+
+def chunk_rows(weight: Tensor, bytes_per_logit: int) -> int:
+    """How many tokens' logits may exist at once."""
+    vocabulary, width = weight.shape
+    if weight.is_cuda:
+        rows = _GPU_WORKSPACE_BYTES // (vocabulary * bytes_per_logit)
+    else:
+        # Each chunk reads the whole weight, which costs little once it has `width` rows.
+        # Beyond that, a larger chunk only leaves the cache.
+        wanted = max(width, (1 << 21) // vocabulary)
+        rows = min(wanted, _CPU_WORKSPACE_BYTES // (vocabulary * bytes_per_logit))
+    tile = 128 if rows >= 128 else 8
+    return max(rows - rows % tile, 1)
+
+
+def chunked_logits(
+    *heads: Head, selected: Tensor | None = None
+) -> Iterator[tuple[Rows, list[Tensor]]]:
+    """Yield each chunk's tokens and every head's logits for them, in buffers that are reused."""
+    hidden, weight = heads[0]
+    dtype = wide_dtype(*(head.weight for head in heads))
+    tokens = hidden.shape[0] if selected is None else selected.shape[0]
+    narrow_gradient = weight.itemsize if weight.itemsize < dtype.itemsize else 0
+    step = chunk_rows(weight, len(heads) * dtype.itemsize + narrow_gradient)
+    buffers = [hidden.new_empty(min(step, tokens), weight.shape[0], dtype=dtype) for _ in heads]
+    for start in range(0, tokens, step):
+        stop = min(start + step, tokens)
+        rows = slice(start, stop) if selected is None else selected[start:stop]
+        yield (
+            rows,
+            [
+                matmul(head.hidden[rows], head.weight.T, buffer[: stop - start])
+                for head, buffer in zip(heads, buffers, strict=True)
+            ],
+        )
+
+
+def gradient_gain(dtype: torch.dtype) -> float:
+    """The factor on stored logit gradients. Without it, fp16 underflows on large vocabularies."""
+    return 256.0 if dtype == torch.float16 else 1.0
+
+
+def zero_gradients(head: Head, needs: list[bool]) -> Head:
+    """Accumulators for a head's two gradients; one that is not needed is empty."""
+    dtype = wide_dtype(head.weight)
+    hidden, weight = (
+        tensor.new_zeros(tensor.shape if needed else (0, 0), dtype=dtype)
+        for tensor, needed in zip(head, needs, strict=True)
+    )
+    return Head(hidden, weight)
+
+
+class Backprop:
+    """Carries each chunk's logit gradient through the head, and adds it to `totals`."""
+
+    def __init__(self, head: Head, totals: Head, token_weight: Tensor | None) -> None:
+        self._head = head
+        self._totals = totals
+        self._token_weight = token_weight
+        self._buffer: Tensor | None = None
+        self.gain = gradient_gain(head.weight.dtype)
+
+    def buffer(self, logits: Tensor) -> Tensor | None:
+        """Where the back end should write the gradient of `logits`, if anything needs it."""
+        if not (self._totals.hidden.numel() or self._totals.weight.numel()):
+            return None
+        if logits.dtype == self._head.weight.dtype:
+            return logits
+        if self._buffer is None:
+            self._buffer = torch.empty_like(logits, dtype=self._head.weight.dtype)
+        return self._buffer[: logits.shape[0]]
+
+    def add(self, rows: Rows, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        # Token weights scale the [tokens, width] side, which is far smaller than the logits.
+        factor = None if self._token_weight is None else self._token_weight[rows, None]
+        if self._totals.hidden.numel():
+            self._add_to_hidden(rows, gradient, factor)
+        if self._totals.weight.numel():
+            hidden = self._head.hidden[rows]
+            if factor is not None:
+                hidden = (hidden * factor).to(hidden.dtype)
+            matmul(gradient.T, hidden, self._totals.weight, accumulate=True, alpha=1 / self.gain)
+
+    def _add_to_hidden(self, rows: Rows, gradient: Tensor, factor: Tensor | None) -> None:
+        total = self._totals.hidden
+        part = total.new_empty(gradient.shape[0], total.shape[1])
+        matmul(gradient, self._head.weight, part, alpha=1 / self.gain)
+        if factor is not None:
+            part.mul_(factor)
+        if isinstance(rows, slice):
+            total[rows].add_(part)
+        else:
+            total.index_add_(0, rows, part)
+
+
+def normalised(token_weight: Tensor | None) -> tuple[Tensor | None, Tensor | float]:
+    """Split token weights into ones of at most 1, which fp16 operands can carry, and a factor."""
+    if token_weight is None or token_weight.numel() == 0:
+        return token_weight, 1.0
+    largest = token_weight.abs().amax().clamp_min(1e-30)
+    return token_weight / largest, largest
+
+
+def weighted_sum(values: Tensor, token_weight: Tensor | None) -> Tensor:
+    """Σ w · value, to which a token of weight zero adds nothing even if its value is infinite."""
+    if token_weight is None:
+        return values.sum()
+    return torch.where(token_weight == 0, 0, values * token_weight).sum()
+
+
+def needs_gradient(*tensors: Tensor) -> list[bool]:
+    return [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
+
+
+def attach(value: Tensor, source: Tensor, gradient: Tensor, factor: Tensor | float) -> Tensor:
+    """Tell autograd that the gradient of the scalar `value` in `source` is factor · gradient."""
+    if not (torch.is_grad_enabled() and source.requires_grad):
+        return value
+    if not isinstance(factor, Tensor):
+        factor = value.new_ones(()) * factor
+    attached: Tensor = _Attach.apply(value, source, gradient, factor)
+    return attached
+
+
+def attach_head(value: Tensor, head: Head, gradients: Head, factor: Tensor | float) -> Tensor:
+    value = attach(value, head.hidden, gradients.hidden, factor)
+    return attach(value, head.weight, gradients.weight, factor)
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, value: Tensor, source: Tensor, gradient: Tensor, factor: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(gradient, factor)
+        ctx.dtype = source.dtype
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        gradient, factor = ctx.saved_tensors
+        # Scale first and round after, so that a loss scale still rescues fp16 gradients.
+        result = torch.empty_like(gradient, dtype=ctx.dtype)
+        return upstream, torch.mul(gradient, upstream * factor, out=result), None, None

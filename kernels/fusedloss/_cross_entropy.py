@@ -1,0 +1,270 @@
+"""Cross-entropy over one head, or over one head for each codebook."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fusedloss import _arguments as arguments
+from fusedloss import _chunks as chunks
+from fusedloss._backends import Backend, check_backend, select
+from fusedloss._heads import Head, guided_head, operand_dtype, operands
+from fusedloss._rows import CrossEntropy
+
+
+class CodebookLoss(NamedTuple):
+    """The loss, with each codebook's summed cross-entropy and label count in this batch."""
+
+    loss: Tensor
+    sums: Tensor
+    counts: Tensor
+
+
+class _Settings(NamedTuple):
+    ignore_index: int
+    label_smoothing: float
+    softcap: float | None
+    backend: str
+
+
+def cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    token_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    backend: Backend = "auto",
+) -> Tensor:
+    """The cross-entropy of hidden @ weight.T, with logits only for labelled tokens.
+
+    Args:
+        hidden: [N, H] or [B, N, H].
+        weight: [V, H].
+        labels: [N] or [B, N], each in [0, V) or `ignore_index`. They are not shifted.
+        token_weight: Multiplies each token's loss, and broadcasts to the tokens.
+        ignore_index: The label of tokens that have none.
+        label_smoothing: The share of the target that is spread evenly over the vocabulary.
+        softcap: Replaces each logit z with softcap · tanh(z / softcap).
+        reduction: "mean" divides by the number of labelled tokens, whatever their weights, and is
+            0 if there are none. "none" gives each token's loss, and recomputes logits in backward.
+        backend: "auto", "triton" or "torch".
+    """
+    arguments.check_head("", hidden, weight)
+    arguments.check_labels(labels, hidden.shape[:-1], hidden.device)
+    check_backend(backend)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
+    if softcap is not None:
+        arguments.check_positive("softcap", softcap)
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
+    settings = _Settings(ignore_index, label_smoothing, softcap, backend)
+    head = guided_head(hidden, weight)
+    weights = arguments.token_weights(token_weight, hidden)
+    labels = labels.long()[None]
+    if reduction == "none":
+        values: Tensor = _PerToken.apply(*head, labels, operand_dtype(*head), settings)
+        return (values if weights is None else values * weights).view(hidden.shape[:-1])
+    total, _ = _summed(head, labels, None if weights is None else weights[None], settings)
+    return total if reduction == "sum" else total / (labels != ignore_index).sum().clamp_min(1)
+
+
+@overload
+def codebook_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    codebook_weights: Tensor | Sequence[float],
+    *,
+    counts: Tensor | None = None,
+    return_stats: Literal[False] = False,
+    backend: Backend = "auto",
+) -> Tensor: ...
+
+
+@overload
+def codebook_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    codebook_weights: Tensor | Sequence[float],
+    *,
+    counts: Tensor | None = None,
+    return_stats: Literal[True],
+    backend: Backend = "auto",
+) -> CodebookLoss: ...
+
+
+def codebook_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    codebook_weights: Tensor | Sequence[float],
+    *,
+    counts: Tensor | None = None,
+    return_stats: bool = False,
+    backend: Backend = "auto",
+) -> Tensor | CodebookLoss:
+    """Σ_c (w_c / Σ w) · S_c / max(n_c, 1), for summed cross-entropies S and label counts n.
+
+    Logits are computed only for labelled (position, codebook) pairs.
+
+    Args:
+        hidden: [B, L, H].
+        weight: [C · V, H], one codebook's rows after another's.
+        labels: [B, C, L], each in [0, V) or −100.
+        codebook_weights: w, C numbers that need not add up to 1.
+        counts: [C], used for n. With the counts of a whole optimiser step, the losses of its
+            micro-batches and ranks add up to the loss of the step.
+        return_stats: Return a `CodebookLoss`, which also has this batch's S and n.
+        backend: "auto", "triton" or "torch".
+    """
+    arguments.check_head("", hidden, weight)
+    check_backend(backend)
+    if hidden.ndim != 3:
+        raise ValueError(f"hidden has shape {list(hidden.shape)}; expected [batch, length, width]")
+    shares = _codebook_shares(codebook_weights, hidden)
+    codebooks = shares.shape[0]
+    if weight.shape[0] % codebooks:
+        raise ValueError(
+            f"weight has {weight.shape[0]} rows, which do not split into {codebooks} codebooks"
+        )
+    arguments.check_labels(labels, (hidden.shape[0], codebooks, hidden.shape[1]), hidden.device)
+    labels = labels.long().transpose(0, 1)
+    own_counts = (labels != -100).sum((1, 2))
+    if counts is None:
+        counts = own_counts
+    arguments.check_tensor("counts", counts, hidden.device)
+    if counts.shape != shares.shape:
+        raise ValueError(f"counts has shape {list(counts.shape)}; expected [{codebooks}]")
+    head = guided_head(hidden, weight)
+    factors = shares / torch.where(counts > 0, counts, 1).to(shares.dtype)
+    weights = factors[:, None].expand(codebooks, head.hidden.shape[0])
+    loss, values = _summed(head, labels, weights, _Settings(-100, 0.0, None, backend))
+    return CodebookLoss(loss, values.sum(1), own_counts) if return_stats else loss
+
+
+def _codebook_shares(weights: Tensor | Sequence[float], hidden: Tensor) -> Tensor:
+    if isinstance(weights, Tensor):
+        arguments.check_constant("codebook_weights", weights)
+    elif not (all(weight >= 0 for weight in weights) and sum(weights) > 0):
+        raise ValueError(f"codebook_weights must be at least 0 and not all 0, not {list(weights)}")
+    shares = torch.as_tensor(weights, dtype=arguments.wide_dtype(hidden), device=hidden.device)
+    if shares.ndim != 1 or shares.shape[0] == 0:
+        raise ValueError(f"codebook_weights has shape {list(shares.shape)}; expected [codebooks]")
+    return shares / shares.sum()
+
+
+def _summed(
+    head: Head, labels: Tensor, token_weight: Tensor | None, settings: _Settings
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum with its gradient, and the [codebooks, tokens] losses without theirs."""
+    weights, largest = chunks.normalised(token_weight)
+    needs = chunks.needs_gradient(*head)
+    values, *gradients = _cross_entropy(
+        *operands(head, operand_dtype(*head)), labels, weights, needs, *settings
+    )
+    total = chunks.weighted_sum(values, token_weight)
+    return chunks.attach_head(total, head, Head(*gradients), largest), values
+
+
+class _PerToken(torch.autograd.Function):
+    """The weight's gradient depends on each token's upstream one, so it must wait for them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        dtype: torch.dtype,
+        settings: _Settings,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, labels)
+        ctx.dtype, ctx.settings = dtype, settings
+        head = operands(Head(hidden, weight), dtype)
+        values: Tensor = _cross_entropy(*head, labels, None, [False, False], *settings)[0]
+        return values
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels = ctx.saved_tensors
+        weights, largest = chunks.normalised(upstream)
+        needs = list(ctx.needs_input_grad[:2])
+        head = operands(Head(hidden, weight), ctx.dtype)
+        _, *gradients = _cross_entropy(*head, labels, weights, needs, *ctx.settings)
+        scaled = [g.mul_(largest) if n else None for g, n in zip(gradients, needs, strict=True)]
+        return *scaled, None, None, None
+
+
+# It reads the labels on the host, which a CUDA graph cannot replay.
+@torch.library.custom_op(
+    "fusedloss::cross_entropy", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    token_weight: Tensor | None,
+    needs: list[bool],
+    ignore_index: int,
+    label_smoothing: float,
+    softcap: float | None,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`labels` is [codebooks, *tokens], and `token_weight` [codebooks, tokens]."""
+    operations = select(backend, weight)
+    loss = CrossEntropy(label_smoothing, softcap)
+    values, hidden_total, weight_total = _outputs(hidden, weight, labels, token_weight, needs)
+    vocabulary = weight.shape[0] // labels.shape[0]
+    selections = _labelled_tokens(labels, vocabulary, ignore_index)
+    for codebook, (targets, selected) in enumerate(zip(labels.flatten(1), selections, strict=True)):
+        codes = slice(codebook * vocabulary, (codebook + 1) * vocabulary)
+        head = Head(hidden, weight[codes])
+        weights = None if token_weight is None else token_weight[codebook]
+        backprop = chunks.Backprop(head, Head(hidden_total, weight_total[codes]), weights)
+        for rows, (logits,) in chunks.chunked_logits(head, selected=selected):
+            gradient = backprop.buffer(logits)
+            values[codebook, rows] = operations.cross_entropy(
+                logits, targets[rows].contiguous(), loss, gradient, backprop.gain
+            )
+            backprop.add(rows, gradient)
+    return values, hidden_total, weight_total
+
+
+@_cross_entropy.register_fake
+def _outputs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    token_weight: Tensor | None,
+    needs: list[bool],
+    *settings: object,
+) -> tuple[Tensor, Tensor, Tensor]:
+    values = hidden.new_zeros(labels.shape[0], hidden.shape[0], dtype=arguments.wide_dtype(weight))
+    return values, *chunks.zero_gradients(Head(hidden, weight), needs)
+
+
+def _labelled_tokens(labels: Tensor, vocabulary: int, ignore_index: int) -> list[Tensor | None]:
+    """Each codebook's labelled tokens, or None for all of them. This waits for the device once."""
+    ignored = (labels == ignore_index).flatten(1)
+    invalid = ((labels < 0) | (labels >= vocabulary)).flatten(1) & ~ignored
+    *skipped, invalid_count = torch.cat([ignored.sum(1), invalid.sum()[None]]).tolist()
+    if invalid_count:
+        codebook, *token = invalid.view(labels.shape).nonzero()[0].tolist()
+        place = f"token {token}" + (f" of codebook {codebook}" if labels.shape[0] > 1 else "")
+        raise ValueError(
+            f"labels must be in [0, {vocabulary}) or {ignore_index}, but {place} has "
+            f"{labels[codebook, *token].item()} ({invalid_count} in all are out of range)"
+        )
+    return [
+        row.to(torch.uint8).argsort(stable=True)[:-count] if count else None
+        for row, count in zip(ignored, skipped, strict=True)
+    ]
