@@ -22,10 +22,9 @@ _GPU_WORKSPACE_BYTES = 1 << 30
 _CPU_WORKSPACE_BYTES = 256 << 20
 
 
-def chunk_rows(weight: Tensor, bytes_per_logit: int) -> int:
+def chunk_rows(device: torch.device, vocabulary: int, width: int, bytes_per_logit: int) -> int:
     """How many tokens' logits may exist at once."""
-    vocabulary, width = weight.shape
-    if weight.is_cuda:
+    if device.type == "cuda":
         rows = _GPU_WORKSPACE_BYTES // (vocabulary * bytes_per_logit)
     else:
         # Each chunk reads the whole weight, which costs little once it has `width` rows.
@@ -44,8 +43,11 @@ def chunked_logits(
     dtype = wide_dtype(*(head.weight for head in heads))
     tokens = hidden.shape[0] if selected is None else selected.shape[0]
     narrow_gradient = weight.itemsize if weight.itemsize < dtype.itemsize else 0
-    step = chunk_rows(weight, len(heads) * dtype.itemsize + narrow_gradient)
-    buffers = [hidden.new_empty(min(step, tokens), weight.shape[0], dtype=dtype) for _ in heads]
+    vocabulary, width = weight.shape
+    step = chunk_rows(
+        weight.device, vocabulary, width, len(heads) * dtype.itemsize + narrow_gradient
+    )
+    buffers = [hidden.new_empty(min(step, tokens), vocabulary, dtype=dtype) for _ in heads]
     for start in range(0, tokens, step):
         stop = min(start + step, tokens)
         rows = slice(start, stop) if selected is None else selected[start:stop]

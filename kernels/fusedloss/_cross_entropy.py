@@ -233,7 +233,7 @@ def _cross_entropy(
         for rows, (logits,) in chunks.chunked_logits(head, selected=selected):
             gradient = backprop.buffer(logits)
             values[codebook, rows] = operations.cross_entropy(
-                logits, targets[rows].contiguous(), loss, gradient, backprop.gain
+                logits, targets[rows], loss, gradient, backprop.gain
             )
             backprop.add(rows, gradient)
     return values, hidden_total, weight_total

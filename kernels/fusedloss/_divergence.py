@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedloss import _arguments as arguments
 from fusedloss import _chunks as chunks
 from fusedloss._backends import Backend, check_backend, select
-from fusedloss._heads import Head, guided_head, mix, operand_dtype, operands
+from fusedloss._heads import Head, guided_head, operand_dtype, operands
 from fusedloss._rows import Divergence
 
 Direction = Literal["forward", "reverse", "jeffrey"]
@@ -47,11 +47,10 @@ def guided_kl(
     student = (student_hidden, student_weight)
     arguments.check_head("student_", *student, student_uncond)
     arguments.check_head("teacher_", teacher_hidden, teacher_weight, teacher_uncond, student)
-    loss = _kl(direction, temperature, scale, teacher_uncond, student_uncond)
-    head = guided_head(*student, student_uncond, scale)
+    loss = kl_settings(direction, temperature, scale, teacher_uncond, student_uncond)
     return _mean_divergence(
-        head,
-        operands(head, operand_dtype(*student)),
+        guided_head(*student, student_uncond, scale),
+        operand_dtype(*student),
         _frozen(teacher_hidden, teacher_weight, teacher_uncond, scale, "scale"),
         None,
         loss,
@@ -97,10 +96,9 @@ def dimo_bridge(
     for name, value in (("forward_weight", forward_weight), ("reverse_weight", reverse_weight)):
         if not -math.inf < value < math.inf:
             raise ValueError(f"{name} must be finite, not {value}")
-    head = guided_head(*student, student_uncond, student_scale, "student_scale")
     return _mean_divergence(
-        head,
-        operands(head, operand_dtype(*student)),
+        guided_head(*student, student_uncond, student_scale, "student_scale"),
+        operand_dtype(*student),
         _frozen(teacher_hidden, teacher_weight, teacher_uncond, teacher_scale, "teacher_scale"),
         operands(guided_head(aux_hidden, aux_weight), operand_dtype(aux_hidden, aux_weight)),
         Divergence(temperature, forward_weight, reverse_weight, bridge=True),
@@ -109,66 +107,7 @@ def dimo_bridge(
     )
 
 
-def guided_kl_from_logits(
-    student_logits: Tensor,
-    teacher_logits: Tensor,
-    *,
-    teacher_uncond: Tensor | None = None,
-    student_uncond: Tensor | None = None,
-    scale: float | Tensor = 1.0,
-    temperature: float = 1.0,
-    token_weight: Tensor | None = None,
-    direction: Direction = "forward",
-    backend: Backend = "auto",
-) -> Tensor:
-    """`guided_kl` for logits that already exist, [N, V] or [B, N, V].
-
-    A code whose conditional logit is −inf stays ruled out under guidance.
-    """
-    arguments.check_rows("student_logits", student_logits, "student_uncond", student_uncond)
-    arguments.check_rows(
-        "teacher_logits", teacher_logits, "teacher_uncond", teacher_uncond, student_logits
-    )
-    arguments.check_vocabulary("teacher_logits", teacher_logits.shape[-1], student_logits.shape[-1])
-    check_backend(backend)
-    loss = _kl(direction, temperature, scale, teacher_uncond, student_uncond)
-    weights = arguments.token_weights(token_weight, student_logits)
-    scale = arguments.sample_scale("scale", scale, student_logits)
-    if isinstance(scale, Tensor):
-        arguments.check_constant("scale", scale)
-    dtype = arguments.wide_dtype(student_logits, teacher_logits)
-    ones = torch.ones_like(student_logits[..., :1], dtype=dtype)
-    scales = (ones * scale).flatten(0, -2)
-    student, student_uncond, teacher, teacher_uncond = (
-        logits if logits is None else logits.flatten(0, -2)
-        for logits in (student_logits, student_uncond, teacher_logits, teacher_uncond)
-    )
-    assert student is not None
-    sources = [student] if student_uncond is None else [student, student_uncond]
-    needed = any(chunks.needs_gradient(*sources))
-    with torch.no_grad():
-        values, gradient = _logit_divergence(
-            student,
-            student_uncond,
-            teacher,
-            teacher_uncond,
-            scales,
-            weights,
-            needed,
-            *loss[:3],
-            backend,
-        )
-    tokens = max(student.shape[0], 1)
-    value = chunks.weighted_sum(values, weights) * (temperature**2 / tokens)
-    factor = ones.flatten(0, -2) if weights is None else weights[:, None]
-    factor = factor * (temperature / tokens / chunks.gradient_gain(student.dtype))
-    if student_uncond is None:
-        return chunks.attach(value, student, gradient, factor)
-    value = chunks.attach(value, student, gradient, factor * scales)
-    return chunks.attach(value, student_uncond, gradient, factor * (1 - scales))
-
-
-def _kl(
+def kl_settings(
     direction: str, temperature: float, scale: float | Tensor, *unconds: Tensor | None
 ) -> Divergence:
     arguments.check_guided("scale", scale, "teacher_uncond or student_uncond", *unconds)
@@ -189,20 +128,20 @@ def _frozen(
 
 def _mean_divergence(
     head: Head,
-    student: Head,
+    dtype: torch.dtype,
     teacher: Head,
     aux: Head | None,
     loss: Divergence,
     token_weight: Tensor | None,
     backend: str,
 ) -> Tensor:
-    """`head` is the student as autograd knows it, and `student` as the matmuls read it."""
+    """Compare the aux, or else the student's `head`, with the teacher."""
     check_backend(backend)
+    student = operands(head, dtype)
     weights, largest = chunks.normalised(token_weight)
     needs = chunks.needs_gradient(*head)
-    values, *gradients = _divergence(
-        *student, *teacher, *(aux or student), weights, needs, *loss, backend
-    )
+    compared = [*(aux or student), *teacher]
+    values, *gradients = _divergence(*student, compared, needs, weights, *loss, backend)
     # The KL is multiplied by T², and its gradient is taken in logits / T.
     unit = 1.0 if loss.bridge else loss.temperature
     tokens = max(values.shape[0], 1)
@@ -214,102 +153,30 @@ def _mean_divergence(
 def _divergence(
     hidden: Tensor,
     weight: Tensor,
-    teacher_hidden: Tensor,
-    teacher_weight: Tensor,
-    compared_hidden: Tensor,
-    compared_weight: Tensor,
-    token_weight: Tensor | None,
+    compared: list[Tensor],
     needs: list[bool],
+    token_weight: Tensor | None,
     temperature: float,
     forward_weight: float,
     reverse_weight: float,
     bridge: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Compare one head with the teacher, and send the gradient through the student's head."""
-    operations = select(backend, weight, teacher_weight, compared_weight)
+    """Compare two heads, the teacher last, and send the gradient through (hidden, weight)."""
+    operations = select(backend, weight, *compared)
     loss = Divergence(temperature, forward_weight, reverse_weight, bridge)
-    student = Head(hidden, weight)
-    heads = Head(compared_hidden, compared_weight), Head(teacher_hidden, teacher_weight)
-    values, *totals = _divergence_outputs(hidden, weight, *heads[1], *heads[0], token_weight, needs)
-    backprop = chunks.Backprop(student, Head(*totals), token_weight)
-    for rows, (logits, teacher) in chunks.chunked_logits(*heads):
+    values, hidden_total, weight_total = _outputs(hidden, weight, compared, needs)
+    backprop = chunks.Backprop(Head(hidden, weight), Head(hidden_total, weight_total), token_weight)
+    for rows, (logits, teacher) in chunks.chunked_logits(Head(*compared[:2]), Head(*compared[2:])):
         gradient = backprop.buffer(logits)
         values[rows] = operations.divergence(logits, teacher, loss, gradient, backprop.gain)
         backprop.add(rows, gradient)
-    return values, totals[0], totals[1]
+    return values, hidden_total, weight_total
 
 
 @_divergence.register_fake
-def _divergence_outputs(
-    hidden: Tensor,
-    weight: Tensor,
-    teacher_hidden: Tensor,
-    teacher_weight: Tensor,
-    compared_hidden: Tensor,
-    compared_weight: Tensor,
-    token_weight: Tensor | None,
-    needs: list[bool],
-    *settings: object,
+def _outputs(
+    hidden: Tensor, weight: Tensor, compared: list[Tensor], needs: list[bool], *settings: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dtype = arguments.wide_dtype(teacher_weight, compared_weight)
-    values = hidden.new_empty(hidden.shape[0], dtype=dtype)
+    values = hidden.new_empty(hidden.shape[0], dtype=arguments.wide_dtype(*compared))
     return values, *chunks.zero_gradients(Head(hidden, weight), needs)
-
-
-@torch.library.custom_op("fusedloss::logit_divergence", mutates_args=())
-def _logit_divergence(
-    student: Tensor,
-    student_uncond: Tensor | None,
-    teacher: Tensor,
-    teacher_uncond: Tensor | None,
-    scales: Tensor,
-    token_weight: Tensor | None,
-    needs_gradient: bool,
-    temperature: float,
-    forward_weight: float,
-    reverse_weight: float,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    operations = select(backend, scales)
-    loss = Divergence(temperature, forward_weight, reverse_weight)
-    values = scales.new_empty(student.shape[0])
-    gradient = student.new_empty(student.shape if needs_gradient else (0, 0))
-    # Guiding makes a few fp32 copies of each chunk.
-    step = chunks.chunk_rows(student.T[:, :1], bytes_per_logit=24)
-    for start in range(0, student.shape[0], step):
-        rows = slice(start, start + step)
-        values[rows] = operations.divergence(
-            _guided_logits(student, student_uncond, scales, rows),
-            _guided_logits(teacher, teacher_uncond, scales, rows),
-            loss,
-            gradient[rows] if needs_gradient else None,
-            chunks.gradient_gain(student.dtype),
-        )
-    if needs_gradient and token_weight is not None:
-        # Padding is often all −inf, and its NaNs would survive a multiplication by zero.
-        gradient.masked_fill_(token_weight[:, None] == 0, 0)
-    return values, gradient
-
-
-@_logit_divergence.register_fake
-def _logit_divergence_outputs(
-    student: Tensor,
-    student_uncond: Tensor | None,
-    teacher: Tensor,
-    teacher_uncond: Tensor | None,
-    scales: Tensor,
-    token_weight: Tensor | None,
-    needs_gradient: bool,
-    *settings: object,
-) -> tuple[Tensor, Tensor]:
-    gradient = student.new_empty(student.shape if needs_gradient else (0, 0))
-    return scales.new_empty(student.shape[0]), gradient
-
-
-def _guided_logits(cond: Tensor, uncond: Tensor | None, scales: Tensor, rows: slice) -> Tensor:
-    cond = cond[rows]
-    if uncond is None:
-        return cond.contiguous()
-    mixed = mix(uncond[rows].to(scales.dtype), cond.to(scales.dtype), scales[rows])
-    return torch.where((cond == -math.inf) | (scales[rows] == 1), cond, mixed).contiguous()

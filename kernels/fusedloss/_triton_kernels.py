@@ -1,0 +1,221 @@
+"""The Triton kernels. One program takes one row of logits, a block of the vocabulary at a time.
+
+A loss makes two sweeps: the first gathers the softmax's statistics online, and the second writes
+the gradient, over the logits if the dtypes allow. Eager PyTorch makes a dozen or more.
+
+All arithmetic is fp32, and row offsets are 64-bit. Options are run-time branches that a whole
+program takes alike, which keeps the compiled variants few enough to test every one.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedloss import _noise
+
+_TILE = tl.constexpr(_noise.TILE)
+_FIRST_MULTIPLIER = tl.constexpr(_noise.MULTIPLIERS[0])
+_SECOND_MULTIPLIER = tl.constexpr(_noise.MULTIPLIERS[1])
+_MINUS_INF = tl.constexpr(float("-inf"))
+# A running maximum starts finite, so that a first block of −inf gives no −inf + inf.
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit(do_not_specialize=["bridge", "write_gradient"])
+def divergence(
+    logits_ptr: tl.tensor,
+    teacher_ptr: tl.tensor,
+    gradient_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    teacher_stride: tl.tensor,
+    gradient_stride: tl.tensor,
+    vocabulary: tl.tensor,
+    inverse_temperature: tl.tensor,
+    forward_weight: tl.tensor,
+    reverse_weight: tl.tensor,
+    gain: tl.tensor,
+    bridge: tl.tensor,
+    write_gradient: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """See `_rows.Divergence`. The student is q = softmax(s), and the teacher p = softmax(t)."""
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr += row * logits_stride
+    teacher_ptr += row * teacher_stride
+    gradient_ptr += row * gradient_stride
+
+    s_max, t_max = tl.full([], _LOWEST, tl.float32), tl.full([], _LOWEST, tl.float32)
+    s_total, t_total = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
+    gap_total = tl.zeros([], tl.float32)  # Σ mass · (s − t), which centres the reverse gradient
+    for start in range(0, vocabulary, BLOCK):
+        codes = start + tl.arange(0, BLOCK)
+        s, t = _load(logits_ptr, codes, vocabulary), _load(teacher_ptr, codes, vocabulary)
+        s_max, s_decay, s_mass = _online_softmax(s, s_max, inverse_temperature)
+        t_max, t_decay, t_mass = _online_softmax(t, t_max, inverse_temperature)
+        s_total = s_total * s_decay + tl.sum(s_mass)
+        t_total = t_total * t_decay + tl.sum(t_mass)
+        if reverse_weight != 0:
+            gap_total = _times(s_decay, gap_total) + tl.sum(_times(s_mass, s - t))
+    mean_gap = gap_total / s_total
+    offset = tl.log(t_total / s_total)
+    s_norm, t_norm = 1 / s_total, 1 / t_total
+
+    terms = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, vocabulary, BLOCK):
+        codes = start + tl.arange(0, BLOCK)
+        s, t = _load(logits_ptr, codes, vocabulary), _load(teacher_ptr, codes, vocabulary)
+        s_shifted = (s - s_max) * inverse_temperature
+        t_shifted = (t - t_max) * inverse_temperature
+        q, p = tl.exp(s_shifted) * s_norm, tl.exp(t_shifted) * t_norm
+        r = s_shifted - t_shifted + offset  # log q − log p
+        # Distillation starts at q ≈ p, where a subtraction would leave mostly rounding.
+        difference = tl.where(tl.abs(r) < 0.25, p * _small_expm1(r), q - p)
+        g = forward_weight * difference
+        if reverse_weight != 0:
+            g += _times(q, s - t - mean_gap) * (reverse_weight * inverse_temperature)
+        if bridge:
+            terms += 0.5 * g * g
+        else:
+            # Σ (q − p) is zero. Adding it makes each term of second order in r.
+            if forward_weight != 0:
+                terms += forward_weight * (difference - _times(p, r))
+            if reverse_weight != 0:
+                terms += reverse_weight * (_times(q, r) - difference)
+        if write_gradient:
+            tl.store(gradient_ptr + codes, g * gain, mask=codes < vocabulary)
+    tl.store(values_ptr + row, tl.sum(terms))
+
+
+@triton.jit(do_not_specialize=["write_gradient"])
+def cross_entropy(
+    logits_ptr: tl.tensor,
+    labels_ptr: tl.tensor,
+    gradient_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    gradient_stride: tl.tensor,
+    vocabulary: tl.tensor,
+    smoothing: tl.tensor,
+    softcap: tl.tensor,
+    gain: tl.tensor,
+    write_gradient: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """See `_rows.CrossEntropy`. A `softcap` of 0 is none."""
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr += row * logits_stride
+    gradient_ptr += row * gradient_stride
+    label = tl.load(labels_ptr + row).to(tl.int32)
+    spread = smoothing / vocabulary
+
+    z_max = tl.full([], _LOWEST, tl.float32)
+    total = tl.zeros([], tl.float32)
+    expected = tl.zeros([BLOCK], tl.float32)  # target · z
+    for start in range(0, vocabulary, BLOCK):
+        codes = start + tl.arange(0, BLOCK)
+        z = _load(logits_ptr, codes, vocabulary)
+        if softcap != 0:
+            z = tl.where(codes < vocabulary, softcap * _tanh(z * (1 / softcap)), _MINUS_INF)
+        z_max, decay, mass = _online_softmax(z, z_max, 1.0)
+        total = total * decay + tl.sum(mass)
+        target = tl.where(codes == label, 1 - smoothing, 0.0) + spread
+        expected += _times(tl.where(codes < vocabulary, target, 0.0), z)
+    tl.store(values_ptr + row, (z_max - tl.sum(expected)) + tl.log(total))
+
+    if write_gradient:
+        norm = 1 / total
+        for start in range(0, vocabulary, BLOCK):
+            codes = start + tl.arange(0, BLOCK)
+            z = _load(logits_ptr, codes, vocabulary)
+            slope = tl.full([BLOCK], 1.0, tl.float32)
+            if softcap != 0:
+                tanh = _tanh(z * (1 / softcap))
+                z, slope = softcap * tanh, 1 - tanh * tanh
+            target = tl.where(codes == label, 1 - smoothing, 0.0) + spread
+            g = (tl.exp(z - z_max) * norm - target) * slope
+            tl.store(gradient_ptr + codes, g * gain, mask=codes < vocabulary)
+
+
+@triton.jit
+def sample(
+    logits_ptr: tl.tensor,
+    token_keys_ptr: tl.tensor,
+    counter_keys_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    vocabulary: tl.tensor,
+    inverse_temperature: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Gumbel-max over the tiles by their total mass, then over the codes of the winning tile."""
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr += row * logits_stride
+    token_key = tl.load(token_keys_ptr + row)
+    places = tl.arange(0, _TILE)
+
+    z_max = tl.full([], _LOWEST, tl.float32)
+    best_score = tl.full([], _MINUS_INF, tl.float32)  # relative to z_max
+    best_tile = tl.zeros([], tl.int32)
+    for start in range(0, vocabulary, BLOCK):
+        tiles = start // _TILE + tl.arange(0, BLOCK // _TILE)
+        z = _load(logits_ptr, tiles[:, None] * _TILE + places[None, :], vocabulary)
+        new_max, _, mass = _online_softmax(z, z_max, inverse_temperature)
+        best_score += (z_max - new_max) * inverse_temperature
+        z_max = new_max
+        keys = tl.load(counter_keys_ptr + _TILE + tiles, mask=tiles * _TILE < vocabulary, other=0)
+        scores = tl.log(tl.sum(mass, axis=1)) + _gumbel(token_key ^ keys)
+        score, index = tl.max(scores, axis=0, return_indices=True)
+        best_tile = tl.where(score > best_score, start // _TILE + index, best_tile)
+        best_score = tl.maximum(score, best_score)
+
+    tile = _load(logits_ptr, best_tile * _TILE + places, vocabulary)
+    noise = _gumbel(token_key ^ tl.load(counter_keys_ptr + places))
+    place = tl.argmax((tile - tl.max(tile)) * inverse_temperature + noise, axis=0)
+    # Even a row of NaNs must give a code that an embedding can look up.
+    tl.store(codes_ptr + row, tl.minimum(best_tile * _TILE + place, vocabulary - 1))
+
+
+@triton.jit
+def _load(row_ptr: tl.tensor, codes: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
+    inside = codes < vocabulary
+    return tl.where(inside, tl.load(row_ptr + codes, mask=inside).to(tl.float32), _MINUS_INF)
+
+
+@triton.jit
+def _online_softmax(
+    logits: tl.tensor, old_max: tl.tensor, inverse_temperature: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The new maximum, the factor that moves earlier sums to it, and the masses of this block."""
+    new_max = tl.maximum(old_max, tl.max(logits))
+    decay = tl.exp((old_max - new_max) * inverse_temperature)
+    return new_max, decay, tl.exp((logits - new_max) * inverse_temperature)
+
+
+@triton.jit
+def _times(mass: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """mass · value, which is 0 for no mass even if the value is infinite or undefined."""
+    return tl.where(mass == 0, 0.0, mass * value)
+
+
+@triton.jit
+def _small_expm1(x: tl.tensor) -> tl.tensor:
+    """eˣ − 1 to fp32 precision for |x| < 0.25. The interpreter has no libdevice."""
+    return x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))))
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    exponent = -2 * tl.abs(x)
+    expm1 = tl.where(exponent > -0.25, _small_expm1(exponent), tl.exp(exponent) - 1)
+    return tl.where(x < 0, expm1, -expm1) / (2 + expm1)
+
+
+@triton.jit
+def _gumbel(keys: tl.tensor) -> tl.tensor:
+    """`_noise.gumbel`."""
+    bits = keys.to(tl.uint32, bitcast=True)
+    bits = (bits ^ (bits >> 16)) * _FIRST_MULTIPLIER
+    bits = (bits ^ (bits >> 15)) * _SECOND_MULTIPLIER
+    bits ^= bits >> 16
+    uniform = ((bits & 0xFFFFFF) | 1).to(tl.float32) * (1 / 2**24)
+    return -tl.log(-tl.log(uniform))

@@ -1,0 +1,107 @@
+"""The row operations as launches of the Triton kernels."""
+
+import contextlib
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from fusedloss import _triton_kernels as kernels
+from fusedloss._rows import CrossEntropy, Divergence
+
+# Triton settles this as it is imported, for its own functions as for ours.
+INTERPRETED = not any(
+    isinstance(function, triton.JITFunction) for function in (triton.language.sum, kernels.sample)
+)
+
+
+class Launch(NamedTuple):
+    block: int
+    warps: int
+
+
+# A block has at least one logit a thread, even at 64 threads a warp. Otherwise two warps would
+# share logits, and one could read what the other had already replaced with its gradient.
+SMALL_LAUNCH = Launch(block=512, warps=2)
+LARGE_LAUNCH = Launch(block=4096, warps=8)
+
+
+def divergence(
+    logits: Tensor, teacher: Tensor, loss: Divergence, gradient: Tensor | None, gain: float
+) -> Tensor:
+    if logits.dtype != teacher.dtype:
+        logits, teacher = logits.float(), teacher.float()
+    logits, teacher = _dense_rows(logits), _dense_rows(teacher)
+    target = logits if gradient is None else gradient
+    values = logits.new_empty(logits.shape[0], dtype=torch.float32)
+    _launch(
+        kernels.divergence,
+        logits,
+        teacher_ptr=teacher,
+        gradient_ptr=target,
+        values_ptr=values,
+        teacher_stride=teacher.stride(0),
+        gradient_stride=target.stride(0),
+        inverse_temperature=1 / loss.temperature,
+        forward_weight=float(loss.forward_weight),
+        reverse_weight=float(loss.reverse_weight),
+        gain=gain,
+        bridge=int(loss.bridge),
+        write_gradient=int(gradient is not None),
+    )
+    return values
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, loss: CrossEntropy, gradient: Tensor | None, gain: float
+) -> Tensor:
+    target = logits if gradient is None else gradient
+    values = logits.new_empty(logits.shape[0])
+    _launch(
+        kernels.cross_entropy,
+        logits,
+        labels_ptr=labels.contiguous(),
+        gradient_ptr=target,
+        values_ptr=values,
+        gradient_stride=target.stride(0),
+        smoothing=float(loss.label_smoothing),
+        softcap=float(loss.softcap or 0),
+        gain=gain,
+        write_gradient=int(gradient is not None),
+    )
+    return values
+
+
+def sample(logits: Tensor, temperature: float, token_keys: Tensor, counter_keys: Tensor) -> Tensor:
+    codes = logits.new_empty(logits.shape[0], dtype=torch.int64)
+    _launch(
+        kernels.sample,
+        logits,
+        token_keys_ptr=token_keys,
+        counter_keys_ptr=counter_keys,
+        codes_ptr=codes,
+        inverse_temperature=1 / temperature,
+    )
+    return codes
+
+
+def _dense_rows(logits: Tensor) -> Tensor:
+    return logits if logits.stride(1) == 1 else logits.contiguous()
+
+
+def _launch(kernel: Any, logits: Tensor, **arguments: Tensor | float) -> None:
+    rows, vocabulary = logits.shape
+    launch = SMALL_LAUNCH if vocabulary < LARGE_LAUNCH.block else LARGE_LAUNCH
+    # The interpreter computes with NumPy, which warns of NaNs in lanes that are then masked.
+    quiet = warnings.catch_warnings(action="ignore") if INTERPRETED else contextlib.nullcontext()
+    with torch.cuda.device_of(logits), quiet:
+        kernel[(rows,)](
+            logits_ptr=logits,
+            logits_stride=logits.stride(0),
+            vocabulary=vocabulary,
+            **arguments,
+            BLOCK=launch.block,
+            num_warps=launch.warps,
+        )
