@@ -54,7 +54,7 @@ def checked_triton(device: torch.device, dtype: torch.dtype) -> RowOperations:
     """The Triton back end if it runs here and agrees with the torch one, which stands in if not."""
     try:
         kernels = _triton(device)
-        # One vocabulary for each launch configuration; the first is not aligned.
+        # Triton compiles one variant for rows aligned to 16 elements and one for the rest.
         for vocabulary in (1025, 4352):
             torch.testing.assert_close(
                 _exercise(kernels, vocabulary, device, dtype),

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from fusedloss._arguments import wide_dtype
 from fusedloss._heads import Head, matmul
+from fusedloss._memory import workspace
 
 # The tokens of one chunk: a run of them, or their indices.
 Rows = slice | Tensor
@@ -27,9 +28,9 @@ def chunk_rows(device: torch.device, vocabulary: int, width: int, bytes_per_logi
     if device.type == "cuda":
         rows = _GPU_WORKSPACE_BYTES // (vocabulary * bytes_per_logit)
     else:
-        # Each chunk reads the whole weight, which costs little once it has `width` rows.
-        # Beyond that, a larger chunk only leaves the cache.
-        wanted = max(width, (1 << 21) // vocabulary)
+        # Each chunk reads the whole weight, which costs little once its logits are several
+        # times as large. Beyond that, a larger chunk only leaves the cache.
+        wanted = max(4 * width, (1 << 21) // vocabulary)
         rows = min(wanted, _CPU_WORKSPACE_BYTES // (vocabulary * bytes_per_logit))
     tile = 128 if rows >= 128 else 8
     return max(rows - rows % tile, 1)
@@ -47,7 +48,7 @@ def chunked_logits(
     step = chunk_rows(
         weight.device, vocabulary, width, len(heads) * dtype.itemsize + narrow_gradient
     )
-    buffers = [hidden.new_empty(min(step, tokens), vocabulary, dtype=dtype) for _ in heads]
+    buffers = [workspace((min(step, tokens), vocabulary), dtype, hidden.device) for _ in heads]
     for start in range(0, tokens, step):
         stop = min(start + step, tokens)
         rows = slice(start, stop) if selected is None else selected[start:stop]
@@ -69,7 +70,7 @@ def zero_gradients(head: Head, needs: list[bool]) -> Head:
     """Accumulators for a head's two gradients; one that is not needed is empty."""
     dtype = wide_dtype(head.weight)
     hidden, weight = (
-        tensor.new_zeros(tensor.shape if needed else (0, 0), dtype=dtype)
+        workspace(tensor.shape if needed else (0, 0), dtype, tensor.device).zero_()
         for tensor, needed in zip(head, needs, strict=True)
     )
     return Head(hidden, weight)

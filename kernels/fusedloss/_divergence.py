@@ -145,7 +145,7 @@ def _mean_divergence(
     # The KL is multiplied by T², and its gradient is taken in logits / T.
     unit = 1.0 if loss.bridge else loss.temperature
     tokens = max(values.shape[0], 1)
-    value = chunks.weighted_sum(values, token_weight) * (unit**2 / tokens)
+    value = chunks.weighted_sum(values.clamp_min(0), token_weight) * (unit**2 / tokens)
     return chunks.attach_head(value, head, Head(*gradients), largest * unit / tokens)
 
 

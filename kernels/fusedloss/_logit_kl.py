@@ -49,7 +49,7 @@ def guided_kl_from_logits(
         values, gradient = _logit_kl(student, teacher, scales, needed, weights, *loss[:3], backend)
 
     tokens = max(values.shape[0], 1)
-    value = chunks.weighted_sum(values, weights) * (temperature**2 / tokens)
+    value = chunks.weighted_sum(values.clamp_min(0), weights) * (temperature**2 / tokens)
     factor: Tensor | float = temperature / tokens / chunks.gradient_gain(gradient.dtype)
     if weights is not None:
         factor = weights[:, None] * factor

@@ -5,12 +5,13 @@ scratch buffers that stay in cache.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from fusedloss._arguments import wide_dtype
+from fusedloss._memory import workspace
 from fusedloss._noise import TILE, gumbel
 from fusedloss._rows import CrossEntropy, Divergence
 
@@ -21,54 +22,75 @@ _DEVICE_SWEEP_LOGITS = 1 << 24
 # So logits are raised to this far below their row's maximum, where fp64 cannot see their mass.
 _LOG_FLOOR = -60.0
 
+# Above this KL, the plain formulas are good to about five digits.
+_CLOSE_KL = 0.02
+
 
 def divergence(
     logits: Tensor, teacher: Tensor, loss: Divergence, gradient: Tensor | None, gain: float
 ) -> Tensor:
-    """With r = log q − log p, nothing here subtracts nearly equal probabilities.
+    """The KLs are −Σ p · r and Σ q · r, with r = log q − log p.
 
-    q − p is (q + p) · tanh(r / 2). Each KL adds Σ ±(q − p), which is zero, to its usual sum: that
-    makes every term of second order in r, and cancels the rounding of the two normalisers.
+    Distillation starts at q ≈ p, where those sums and q − p are mostly rounding. There q − p is
+    taken as (q + p) · tanh(r / 2), and each KL adds ±Σ (q − p). That sum is zero in theory, and in
+    practice it cancels the rounding of the two normalisers.
     """
     values = logits.new_empty(logits.shape[0], dtype=wide_dtype(logits, teacher))
-    reverse = loss.reverse_weight != 0
-    for rows, (q, p, half_r, *spare) in _sweeps(logits, values.dtype, 3 + 2 * reverse):
-        _shift(logits[rows], loss.temperature, q)
-        _shift(teacher[rows], loss.temperature, p)
-        torch.sub(q, p, out=half_r)
-        q_total, p_total = _exp_(q).sum(1, keepdim=True), _exp_(p).sum(1, keepdim=True)
-        offset = (p_total / q_total).log_().mul_(0.5)
-        # A code that both sides rule out has r = −inf + inf, and must count for nothing.
-        _zero_nans_(torch.add(offset, half_r, alpha=0.5, out=half_r))
-        q.mul_(q_total.reciprocal_())
-        _drop_floor_(p).mul_(p_total.reciprocal_())
-        value = offset[:, 0] * 0  # NaN where the logits are, whatever is zeroed below.
+    for rows, (q, p, half_r, spare) in _sweeps(logits, values.dtype, 4):
+        times = _compare(logits[rows], teacher[rows], loss.temperature, q, p, half_r)
+        forward = times(p, half_r, out=spare).sum(1).mul_(-2)
+        reverse = torch.zeros_like(forward)
+        if loss.reverse_weight != 0:
+            mean_half_r = times(q, half_r, out=spare).sum(1, keepdim=True)
+            half_reverse_gradient = spare.addcmul_(q, mean_half_r, value=-1)
+            reverse = 2 * mean_half_r[:, 0]
 
-        if reverse:
-            q_r, reverse_gradient = spare
-            _zero_nans_(torch.mul(_drop_floor_(q), half_r, out=q_r)).mul_(2)
-            torch.addcmul(q_r, q, q_r.sum(1, keepdim=True), value=-1, out=reverse_gradient)
-        q.add_(p)
-        p_half_r = p.mul_(half_r)
-        direct = gradient is not None and gradient.dtype == q.dtype
-        g = torch.mul(q, half_r.tanh_(), out=gradient[rows] if direct else q)  # type: ignore[index]
-
-        if loss.forward_weight != 0 and not loss.bridge:
-            terms = torch.sub(g, p_half_r, alpha=2, out=p_half_r)
-            value.add_(terms.nansum(1), alpha=loss.forward_weight)
-        if reverse and not loss.bridge:
-            value.add_(q_r.sub_(g).sum(1), alpha=loss.reverse_weight)
+        g = _destination(gradient, rows, q)
+        if logits.is_cpu and forward.amin().tolist() > _CLOSE_KL:
+            torch.sub(q, p, out=g)
+        else:
+            residue = torch.mul(q.add_(p), half_r.tanh_(), out=g).sum(1)
+            forward, reverse = forward + residue, reverse - residue
         _scale_(g, loss.forward_weight)
-        if reverse:
-            g.add_(reverse_gradient, alpha=loss.reverse_weight)
+        if loss.reverse_weight != 0:
+            g.add_(half_reverse_gradient, alpha=2 * loss.reverse_weight)
+
         if loss.bridge:
-            value.add_(torch.mul(g, g, out=p).sum(1), alpha=0.5)
-        values[rows] = value
-        if gradient is not None:
-            _scale_(g, gain)
-            if not direct:
-                gradient[rows] = g
+            values[rows] = torch.mul(g, g, out=p).sum(1) / 2
+        elif loss.forward_weight == 0:  # The forward KL may be infinite.
+            values[rows] = loss.reverse_weight * reverse
+        else:
+            values[rows] = loss.forward_weight * forward + loss.reverse_weight * reverse
+        _store(gradient, rows, _scale_(g, gain))
     return values
+
+
+def _compare(
+    logits: Tensor, teacher: Tensor, temperature: float, q: Tensor, p: Tensor, half_r: Tensor
+) -> Callable[..., Tensor]:
+    """Fill in q, p and r / 2, and return a way to multiply them that is safe for these rows."""
+    moderate = _is_moderate(logits, temperature) and _is_moderate(teacher, temperature)
+    prepare, exp = (_divide, torch.exp) if moderate else (_shift, _exp_or_zero)
+    s, t = prepare(logits, temperature, q), prepare(teacher, temperature, p)
+    torch.sub(s, t, out=half_r)
+    q_total = exp(s, out=q).sum(1, keepdim=True)
+    p_total = exp(t, out=p).sum(1, keepdim=True)
+    torch.add((p_total / q_total).log_().mul_(0.5), half_r, alpha=0.5, out=half_r)
+    q.mul_(q_total.reciprocal_())
+    p.mul_(p_total.reciprocal_())
+    if moderate:
+        return torch.mul
+    # A code that both sides rule out has r = −inf + inf. NaN logits still show, in q and p.
+    _zero_nans_(half_r)
+    return lambda mass, value, out: _zero_nans_(torch.mul(mass, value, out=out))
+
+
+def _is_moderate(logits: Tensor, temperature: float) -> bool:
+    """Whether exp needs no guards, which are a third of the work. Only a CPU can ask for free."""
+    if not logits.is_cpu:
+        return False
+    limit = -_LOG_FLOOR / 2 * temperature
+    return all(-limit < bound.tolist() < limit for bound in torch.aminmax(logits))
 
 
 def cross_entropy(
@@ -85,19 +107,17 @@ def cross_entropy(
         target = shifted.gather(1, label)
         if smoothing:
             target = target * (1 - smoothing) + shifted.mean(1, keepdim=True) * smoothing
-        total = _exp_(shifted).sum(1, keepdim=True)
+        total = _exp(shifted, scratch).sum(1, keepdim=True)
         values[rows] = (total.log() - target)[:, 0]
         if gradient is None:
             continue
-        direct = gradient.dtype == scratch.dtype
-        g = torch.mul(scratch, gain / total, out=gradient[rows] if direct else scratch)
+        g = torch.mul(scratch, gain / total, out=_destination(gradient, rows, scratch))
         g.scatter_add_(1, label, torch.full_like(total, gain * (smoothing - 1)))
         if smoothing:
             g.sub_(gain * smoothing / logits.shape[1])
         if cap is not None:
             g.addcmul_(g, tanh.square_(), value=-1)
-        if not direct:
-            gradient[rows] = g
+        _store(gradient, rows, g)
     return values
 
 
@@ -109,7 +129,7 @@ def sample(logits: Tensor, temperature: float, token_keys: Tensor, counter_keys:
     whole, tail = divmod(vocabulary, TILE)
     masses = logits.new_empty(logits.shape[0], whole + (tail > 0))
     for rows, (scratch,) in _sweeps(logits, logits.dtype, 1):
-        mass = _exp_(_shift(logits[rows], temperature, scratch))
+        mass = _exp(_shift(logits[rows], temperature, scratch), scratch)
         masses[rows, :whole] = mass[:, : whole * TILE].unflatten(1, (whole, TILE)).sum(2)
         if tail:
             masses[rows, whole] = mass[:, whole * TILE :].sum(1)
@@ -139,25 +159,41 @@ def _sweeps(
         step = max(_CPU_SWEEP_LOGITS_PER_THREAD // vocabulary, 1) * threads
     else:
         step = max(_DEVICE_SWEEP_LOGITS // vocabulary, 1)
-    scratch = logits.new_empty(buffers, min(step, tokens), vocabulary, dtype=dtype)
+    scratch = workspace((buffers, min(step, tokens), vocabulary), dtype, logits.device)
     for start in range(0, tokens, step):
         yield slice(start, start + step), scratch[:, : tokens - start].unbind()
 
 
 def _shift(logits: Tensor, temperature: float, out: Tensor) -> Tensor:
     """Write (logits − their row's maximum) / temperature to `out`."""
-    if logits.dtype != out.dtype:
-        logits = out.copy_(logits)
+    logits = _divide(logits, 1.0, out)
     return _scale_(torch.sub(logits, logits.amax(1, keepdim=True), out=out), 1 / temperature)
 
 
-def _exp_(shifted: Tensor) -> Tensor:
-    return shifted.clamp_min_(_LOG_FLOOR).exp_()
+def _divide(logits: Tensor, temperature: float, out: Tensor) -> Tensor:
+    """logits / temperature in the dtype of `out`, which is written only if need be."""
+    if logits.dtype != out.dtype:
+        logits = out.copy_(logits)
+    return logits if temperature == 1 else torch.mul(logits, 1 / temperature, out=out)
 
 
-def _drop_floor_(mass: Tensor) -> Tensor:
-    """Zero what `_exp_` raised, before it meets a factor that may be huge."""
-    return torch.threshold_(mass, 2 * math.exp(_LOG_FLOOR), 0.0)
+def _exp(shifted: Tensor, out: Tensor) -> Tensor:
+    return torch.clamp_min(shifted, _LOG_FLOOR, out=out).exp_()
+
+
+def _exp_or_zero(shifted: Tensor, out: Tensor) -> Tensor:
+    """`_exp` for masses that meet a factor which may be huge, and so must not be raised."""
+    return torch.threshold_(_exp(shifted, out), 2 * math.exp(_LOG_FLOOR), 0.0)
+
+
+def _destination(gradient: Tensor | None, rows: slice, scratch: Tensor) -> Tensor:
+    """Where to build these rows' gradient: in its place, unless that would round it early."""
+    return gradient[rows] if gradient is not None and gradient.dtype == scratch.dtype else scratch
+
+
+def _store(gradient: Tensor | None, rows: slice, built: Tensor) -> None:
+    if gradient is not None and gradient.dtype != built.dtype:
+        gradient[rows] = built
 
 
 def _zero_nans_(values: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -16,16 +16,11 @@ INTERPRETED = not any(
     isinstance(function, triton.JITFunction) for function in (triton.language.sum, kernels.sample)
 )
 
-
-class Launch(NamedTuple):
-    block: int
-    warps: int
-
-
-# A block has at least one logit a thread, even at 64 threads a warp. Otherwise two warps would
-# share logits, and one could read what the other had already replaced with its gradient.
-SMALL_LAUNCH = Launch(block=512, warps=2)
-LARGE_LAUNCH = Launch(block=4096, warps=8)
+# Eight logits a thread leave registers for three programs on each multiprocessor. There must be
+# at least one, or two warps would share logits and one could read the other's gradient.
+BLOCK, WARPS = 2048, 8
+# The interpreter's time goes by blocks, whatever their size, so long rows take longer ones there.
+_INTERPRETED_LONG_BLOCK = 16 * BLOCK
 
 
 def divergence(
@@ -93,7 +88,7 @@ def _dense_rows(logits: Tensor) -> Tensor:
 
 def _launch(kernel: Any, logits: Tensor, **arguments: Tensor | float) -> None:
     rows, vocabulary = logits.shape
-    launch = SMALL_LAUNCH if vocabulary < LARGE_LAUNCH.block else LARGE_LAUNCH
+    long = INTERPRETED and vocabulary > _INTERPRETED_LONG_BLOCK
     # The interpreter computes with NumPy, which warns of NaNs in lanes that are then masked.
     quiet = warnings.catch_warnings(action="ignore") if INTERPRETED else contextlib.nullcontext()
     with torch.cuda.device_of(logits), quiet:
@@ -102,6 +97,6 @@ def _launch(kernel: Any, logits: Tensor, **arguments: Tensor | float) -> None:
             logits_stride=logits.stride(0),
             vocabulary=vocabulary,
             **arguments,
-            BLOCK=launch.block,
-            num_warps=launch.warps,
+            BLOCK=_INTERPRETED_LONG_BLOCK if long else BLOCK,
+            num_warps=WARPS,
         )
