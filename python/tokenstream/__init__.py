@@ -1,0 +1,29 @@
+"""Shuffled, tokenised, exactly resumable batches from raw data files."""
+
+from tokenstream._batch import Batch
+from tokenstream._errors import (
+    DataChangedError,
+    DataError,
+    Error,
+    FileError,
+    SettingsError,
+    StateError,
+    TokenizerError,
+    WorkerError,
+)
+from tokenstream._stream import Stream
+from tokenstream._tokenizer import encode
+
+__all__ = [
+    "Batch",
+    "DataChangedError",
+    "DataError",
+    "Error",
+    "FileError",
+    "SettingsError",
+    "StateError",
+    "Stream",
+    "TokenizerError",
+    "WorkerError",
+    "encode",
+]

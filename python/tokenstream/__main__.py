@@ -1,0 +1,3 @@
+from tokenstream.cli import main
+
+main()

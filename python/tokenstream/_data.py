@@ -1,0 +1,198 @@
+"""A source's files, indexed and filtered: what streams and commands all start from."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from tokenstream import _checks as check
+from tokenstream import _native
+from tokenstream._errors import DamagedIndexError, Error, NoRowsError, SettingsError, WorkerError
+from tokenstream._filter import ForkedError, SqlFilter
+from tokenstream._manifest import IDS_COLUMN, Manifest
+from tokenstream._sources import PathLike, SourceLike, find_sources
+
+#: Called with the bytes done and the total while an index is being built.
+Progress: TypeAlias = Callable[[int, int], object]
+#: Given what is about to be done, returns where to report its progress.
+Stages: TypeAlias = Callable[[str], Progress]
+
+FORMATS = ("csv", "tsv", "text", "jsonl", "parquet")
+MAX_ROW_BYTES = 16 << 20
+CAUSES = ("empty", "bad", "filtered")
+# More threads than this outrun any training step, and each costs memory.
+_DEFAULT_THREADS = 4
+
+
+@dataclass(kw_only=True)
+class ReadOptions:
+    """How files are read. `None` means detect."""
+
+    column: str = "caption"
+    columns: Sequence[str] = ()
+    format: str | None = None
+    delimiter: str | None = None
+    quoting: bool | None = None
+    decimal_comma: bool | None = None
+    encoding: str | None = None
+    max_row_bytes: int = MAX_ROW_BYTES
+    skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        check.text("column", self.column)
+        if isinstance(self.columns, str):
+            raise SettingsError(f"columns must be a list of names, such as [{self.columns!r}]")
+        self.columns = sorted({check.text("each of columns", name) for name in self.columns})
+        check.choice("format", self.format, (None, *FORMATS))
+        if self.delimiter is not None and not _is_delimiter(
+            check.text("delimiter", self.delimiter)
+        ):
+            raise SettingsError(f"delimiter must be one ASCII character, not {self.delimiter!r}")
+        for name in ("quoting", "decimal_comma"):
+            if getattr(self, name) is not None:
+                setattr(self, name, check.flag(name, getattr(self, name)))
+        if self.encoding is not None:
+            check.text("encoding", self.encoding)
+        self.max_row_bytes = check.integer("max_row_bytes", self.max_row_bytes)
+        self.skip_bad_rows = check.flag("skip_bad_rows", self.skip_bad_rows)
+
+
+def _is_delimiter(text: str) -> bool:
+    return len(text) == 1 and text.isascii() and text not in '"\r\n'
+
+
+class Request:
+    """Everything needed to open the same data again, in this process or another."""
+
+    def __init__(
+        self,
+        source: SourceLike,
+        options: ReadOptions,
+        *,
+        filter: str | None,
+        cache_dir: PathLike | None,
+        threads: int | None,
+    ) -> None:
+        self.options = options
+        self.filter = None if filter is None else check.text("filter", filter).strip() or None
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenstream"
+        cache_dir = cache_dir or os.environ.get("TOKENSTREAM_CACHE") or home
+        self.cache_dir = Path(cache_dir).expanduser().absolute()
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        default = min(cores, _DEFAULT_THREADS)
+        self.threads = default if threads is None else check.integer("threads", threads, most=1024)
+        self.sources = find_sources(source)
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for source in self.sources for path in source.files]
+
+    @property
+    def manifests(self) -> dict[Path, Manifest]:
+        return {path: found for source in self.sources for path, found in source.manifests.items()}
+
+    @property
+    def has_stored_ids(self) -> bool:
+        """Whether every file is a prepared shard that holds the ids of the main column."""
+        tokenised = [
+            folder
+            for folder, manifest in self.manifests.items()
+            if manifest.tokenizer and manifest.column == self.options.column
+        ]
+        return all(path.parent in tokenised for path in self.files)
+
+
+@dataclass(frozen=True)
+class FileSummary:
+    path: Path
+    rows: int
+    kept: int
+    kept_bytes: int
+    skipped: dict[str, int]
+    fingerprint: int
+    is_parquet: bool
+
+
+class Data:
+    """The opened files of a request. `thorough` first reads each index through."""
+
+    def __init__(
+        self, request: Request, progress: Progress | None = None, *, thorough: bool = False
+    ) -> None:
+        self.request = request
+        self.native = _open(request, progress or (lambda done, total: None), thorough)
+        description = json.loads(self.native.describe())
+        summaries = zip(request.files, description["files"], strict=True)
+        self.files = [FileSummary(path, **summary) for path, summary in summaries]
+        self.kinds: dict[str, str] = dict(description["columns"])
+        #: The main column, as the files spell it.
+        self.column = self.native.resolve(request.options.column)
+        self.holds_ids = self.kinds[self.column] == "int_list"
+        self.kept = sum(file.kept for file in self.files)
+        self.skipped = _count_skipped(self.files)
+
+    def rows_by_source(self) -> list[int]:
+        """The kept rows of each source, none of which may be without."""
+        counts, start = [], 0
+        for source in self.request.sources:
+            files = self.files[start : start + len(source.files)]
+            start += len(files)
+            counts.append(sum(file.kept for file in files))
+            if not counts[-1]:
+                lost = [
+                    f"{count} {cause}" for cause, count in _count_skipped(files).items() if count
+                ]
+                why = f" left: {', '.join(lost)}" if lost else ""
+                raise NoRowsError(f"{source.label} has no rows{why}")
+        return counts
+
+
+def _count_skipped(files: list[FileSummary]) -> dict[str, int]:
+    return {cause: sum(file.skipped[cause] for file in files) for cause in CAUSES}
+
+
+def _open(request: Request, progress: Progress, thorough: bool) -> _native.Dataset:
+    options = asdict(request.options)
+    options["delimiter"] = options["delimiter"] and ord(options["delimiter"])
+    if request.has_stored_ids:
+        options["columns"] = sorted({*options["columns"], IDS_COLUMN})
+    arguments = (request.files, json.dumps(options), request.cache_dir, request.threads, progress)
+
+    # Each failure repairs one file at least, so this many tries are enough for a sound disk.
+    for _ in range(len(request.files) + 3):
+        try:
+            dataset = _native.Dataset(*arguments)
+            if request.filter:
+                sql = SqlFilter(request.filter, dataset)
+                dataset = dataset.select(request.filter, sql, progress)
+            if thorough:
+                dataset.check()
+        except ForkedError:
+            _index_in_new_process(request)
+        except DamagedIndexError:
+            continue
+        else:
+            return dataset
+    raise DamagedIndexError(f"the indexes in {request.cache_dir} are damaged as soon as built")
+
+
+def _index_in_new_process(request: Request) -> None:
+    command = [sys.executable, "-c", f"import {__name__} as data; data.index_for_parent()"]
+    child = subprocess.run(command, input=pickle.dumps(request), capture_output=True, check=False)
+    if child.returncode:
+        raise WorkerError(f"applying the filter failed: {child.stderr.decode(errors='replace')}")
+    if child.stdout:
+        raise pickle.loads(child.stdout)
+
+
+def index_for_parent() -> None:
+    """The other end of `_index_in_new_process`."""
+    try:
+        Data(pickle.load(sys.stdin.buffer))
+    except Error as error:
+        pickle.dump(error, sys.stdout.buffer)

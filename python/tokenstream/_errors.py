@@ -1,0 +1,45 @@
+"""The package's exceptions. The native module raises these too."""
+
+
+class Error(Exception):
+    """The base of every error that tokenstream raises."""
+
+
+class SettingsError(Error, ValueError):
+    """An argument is wrong, by itself or for this data."""
+
+
+class DataError(Error, ValueError):
+    """A file does not hold what it should. The message names the file, place and cause."""
+
+
+class FileError(Error, OSError):
+    """A source or the cache cannot be read or written."""
+
+
+class TokenizerError(Error, ValueError):
+    """A tokenizer cannot be loaded, does not fit the data, or fails on a text."""
+
+
+class StateError(Error, ValueError):
+    """A saved state does not belong to this stream."""
+
+
+class DataChangedError(StateError):
+    """A file differs from when the state was saved, or changed while it was being read."""
+
+
+class WorkerError(Error, RuntimeError):
+    """A reader thread or helper process failed unexpectedly."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """Nothing is at a path."""
+
+
+class NoRowsError(DataError):
+    """A source has no row left to stream."""
+
+
+class DamagedIndexError(FileError):
+    """An index was damaged and has been removed. Callers open the data again, which rebuilds it."""

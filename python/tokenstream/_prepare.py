@@ -1,0 +1,213 @@
+"""`tokenstream prepare`: from raw files to a folder of shards, in bounded memory."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from tokenstream import _manifest
+from tokenstream._data import Data, Progress, Request, Stages
+from tokenstream._duplicates import mark_repeats
+from tokenstream._errors import FileError, SettingsError
+from tokenstream._manifest import IDS_COLUMN, Manifest
+from tokenstream._shards import write_shards
+from tokenstream._state import Identity
+from tokenstream._tables import cast, main_values, tables, usual_type
+from tokenstream._tokenizer import Tokenizer
+
+SHARD_BYTES = 256 << 20
+BUCKET_BYTES = 128 << 20
+_MAX_BUCKETS = 512
+_PIECE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Everything but the source that decides what the shards hold."""
+
+    format: str
+    shards: int | None
+    #: The columns to keep beside the main one; `None` keeps all.
+    keep: list[str] | None
+    deduplicate: bool
+    shuffle: bool
+    seed: int
+    max_length: int | None
+
+
+def check_output(output: Path, request: Request) -> None:
+    """Refuses an output that holds its own input, or that a rerun would take for input."""
+    output = output.resolve()
+    for path in request.files:
+        if path.resolve().is_relative_to(output):
+            raise SettingsError(f"the output {output} holds the input {path}; choose a new folder")
+    for folder in (folder for source in request.sources for folder in source.folders):
+        if output.is_relative_to(folder.resolve()):
+            raise SettingsError(f"the output is inside the source {folder}; choose one outside")
+
+
+def prepare(
+    data: Data, output: Path, recipe: Recipe, tokenizer: Tokenizer | None, stages: Stages
+) -> tuple[Manifest, bool]:
+    """The manifest of `output`, and whether it had to be written."""
+    data.rows_by_source()
+    if tokenizer and data.holds_ids:
+        raise SettingsError(f"column {data.column!r} holds ids already; leave out the tokenizer")
+    names = data.kinds if recipe.keep is None else map(data.native.resolve, recipe.keep)
+    columns = list(dict.fromkeys([data.column, *names]))
+    if tokenizer and IDS_COLUMN in columns:
+        columns.remove(IDS_COLUMN)
+    made_from = {
+        **asdict(recipe),
+        "column": data.column,
+        "filter": data.request.filter,
+        "source": Identity.of(data, {}).data,
+        "source_bytes": sum(path.stat().st_size for path in data.request.files),
+        "tokenizer": tokenizer and tokenizer.fingerprint,
+    }
+    output = output.resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        if (done := Manifest.find(output)) and done.recipe == made_from:
+            done.paths(output)
+            return done, False
+        raise FileError(
+            f"{output} exists and was not made from these settings; choose a new folder"
+        )
+
+    with _draft_of(output) as draft:
+        scratch = draft / "scratch"
+        scratch.mkdir()
+        rows = _uniform_tables(data, columns, stages)
+        dropped = {**data.skipped, "duplicates": 0}
+        if recipe.deduplicate:
+            chunks = tables(data, [data.column], stages("Finding duplicates"))
+            repeats = mark_repeats((main_values(data, table) for table in chunks), scratch)
+            rows, dropped["duplicates"] = _without(rows, repeats), int(repeats.sum())
+        total = data.kept - dropped["duplicates"]
+        size = _estimate_bytes(data) * total // data.kept
+        if recipe.shuffle:
+            rows = _shuffled(rows, size, recipe.seed, scratch)
+        if tokenizer:
+            rows = (_tokenised(table, data.column, tokenizer, recipe.max_length) for table in rows)
+        count = min(total, recipe.shards or size // SHARD_BYTES + 1)
+        rows = _reporting(rows, total, stages("Writing"))
+        shards = write_shards(rows, total, count, recipe.format, draft)
+        shutil.rmtree(scratch)
+
+        about_ids = None
+        if tokenizer:
+            name = "/".join(tokenizer.path.parts[-2:])
+            about_ids = {
+                "name": name,
+                "fingerprint": tokenizer.fingerprint,
+                "max_length": recipe.max_length,
+            }
+        manifest = Manifest(data.column, shards, about_ids, made_from, dropped)
+        with (draft / _manifest.NAME).open("w", encoding="utf-8") as file:
+            file.write(manifest.to_json())
+            file.flush()
+            os.fsync(file.fileno())
+    return manifest, True
+
+
+@contextmanager
+def _draft_of(output: Path) -> Iterator[Path]:
+    """An empty hidden folder that becomes `output` in one step, once the block has succeeded."""
+    draft = output.with_name(f".{output.name}.draft")
+    draft.mkdir(parents=True, exist_ok=True)
+    lock = draft / ".lock"
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileError(f"another process is preparing {output}") from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+        shards = draft / "shards"
+        try:
+            shutil.rmtree(shards, ignore_errors=True)
+            shards.mkdir()
+            yield shards
+            shards.rename(output)
+        finally:
+            shutil.rmtree(shards, ignore_errors=True)
+            lock.unlink()
+    with suppress(OSError):
+        draft.rmdir()
+
+
+def _estimate_bytes(data: Data) -> int:
+    """Of a parquet file, only the main column has been measured, so its size counts as well."""
+    return sum(
+        max(file.kept_bytes, file.path.stat().st_size * file.kept // max(1, file.rows))
+        for file in data.files
+    )
+
+
+def _uniform_tables(data: Data, columns: list[str], stages: Stages) -> Iterator[pa.Table]:
+    """Tables of one schema. A parquet column keeps its type if every file agrees on it."""
+    schemas = [pq.read_schema(file.path) if file.is_parquet else None for file in data.files]
+    types = {}
+    for name in columns:
+        found = {
+            schema and schema.field(name).type
+            for schema in schemas
+            if not schema or name in schema.names
+        } - {pa.null()}
+        agreed = next(iter(found)) if len(found) == 1 and name != data.column else None
+        types[name] = agreed or usual_type(data, name) or next(filter(None, found), pa.null())
+    for table in tables(data, columns, stages("Reading")):
+        yield pa.table({name: cast(table[name], name, to) for name, to in types.items()})
+
+
+def _without(rows: Iterable[pa.Table], unwanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
+    for table in rows:
+        here, unwanted = unwanted[: len(table)], unwanted[len(table) :]
+        yield table.filter(~here)
+
+
+def _shuffled(rows: Iterable[pa.Table], size: int, seed: int, scratch: Path) -> Iterator[pa.Table]:
+    """A uniform permutation: deal the rows at random into files, then shuffle each in memory."""
+    random = np.random.default_rng(seed)
+    count = min(size // BUCKET_BYTES + 1, _MAX_BUCKETS)
+    paths = [scratch / f"bucket-{number}" for number in range(count)]
+    with ExitStack() as stack:
+        writers: list[pa.RecordBatchStreamWriter] = []
+        for table in rows:
+            for path in paths[len(writers) :]:
+                file = stack.enter_context(pa.OSFile(str(path), "wb"))
+                writers.append(stack.enter_context(pa.ipc.new_stream(file, table.schema)))
+            buckets = (random.random(len(table)) * count).astype(np.intp)
+            dealt = table.take(np.argsort(buckets, kind="stable"))
+            sizes = np.bincount(buckets, minlength=count)
+            for writer, end, length in zip(writers, sizes.cumsum(), sizes, strict=True):
+                writer.write_table(dealt.slice(end - length, length))
+
+    for path in paths:
+        with pa.OSFile(str(path)) as file:
+            bucket = pa.ipc.open_stream(file).read_all().combine_chunks()
+        path.unlink()
+        pieces = bucket.nbytes // _PIECE_BYTES + 1
+        yield from map(bucket.take, np.array_split(random.permutation(len(bucket)), pieces))
+
+
+def _tokenised(table: pa.Table, column: str, tokenizer: Tokenizer, limit: int | None) -> pa.Table:
+    ids, offsets = tokenizer.native.encode(table[column].to_pylist(), limit)
+    lists = pa.ListArray.from_arrays(offsets.astype(np.int32), ids.astype(np.int32))
+    return table.append_column(IDS_COLUMN, lists)
+
+
+def _reporting(rows: Iterable[pa.Table], total: int, progress: Progress) -> Iterator[pa.Table]:
+    done = 0
+    for table in rows:
+        yield table
+        done += len(table)
+        progress(done, total)

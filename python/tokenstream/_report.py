@@ -1,0 +1,72 @@
+"""How the commands look in a terminal. Users' text is never taken for markup."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress as Bars
+from rich.table import Table
+
+from tokenstream._data import Data, Progress, Stages
+
+_BAR_WIDTH = 40
+
+
+@contextmanager
+def progress_bars() -> Iterator[Stages]:
+    """Each stage gets a bar on standard error, from its first report until the block ends."""
+    console = Console(stderr=True)
+    quiet = not console.is_terminal
+    with Bars(console=console, transient=True, disable=quiet, redirect_stdout=False) as bars:
+
+        def stage(name: str) -> Progress:
+            task = bars.add_task(name, visible=False)
+            return lambda done, total: bars.update(task, completed=done, total=total, visible=True)
+
+        yield stage
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def left_out(counts: dict[str, int]) -> str:
+    causes = [f"{number:,} {cause}" for cause, number in counts.items() if number]
+    return f" (left out: {', '.join(causes)})" if causes else ""
+
+
+def summary(data: Data) -> str:
+    return f"{count(data.kept, 'row')} in {count(len(data.files), 'file')}{left_out(data.skipped)}"
+
+
+def print_inspection(data: Data, found: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(summary(data))
+    console.print(f"{count(found['duplicates'], 'duplicate')} in column {found['column']!r}")
+
+    shown = ("min", "p10", "p50", "p90", "max")
+    columns = Table("column", "kind", box=box.SIMPLE_HEAD)
+    for name in shown:
+        columns.add_column(name, justify="right")
+    for name, kind in found["schema"].items():
+        quantiles = found["quantiles"].get(name)
+        figures = [f"{quantiles[key]:.4g}" for key in shown] if quantiles else []
+        columns.add_row(name if name.isprintable() else repr(name), kind, *figures)
+    console.print(columns)
+
+    lengths = found["lengths"]
+    histogram = Table(lengths["unit"], "rows", "", box=box.SIMPLE_HEAD)
+    histogram.columns[0].justify = histogram.columns[1].justify = "right"
+    tallest = max((part["rows"] for part in lengths["histogram"]), default=1)
+    block = "#" if console.options.ascii_only else "█"
+    for part in lengths["histogram"]:
+        bar = block * round(_BAR_WIDTH * part["rows"] / tallest)
+        histogram.add_row(f"{part['from']:,}-{part['to']:,}", f"{part['rows']:,}", bar)
+    console.print(histogram)
+    if lengths["truncated_share"] is not None:
+        share, limit = lengths["truncated_share"], lengths["max_length"]
+        console.print(f"{share:.1%} of rows are truncated at {limit:,} tokens")
+    if found["sampled"] < data.kept:
+        console.print(f"Quantiles and lengths are from {count(found['sampled'], 'random row')}.")

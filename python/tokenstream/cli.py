@@ -1,0 +1,232 @@
+"""The `tokenstream` command. Heavy imports wait for the command that needs them."""
+
+import functools
+import inspect as signatures
+import json
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import chain, islice
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from tokenstream import _report as report
+from tokenstream._batch import Batch
+from tokenstream._data import MAX_ROW_BYTES, Data, ReadOptions, Request
+from tokenstream._errors import Error, NoRowsError, SettingsError
+from tokenstream._stream import Stream
+from tokenstream._tokenizer import load_tokenizer
+
+__all__ = ["main"]
+
+_app = typer.Typer(
+    help="Look at, index and prepare training data: CSV, TSV, text, JSON Lines and parquet.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_reading = functools.partial(Option, rich_help_panel="Reading files", show_default=False)
+
+_TokenizerPath = Annotated[Path | None, Option(help="A tokenizer.json, or a folder with one.")]
+
+
+def _request(
+    source: Annotated[list[str], Argument(help="Files, folders, globs or comma lists.")],
+    column: Annotated[
+        str | None, Option(help="The main column: caption, or that of prepared shards.")
+    ] = None,
+    filter: Annotated[str | None, Option(help='SQL, such as "aesthetic_score > 4.5".')] = None,
+    skip_bad_rows: Annotated[
+        bool, _reading("--skip-bad-rows", help="Count malformed rows instead of stopping.")
+    ] = False,
+    format: Annotated[str | None, _reading(help="csv, tsv, text, jsonl or parquet.")] = None,
+    delimiter: Annotated[str | None, _reading(help="Of CSV files, if detection fails.")] = None,
+    quoting: Annotated[bool | None, _reading(help="Whether quotes follow CSV's rules.")] = None,
+    decimal_comma: Annotated[bool | None, _reading(help="Whether 1,234 is a fraction.")] = None,
+    encoding: Annotated[str | None, _reading(help="If not UTF-8 or UTF-16.")] = None,
+    max_row_bytes: Annotated[int, _reading(help="The longest row; 16 MiB.")] = MAX_ROW_BYTES,
+    threads: Annotated[int | None, _reading(help="One a core, up to four.")] = None,
+    cache_dir: Annotated[
+        Path | None, _reading(help="For indexes; $TOKENSTREAM_CACHE or ~/.cache/tokenstream.")
+    ] = None,
+) -> Request:
+    """The arguments that all commands share."""
+    options = ReadOptions(
+        format=format,
+        delimiter="\t" if delimiter == r"\t" else delimiter,
+        quoting=quoting,
+        decimal_comma=decimal_comma,
+        encoding=encoding,
+        max_row_bytes=max_row_bytes,
+        skip_bad_rows=skip_bad_rows,
+    )
+    request = Request(source, options, filter=filter, cache_dir=cache_dir, threads=threads)
+    prepared = (manifest.column for manifest in request.manifests.values())
+    options.column = column or next(prepared, options.column)
+    return request
+
+
+def _command(run: Callable[..., None]) -> Callable[..., None]:
+    """Registers `run`, with the arguments of `_request` in the place of its first."""
+    shared = signatures.signature(_request).parameters
+    _, *own = signatures.signature(run).parameters.values()
+
+    @functools.wraps(run)
+    def command(**arguments: Any) -> None:
+        run(_request(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*shared.values(), *own)]
+    vars(command)["__signature__"] = signatures.Signature(parameters)
+    command.__annotations__ = {one.name: one.annotation for one in parameters}
+    return _app.command()(command)
+
+
+@_command
+def cat(
+    request: Request,
+    limit: Annotated[int | None, Option(min=0, help="Stop after this many rows.")] = None,
+) -> None:
+    """Print the main column, one JSON value a line, in source order."""
+    # JSON allows these raw, but some readers would break the line at them.
+    line_breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+    with suppress(NoRowsError):
+        with report.progress_bars() as stages:
+            stream = Stream(
+                [path for source in request.sources for path in source.files],
+                batch_size=256,
+                shuffle=False,
+                filter=request.filter,
+                threads=request.threads,
+                cache_dir=request.cache_dir,
+                progress=stages("Indexing"),
+                **asdict(request.options),
+            )
+        if stream.skipped["bad"]:
+            print(f"Skipped {report.count(stream.skipped['bad'], 'bad row')}.", file=sys.stderr)
+        for value in islice(chain.from_iterable(map(_main_column, stream)), limit):
+            line = json.dumps(value, ensure_ascii=False)
+            line = line if line.isascii() else line.translate(line_breaks)
+            sys.stdout.buffer.write(f"{line}\n".encode())
+
+
+def _main_column(batch: Batch) -> Iterable[object]:
+    if batch.input_ids is None or batch.attention_mask is None:
+        return batch.text
+    rows = zip(batch.input_ids, batch.attention_mask, strict=True)
+    return (ids[mask == 1].tolist() for ids, mask in rows)
+
+
+@_command
+def index(request: Request) -> None:
+    """Build the indexes now, so that training starts at once."""
+    with report.progress_bars() as stages:
+        data = Data(request, stages("Indexing"), thorough=True)
+    print(f"Indexed {report.summary(data)}. The cache is {request.cache_dir}.")
+
+
+@_command
+def inspect(
+    request: Request,
+    tokenizer: _TokenizerPath = None,
+    max_length: Annotated[
+        int | None, Option(min=1, help="Report the share of rows with more tokens.")
+    ] = None,
+    sample: Annotated[int, Option(min=1, help="Rows for quantiles and lengths.")] = 200_000,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the schema, rows, empty and duplicate captions, quantiles and lengths."""
+    from tokenstream import _inspect
+
+    loaded = load_tokenizer(tokenizer) if tokenizer else None
+    with report.progress_bars() as stages:
+        data = Data(request, stages("Indexing"), thorough=True)
+        if max_length and not (loaded or data.holds_ids):
+            raise SettingsError("--max-length needs --tokenizer")
+        found = _inspect.inspect(data, loaded, max_length, sample, stages)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        report.print_inspection(data, found)
+
+
+@_command
+def prepare(
+    request: Request,
+    output: Annotated[Path, Option("--output", "-o", help="A new folder for the shards.")],
+    output_format: Annotated[
+        Literal["parquet", "jsonl"], Option(help="Either is compressed with zstd.")
+    ] = "parquet",
+    shards: Annotated[
+        int | None, Option(min=1, help="How many; by default one for 256 MB of rows.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, Option(help="A column to keep, repeatable; by default all.")
+    ] = None,
+    dedup: Annotated[bool, Option(help="Keep only the first of equal captions.")] = True,
+    shuffle: Annotated[bool, Option(help="Permute all rows.")] = True,
+    seed: Annotated[int, Option(min=0, help="Chooses the permutation.")] = 0,
+    tokenizer: _TokenizerPath = None,
+    max_length: Annotated[int | None, Option(min=1, help="Ids to keep of each row.")] = None,
+) -> None:
+    """Filter, de-duplicate, shuffle and perhaps tokenise rows into evenly sized shards."""
+    from tokenstream import _prepare
+
+    if max_length and not tokenizer:
+        raise SettingsError("--max-length needs --tokenizer")
+    loaded = load_tokenizer(tokenizer) if tokenizer else None
+    _prepare.check_output(output, request)
+    recipe = _prepare.Recipe(
+        format=output_format,
+        shards=shards,
+        keep=keep,
+        deduplicate=dedup,
+        shuffle=shuffle,
+        seed=seed,
+        max_length=max_length,
+    )
+    with report.progress_bars() as stages:
+        data = Data(request, stages("Indexing"), thorough=True)
+        manifest, is_new = _prepare.prepare(data, output, recipe, loaded, stages)
+    rows, files = report.count(manifest.rows, "row"), report.count(len(manifest.shards), "shard")
+    verb = "now" if is_new else "already"
+    print(f"{output} {verb} holds {rows} in {files}{report.left_out(manifest.dropped)}.")
+
+
+@_command
+def verify(request: Request) -> None:
+    """Read every row, and check prepared shards against their manifest."""
+    from tokenstream import _verify
+
+    with report.progress_bars() as stages:
+        data = _verify.verify(request, stages)
+    print(f"OK: {report.summary(data)}.")
+
+
+def _with_flags(message: str) -> str:
+    """Respells the arguments that a message suggests as this command's options."""
+    message = re.sub(r"\bquoting=False\b", "--no-quoting", message)
+    switches = r"\b(skip_bad_rows|quoting|decimal_comma)=True\b"
+    valued = (
+        r"\b(max_row_bytes|format)=|(?<=set )(column|encoding|delimiter|format)\b|\b(cache_dir)\b"
+    )
+    return re.sub(
+        f"{switches}|{valued}",
+        lambda found: "--" + found[0].removesuffix("=True").replace("_", "-").replace("=", " "),
+        message,
+    )
+
+
+def main() -> None:
+    # End quietly when a pipe closes, as in `tokenstream cat data | head`.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        _app(prog_name="tokenstream")
+    except (Error, OSError) as error:
+        print(f"error: {_with_flags(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,20 @@
+//! `tokenstream._native`. Each method converts its arguments, releases the interpreter lock, calls
+//! the engine and converts the result. Settings arrive as JSON, already checked by the Python side.
+
+mod arrays;
+mod dataset;
+mod errors;
+mod loader;
+mod tokenizer;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::arrays::Texts;
+    #[pymodule_export]
+    use crate::dataset::{ArrowBatch, ArrowBatches, Dataset, is_data_file};
+    #[pymodule_export]
+    use crate::loader::{Batches, Loader};
+    #[pymodule_export]
+    use crate::tokenizer::Tokenizer;
+}

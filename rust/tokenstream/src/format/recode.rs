@@ -1,0 +1,115 @@
+//! Copies compressed or non-UTF-8 text into the cache as plain UTF-8, which can be read anywhere.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek};
+use std::path::Path;
+
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use flate2::bufread::MultiGzDecoder;
+use memchr::memchr_iter;
+
+use super::ReadOptions;
+use crate::cache::{Draft, Entry};
+use crate::error::{Error, IoContext, Place, Result};
+use crate::tasks::Watch;
+
+const CHUNK: u64 = 1 << 18;
+
+fn decompressor<'a>(file: &'a File, head: &[u8]) -> io::Result<Option<Box<dyn Read + 'a>>> {
+    let input = BufReader::with_capacity(CHUNK as usize, file);
+    Ok(match head {
+        [0x1f, 0x8b, ..] => Some(Box::new(MultiGzDecoder::new(input))),
+        // The second is a skippable frame, with which parallel compressors begin.
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            let mut decoder = zstd::Decoder::with_buffer(input)?;
+            decoder.window_log_max(31)?;
+            Some(Box::new(decoder))
+        }
+        _ => None,
+    })
+}
+
+fn encoding_of(path: &Path, head: &[u8], options: &ReadOptions) -> Result<&'static Encoding> {
+    let unsupported = match head {
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => Some("UTF-32; save it as UTF-8"),
+        [b'P', b'K', 3, 4, ..] => Some("a zip archive or a workbook; unpack it or save it as CSV"),
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => Some("compressed with xz; use gzip or zstd"),
+        _ => None,
+    };
+    if let Some(what) = unsupported {
+        return Err(Error::data(path, Place::File, format!("the file is {what}")));
+    }
+    let named = options.encoding.as_ref().map(|label| {
+        let lookup = |label: &str| Encoding::for_label_no_replacement(label.as_bytes());
+        let known = lookup(label).or_else(|| lookup(&label.replace(['-', '_'], "")));
+        known.ok_or_else(|| Error::Settings(format!("unknown encoding {label:?}")))
+    });
+    // UTF-16 without a mark shows in the zero halves of its Latin letters.
+    let zeros = |first| head.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();
+    let guessed = match (zeros(0), zeros(1)) {
+        (even, odd) if odd > head.len() / 8 && even <= odd / 8 => UTF_16LE,
+        (even, odd) if even > head.len() / 8 && odd <= even / 8 => UTF_16BE,
+        _ => UTF_8,
+    };
+    let marked = Encoding::for_bom(head).map(|(encoding, _)| encoding);
+    Ok(marked.or(named.transpose()?).unwrap_or(guessed))
+}
+
+/// Appends the UTF-8 of `input`. What cannot be decoded becomes a byte that is never UTF-8, so the
+/// scan reports or skips that row like any other badly encoded one.
+fn decode(decoder: &mut Decoder, mut input: &[u8], last: bool, copy: &mut Draft) -> Result<()> {
+    let mut output = [0; 1 << 14];
+    loop {
+        let (result, read, written) =
+            decoder.decode_to_utf8_without_replacement(input, &mut output, last);
+        copy.write(&output[..written])?;
+        input = &input[read..];
+        match result {
+            DecoderResult::InputEmpty => return Ok(()),
+            DecoderResult::OutputFull => {}
+            DecoderResult::Malformed(..) => copy.write(&[0xff])?,
+        }
+    }
+}
+
+/// A plain copy of `file`, or `None` if the file is plain already.
+pub(crate) fn plain_copy(
+    path: &Path,
+    mut file: &File,
+    head: &[u8],
+    options: &ReadOptions,
+    entry: &Entry,
+    watch: &Watch,
+) -> Result<Option<Draft>> {
+    let mut input = match decompressor(file, head).reading(path)? {
+        Some(decompressed) => decompressed,
+        None if encoding_of(path, head, options)? == UTF_8 => return Ok(None),
+        None => Box::new(file),
+    };
+    let size = file.metadata().reading(path)?.len();
+    let mut copy = entry.draft("rows")?;
+    let (mut chunk, mut decoder, mut line) = (Vec::new(), None, 1);
+    for number in 0.. {
+        chunk.clear();
+        let outcome = input.by_ref().take(CHUNK).read_to_end(&mut chunk);
+        line += memchr_iter(b'\n', &chunk).count() as u64;
+        if let Err(error) = outcome {
+            let cause = format!("the compressed data is cut short or damaged ({error})");
+            return Err(Error::data(path, Place::Line(line), cause));
+        }
+        if number == 0 {
+            let encoding = encoding_of(path, &chunk, options)?;
+            decoder = (encoding != UTF_8).then(|| encoding.new_decoder_with_bom_removal());
+        }
+        match &mut decoder {
+            Some(decoder) => decode(decoder, &chunk, chunk.is_empty(), &mut copy)?,
+            None => copy.write(&chunk)?,
+        }
+        if chunk.is_empty() {
+            break;
+        }
+        // Scanning the copy is the second half of the work.
+        watch.report(file.stream_position().reading(path)?, size * 2)?;
+    }
+    Ok(Some(copy))
+}

@@ -1,0 +1,37 @@
+//! Shuffled, tokenised, exactly resumable batches from raw data files.
+//!
+//! Each file is scanned once into an index of where its rows lie, kept in a cache folder. A
+//! [`Dataset`] joins those indexes; an [`Order`] maps every position of the stream to one of its
+//! rows; a [`Schedule`] tells a rank which positions each step holds; and a [`Loader`] fetches
+//! exactly those rows on its own threads. Nothing but the position is state.
+
+mod cache;
+mod columns;
+mod dataset;
+mod error;
+mod format;
+mod index;
+mod loader;
+mod order;
+mod pipeline;
+mod reader;
+mod scan;
+mod schedule;
+mod select;
+mod table;
+mod tasks;
+#[cfg(test)]
+mod testing;
+mod tokenize;
+
+pub use columns::{Column, Kind};
+pub use dataset::{Dataset, FileSummary};
+pub use error::{Error, Place, Result};
+pub use format::{Format, ReadOptions};
+pub use index::Skipped;
+pub use loader::{Batch, BatchOptions, Batches, Loader, Prefetch};
+pub use order::{Order, OrderOptions, Source, Split};
+pub use schedule::Schedule;
+pub use select::{Filter, RecordBatches};
+pub use tasks::{Progress, Workspace};
+pub use tokenize::{Padded, Padding, Ragged, Side, Tokenizer};

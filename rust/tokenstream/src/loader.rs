@@ -1,0 +1,226 @@
+//! Turns steps into batches, ahead of the consumer.
+
+use std::iter::StepBy;
+use std::ops::RangeFrom;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use arrow_array::ArrayRef;
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+
+use crate::columns::{Column, Kind};
+use crate::dataset::Dataset;
+use crate::error::{Error, Result};
+use crate::order::Order;
+use crate::pipeline::Pipeline;
+use crate::reader::Reader;
+use crate::schedule::{Schedule, Step};
+use crate::tokenize::{Encoder, Padded, Padding, Tokenizer};
+
+/// What the batches that wait may take, unless their number is given.
+const PREFETCH_BYTES: u64 = 32 << 20;
+/// Small batches are handed over several at a time, since waking a thread costs as much as
+/// reading a dozen rows.
+const HANDOVER_ROWS: u64 = 512;
+
+#[derive(Clone, Default)]
+pub struct BatchOptions {
+    /// Extra columns, from those that the dataset was opened with.
+    pub columns: Vec<String>,
+    pub tokenizer: Option<Arc<Tokenizer>>,
+    /// Goes before each text when it is tokenised.
+    pub prefix: String,
+    /// A column that already holds the ids, without special tokens, that `tokenizer` would give.
+    pub stored_ids: Option<String>,
+    /// How ids are laid out. Without it, batches have none.
+    pub padding: Option<Padding>,
+}
+
+pub struct Batch {
+    pub row_ids: Vec<i64>,
+    /// Large strings, unless the main column holds token ids.
+    pub text: Option<ArrayRef>,
+    pub tokens: Option<Padded>,
+    pub columns: Vec<ArrayRef>,
+    /// The position of the stream once this batch is consumed; the same on every rank.
+    pub end: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Prefetch {
+    pub threads: usize,
+    /// About how many batches to keep ready.
+    pub batches: Option<u64>,
+    /// Of every `stride` steps, yield only number `offset`.
+    pub offset: u64,
+    pub stride: u64,
+}
+
+/// Everything about a stream but its position.
+pub struct Loader {
+    dataset: Dataset,
+    order: Order,
+    schedule: Schedule,
+    options: BatchOptions,
+    /// The main column, the extra ones, and any stored ids.
+    columns: Vec<Column>,
+}
+
+impl Loader {
+    pub fn new(
+        dataset: Dataset,
+        order: Order,
+        schedule: Schedule,
+        options: BatchOptions,
+    ) -> Result<Self> {
+        let main = &dataset.options.column;
+        let names = [main].into_iter().chain(&options.columns).chain(&options.stored_ids);
+        let columns = dataset.require(&names.cloned().collect::<Vec<_>>())?;
+        let holds_ids = |table: &crate::table::Table| {
+            table
+                .layout()
+                .find(main)
+                .is_ok_and(|at| table.layout().columns[at].kind == Kind::IntList)
+        };
+        let mut loader = Self { dataset: dataset.clone(), order, schedule, options, columns };
+        if loader.columns[0].kind != Kind::IntList {
+            if dataset.tables.iter().any(holds_ids) {
+                let cause =
+                    format!("column {main:?} holds token ids in some files and text in others");
+                return Err(Error::Settings(cause));
+            }
+            loader.columns[0].kind = Kind::Text;
+        }
+        // An array's type must not depend on whether its batch happens to have a gap.
+        for column in &mut loader.columns {
+            if column.kind == Kind::Null
+                || column.nullable && matches!(column.kind, Kind::Int | Kind::Bool)
+            {
+                column.kind = Kind::Float;
+            }
+        }
+        Ok(loader)
+    }
+
+    /// The number of distinct rows in the stream.
+    pub fn rows(&self) -> u64 {
+        self.order.rows()
+    }
+
+    /// Starts reading at `position` of the global order.
+    pub fn start(self: &Arc<Self>, position: u64, prefetch: Prefetch) -> Result<Batches> {
+        let threads = prefetch.threads as u64;
+        let ahead = prefetch.batches.unwrap_or_else(|| PREFETCH_BYTES / self.batch_bytes());
+        let per_job = (HANDOVER_ROWS / self.schedule.batch_size).min(ahead / (2 * threads)).max(1);
+        let depth = (ahead / (per_job * threads)).saturating_sub(1);
+        let depth = if prefetch.batches.is_some() { depth.min(1 << 16) } else { depth.clamp(1, 8) };
+
+        let jobs = Pipeline::start(prefetch.threads, depth as usize, || {
+            let loader = Arc::clone(self);
+            let mut worker = None;
+            move |job| {
+                let worker = worker.get_or_insert_with(|| Worker::new(&loader, prefetch.threads));
+                let batches: Vec<_> = steps_from(job * per_job, prefetch)
+                    .take(per_job as usize)
+                    .map_while(|step| loader.schedule.step(&loader.order, position, step))
+                    .map(|step| worker.load(&loader, step))
+                    .collect();
+                (!batches.is_empty()).then_some(Ok(batches))
+            }
+        })?;
+        Ok(Batches { jobs, ready: Vec::new().into_iter() })
+    }
+
+    fn batch_bytes(&self) -> u64 {
+        let (rows, bytes) = self
+            .dataset
+            .files()
+            .fold((0, 0), |(rows, bytes), file| (rows + file.kept, bytes + file.kept_bytes));
+        let row_bytes = bytes / rows.max(1) + 16;
+        let width = self
+            .options
+            .padding
+            .map_or(0, |padding| padding.length.map_or(row_bytes, |n| n as u64));
+        self.schedule.batch_size.saturating_mul(row_bytes + 16 * width)
+    }
+}
+
+fn steps_from(first: u64, prefetch: Prefetch) -> StepBy<RangeFrom<u64>> {
+    (first * prefetch.stride + prefetch.offset..).step_by(prefetch.stride as usize)
+}
+
+struct Worker {
+    reader: Reader,
+    encoder: Option<Encoder>,
+}
+
+impl Worker {
+    fn new(loader: &Loader, threads: usize) -> Self {
+        let reader = Reader::new(loader.dataset.tables.clone(), loader.columns.clone(), threads);
+        let tokenizer =
+            loader.options.tokenizer.clone().filter(|_| loader.options.stored_ids.is_none());
+        let text_bytes = loader.dataset.files().map(|file| file.kept_bytes).sum();
+        Self { reader, encoder: tokenizer.map(|tokenizer| Encoder::new(tokenizer, text_bytes)) }
+    }
+
+    fn load(&mut self, loader: &Loader, step: Step) -> Result<Batch> {
+        // The look-ups miss the processor's cache; in a loop of their own, their waits overlap.
+        let kept: Vec<_> = step.positions.map(|position| loader.order.row(position)).collect();
+        let find = |kept| {
+            let (located, row_id) = loader.dataset.find(kept);
+            (located, row_id as i64)
+        };
+        let (rows, row_ids): (Vec<_>, Vec<_>) = kept.into_iter().map(find).unzip();
+        let mut columns = self.reader.read(&rows)?;
+        let main = columns.remove(0);
+        let stored_ids = loader.options.stored_ids.as_ref().and_then(|_| columns.pop());
+
+        let BatchOptions { tokenizer, prefix, .. } = &loader.options;
+        let pad = |padding: Padding| match tokenizer.as_ref().zip(self.encoder.as_mut()) {
+            Some((tokenizer, encoder)) => {
+                let texts = main.as_string::<i64>().iter().map(Option::unwrap_or_default);
+                let encoded =
+                    encoder.encode(texts, prefix, padding.length).map_err(|(row, cause)| {
+                        let place = loader.dataset.locate(row_ids[row] as u64).unwrap_or_default();
+                        Error::Tokenizer(format!("{place}: {cause}"))
+                    });
+                encoded.map(|encoded| tokenizer.pad(encoded, padding))
+            }
+            None => {
+                let lists = stored_ids.as_ref().unwrap_or(&main).as_list::<i64>();
+                let ids = lists.values().as_primitive::<Int64Type>().values();
+                let rows =
+                    lists.offsets().windows(2).map(|ends| &ids[ends[0] as usize..ends[1] as usize]);
+                let specials = tokenizer.as_ref().map(|tokenizer| &tokenizer.specials);
+                Ok(padding.apply(rows, specials.unwrap_or(&Default::default())))
+            }
+        };
+        let tokens = loader.options.padding.map(pad).transpose()?;
+        let text = (loader.columns[0].kind == Kind::Text).then_some(main);
+        Ok(Batch { row_ids, text, tokens, columns, end: step.end })
+    }
+}
+
+/// A running stream. Dropping it stops its threads without waiting for them.
+pub struct Batches {
+    jobs: Pipeline<Vec<Result<Batch>>>,
+    ready: std::vec::IntoIter<Result<Batch>>,
+}
+
+impl Batches {
+    /// The next batch, `None` at the end, or `Pending` after `patience`.
+    pub fn poll(&mut self, patience: Duration) -> Poll<Option<Result<Batch>>> {
+        if let Some(batch) = self.ready.next() {
+            return Poll::Ready(Some(batch));
+        }
+        self.jobs.poll(patience).map(|job| match job? {
+            Ok(batches) => {
+                self.ready = batches.into_iter();
+                self.ready.next()
+            }
+            Err(error) => Some(Err(error)),
+        })
+    }
+}

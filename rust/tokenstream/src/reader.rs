@@ -1,0 +1,159 @@
+//! Fetches indexed rows, checks them, and gathers their cells into columns.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow_array::ArrayRef;
+
+use crate::columns::{Builder, Cell, Column};
+use crate::error::{IoContext, Result};
+use crate::format::{Parser, read_at};
+use crate::index::Span;
+use crate::table::Table;
+
+/// Rows this close together, as in source order, are fetched with one read of at most `RUN_BYTES`.
+const GAP_BYTES: u64 = 64;
+const RUN_BYTES: u64 = 1 << 18;
+/// A short read that takes longer than this did not come from memory.
+const COLD_READ: Duration = Duration::from_micros(60);
+
+/// A kept row, by the number of its table and its place there.
+pub(crate) type Located = (usize, Span);
+
+struct OpenTable {
+    /// `None` once the process has too many files open to keep another.
+    file: Option<File>,
+    parser: Parser,
+    /// The position in this table of each wanted column.
+    positions: Vec<Option<usize>>,
+}
+
+/// Belongs to one thread, and shares no lock, so a fork at any moment leaves nothing held.
+pub(crate) struct Reader {
+    tables: Arc<[Table]>,
+    columns: Vec<Column>,
+    open: Vec<Option<OpenTable>>,
+    spare_files: u64,
+    buffer: Vec<u8>,
+}
+
+impl Reader {
+    /// One of `threads` readers, which together keep a quarter of the allowed files open.
+    pub fn new(tables: Arc<[Table]>, columns: Vec<Column>, threads: usize) -> Self {
+        let mut limit = libc::rlimit { rlim_cur: 256, rlim_max: 0 };
+        // SAFETY: `limit` is a valid place for the result.
+        unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
+        let open = tables.iter().map(|_| None).collect();
+        Self {
+            tables,
+            columns,
+            open,
+            spare_files: limit.rlim_cur / 4 / threads as u64,
+            buffer: Vec::new(),
+        }
+    }
+
+    pub fn read(&mut self, rows: &[Located]) -> Result<Vec<ArrayRef>> {
+        let mut bytes = 0;
+        for &(table, span) in rows {
+            if span.len > self.tables[table].index.header.longest_row {
+                return Err(self.tables[table].mismatch());
+            }
+            bytes += span.len as usize;
+        }
+        // Most of a row is usually its first wanted column.
+        let builder =
+            |column: &Column| Builder::new(column.kind, rows.len(), std::mem::take(&mut bytes));
+        let mut builders: Vec<_> = self.columns.iter().map(builder).collect();
+
+        let (mut rest, mut probes) = (rows, 4);
+        while !rest.is_empty() {
+            let (run, later) = rest.split_at(run_length(rest));
+            let started = (probes > 0 && run.len() == 1).then(Instant::now);
+            self.read_run(run, &mut builders)?;
+            if let Some(started) = started {
+                probes -= 1;
+                if started.elapsed() > COLD_READ {
+                    self.request(later)?;
+                    probes = 0;
+                }
+            }
+            rest = later;
+        }
+        Ok(builders.into_iter().map(Builder::finish).collect())
+    }
+
+    fn open(&mut self, number: usize) -> Result<()> {
+        if self.open[number].is_none() {
+            let table = &self.tables[number];
+            let file = (self.spare_files > 0).then(|| table.open_rows()).transpose()?;
+            self.spare_files = self.spare_files.saturating_sub(1);
+            let positions =
+                self.columns.iter().map(|column| table.layout().find(&column.name).ok());
+            let (parser, positions) = (table.layout().parser(), positions.collect());
+            self.open[number] = Some(OpenTable { file, parser, positions });
+        }
+        Ok(())
+    }
+
+    fn read_run(&mut self, run: &[Located], builders: &mut [Builder]) -> Result<()> {
+        let (number, first) = run[0];
+        self.open(number)?;
+        let (table, open) =
+            (&self.tables[number], self.open[number].as_mut().expect("just opened"));
+        let len = (run[run.len() - 1].1.end() - first.offset) as usize;
+        match &open.file {
+            Some(file) => read_at(file, first.offset, len, &mut self.buffer),
+            None => read_at(&table.open_rows()?, first.offset, len, &mut self.buffer),
+        }
+        .reading(&table.path)?;
+
+        for (_, span) in run {
+            let start = (span.offset - first.offset) as usize;
+            let record = self.buffer.get(start..start + span.len as usize);
+            let cells =
+                record.filter(|record| span.matches(record)).and_then(|r| open.parser.decode(r));
+            let cells = cells.ok_or_else(|| table.mismatch())?;
+            for (builder, position) in builders.iter_mut().zip(&open.positions) {
+                let cell = position.and_then(|position| cells.get(position)?.as_ref());
+                builder.push(cell.unwrap_or(&Cell::Null));
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks the system for all of `rows` at once, so that their waits on the disk overlap.
+    fn request(&mut self, rows: &[Located]) -> Result<()> {
+        for &(number, span) in rows {
+            self.open(number)?;
+            if let Some(OpenTable { file: Some(file), .. }) = &self.open[number] {
+                will_need(file, span);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// How many of the first rows follow one another in one file.
+fn run_length(rows: &[Located]) -> usize {
+    let (table, first) = rows[0];
+    let follows = |pair: &&[Located]| {
+        let ((_, before), (next_table, next)) = (pair[0], pair[1]);
+        next_table == table
+            && (before.end()..before.end() + GAP_BYTES).contains(&next.offset)
+            && next.end() - first.offset <= RUN_BYTES
+    };
+    1 + rows.windows(2).take_while(follows).count()
+}
+
+#[cfg(target_os = "linux")]
+fn will_need(file: &File, span: Span) {
+    use std::os::fd::AsRawFd;
+    let (offset, len) = (span.offset as libc::off_t, span.len as libc::off_t);
+    // SAFETY: the call only gives advice about a file that is open.
+    unsafe { libc::posix_fadvise(file.as_raw_fd(), offset, len, libc::POSIX_FADV_WILLNEED) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn will_need(_: &File, _: Span) {}

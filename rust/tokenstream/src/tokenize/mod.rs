@@ -1,0 +1,148 @@
+//! Tokenising. The `tokenizers` crate defines the result, and does whatever the faster paths in
+//! front of it cannot prove that they would do identically.
+
+mod bpe;
+mod padding;
+mod recipe;
+mod split;
+mod words;
+
+use std::sync::Arc;
+
+use tokenizers::{Encoding, Token};
+
+use crate::error::{Error, Result, contain};
+use bpe::ByteBpe;
+use padding::Specials;
+pub use padding::{Padded, Padding, Side};
+use recipe::Recipe;
+use words::WordCache;
+
+pub struct Tokenizer {
+    reference: tokenizers::Tokenizer,
+    pub(crate) specials: Specials,
+    pad_id: Option<u32>,
+    /// A text's ids are those of its words, one after another.
+    by_word: bool,
+    bpe: Option<ByteBpe>,
+}
+
+impl Tokenizer {
+    /// Reads the contents of a `tokenizer.json`. Its own padding and truncation are not applied.
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        let load = || -> tokenizers::Result<Self> {
+            let mut reference = tokenizers::Tokenizer::from_bytes(json)?;
+            let pad_id = reference.get_padding().map(|padding| padding.pad_id);
+            reference.with_padding(None).with_truncation(None)?;
+            let recipe: Recipe = serde_json::from_slice(json)?;
+            if recipe.is_random() {
+                return Err("its BPE dropout makes ids random; set dropout to null".into());
+            }
+            let by_word = recipe.tokenises_by_word();
+            let bpe = by_word.then(|| ByteBpe::new(&recipe, &reference)).flatten();
+            Ok(Self { specials: specials_of(&reference)?, reference, pad_id, by_word, bpe })
+        };
+        contain(load)
+            .and_then(|loaded| loaded.map_err(|error| error.to_string()))
+            .map_err(Error::Tokenizer)
+    }
+
+    /// The pad id that the file itself declares.
+    pub fn pad_id(&self) -> Option<u32> {
+        self.pad_id
+    }
+
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.reference.token_to_id(token)
+    }
+
+    /// How many ids `add_special_tokens` adds to each text.
+    pub fn special_count(&self) -> usize {
+        self.specials.before.len() + self.specials.after.len()
+    }
+
+    /// The first `limit` ids of each text, without special tokens, on the calling thread.
+    pub fn encode(self: &Arc<Self>, texts: &[&str], limit: Option<usize>) -> Result<Ragged> {
+        let text_bytes = texts.iter().map(|text| text.len() as u64).sum();
+        let mut encoder = Encoder::new(self.clone(), text_bytes);
+        match encoder.encode(texts.iter().copied(), "", limit) {
+            Ok(_) => Ok(encoder.encoded),
+            Err((row, cause)) => Err(Error::Tokenizer(format!("text {row}: {cause}"))),
+        }
+    }
+
+    pub fn pad(&self, encoded: &Ragged, padding: Padding) -> Padded {
+        let rows = encoded.offsets.windows(2).map(|ends| &encoded.ids[ends[0]..ends[1]]);
+        padding.apply(rows, &self.specials)
+    }
+
+    /// Appends the ids of `text`, with no cache.
+    fn encode_afresh(&self, text: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
+        if !self.bpe.as_ref().is_some_and(|bpe| bpe.encode(text, &self.reference, ids)) {
+            ids.extend(self.reference.encode_fast(text, false)?.get_ids());
+        }
+        Ok(())
+    }
+}
+
+/// What the post-processor puts around a text, found by giving it a marked one.
+fn specials_of(reference: &tokenizers::Tokenizer) -> tokenizers::Result<Specials> {
+    let marked = Encoding::from_tokens(vec![Token::new(u32::MAX, "x".into(), (0, 1))], 0);
+    let processed = reference.post_process(marked, None, true)?;
+    match processed.get_ids().split(|&id| id == u32::MAX).collect::<Vec<_>>()[..] {
+        [before, after] => Ok(Specials { before: before.into(), after: after.into() }),
+        _ => Err("its template does not hold the text exactly once".into()),
+    }
+}
+
+/// The ids of several texts; those of text `i` lie between offsets `i` and `i + 1`.
+#[derive(Default)]
+pub struct Ragged {
+    pub ids: Vec<u32>,
+    pub offsets: Vec<usize>,
+}
+
+/// One thread's tokenizer, with the words that it has met.
+pub(crate) struct Encoder {
+    tokenizer: Arc<Tokenizer>,
+    words: Option<WordCache>,
+    prefixed: String,
+    encoded: Ragged,
+}
+
+impl Encoder {
+    /// `text_bytes` is how much text there may be, which sizes the cache.
+    pub fn new(tokenizer: Arc<Tokenizer>, text_bytes: u64) -> Self {
+        let words = tokenizer.by_word.then(|| WordCache::new(text_bytes));
+        Self { tokenizer, words, prefixed: String::new(), encoded: Ragged::default() }
+    }
+
+    /// An error comes with the position of the text that caused it.
+    pub fn encode<'a>(
+        &mut self,
+        texts: impl Iterator<Item = &'a str>,
+        prefix: &str,
+        limit: Option<usize>,
+    ) -> Result<&Ragged, (usize, String)> {
+        let Self { tokenizer, words, prefixed, encoded: Ragged { ids, offsets } } = self;
+        let afresh = |text: &str, ids: &mut Vec<u32>| tokenizer.encode_afresh(text, ids);
+        ids.clear();
+        *offsets = vec![0];
+        for (row, mut text) in texts.enumerate() {
+            if !prefix.is_empty() {
+                prefixed.clear();
+                prefixed.extend([prefix, text]);
+                text = prefixed;
+            }
+            let enough = ids.len().saturating_add(limit.unwrap_or(usize::MAX));
+            match words {
+                Some(words) => words.encode(text, enough, ids, afresh),
+                None => afresh(text, ids),
+            }
+            .map_err(|error| (row, format!("cannot tokenise: {error}")))?;
+            ids.truncate(enough);
+            offsets.push(ids.len());
+        }
+        Ok(&self.encoded)
+    }
+}

@@ -1,0 +1,65 @@
+//! Lays rows of ids out as one rectangle.
+
+use serde::Deserialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    Left,
+    Right,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Padding {
+    /// `None` pads to the longest row of each batch. Longer rows keep their first ids, and their
+    /// special tokens, which must fit.
+    pub length: Option<usize>,
+    pub side: Side,
+    pub pad_id: i64,
+    pub add_special_tokens: bool,
+}
+
+/// Row-major ids and mask, `width` to a row.
+pub struct Padded {
+    pub ids: Vec<i64>,
+    pub mask: Vec<i64>,
+    pub rows: usize,
+    pub width: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Specials {
+    pub before: Vec<u32>,
+    pub after: Vec<u32>,
+}
+
+impl Padding {
+    pub(crate) fn apply<'a, Id: Copy + Into<i64> + 'a>(
+        &self,
+        rows: impl ExactSizeIterator<Item = &'a [Id]> + Clone,
+        specials: &Specials,
+    ) -> Padded {
+        let (before, after): (&[u32], &[u32]) =
+            if self.add_special_tokens { (&specials.before, &specials.after) } else { (&[], &[]) };
+        let added = before.len() + after.len();
+        let longest = || rows.clone().map(|row| row.len() + added).max().unwrap_or(0);
+        let (width, count) = (self.length.unwrap_or_else(longest), rows.len());
+        let (mut ids, mut mask) =
+            (Vec::with_capacity(count * width), Vec::with_capacity(count * width));
+        for row in rows {
+            let row = &row[..row.len().min(width - added)];
+            let end = ids.len() + width;
+            if self.side == Side::Left {
+                ids.resize(end - row.len() - added, self.pad_id);
+                mask.resize(ids.len(), 0);
+            }
+            ids.extend(before.iter().map(|&id| i64::from(id)));
+            ids.extend(row.iter().map(|&id| id.into()));
+            ids.extend(after.iter().map(|&id| i64::from(id)));
+            mask.resize(ids.len(), 1);
+            ids.resize(end, self.pad_id);
+            mask.resize(end, 0);
+        }
+        Padded { ids, mask, rows: count, width }
+    }
+}
