@@ -1,0 +1,8 @@
+# accelerate launch --config_file configs/launch/accelerate.yaml -m trainer config=FILE
+# accelerate only starts the processes. Sharding and precision are the trainer's own settings.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+mixed_precision: "no"
+num_machines: 1
+num_processes: 8
+use_cpu: false

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# sbatch configs/launch/slurm.sbatch OUTPUT_DIR config=FILE [a.b=value ...]
+# Trains until the run finishes, going back into the queue whenever its time is up.
+#SBATCH --job-name=trainer
+#SBATCH --nodes=8
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Ten minutes before the limit every rank gets SIGUSR1, saves and exits with status 0.
+#SBATCH --signal=USR1@600
+set -euo pipefail
+
+output_dir=${1:?usage: sbatch slurm.sbatch OUTPUT_DIR config=FILE [a.b=value ...]}
+shift
+
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export MASTER_ADDR
+export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+export WORLD_SIZE=$SLURM_NTASKS
+export LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
+
+# One task a GPU and no launcher in between, so that Slurm's signals reach the ranks themselves.
+# If a rank fails, so does the job: a requeue would most likely fail again.
+srun --kill-on-bad-exit=1 bash -c \
+    'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec python -m trainer "$@"' \
+    trainer "$@" "experiment.output_dir=$output_dir"
+
+if [[ ! -e $output_dir/finished ]]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi

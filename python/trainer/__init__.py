@@ -1,0 +1,1 @@
+"""Post-training of generative models on one FSDP2 engine."""

@@ -1,0 +1,174 @@
+"""`python -m trainer`. Commands import what they need when they run, so that help is quick."""
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import tokenstream
+from trainer.errors import UserError
+from trainer.sampling_request import SampleRequest
+from trainer.terminal import start_logging
+
+_HELP = """Post-train generative models.
+
+\b
+python -m trainer [a.b=value ...]               run the built-in demo
+python -m trainer config=FILE [a.b=value ...]   train; also under torchrun
+
+FILE may be the name of a shipped config. The same command again continues a stopped run.
+"""
+
+app = typer.Typer(
+    help=_HELP,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+data = typer.Typer(help="Prepare a recipe's data.", no_args_is_help=True)
+app.add_typer(data, name="data")
+
+Run = Annotated[Path, Argument(help="A run's folder.")]
+Overrides = Annotated[list[str] | None, Argument(help="Settings to change, as a.b=value.")]
+Step = Annotated[int | None, Option(min=1, help="Use this step's checkpoint, not the newest.")]
+Ema = Annotated[bool, Option("--ema", help="Use the moving average of the weights.")]
+
+
+class Format(enum.StrEnum):
+    mp4 = "mp4"
+    gif = "gif"
+    png = "png"
+
+
+class Device(enum.StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+    mps = "mps"
+
+
+@app.command()
+def train(overrides: Overrides = None) -> None:
+    """Train with config=FILE, or else run the demo. The word `train` is optional."""
+    from trainer.commands.train import train_or_demo
+
+    train_or_demo(overrides or [])
+
+
+@app.command()
+def sample(
+    model: Annotated[str, Argument(help="A run, an export, or a teacher's folder or hub id.")],
+    overrides: Overrides = None,
+    prompt: Annotated[list[str] | None, Option(help="A prompt. May be repeated.")] = None,
+    prompts: Annotated[str | None, Option(help="A text, CSV or parquet file of prompts.")] = None,
+    column: Annotated[str, Option(help="The column of --prompts to read.")] = "caption",
+    limit: Annotated[int | None, Option(min=1, help="Take only so many from --prompts.")] = None,
+    output: Annotated[Path, Option(help="The folder to add the files to.")] = Path("samples"),
+    format: Annotated[Format | None, Option(help="Default: mp4 for video, else png.")] = None,
+    steps: Annotated[int | None, Option(min=1, help="Sampler steps.")] = None,
+    guidance: Annotated[float | None, Option(min=1, help="Guidance scale; 1 is none.")] = None,
+    negative_prompt: Annotated[str | None, Option(help="What to guide away from.")] = None,
+    motion: Annotated[float | None, Option(min=0, help="A motion score to prefix.")] = None,
+    frames: Annotated[int | None, Option(min=1, help="Frames of video.")] = None,
+    height: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
+    width: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
+    prompt_length: Annotated[int | None, Option(min=1, help="Tokens to pad prompts to.")] = None,
+    fps: Annotated[int, Option(min=1, help="Frames a second.")] = 12,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="The noise.")] = 0,
+    batch_size: Annotated[int, Option(min=1, help="Prompts to sample at once.")] = 1,
+    device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
+    step: Step = None,
+    ema: Ema = False,
+) -> None:
+    """Turn prompts into videos or pictures.
+
+    Steps, guidance, prompt options and size default to what was recorded with the weights.
+    """
+    from trainer.commands.sample import read_prompts, sample_from
+
+    request = SampleRequest(
+        prompts=read_prompts(prompt or [], prompts, column, limit),
+        output=output,
+        format=format,
+        steps=steps,
+        guidance=guidance,
+        negative_prompt=negative_prompt,
+        motion=motion,
+        frames=frames,
+        height=height,
+        width=width,
+        prompt_length=prompt_length,
+        fps=fps,
+        seed=seed,
+        batch_size=batch_size,
+        device=device,
+    )
+    sample_from(model, overrides or [], step, ema, request)
+
+
+@app.command("eval")
+def evaluate(run: Run, overrides: Overrides = None, step: Step = None, ema: Ema = False) -> None:
+    """Score a run, and write its eval.json. Under torchrun, the ranks share the work."""
+    from trainer.commands.runs import evaluate_run
+
+    evaluate_run(run, overrides or [], step, ema)
+
+
+@app.command()
+def export(
+    run: Run,
+    overrides: Overrides = None,
+    output: Annotated[Path | None, Option(help="A new folder. Default: RUN/export/STEP.")] = None,
+    step: Step = None,
+    ema: Ema = False,
+) -> None:
+    """Write a run's weights in the layout that upstream's pipeline loads."""
+    from trainer.commands.runs import export_run
+
+    export_run(run, overrides or [], step, ema, output)
+
+
+@app.command()
+def plan(
+    arguments: Annotated[list[str], Argument(help="config=FILE, and settings to change.")],
+    gpus: Annotated[int, Option(min=1, help="How many GPUs in all.")] = 8,
+    gpu_memory: Annotated[float, Option(min=0.001, help="GiB on each GPU.")] = 80,
+    gpus_per_node: Annotated[int, Option(min=1, help="For hybrid sharding.")] = 8,
+    json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Work out a run's memory, compute and disk, without allocating any."""
+    from trainer.commands.plan import print_plan
+
+    print_plan(arguments, gpus, gpu_memory, gpus_per_node, json)
+
+
+@app.command()
+def configs(name: Annotated[str | None, Argument(help="The config to print.")] = None) -> None:
+    """List the shipped configs, or print one."""
+    from trainer.commands.configs import show_configs
+
+    show_configs(name)
+
+
+@data.command()
+def digits(output: Annotated[Path, Option(help="A new folder.")] = Path("data/digits")) -> None:
+    """Write the demo's digits as parquet, and an untrained model for the denoise recipe."""
+    from trainer.demo.digits import write_training_files
+
+    write_training_files(output)
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if not arguments or "=" in arguments[0] or arguments[0].endswith((".yaml", ".yml", ".json")):
+        arguments.insert(0, "train")
+    start_logging()
+    try:
+        app(arguments, prog_name="python -m trainer")
+    except (UserError, tokenstream.Error) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,84 @@
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+
+from trainer.config.deepspeed import resolve_parallel
+from trainer.config.load import request_from_arguments
+from trainer.config.settings import Settings
+from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, alternatives, make_plan
+from trainer.recipes import load_recipe
+from trainer.terminal import console, print_table
+
+
+def print_plan(
+    arguments: Sequence[str], gpus: int, memory_gib: float, gpus_per_node: int, as_json: bool
+) -> None:
+    console.stderr = as_json
+    recipe, settings = load_recipe(request_from_arguments(arguments))
+    settings = dataclasses.replace(settings, parallel=resolve_parallel(settings))
+    device = "cpu" if settings.training.device == "cpu" else "cuda"
+    cluster = Cluster(gpus, memory_gib, gpus_per_node, device)
+
+    def plan_for(settings: Settings, cluster: Cluster) -> Plan:
+        return make_plan(settings, cluster, recipe.workload(settings, cluster))
+
+    plan = plan_for(settings, cluster)
+    remedies = {} if plan.fits(cluster) else _remedies(settings, cluster, plan, plan_for)
+    # The oldest checkpoint goes only once the newest is whole.
+    disk = plan.checkpoint * (settings.experiment.keep_last + 1)
+    if as_json:
+        figures = {
+            "memory_gib": {part: size / GIB for part, size in plan.memory.items()},
+            "total_gib": plan.total / GIB,
+            "fits": plan.fits(cluster),
+            "host_memory_gib": plan.host_memory / GIB,
+            "forward_passes": plan.workload.forward_passes,
+            "backward_passes": plan.workload.backward_passes,
+            "flops_per_step": plan.workload.flops * gpus,
+            "checkpoint_gb": plan.checkpoint / 1e9,
+            "disk_gb": disk / 1e9,
+            "total_gib_with": {change: size / GIB for change, size in remedies.items()},
+        }
+        print(json.dumps(figures, indent=2))
+        return
+    parts = {**plan.memory, "total": plan.total}
+    print_table(
+        [f"Memory on each of {gpus} GPUs, {settings.parallel.sharding}", "GiB"],
+        ([part, f"{size / GIB:.2f}"] for part, size in parts.items()),
+    )
+    workload = plan.workload
+    console.print(
+        f"Backbone passes a step on each GPU, at most: {workload.forward_passes} forward, "
+        f"{workload.backward_passes} backward.\n"
+        f"FLOPs a step: {workload.flops:.3g} on each GPU, {workload.flops * gpus:.3g} in all, "
+        "without recomputation.\n"
+        f"Host memory for each GPU: {plan.host_memory / GIB:.1f} GiB.\n"
+        f"Disk: {plan.checkpoint / 1e9:.1f} GB a checkpoint, {disk / 1e9:.1f} GB at most with "
+        f"experiment.keep_last={settings.experiment.keep_last}."
+    )
+    usable = f"{USABLE_SHARE * memory_gib:.3g} GiB that are usable of {memory_gib:g}"
+    if plan.fits(cluster):
+        console.print(f"It fits in the {usable}.")
+    elif remedies:
+        console.print(f"It does not fit in the {usable}. Each change adds to those above it:")
+        print_table(["Change", "GiB"], ([k, f"{size / GIB:.2f}"] for k, size in remedies.items()))
+    if min([plan.total, *remedies.values()]) > USABLE_SHARE * memory_gib * GIB:
+        console.print(
+            f"No setting makes it fit in the {usable}: use shorter inputs or larger GPUs."
+        )
+
+
+def _remedies(
+    settings: Settings, cluster: Cluster, plan: Plan, plan_for: Callable[[Settings, Cluster], Plan]
+) -> dict[str, int]:
+    """Take the cheapest change that helps, again and again, until the run fits."""
+    remedies: dict[str, int] = {}
+    while not plan.fits(cluster):
+        for change, new_settings, new_cluster in alternatives(settings, cluster, plan.workload):
+            if (candidate := plan_for(new_settings, new_cluster)).total < 0.98 * plan.total:
+                settings, cluster, plan = new_settings, new_cluster, candidate
+                remedies[change] = plan.total
+                break
+        else:
+            break
+    return remedies

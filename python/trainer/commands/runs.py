@@ -1,0 +1,54 @@
+"""Commands that work on a run after, or beside, its training."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from trainer.config.load import read_request
+from trainer.engine import resume
+from trainer.engine.checkpoints import find_checkpoint
+from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.run_folder import RunFolder
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.files import atomically, require_unused, write_json
+from trainer.recipes import load_recipe
+from trainer.terminal import log
+
+
+def open_run(
+    path: Path, overrides: Sequence[str], step: int | None, ema: bool
+) -> tuple[type[Recipe[Any]], SavedRun[Any]]:
+    folder = RunFolder(path)
+    if not folder.config.is_file():
+        raise UserError(f"{path} is not a run's folder: it has no {folder.config.name}.")
+    recipe, settings = load_recipe(read_request(folder.config, overrides))
+    checkpoint = find_checkpoint(folder.checkpoints, step, World())
+    if checkpoint is None:
+        raise UserError(f"{path} has no checkpoint yet.")
+    run = SavedRun(folder, settings, checkpoint, ema)
+    resume.refuse_changes_to_fixed_settings(run)
+    log.info(f"Using {checkpoint.folder}")
+    return recipe, run
+
+
+def evaluate_run(path: Path, overrides: Sequence[str], step: int | None, ema: bool) -> None:
+    recipe, run = open_run(path, overrides, step, ema)
+    world = World.from_environment(run.settings.training.device)
+    with world.connected(timedelta(minutes=run.settings.parallel.timeout_minutes)):
+        scores = recipe.evaluate(run, world)
+        world.on_leader(lambda: write_json(run.folder.evaluation, scores))
+    log.info(f"Wrote {run.folder.evaluation}")
+
+
+def export_run(
+    path: Path, overrides: Sequence[str], step: int | None, ema: bool, output: Path | None
+) -> None:
+    recipe, run = open_run(path, overrides, step, ema)
+    output = output or path / "export" / (run.checkpoint.folder.name + "-ema" * ema)
+    require_unused(output)
+    with atomically(output.resolve()) as draft:
+        draft.mkdir()
+        recipe.export(run, draft)
+    log.info(f"Wrote {output}")

@@ -1,0 +1,41 @@
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenstream
+from trainer.commands.runs import open_run
+from trainer.engine.run_folder import RunFolder
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.models.ursa.generate import write_samples
+from trainer.sampling_request import SampleRequest
+
+
+def read_prompts(given: list[str], source: str | None, column: str, limit: int | None) -> list[str]:
+    if source is None:
+        if not given:
+            raise UserError("Nothing to sample: give --prompt TEXT or --prompts FILE.")
+        if limit:
+            raise UserError("--limit applies only to --prompts FILE.")
+        return given
+    with tokenstream.Stream(source, batch_size=256, column=column, shuffle=False) as stream:
+        texts = (text for batch in stream for text in batch.text)
+        return [*given, *itertools.islice(texts, limit)]
+
+
+def sample_from(
+    model: str, overrides: Sequence[str], step: int | None, ema: bool, request: SampleRequest
+) -> None:
+    path = Path(model).expanduser()
+    if RunFolder(path).config.is_file() and not (path / "transformer").is_dir():
+        recipe, run = open_run(path, overrides, step, ema)
+        recipe.sample(run, request)
+        return
+    if overrides or step or ema:
+        raise UserError(
+            f"Settings, --step and --ema apply to a run's folder, which {model} is not. "
+            "A prompt is given as --prompt TEXT."
+        )
+    checkpoint = URSACheckpoint(model, World.from_environment(request.device).device)
+    write_samples(checkpoint, checkpoint.sampling, request)

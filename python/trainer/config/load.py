@@ -1,0 +1,165 @@
+"""From a settings file and `a.b=value` arguments to checked settings, and back to YAML."""
+
+import dataclasses
+import re
+import types
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config import schema
+from trainer.errors import SettingError, UserError
+from trainer.files import read_json, read_text
+
+T = TypeVar("T")
+
+PACKAGE = Path(__file__).parent.parent
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the user wrote, before any recipe has read it."""
+
+    path: Path
+    data: dict[str, Any]
+    overrides: dict[str, str]
+
+    def settings(self, section: type[T], **fallback: Any) -> T:
+        """Defaults, then the file, then the overrides; then `${a.b}` references are filled in."""
+        data = _merged(schema.defaults(section), {**fallback, **self.data})
+        annotations = dict(schema.leaves(section))
+        try:
+            for key, text in self.overrides.items():
+                nested = _parse_value(key, text, annotations.get(key))
+                for name in reversed(key.split(".")):
+                    nested = {name: nested}
+                data = _merged(data, nested, replace=key if key in annotations else "")
+            return schema.build(section, _resolved(data))
+        except SettingError as error:
+            raise UserError(f"{self._origin(error.key)}: {error}") from None
+
+    def _origin(self, key: str) -> str:
+        for override, text in self.overrides.items():
+            if f"{override}.".startswith(f"{key}."):
+                return f"argument {override}={text}"
+        with suppress(yaml.YAMLError, KeyError, TypeError):
+            node = yaml.compose(read_text(self.path), yaml.SafeLoader)
+            for name in key.split("."):
+                label, node = {entry[0].value: entry for entry in node.value}[name]
+            return f"{self.path}, line {label.start_mark.line + 1}"
+        return str(self.path)
+
+
+def read_request(config: str | Path, arguments: Sequence[str] = ()) -> Request:
+    path = find_config(config)
+    return Request(path, read_mapping(path), _parse_overrides(arguments))
+
+
+def request_from_arguments(arguments: Sequence[str], default: str | None = None) -> Request:
+    """One of the arguments is `config=FILE`, unless there is a default."""
+    overrides = _parse_overrides(arguments)
+    config = overrides.pop("config", default)
+    if not config:
+        raise UserError("Name the settings with config=FILE. `configs` lists the shipped ones.")
+    return dataclasses.replace(read_request(config), overrides=overrides)
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {file.stem: file for file in sorted((PACKAGE / "configs").glob("*.yaml"))}
+
+
+def _parse_overrides(arguments: Sequence[str]) -> dict[str, str]:
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key:
+            is_file = Path(argument).suffix in (".yaml", ".yml", ".json")
+            advice = f"Did you mean config={argument}?" if is_file else "Try --help."
+            raise UserError(f"{argument!r} is neither a command nor a setting, a.b=value. {advice}")
+        overrides[key.lstrip("+")] = text  # Hydra's users add keys with a plus sign.
+    return overrides
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML or JSON file as plain data. YAML tags that would build objects are refused."""
+    if path.suffix.lower() == ".json":
+        return read_json(path)
+    text = read_text(path)
+    try:
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+            raise UserError(f"{path} holds no settings: expected lines such as `key: value`.")
+        data: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"{path}: not valid settings: {' '.join(str(error).split())}") from None
+    return data
+
+
+def to_yaml(settings: Any) -> str:
+    """The resolved settings, as a file that loads to the same values."""
+
+    def escaped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: escaped(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [escaped(item) for item in value]
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return OmegaConf.to_yaml(escaped(dataclasses.asdict(settings)))
+
+
+def find_config(config: str | Path) -> Path:
+    path = Path(config).expanduser()
+    shipped = shipped_configs()
+    if path.is_file():
+        return path
+    if str(config) in shipped:
+        return shipped[str(config)]
+    raise UserError(f"{config} is not a file, nor a shipped config ({', '.join(shipped)}).")
+
+
+def _parse_value(key: str, text: str, annotation: Any) -> Any:
+    """Read an argument as YAML, unless the setting is text: a prompt may hold anything."""
+    accepted = schema.accepted_types(annotation) if annotation else set()
+    is_null = types.NoneType in accepted and text in ("null", "None", "~")
+    is_collection = list in accepted and text.startswith(("[", "{"))
+    if is_null:
+        return None
+    if str in accepted and not is_collection:
+        quoted = re.fullmatch(r"""'([^']*)'|"([^"]*)\"""", text)
+        return text[1:-1] if quoted else text
+    try:
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+    except (yaml.YAMLError, OmegaConfBaseException):
+        raise SettingError(key, "has a value that is not valid YAML.") from None
+    return parsed["value"]
+
+
+def _merged(base: dict[str, Any], update: dict[str, Any], replace: str = "") -> dict[str, Any]:
+    """Merge groups of settings. The mapping at the dotted key `replace` is a value, not a group."""
+    merged = dict(base)
+    for name, value in update.items():
+        if isinstance(merged.get(name), dict) and isinstance(value, dict) and name != replace:
+            value = _merged(merged[name], value, replace.partition(".")[2])
+        merged[name] = value
+    return merged
+
+
+def _resolved(data: dict[str, Any]) -> object:
+    try:
+        config = OmegaConf.create({**data, "_package_": str(PACKAGE)})
+        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise SettingError(
+            str(error.full_key), rf"cannot be resolved: {cause}. Write \${{ for a literal ${{."
+        ) from None
+    del resolved["_package_"]
+    return resolved

@@ -1,0 +1,220 @@
+"""Settings as frozen dataclasses, built from plain data with every key and value checked.
+
+A field's annotation is its whole specification: `Annotated[int, Rule(...), Mark.FIXED]`.
+"""
+
+import dataclasses
+import difflib
+import enum
+import glob
+import math
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from trainer.errors import SettingError
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    holds: Callable[[Any], bool]
+    wording: str
+
+
+class Mark(enum.Enum):
+    FIXED = "A run cannot be resumed with another value."
+    PATH = "Local paths are made absolute, so that a run can be opened from anywhere."
+
+
+Count = Annotated[int, Rule(lambda value: value >= 1, "at least 1")]
+Whole = Annotated[int, Rule(lambda value: value >= 0, "at least 0")]
+Positive = Annotated[float, Rule(lambda value: value > 0, "above 0")]
+NonNegative = Annotated[float, Rule(lambda value: value >= 0, "at least 0")]
+Fraction = Annotated[float, Rule(lambda value: 0 <= value <= 1, "from 0 to 1")]
+Decay = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
+Text = Annotated[str, Rule(lambda value: bool(value.strip()), "text that is not empty")]
+Location = Annotated[Text, Mark.PATH]
+DataSource = Annotated[Text | list[Text] | dict[Text, Positive], Mark.PATH]
+Fixed = Annotated[T, Mark.FIXED]
+
+
+def build(section: type[T], data: object) -> T:
+    """Turn nested dictionaries into `section`, or raise a SettingError."""
+    return _Builder(section).section(section, data, "")
+
+
+def leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every setting's dotted key and annotation."""
+    for name, annotation in _fields(section).items():
+        if dataclasses.is_dataclass(annotation) and isinstance(annotation, type):
+            yield from leaves(annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, annotation
+
+
+def flatten(settings: Any) -> dict[str, Any]:
+    """Every setting's dotted key and value."""
+    values = {}
+    for key, _ in leaves(type(settings)):
+        value = settings
+        for name in key.split("."):
+            value = getattr(value, name)
+        values[key] = value
+    return values
+
+
+def defaults(section: type) -> dict[str, Any]:
+    values = {}
+    annotations = _fields(section)
+    for field in dataclasses.fields(section):
+        annotation = annotations[field.name]
+        if dataclasses.is_dataclass(annotation) and isinstance(annotation, type):
+            values[field.name] = defaults(annotation)
+        elif field.default is not dataclasses.MISSING:
+            values[field.name] = field.default
+    return values
+
+
+def fixed_keys(section: type) -> set[str]:
+    return {key for key, annotation in leaves(section) if Mark.FIXED in _unwrap(annotation)[1]}
+
+
+def accepted_types(annotation: Any) -> set[type]:
+    """The outermost types of a setting's values, such as {str, NoneType}."""
+    kind, _ = _unwrap(annotation)
+    if _is_union(kind):
+        return set().union(*map(accepted_types, get_args(kind)))
+    return {str if get_origin(kind) is Literal else get_origin(kind) or kind}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Builder:
+    root: type
+
+    def section(self, section: type[T], data: object, prefix: str) -> T:
+        if data is None:
+            data = {}
+        if not isinstance(data, Mapping):
+            raise SettingError(prefix.rstrip("."), f"must be a group of settings, not {data!r}.")
+        annotations = _fields(section)
+        for name in data:
+            if name not in annotations:
+                raise self._unknown(f"{prefix}{name}", [prefix + known for known in annotations])
+        values = {}
+        for field in dataclasses.fields(section):  # type: ignore[arg-type]
+            key, annotation = prefix + field.name, annotations[field.name]
+            if dataclasses.is_dataclass(annotation) and isinstance(annotation, type):
+                values[field.name] = self.section(annotation, data.get(field.name), f"{key}.")
+            elif field.name in data:
+                values[field.name] = _checked(annotation, data[field.name], key)
+            elif field.default is field.default_factory is dataclasses.MISSING:
+                raise SettingError(key, f"is required. Add it to the file, or pass {key}=...")
+        try:
+            return section(**values)
+        except SettingError as error:
+            raise SettingError(prefix + error.key, error.problem) from None
+
+    def _unknown(self, key: str, siblings: list[str]) -> SettingError:
+        def likeness(known: str) -> tuple[float, bool]:
+            typed, name = (text.rpartition(".")[2].lower() for text in (key, known))
+            return difflib.SequenceMatcher(None, typed, name).ratio(), known in siblings
+
+        nearest = max([*siblings, *dict(leaves(self.root))], key=likeness)
+        if likeness(nearest)[0] >= 0.6:
+            return SettingError(key, f"is not a setting. Did you mean {nearest}?")
+        names = ", ".join(sibling.rpartition(".")[2] for sibling in siblings)
+        return SettingError(key, f"is not a setting. Beside it there can be: {names}.")
+
+
+def _checked(annotation: Any, value: Any, key: str) -> Any:
+    try:
+        return _convert(annotation, value)
+    except ValueError:
+        quotable = str in accepted_types(annotation) and isinstance(value, int | float)
+        advice = " Put it in quotes if it is meant as text." if quotable else ""
+        raise SettingError(key, f"must be {describe(annotation)}, not {value!r}.{advice}") from None
+
+
+def _convert(annotation: Any, value: Any) -> Any:
+    kind, notes = _unwrap(annotation)
+    converted = _convert_type(kind, value)
+    if not all(note.holds(converted) for note in notes if isinstance(note, Rule)):
+        raise ValueError
+    return _absolute(converted) if Mark.PATH in notes else converted
+
+
+def _convert_type(kind: Any, value: Any) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if _is_union(kind):
+        for option in arguments:
+            with suppress(ValueError):
+                return _convert(option, value)
+    elif origin is Literal:
+        word = "no" if value is False else value  # YAML reads a bare `no` as false.
+        if word in arguments:
+            return word
+    elif origin is tuple and isinstance(value, list | tuple):
+        return tuple(_convert(*pair) for pair in zip(arguments, value, strict=True))
+    elif origin is list and isinstance(value, list) and value:
+        return [_convert(arguments[0], item) for item in value]
+    elif origin is dict and isinstance(value, dict) and value:
+        return {_convert(arguments[0], k): _convert(arguments[1], v) for k, v in value.items()}
+    elif type(value) is kind and kind in (bool, int, str, types.NoneType):
+        return value
+    elif kind in (int, float) and type(value) in (int, float, str):
+        number = float(value)
+        if math.isfinite(number) and (kind is float or number.is_integer()):
+            return kind(number)
+    raise ValueError
+
+
+def describe(annotation: Any) -> str:
+    """What a setting accepts, in words."""
+    kind, notes = _unwrap(annotation)
+    origin, arguments = get_origin(kind), get_args(kind)
+    rules = " and ".join(note.wording for note in notes if isinstance(note, Rule))
+    if _is_union(kind):
+        return ", or ".join(map(describe, arguments))
+    if origin is Literal:
+        return "one of " + ", ".join(arguments)
+    if origin is tuple:
+        return f"a list of {len(arguments)} values, each {describe(arguments[0])}"
+    if origin is list:
+        return "a list of such"
+    if origin is dict:
+        return f"a mapping from such to {describe(arguments[1])}"
+    if kind in (int, float):
+        return f"a {'whole ' if kind is int else ''}number {rules and f'({rules})'}".rstrip()
+    return rules or {bool: "true or false", str: "text", types.NoneType: "null"}[kind]
+
+
+def _absolute(source: Any) -> Any:
+    """Anchor what exists here; the rest may be a Hugging Face id, or a mistake to be reported."""
+    if isinstance(source, list):
+        return [_absolute(part) for part in source]
+    if isinstance(source, dict):
+        return {_absolute(part): weight for part, weight in source.items()}
+    path = Path(source).expanduser()
+    if "," in source and not path.exists():
+        return ",".join(_absolute(part.strip()) for part in source.split(",") if part.strip())
+    found = path.exists() or any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
+    return str(path.absolute() if found else path)
+
+
+def _fields(section: type) -> dict[str, Any]:
+    hints = get_type_hints(section, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(section)}
+
+
+def _unwrap(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    if get_origin(annotation) is Annotated:
+        return annotation.__origin__, annotation.__metadata__
+    return annotation, ()
+
+
+def _is_union(kind: Any) -> bool:
+    return get_origin(kind) in (Union, types.UnionType)

@@ -1,0 +1,1 @@
+"""The built-in demo: a tiny URSA teacher for handwritten digits, distilled as a real one is."""

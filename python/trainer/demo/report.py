@@ -1,0 +1,108 @@
+"""The demo's result: the three samplers against the real digits, as a table and a picture."""
+
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from trainer.demo import digits
+from trainer.draws import Draws
+from trainer.engine.recipe import SavedRun
+from trainer.engine.world import World
+from trainer.files import atomically, write_json
+from trainer.models.media import tile
+from trainer.models.ursa.generate import sample_in_batches
+from trainer.recipes.distill import evaluation, student
+from trainer.recipes.distill.scores import frechet_distance, within_group_variance
+from trainer.recipes.distill.settings import DistillSettings
+from trainer.terminal import console, log, print_table, progress_bar
+
+_SAMPLES = 1000
+_ROWS_SHOWN = 8
+_ZOOM = 4
+
+
+def report(run: SavedRun[DistillSettings]) -> None:
+    world = World.from_environment(run.settings.training.device)
+    if not world.is_leader:
+        return
+    dimo = run.settings.distill
+    if (dimo.num_frames, dimo.height, dimo.width) != (1, 8, 8):
+        log.warning("The demo's comparison is for 8 × 8 digits only. Try `python -m trainer eval`.")
+        return
+    real, real_labels = digits.load()
+    labels = torch.arange(_SAMPLES) % len(digits.CAPTIONS)
+    samples, steps = _draw_samples(run, world.device, labels)
+    titles = {
+        "teacher_many_steps": f"teacher, {steps} steps",
+        "teacher_1_step": "teacher, 1 step",
+        "student_1_step": "student, 1 step",
+    }
+    frechet = {name: frechet_distance(_pixels(s), _pixels(real)) for name, s in samples.items()}
+    variance = {name: within_group_variance(_pixels(s), labels) for name, s in samples.items()}
+    write_json(run.folder.evaluation, {"frechet": frechet, "variance": variance})
+
+    picture = run.folder.samples / "comparison.png"
+    panels = {titles[name]: _panel(codes, labels) for name, codes in samples.items()}
+    _write_picture(picture, {"data": _panel(real, real_labels), **panels})
+
+    print_table(
+        ["", "Fréchet distance to the data", "variance within a caption"],
+        [
+            ["data", "", f"{within_group_variance(_pixels(real), real_labels):.2f}"],
+            *([titles[name], f"{frechet[name]:.3f}", f"{variance[name]:.2f}"] for name in samples),
+        ],
+    )
+    gap = frechet["teacher_1_step"] - frechet["teacher_many_steps"]
+    if gap > 0:
+        closed = (frechet["teacher_1_step"] - frechet["student_1_step"]) / gap
+        kept = variance["student_1_step"] / variance["teacher_many_steps"]
+        console.print(
+            f"The student closes {closed:.0%} of the gap between 1 and {steps} steps, "
+            f"with {kept:.0%} of the teacher's variance."
+        )
+    console.print(f"Picture: {picture}")
+
+
+def _draw_samples(
+    run: SavedRun[DistillSettings], device: torch.device, labels: Tensor
+) -> tuple[dict[str, Tensor], int]:
+    settings = run.settings
+    teacher = student.open_teacher(run, device)
+    prompt_ids = teacher.tokenizer.encode(digits.CAPTIONS, settings.distill.max_prompt_length)
+    samplers = evaluation.samplers(run, teacher)
+    draws = Draws(settings.training.seed, 0, range(len(labels)))
+    samples: dict[str, list[Tensor]] = {name: [] for name in samplers}
+    with progress_bar("sampling", len(labels) * len(samplers)) as advance:
+        for name, sampler in samplers.items():
+            size = settings.evaluation.batch_size
+            for codes in sample_in_batches(sampler, prompt_ids[labels], draws, size):
+                samples[name].append(codes.cpu())
+                advance()
+    stacked = {name: torch.stack(grids) for name, grids in samples.items()}
+    return stacked, samplers["teacher_many_steps"].steps
+
+
+def _pixels(codes: Tensor) -> Tensor:
+    return codes.flatten(1) / (digits.LEVELS - 1)
+
+
+def _panel(codes: Tensor, labels: Tensor) -> Image.Image:
+    """A column for each digit."""
+    columns = [codes[labels == digit][:_ROWS_SHOWN, 0] for digit in range(len(digits.CAPTIONS))]
+    greys = (torch.stack(columns, dim=1) * 255 // (digits.LEVELS - 1)).byte()
+    return tile(greys[..., None].expand(*greys.shape, 3).numpy(), _ZOOM)
+
+
+def _write_picture(path: Path, panels: dict[str, Image.Image]) -> None:
+    margin, heading = 12, 36
+    width, height = next(iter(panels.values())).size
+    size = (margin + len(panels) * (width + margin), heading + height + margin)
+    sheet = Image.new("RGB", size, "white")
+    for index, (title, panel) in enumerate(panels.items()):
+        left = margin + index * (width + margin)
+        ImageDraw.Draw(sheet).text((left, 8), title, "black", ImageFont.load_default(20))
+        sheet.paste(panel, (left, heading))
+    with atomically(path) as draft:
+        sheet.save(draft, "PNG")

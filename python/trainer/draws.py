@@ -1,0 +1,61 @@
+"""Random numbers that depend on what they are for, never on who asks or in what order."""
+
+import math
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fusedloss import NoiseKey
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The draws of some consecutive samples of a global batch.
+
+    A sample's numbers are a function of the seed, the step, its place in the global batch
+    and the purpose. They are the same on any world size, and a resume has none to restore.
+    """
+
+    seed: int
+    step: int
+    samples: range
+
+    def uniform(self, purpose: str, *shape: int) -> NDArray[np.float64]:
+        """[samples, *shape] in [0, 1)."""
+        bits = np.random.PCG64([self.seed, self.step, _number(purpose)])
+        bits.advance(self.samples.start * math.prod(shape))
+        return np.random.Generator(bits).random((len(self.samples), *shape))
+
+    def chance(self, purpose: str, probability: float, *shape: int) -> NDArray[np.bool_]:
+        return self.uniform(purpose, *shape) < probability
+
+    def integers(self, purpose: str, below: int, *shape: int) -> torch.Tensor:
+        return torch.from_numpy((self.uniform(purpose, *shape) * below).astype(np.int64))
+
+    def key(self, purpose: str) -> NoiseKey:
+        """The key for noise that a fused sampler makes on the device."""
+        return NoiseKey(self.seed, self.step, _number(purpose), self.samples.start)
+
+
+_ROWS_PER_BLOCK = 256
+
+
+def normal_rows(seed: int, purpose: str, shape: torch.Size, rows: slice) -> torch.Tensor:
+    """Some rows of a standard normal tensor, without making the rest of it."""
+    first = rows.start // _ROWS_PER_BLOCK
+    last = max(rows.start, rows.stop - 1) // _ROWS_PER_BLOCK
+    blocks = [
+        np.random.default_rng([seed, _number(purpose), block]).standard_normal(
+            (_ROWS_PER_BLOCK, *shape[1:]), dtype=np.float32
+        )
+        for block in range(first, last + 1)
+    ]
+    skipped = first * _ROWS_PER_BLOCK
+    return torch.from_numpy(np.concatenate(blocks)[rows.start - skipped : rows.stop - skipped])
+
+
+def _number(purpose: str) -> int:
+    return zlib.crc32(purpose.encode()) >> 1

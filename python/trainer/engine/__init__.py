@@ -1,0 +1,1 @@
+"""The one loop: devices, sharding, optimisers, checkpoints and metrics. It knows no recipe."""

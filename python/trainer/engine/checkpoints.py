@@ -1,0 +1,108 @@
+"""A run's checkpoints: saving in the background, choosing one to resume, keeping the last few."""
+
+import re
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainer.engine.checkpoint_format import (
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpoint,
+    Snapshot,
+    State,
+    manifest,
+)
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.files import discard, draft_of, publish, remove, write_json
+from trainer.terminal import log
+
+
+def saved_steps(folder: Path) -> dict[int, Path]:
+    """The checkpoints in `folder`, oldest first. A checkpoint gets its name only once whole."""
+    matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in folder.glob("step-*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def find_checkpoint(folder: Path, step: int | None, world: World) -> Checkpoint | None:
+    """The checkpoint of `step`; or else the newest undamaged one, if there are any at all."""
+    steps = world.on_leader(lambda: saved_steps(folder))
+    if step:
+        if step not in steps:
+            saved = ", ".join(map(str, steps)) or "none"
+            raise UserError(f"{folder} has no checkpoint of step {step}. It has: {saved}.")
+        return _open_verified(steps[step], world)
+    for path in reversed(steps.values()):
+        try:
+            return _open_verified(path, world)
+        except DamagedCheckpoint as damage:
+            log.warning(f"Passing over a damaged checkpoint: {damage}")
+    if steps:
+        raise UserError(
+            f"Every checkpoint in {folder} is damaged. Restore one from a copy, "
+            "or start afresh in another experiment.output_dir."
+        )
+    return None
+
+
+def _open_verified(path: Path, world: World) -> Checkpoint:
+    world.together(lambda: Checkpoint.open(path).verify(world.rank, world.size))
+    return Checkpoint.open(path)
+
+
+class CheckpointWriter:
+    """Writes one checkpoint at a time, on a thread and a process group of its own."""
+
+    def __init__(self, folder: Path, keep_last: int, side_channel: World) -> None:
+        self._folder, self._keep_last, self._world = folder, keep_last, side_channel
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+
+    def save(self, step: int, parts: Mapping[str, State]) -> None:
+        """Return as soon as the state is copied to host memory."""
+        self.wait()
+        self._pending = self._thread.submit(
+            self._write, step, Snapshot.take(parts, self._world.rank)
+        )
+
+    @property
+    def has_failed(self) -> bool:
+        pending = self._pending
+        return pending is not None and pending.done() and pending.exception() is not None
+
+    def wait(self) -> None:
+        """Finish the save in progress, and raise its error, which all ranks share."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def _write(self, step: int, snapshot: Snapshot) -> None:
+        path = self._folder / f"step-{step:06d}"
+        try:
+            files = self._world.together(partial(snapshot.write, draft_of(path)))
+            self._world.on_leader(
+                partial(self._commit, path, manifest(step, snapshot.values, files))
+            )
+        except UserError as error:
+            if self._world.is_leader:
+                remove(draft_of(path))
+            raise UserError(
+                f"Step {step} was not saved: {error} Earlier checkpoints are intact. "
+                "Once that is put right, the same command continues from the newest."
+            ) from None
+
+    def _commit(self, path: Path, content: dict[str, Any]) -> None:
+        draft = draft_of(path)
+        if not all((draft / file["name"]).exists() for file in content["files"]):
+            raise UserError(f"{self._folder} must be on a file system that all nodes share.")
+        write_json(draft / MANIFEST, content)
+        try:
+            publish(draft, path)
+            for old in list(saved_steps(self._folder).values())[: -self._keep_last]:
+                discard(old)
+        except OSError as error:
+            raise UserError(f"{error}.") from None
+        log.info(f"Saved {path}")

@@ -1,0 +1,69 @@
+"""What a recipe borrows from the engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainer.config.settings import ScheduleSettings, Settings
+from trainer.draws import Draws
+from trainer.engine.learner import Learner, LearnerSpec
+from trainer.engine.meter import Meter
+from trainer.engine.placement import COMPUTE_DTYPES, Placement
+from trainer.engine.schedule import cosine_rate
+from trainer.engine.world import World
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One rank's share of one accumulation round.
+
+    Ranks take contiguous slices of the global batch, as the stream deals them out, and split
+    their slice into rounds. A sample's place is thus the same however the batch is divided.
+    """
+
+    # Its rows in this rank's batch, and in the global batch.
+    rows: slice
+    slots: slice
+    # The slots that all ranks work on in this round. They must all run the same passes,
+    # so a pass may be skipped only if none of these slots needs it.
+    round_slots: list[int]
+    draws: Draws
+
+
+class Engine:
+    def __init__(self, settings: Settings, world: World) -> None:
+        self.world = world
+        self.meter = Meter(world, COMPUTE_DTYPES[settings.training.mixed_precision])
+        self.place = Placement(world, settings.parallel, settings.training).place
+        self.learners: dict[str, Learner] = {}
+        self._training = settings.training
+
+    def add_learner(self, spec: LearnerSpec) -> Learner:
+        """The engine saves and restores every learner, under its name."""
+        self.learners[spec.name] = Learner(spec, self._training, self.world, self.meter)
+        return self.learners[spec.name]
+
+    def schedule(self, settings: ScheduleSettings) -> Callable[[int], float]:
+        """The schedule as a multiple of its peak, for any optimiser's own rate."""
+        params, run_length = settings.params, self._training.max_train_steps
+        return lambda completed: cosine_rate(params, completed, run_length) / params.lr_max
+
+    def micro_batches(self, step: int, size: int) -> list[MicroBatch]:
+        per_rank = size * self._training.gradient_accumulation_steps
+        batches = []
+        for offset in range(0, per_rank, size):
+            starts = [rank * per_rank + offset for rank in range(self.world.size)]
+            start = starts[self.world.rank]
+            batches.append(
+                MicroBatch(
+                    rows=slice(offset, offset + size),
+                    slots=slice(start, start + size),
+                    round_slots=[first + index for first in starts for index in range(size)],
+                    draws=Draws(self._training.seed, step, range(start, start + size)),
+                )
+            )
+        return batches
+
+    def global_draws(self, step: int, size: int) -> Draws:
+        """The draws of the whole global batch, from which every rank can tell what others need."""
+        total = size * self._training.gradient_accumulation_steps * self.world.size
+        return Draws(self._training.seed, step, range(total))

@@ -1,0 +1,155 @@
+"""Parameters that train together, with their optimiser, loss scale and moving average."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.config.settings import OptimizerSettings, TrainingSettings
+from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.engine.meter import Meter
+from trainer.engine.placement import release_gathered
+from trainer.engine.shards import is_first_copy, local
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.terminal import log
+
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "torch.optim.AdamW": torch.optim.AdamW,
+    "torch.optim.Adam": torch.optim.Adam,
+    "torch.optim.SGD": torch.optim.SGD,
+}
+_FIRST_FP16_SCALE = 2.0**16
+_UPDATES_BEFORE_SCALE_GROWS = 2000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LearnerSpec:
+    name: str
+    network: nn.Module
+    parameters: dict[str, nn.Parameter]
+    optimizer: OptimizerSettings
+    # The multiple of the optimiser's own rate to use after so many steps.
+    schedule: Callable[[int], float]
+    # Zero turns these two off.
+    max_grad_norm: float
+    ema_decay: float = 0.0
+
+
+@dataclasses.dataclass
+class _Health:
+    loss_scale: float
+    finite_in_a_row: int = 0
+    skipped_in_a_row: int = 0
+    skipped: int = 0
+
+
+class Learner:
+    def __init__(self, spec: LearnerSpec, training: TrainingSettings, world: World, meter: Meter):
+        self._spec, self._training, self._world, self._meter = spec, training, world, meter
+        self._parameters = list(spec.parameters.values())
+        options = dataclasses.asdict(spec.optimizer.params)
+        self._optimizer = _OPTIMIZERS[spec.optimizer.target](
+            self._parameters,
+            fused=not self._parameters[0].is_meta,
+            **{name: value for name, value in options.items() if value is not None},
+        )
+        self._scales_loss = training.mixed_precision == "fp16"
+        self._health = _Health(_FIRST_FP16_SCALE if self._scales_loss else 1.0)
+        self._average = (
+            {name: weight.detach().clone() for name, weight in spec.parameters.items()}
+            if spec.ema_decay
+            else {}
+        )
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add the gradient of one micro-batch's mean loss. Ranks and micro-batches average."""
+        (loss * (self._health.loss_scale / self._training.gradient_accumulation_steps)).backward()
+
+    def step(self, completed: int) -> None:
+        """Clip and apply the gradient. One that is not finite is dropped, on every rank alike."""
+        spec = self._spec
+        release_gathered(spec.network)
+        gradients = [weight.grad for weight in self._parameters if weight.grad is not None]
+        norm = self._global_norm(gradients) / self._health.loss_scale
+        rate = spec.optimizer.params.lr * spec.schedule(completed)
+        if math.isfinite(norm):
+            clipping = min(1.0, spec.max_grad_norm / (norm + 1e-6)) if spec.max_grad_norm else 1.0
+            if gradients and (factor := clipping / self._health.loss_scale) != 1:
+                torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
+            self._optimizer.param_groups[0]["lr"] = rate
+            self._optimizer.step()
+            self._update_average()
+            self._note_finite()
+        else:
+            self._note_skipped(completed + 1)
+        self._optimizer.zero_grad()
+        self._meter.record(f"{spec.name}_grad_norm", norm)
+        self._meter.set(f"{spec.name}_lr", rate)
+        self._meter.set(f"{spec.name}_skipped", self._health.skipped)
+        if self._scales_loss:
+            self._meter.set(f"{spec.name}_loss_scale", self._health.loss_scale)
+
+    def state(self) -> State:
+        tensors: dict[str, torch.Tensor] = {}
+        for name, weight in self._spec.parameters.items():
+            tensors[f"weights/{name}"] = weight
+            for slot, value in self._optimizer.state.get(weight, {}).items():
+                tensors[f"optimizer/{name}/{slot}"] = value
+        tensors |= {f"ema/{name}": average for name, average in self._average.items()}
+        return State(tensors, dataclasses.asdict(self._health))
+
+    def restore(self, saved: Checkpoint) -> None:
+        """Tensors come from the checkpoint; rates and other options from today's settings."""
+        slots: dict[int, dict[str, Any]] = {}
+        for index, (name, weight) in enumerate(self._spec.parameters.items()):
+            saved.read_into(f"weights/{name}", weight)
+            optimizer = saved.within(f"optimizer/{name}")
+            for slot in optimizer.names():
+                blank = torch.zeros(()) if slot == "step" else torch.empty_like(weight)
+                slots.setdefault(index, {})[slot] = optimizer.read_into(slot, blank)
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": slots})
+        for name, average in self._average.items():
+            saved.read_into(f"ema/{name}", average)
+        self._health = _Health(**saved.values)
+        if not self._scales_loss:  # The run may have been in fp16 until now.
+            self._health.loss_scale = 1.0
+
+    def _global_norm(self, gradients: list[torch.Tensor]) -> float:
+        parts = [local(part) for part in gradients if is_first_copy(part, self._world.rank)]
+        norm = torch.nn.utils.get_total_norm(parts).cpu().double()
+        return math.sqrt(self._world.sum(norm.square()).item())
+
+    def _update_average(self) -> None:
+        if self._average:
+            torch._foreach_lerp_(
+                [local(average) for average in self._average.values()],
+                [local(weight) for weight in self._parameters],
+                1 - self._spec.ema_decay,
+            )
+
+    def _note_finite(self) -> None:
+        health = self._health
+        health.skipped_in_a_row = 0
+        health.finite_in_a_row += 1
+        if self._scales_loss and health.finite_in_a_row % _UPDATES_BEFORE_SCALE_GROWS == 0:
+            health.loss_scale *= 2
+
+    def _note_skipped(self, step: int) -> None:
+        health, name = self._health, self._spec.name
+        health.finite_in_a_row = 0
+        health.skipped += 1
+        if health.loss_scale > 1:  # An overflow is how fp16 finds its scale, not a failure.
+            health.loss_scale /= 2
+            return
+        health.skipped_in_a_row += 1
+        log.warning(f"Step {step}: the {name}'s gradient is not finite; this update is skipped.")
+        if health.skipped_in_a_row >= self._training.max_skipped_updates:
+            raise UserError(
+                f"The {name}'s gradient was not finite in {health.skipped_in_a_row} updates in a "
+                f"row (training.max_skipped_updates), up to step {step}. Lower the learning rate "
+                "or use bf16, and resume from an earlier checkpoint with experiment.resume_iter."
+            )

@@ -1,0 +1,104 @@
+"""What a step measured. Tensors stay on the device unless the step is logged."""
+
+import resource
+import sys
+import time
+from collections import defaultdict
+from functools import cache
+
+import torch
+
+from trainer.engine.world import World
+from trainer.terminal import log
+
+# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+}
+
+
+class Meter:
+    def __init__(self, world: World, dtype: torch.dtype) -> None:
+        self._world, self._dtype = world, dtype
+        self._values: dict[str, list[torch.Tensor | float]] = defaultdict(list)
+        self._settled: dict[str, float] = {}
+        self._passes = 0
+        self.start_window()
+
+    def record(self, name: str, value: torch.Tensor | float) -> None:
+        """The log gets the mean over this step's calls and over the ranks."""
+        self._values[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
+
+    def set(self, name: str, value: float) -> None:
+        """A value that is the same on every rank."""
+        self._settled[name] = value
+
+    def count(
+        self, *, tokens: int = 0, passes: int = 0, flops: float = 0, data_wait: float = 0
+    ) -> None:
+        """This rank's work. FLOPs leave out recomputation, as model FLOP utilisation does."""
+        self._tokens += tokens
+        self._passes += passes
+        self._flops += flops
+        self._data_wait += data_wait
+
+    def start_step(self) -> None:
+        self._values.clear()
+        self._settled.clear()
+        self._passes = 0
+        self._steps += 1
+
+    def start_window(self) -> None:
+        self._started = time.perf_counter()
+        self._steps = self._tokens = 0
+        self._flops = self._data_wait = 0.0
+
+    def read(self) -> dict[str, float]:
+        """This step's values, and the speeds since the last reading. Every rank must call it."""
+        means = {name: sum(map(float, seen)) / len(seen) for name, seen in self._values.items()}
+        seconds = time.perf_counter() - self._started
+        means["mfu"] = self._flops / seconds / _peak_flops(self._world.device, self._dtype)
+        mine = (means, self._tokens, self._data_wait, _peak_memory(self._world.device))
+        all_means, tokens, waits, peaks = zip(*self._world.gather(mine), strict=True)
+        reading = {name: sum(rank[name] for rank in all_means) / len(all_means) for name in means}
+        reading |= self._settled | {
+            "backbone_passes": self._passes,
+            "tokens_per_second": sum(tokens) / seconds,
+            "step_seconds": seconds / self._steps,
+            "data_wait_seconds": max(waits) / self._steps,
+            "peak_memory_gib": max(peaks) / 2**30,
+        }
+        self.start_window()
+        return reading
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+@cache
+def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    if device.type == "cuda" and dtype != torch.float32:
+        name = torch.cuda.get_device_name(device)
+        for model, tflops in _PEAK_TFLOPS.items():
+            if model in name:
+                log.info(f"mfu is relative to the {model}'s stated {tflops} TFLOP/s.")
+                return tflops * 1e12
+    size, dtype = (4096, dtype) if device.type == "cuda" else (512, torch.float32)
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    timings = []
+    for _ in range(5):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        timings.append(time.perf_counter() - started)
+    flops = 2 * size**3 / min(timings)
+    log.info(f"mfu is relative to a matmul timed on this device: {flops / 1e12:.3g} TFLOP/s.")
+    return flops

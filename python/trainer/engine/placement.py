@@ -1,0 +1,128 @@
+"""Turning a network built on the meta device into a loaded, sharded one."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.utils.checkpoint import checkpoint
+
+from trainer.config.settings import ParallelSettings, TrainingSettings
+from trainer.engine.shards import local, local_rows
+from trainer.engine.world import World
+from trainer.errors import UserError
+
+# Gives the named parameter's rows, so that no rank reads or holds more than its own.
+Weights = Callable[[str, slice], torch.Tensor]
+
+COMPUTE_DTYPES = {
+    "no": torch.float32,
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+
+
+class Network(Protocol):
+    """A module that tells the engine how it is laid out."""
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The repeated layers. Each is sharded, checkpointed and compiled on its own."""
+
+    def entries(self) -> Sequence[nn.Module]:
+        """The modules that a recipe calls, which together hold every parameter."""
+
+
+N = TypeVar("N", bound=Network)
+
+
+def ranks_per_shard_group(parallel: ParallelSettings, ranks: int, ranks_per_node: int) -> int:
+    """Over how many ranks one copy of a network is spread."""
+    if parallel.sharding == "replicated":
+        return 1
+    if parallel.sharding != "hybrid":
+        return ranks
+    size = parallel.shard_size or ranks_per_node
+    if ranks % size:
+        raise UserError(f"parallel.shard_size={size} must divide the number of ranks, {ranks}.")
+    return size
+
+
+class Placement:
+    def __init__(self, world: World, parallel: ParallelSettings, training: TrainingSettings):
+        self._world, self._parallel, self._training = world, parallel, training
+        self._dtype = COMPUTE_DTYPES[training.mixed_precision]
+        self._mesh = self._make_mesh() if world.size > 1 or parallel.cpu_offload else None
+
+    def place(self, network: N, weights: Weights) -> N:
+        """Parameters that train stay fp32; frozen ones take the compute type.
+
+        Buffers are not supported: nothing would fill them after the move from meta.
+        """
+        assert isinstance(network, nn.Module)
+        for parameter in network.parameters():
+            if not parameter.requires_grad:
+                parameter.data = parameter.data.to(self._dtype)
+        for block in network.blocks():
+            self._wrap_block(block)
+            self._shard(block)
+        for entry in network.entries():
+            self._wrap_entry(entry)
+            self._shard(entry)
+        network.to_empty(device="cpu" if self._parallel.cpu_offload else self._world.device)
+        for name, parameter in network.named_parameters():
+            if local(parameter).numel():
+                local(parameter).copy_(weights(name, local_rows(parameter)))
+        return network
+
+    def _wrap_block(self, block: nn.Module) -> None:
+        # Replacing `forward` keeps parameter names as they are, and stays inside FSDP's hooks.
+        if self._training.compile:
+            block.forward = torch.compile(block.forward)
+        if self._training.activation_checkpointing:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+    def _wrap_entry(self, entry: nn.Module) -> None:
+        # Only networks run under autocast; noise processes and optimisers never do.
+        if self._dtype != torch.float32:
+            autocast = torch.autocast(self._world.device.type, self._dtype, cache_enabled=False)
+            entry.forward = autocast(entry.forward)
+
+    def _shard(self, module: nn.Module) -> None:
+        if self._mesh is None:
+            return
+        pinned = self._world.device.type == "cuda"
+        fully_shard(
+            module,
+            mesh=self._mesh,
+            reshard_after_forward=self._parallel.sharding in ("zero3", "hybrid"),
+            # Inputs keep their types: angles, guidance scales and loss weights need fp32.
+            mp_policy=MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
+            offload_policy=(
+                CPUOffloadPolicy(pinned) if self._parallel.cpu_offload else OffloadPolicy()
+            ),
+        )
+
+    def _make_mesh(self) -> DeviceMesh:
+        world = self._world
+        shards = ranks_per_shard_group(self._parallel, world.size, world.ranks_per_node)
+        if shards == world.size:
+            return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
+        shape = (world.size // shards, shards)
+        return init_device_mesh(world.device.type, shape, mesh_dim_names=("replica", "shard"))
+
+
+def release_gathered(network: nn.Module) -> None:
+    """Drop weights that a forward pass left gathered, which an update would leave stale."""
+    for module in network.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

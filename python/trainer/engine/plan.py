@@ -1,0 +1,146 @@
+"""What a run will need, worked out from sizes alone."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from trainer.config.settings import OptimizerSettings, Settings
+from trainer.engine.placement import COMPUTE_DTYPES, Network, ranks_per_shard_group
+
+GIB = 2**30
+# The rest goes to the CUDA context, NCCL's buffers and the allocator's fragmentation.
+USABLE_SHARE = 0.9
+_FP32 = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    gpus: int
+    memory_gib: float
+    gpus_per_node: int = 8
+    # "cpu" describes a run without GPUs, where the losses work in other chunk sizes.
+    device: str = "cuda"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NetworkSize:
+    """Parameter counts."""
+
+    name: str
+    trained: int
+    frozen: int
+    averaged: int
+    optimizer_slots: int
+    # What sharding gathers at once: one block, and the larger of the modules around the blocks.
+    block: int
+    entry: int
+
+
+def network_size(
+    name: str, network: Network, optimizer: OptimizerSettings, ema_share: float
+) -> NetworkSize:
+    """Count a network on the meta device. `ema_share` of its trained weights have an average."""
+
+    def count(module: nn.Module, trained: bool | None = None) -> int:
+        return sum(p.numel() for p in module.parameters() if trained in (None, p.requires_grad))
+
+    blocks = {id(p) for block in network.blocks() for p in block.parameters()}
+    entries = network.entries()
+    trained = sum(count(entry, True) for entry in entries)
+    is_sgd = optimizer.target == "torch.optim.SGD"
+    return NetworkSize(
+        name=name,
+        trained=trained,
+        frozen=sum(count(entry, False) for entry in entries),
+        averaged=round(trained * ema_share),
+        optimizer_slots=int(bool(optimizer.params.momentum)) if is_sgd else 2,
+        block=max(map(count, network.blocks())),
+        entry=max(sum(p.numel() for p in e.parameters() if id(p) not in blocks) for e in entries),
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One GPU's step, at its most expensive."""
+
+    networks: list[NetworkSize]
+    # Bytes by name, of what is alive at the step's peak besides weights and their gradients.
+    transient: dict[str, int]
+    # Backbone passes over one sample, and FLOPs.
+    forward_passes: int
+    backward_passes: int
+    flops: float
+    # Changes that would shrink this workload, by the arguments that make them.
+    savings: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    workload: Workload
+    memory: dict[str, int]
+    host_memory: int
+    checkpoint: int
+
+    @property
+    def total(self) -> int:
+        return sum(self.memory.values())
+
+    def fits(self, cluster: Cluster) -> bool:
+        return self.total <= USABLE_SHARE * cluster.memory_gib * GIB
+
+
+def make_plan(settings: Settings, cluster: Cluster, workload: Workload) -> Plan:
+    parallel, networks = settings.parallel, workload.networks
+    shards = ranks_per_shard_group(parallel, cluster.gpus, min(cluster.gpus, cluster.gpus_per_node))
+    width = COMPUTE_DTYPES[settings.training.mixed_precision].itemsize
+
+    stored = {f"{n.name} weights": _FP32 * n.trained + width * n.frozen for n in networks}
+    # Each learner drops its gradient when it steps, before the next one's backward pass.
+    stored["gradients"] = _FP32 * max(n.trained for n in networks)
+    stored["optimiser state"] = _FP32 * sum(n.trained * n.optimizer_slots for n in networks)
+    stored["EMA"] = _FP32 * sum(n.averaged for n in networks)
+    stored = {name: size // shards for name, size in stored.items() if size}
+    checkpoint = _FP32 * sum(n.trained * (1 + n.optimizer_slots) + n.averaged for n in networks)
+
+    memory = {} if parallel.cpu_offload else dict(stored)
+    if cluster.gpus > 1 or parallel.cpu_offload:
+        memory |= _sharding_overhead(networks, width, parallel.sharding in ("zero3", "hybrid"))
+    host = checkpoint // shards + (sum(stored.values()) if parallel.cpu_offload else 0)
+    return Plan(workload, memory | workload.transient, host, checkpoint)
+
+
+def _sharding_overhead(networks: list[NetworkSize], width: int, reshards: bool) -> dict[str, int]:
+    # The module around the blocks, the block at work, and the next one arriving.
+    in_flight = max(n.entry + 2 * n.block for n in networks)
+    gathered = in_flight if reshards else sum(n.trained + n.frozen for n in networks)
+    # A unit's whole gradient, and its fp32 copy on the way to the other ranks.
+    unit = max(min(n.trained, max(n.entry, n.block)) for n in networks)
+    return {"gathered weights": width * gathered, "gradient buffers": (width + _FP32) * unit}
+
+
+def alternatives(
+    settings: Settings, cluster: Cluster, workload: Workload
+) -> Iterator[tuple[str, Settings, Cluster]]:
+    """Single changes that might save memory, the cheapest in time first."""
+    replace, training, parallel = dataclasses.replace, settings.training, settings.parallel
+    if COMPUTE_DTYPES[training.mixed_precision].itemsize > 2:
+        changed = replace(training, mixed_precision="bf16")
+        yield "training.mixed_precision=bf16", replace(settings, training=changed), cluster
+    if parallel.sharding != "zero3":
+        sharded = replace(parallel, sharding="zero3", shard_size=None)
+        yield "parallel.sharding=zero3", replace(settings, parallel=sharded), cluster
+    if not training.activation_checkpointing:
+        changed = replace(training, activation_checkpointing=True)
+        yield "training.activation_checkpointing=true", replace(settings, training=changed), cluster
+    for arguments, smaller in workload.savings.items():
+        yield arguments, smaller, cluster
+    if not parallel.cpu_offload:
+        offloaded = replace(parallel, cpu_offload=True)
+        yield "parallel.cpu_offload=true", replace(settings, parallel=offloaded), cluster
+    for factor in (2, 4):
+        yield (
+            f"{factor * cluster.gpus} GPUs",
+            settings,
+            replace(cluster, gpus=factor * cluster.gpus),
+        )

@@ -1,0 +1,104 @@
+"""The seam between the engine and a recipe."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import tokenstream
+from trainer.config.settings import Settings
+from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.engine.engine import Engine
+from trainer.engine.plan import Cluster, Workload
+from trainer.engine.run_folder import RunFolder
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.sampling_request import SampleRequest
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class SavedRun(Generic[S]):
+    """A run as of one of its checkpoints. Reading it needs no process group."""
+
+    folder: RunFolder
+    settings: S
+    checkpoint: Checkpoint
+    ema: bool = False
+
+    def weights(self, learner: str) -> Checkpoint:
+        if self.ema and not self.settings.training.ema_decay:
+            raise UserError(f"{self.folder.path} has no EMA: training.ema_decay was 0.")
+        return self.checkpoint.within(learner).within("ema" if self.ema else "weights")
+
+    def check_inputs(self, current: dict[str, str]) -> None:
+        """Refuse inputs whose content is not what the run was trained from."""
+        for key, fingerprint in self.checkpoint.within("run").values["inputs"].items():
+            if current[key] != fingerprint:
+                raise UserError(
+                    f"{key} now holds other weights than {self.folder.path} was started from. "
+                    "Point it at those, or start afresh in another experiment.output_dir."
+                )
+
+
+class Recipe(ABC, Generic[S]):
+    """What is trained, and how. Every rank makes the same calls, unless a method says otherwise."""
+
+    settings_type: ClassVar[type[Settings]]
+    # This rank's share of each step's global batch. The engine saves its position.
+    stream: tokenstream.Stream
+
+    @abstractmethod
+    def __init__(self, settings: S, world: World) -> None:
+        """Check every setting and path, and open the stream. The ranks are not connected yet."""
+
+    @abstractmethod
+    def build(self, engine: Engine) -> None:
+        """Place the networks and add their learners."""
+
+    @abstractmethod
+    def update(self, completed: int, batch: tokenstream.Batch) -> None:
+        """Train for one step, and record at least `loss` on the engine's meter."""
+
+    def inputs(self) -> dict[str, str]:
+        """Fingerprints, by setting, of files that may move but not change during a run."""
+        return {}
+
+    def state(self) -> State:
+        """Whatever a resume needs besides the learners and the stream."""
+        return State()
+
+    def restore(self, saved: Checkpoint) -> None:
+        """Take back what `state` gave, possibly on another world size."""
+
+    def preview(self, stem: Path) -> None:
+        """Write samples of the present weights, to `stem` plus a suffix."""
+
+    @classmethod
+    @abstractmethod
+    def write_final(cls, run: SavedRun[S], folder: Path) -> None:
+        """Fill `checkpoints/final`, on the first rank only."""
+
+    @classmethod
+    def export(cls, run: SavedRun[S], folder: Path) -> None:
+        """Write the weights for use elsewhere."""
+        cls.write_final(run, folder)
+
+    @classmethod
+    def evaluates_when_finished(cls, settings: S) -> bool:
+        return False
+
+    @classmethod
+    def evaluate(cls, run: SavedRun[S], world: World) -> dict[str, Any]:
+        """The content of `eval.json`."""
+        raise UserError(f"The {run.settings.recipe} recipe has no evaluation.")
+
+    @classmethod
+    def sample(cls, run: SavedRun[S], request: SampleRequest) -> None:
+        raise UserError(f"The {run.settings.recipe} recipe cannot sample.")
+
+    @classmethod
+    def workload(cls, settings: S, cluster: Cluster) -> Workload:
+        """The sizes of a step, for `plan`."""
+        raise UserError(f"The {settings.recipe} recipe cannot be planned.")

@@ -1,0 +1,104 @@
+"""A run's folder, which one run at a time may write to."""
+
+import fcntl
+import itertools
+import json
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.engine.checkpoints import saved_steps
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.files import remove, write_text
+from trainer.terminal import log
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def final(self) -> Path:
+        return self.checkpoints / "final"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples"
+
+    @property
+    def evaluation(self) -> Path:
+        return self.path / "eval.json"
+
+    @property
+    def finished_marker(self) -> Path:
+        """Tells a job script that there is no need to requeue."""
+        return self.path / "finished"
+
+    @contextmanager
+    def claimed(self, world: World) -> Iterator[None]:
+        """Hold the folder's lock, which the system releases however the process ends."""
+        with ExitStack() as held:
+            world.on_leader(lambda: self._lock(held))
+            yield
+
+    def rewind(self, step: int) -> None:
+        """Make `step` the folder's present. Whatever was saved after it is moved, not deleted."""
+        for draft in self.checkpoints.glob(".*.partial"):
+            remove(draft)
+        self.finished_marker.unlink(missing_ok=True)
+        lines = self.metrics.read_text(errors="replace") if self.metrics.exists() else ""
+        later = [path for saved, path in saved_steps(self.checkpoints).items() if saved > step]
+        if later or (step == 0 and self.final.exists()):
+            places = (self.path / f"set-aside-{number}" for number in itertools.count(1))
+            aside = next(place for place in places if not place.exists())
+            write_text(aside / self.metrics.name, lines)
+            for path in (*reversed(later), self.final, self.evaluation):
+                if path.exists():
+                    path.rename(aside / path.name)
+            log.warning(f"What was saved after step {step} has been moved to {aside}.")
+        kept = (line for line in lines.splitlines(keepends=True) if _is_logged_by(line, step))
+        write_text(self.metrics, "".join(kept))
+
+    def _lock(self, held: ExitStack) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = held.enter_context((self.path / ".lock").open("ab+", buffering=0))
+        except OSError as error:
+            raise UserError(
+                f"experiment.output_dir: {self.path} cannot be written: {error.strerror}."
+            ) from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock.truncate(0)
+            lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+        except BlockingIOError:
+            lock.seek(0)
+            raise UserError(
+                f"{self.path} is in use by another run ({lock.read().decode()}). "
+                "Stop that run, or choose another experiment.output_dir."
+            ) from None
+        except OSError as error:
+            log.warning(f"{self.path} cannot be locked ({error.strerror}): keep other runs out.")
+
+
+def _is_logged_by(line: str, step: int) -> bool:
+    try:
+        return line.endswith("\n") and json.loads(line)["step"] <= step
+    except (ValueError, KeyError, TypeError):  # A kill cut the line short.
+        return False

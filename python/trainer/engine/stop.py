@@ -1,0 +1,47 @@
+"""Stopping early: a signal or the clock on any rank stops all of them at the same step."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+import torch
+
+from trainer.engine.world import World
+
+_SIGNALS = {signal.SIGTERM: "SIGTERM", signal.SIGUSR1: "SIGUSR1", signal.SIGINT: "Ctrl-C"}
+_OUT_OF_TIME = "experiment.time_limit_minutes"
+_SAVE_FAILED = "a failed save"
+_REASONS = [*_SIGNALS.values(), _OUT_OF_TIME, _SAVE_FAILED]
+# A launcher may pass on a Ctrl-C that the terminal has just delivered.
+_ECHO_SECONDS = 1.0
+
+
+class StopVote:
+    def __init__(self, world: World, time_limit_minutes: float | None) -> None:
+        self._world = world
+        self._deadline = time.monotonic() + 60 * (time_limit_minutes or float("inf"))
+        self._first_heard: dict[str, float] = {}
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                for number in _SIGNALS:
+                    restore.callback(signal.signal, number, signal.signal(number, self._hear))
+            yield
+
+    def reason(self, save_failed: bool) -> str | None:
+        """Why to stop now, if any rank has a reason. Every rank must ask at the same points."""
+        mine = dict.fromkeys(self._first_heard, True)
+        mine |= {_OUT_OF_TIME: time.monotonic() >= self._deadline, _SAVE_FAILED: save_failed}
+        votes = self._world.sum(torch.tensor([int(mine.get(name, 0)) for name in _REASONS]))
+        return next((name for name, n in zip(_REASONS, votes.tolist(), strict=True) if n), None)
+
+    def _hear(self, number: int, _: FrameType | None) -> None:
+        now = time.monotonic()
+        first = self._first_heard.setdefault(_SIGNALS[signal.Signals(number)], now)
+        if number == signal.SIGINT and now - first > _ECHO_SECONDS:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.

@@ -1,0 +1,127 @@
+"""This process among the ranks of a run."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer.errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    ranks_per_node: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def from_environment(cls, device: str = "auto") -> "World":
+        """Read what torchrun or accelerate set. Nothing connects yet."""
+        size = int(os.environ.get("WORLD_SIZE", 1))
+        return cls(
+            rank=int(os.environ.get("RANK", 0)),
+            size=size,
+            ranks_per_node=int(os.environ.get("LOCAL_WORLD_SIZE", size)),
+            device=_pick_device(device, int(os.environ.get("LOCAL_RANK", 0))),
+        )
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    @contextmanager
+    def connected(self, timeout: timedelta, *, even_alone: bool = False) -> Iterator[None]:
+        if self.size == 1 and not even_alone:
+            yield
+            return
+        # Flags and Python objects travel over gloo, so they never wait for the GPU.
+        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+        store = dist.HashStore() if self.size == 1 else None
+        dist.init_process_group(
+            backend, timeout=timeout, rank=self.rank, world_size=self.size, store=store
+        )
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+                raise UserError(
+                    f"Rank {self.rank} lost contact with another rank ({error}). "
+                    "Run the same command to continue from the newest checkpoint."
+                ) from None
+            raise
+        # Not on errors: a clean shutdown would wait for ranks that may be gone.
+        dist.barrier()
+        dist.destroy_process_group()
+
+    def side_channel(self, timeout: timedelta) -> "World":
+        """The same ranks on a group of their own, for use from another thread."""
+        if self.size == 1:
+            return self
+        group = dist.new_group(backend="gloo", timeout=timeout)
+        assert isinstance(group, dist.ProcessGroup)
+        return replace(self, group=group)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank. A UserError on any of them is raised on all."""
+        outcome: T | UserError
+        try:
+            outcome = action()
+        except UserError as error:
+            outcome = error
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, UserError):
+                raise result
+            results.append(result)
+        return results
+
+    def on_leader(self, action: Callable[[], T]) -> T:
+        """Run `action` on the first rank, and give all ranks its result or its UserError."""
+        results: list[Any] = self.together(action if self.is_leader else lambda: None)
+        return results[0]
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def concatenate(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Equal-sized tensors of all ranks, joined along the first dimension."""
+        if self.size == 1:
+            return tensor
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor.contiguous(), self.group)
+        return torch.cat(parts)
+
+
+def _pick_device(kind: str, local_rank: int) -> torch.device:
+    if kind == "auto":
+        kind = "cuda" if torch.cuda.is_available() else "cpu"
+    if kind == "cuda":
+        if local_rank >= (count := torch.cuda.device_count()):
+            raise UserError(
+                f"This process needs GPU {local_rank}, but PyTorch sees {count} here. "
+                "Start one process a GPU, or set training.device=cpu."
+            )
+        torch.cuda.set_device(local_rank)
+        return torch.device("cuda", local_rank)
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise UserError("This machine has no mps device. Set training.device=auto.")
+    return torch.device(kind)

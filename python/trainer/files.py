@@ -1,0 +1,98 @@
+"""Reading small files with clear errors, and writing files that are whole or absent."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UserError
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or folder, which replaces `path` once it is on disk."""
+    draft = draft_of(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove(draft)
+        yield draft
+        for part in [*draft.rglob("*"), draft]:
+            flush(part)
+        publish(draft, path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror or error}.") from None
+    finally:
+        remove(draft)
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not empty. Choose another --output.")
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish(draft: Path, path: Path) -> None:
+    if draft.is_dir():
+        discard(path)
+    draft.replace(path)
+    flush(path.parent)
+
+
+def discard(path: Path) -> None:
+    """Remove a folder so that a kill cannot leave half of it under its name."""
+    if path.exists():
+        doomed = draft_of(path.with_name(f"{path.name}.old"))
+        remove(doomed)
+        remove(path.rename(doomed))
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

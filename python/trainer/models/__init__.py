@@ -1,0 +1,1 @@
+"""Networks, noise processes, samplers and decoders."""

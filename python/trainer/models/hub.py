@@ -1,0 +1,28 @@
+"""A model setting is a folder or a Hugging Face id."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.errors import UserError
+
+
+def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:
+    """The local folder of `name`. A download is limited to the patterns in `only`, if given."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{name} is a file; a model is given as its folder.")
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.is_dir():
+        raise UserError(f"{name}: there is no such folder.")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(str(name), allow_patterns=list(only) if only else None))
+    except Exception as error:  # The client raises its own, its HTTP library's and OS errors.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name} is not a folder here, and Hugging Face did not provide it ({cause})"
+        ) from None

@@ -1,0 +1,60 @@
+"""Pixels to files. A clip is a uint8 array [frames, height, width, 3]."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from trainer.files import atomically
+
+Clip = NDArray[np.uint8]
+
+_GAP = 2
+_FRAMES_IN_A_PREVIEW = 4
+_SMALLEST_PREVIEW = 64
+
+
+def write_clip(path: Path, clip: Clip, fps: int) -> None:
+    """Write MP4, GIF or PNG, by suffix. A PNG has the frames side by side."""
+    with atomically(path) as draft:
+        if path.suffix == ".mp4":
+            _write_mp4(draft, clip, fps)
+        elif path.suffix == ".gif":
+            first, *rest = map(Image.fromarray, clip)
+            first.save(draft, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+        else:
+            Image.fromarray(np.concatenate(clip, axis=1)).save(draft, "PNG")
+
+
+def write_preview(path: Path, clips: Sequence[Clip]) -> None:
+    """One picture: images side by side, or a row of a few frames for each video."""
+    stacked = np.stack(clips)
+    frames = stacked.shape[1]
+    shown = np.linspace(0, frames - 1, min(frames, _FRAMES_IN_A_PREVIEW)).round().astype(int)
+    grid = stacked[:, shown] if frames > 1 else stacked.swapaxes(0, 1)
+    with atomically(path) as draft:
+        tile(grid, zoom=max(1, _SMALLEST_PREVIEW // stacked.shape[2])).save(draft, "PNG")
+
+
+def tile(grid: NDArray[np.uint8], zoom: int = 1) -> Image.Image:
+    """[rows, columns, height, width, 3] as one picture, with white lines between the cells."""
+    cells = grid.repeat(zoom, axis=2).repeat(zoom, axis=3)
+    cells = np.pad(cells, [(0, 0), (0, 0), (0, _GAP), (0, _GAP), (0, 0)], constant_values=255)
+    rows, columns, height, width, _ = cells.shape
+    sheet = cells.swapaxes(1, 2).reshape(rows * height, columns * width, 3)
+    return Image.fromarray(sheet[:-_GAP, :-_GAP])
+
+
+def _write_mp4(path: Path, clip: Clip, fps: int) -> None:
+    import av
+
+    # Players want yuv420p, which wants even sides.
+    clip = np.pad(clip, [(0, 0), (0, clip.shape[1] % 2), (0, clip.shape[2] % 2), (0, 0)], "edge")
+    with av.open(str(path), "w", format="mp4") as container:
+        video = container.add_stream("libx264", rate=fps, options={"crf": "18"})
+        video.height, video.width, video.pix_fmt = clip.shape[1], clip.shape[2], "yuv420p"
+        for frame in clip:
+            container.mux(video.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(video.encode())

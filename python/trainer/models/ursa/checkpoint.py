@@ -1,0 +1,133 @@
+"""A checkpoint folder in upstream's layout, checked whole before any network is loaded."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from trainer.config.schema import Count, NonNegative, Positive
+from trainer.errors import UserError
+from trainer.files import write_json
+from trainer.models.config_file import read_config
+from trainer.models.hub import locate_model
+from trainer.models.ursa.config import TransformerConfig
+from trainer.models.ursa.decoders import DecoderFolder
+from trainer.models.ursa.path import MetricPath
+from trainer.models.ursa.prompts import PromptTokenizer
+from trainer.models.ursa.transformer import URSA
+from trainer.models.weights import (
+    INDEX_FILE,
+    WEIGHTS_FILE,
+    StoredWeights,
+    has_weights,
+    materialize,
+    write_safetensors,
+)
+
+SAMPLING_FILE = "sampling.json"
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingRecord:
+    """How a set of weights is meant to be run. Kept beside them, in `sampling.json`."""
+
+    format_version: Count = 1
+    guidance_scale: Positive = 7.0
+    guidance_trunc: NonNegative = 0.9
+    num_inference_steps: Count
+    negative_prompt: str = ""
+    motion_score: NonNegative | None = None
+    num_frames: Count
+    height: Count
+    width: Count
+    max_prompt_length: Count = 320
+    # Null for a teacher. A baked student has the guidance in its weights already.
+    student_mode: Literal["guided", "baked"] | None = None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / SAMPLING_FILE, dataclasses.asdict(self))
+
+
+class URSACheckpoint:
+    def __init__(self, name: str | Path, device: torch.device) -> None:
+        self.folder = locate_model(name)
+        self.device = device
+        for part in ("transformer", "scheduler", "tokenizer", "vae"):
+            if not (self.folder / part).is_dir():
+                raise UserError(f"{self.folder} is not an URSA checkpoint: it has no {part}/.")
+        self.config = read_config(TransformerConfig, self.folder / "transformer/config.json")
+        self.decoder = DecoderFolder(self.folder / "vae")
+        self.tokenizer = PromptTokenizer(self.folder / "tokenizer", self.config.lm_vocab_size)
+        self.path = MetricPath.load(self.folder / "scheduler", device)
+        if len(self.path.vectors) != self.config.lm_head_size:
+            raise UserError(
+                f"{self.folder}: the scheduler's codebook has {len(self.path.vectors)} codes, "
+                f"but the transformer's lm_head_size is {self.config.lm_head_size}."
+            )
+
+    @cached_property
+    def weights(self) -> StoredWeights:
+        weights = StoredWeights(self.folder / "transformer")
+        weights.check(URSA(self.config))
+        return weights
+
+    @cached_property
+    def sampling(self) -> SamplingRecord:
+        """What the folder records, or else upstream's defaults for its kind of model."""
+        if (path := self.folder / SAMPLING_FILE).exists():
+            record = read_config(SamplingRecord, path)
+            if record.format_version > SamplingRecord.format_version:
+                raise UserError(f"{path} is from a newer release. Upgrade tokenstream-trainer.")
+            return record
+        frames, height, width = self.decoder.native_size
+        steps = 50 if frames > 1 else 25
+        return SamplingRecord(
+            num_inference_steps=steps, num_frames=frames, height=height, width=width
+        )
+
+    def load(self, read: Callable[[str], torch.Tensor] | None = None) -> URSA:
+        """The whole network for inference, with the stored weights or with others."""
+        half = self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        dtype = torch.bfloat16 if half else torch.float32
+        return materialize(URSA(self.config), read or self.weights.read, self.device, dtype)
+
+    def copy_with(self, weights: dict[str, torch.Tensor], destination: Path) -> None:
+        """Write every file of this folder, but with other transformer weights, sharded alike."""
+        component = self.folder / "transformer"
+        for source in self._files():
+            if source.parent != component or not source.name.endswith(_WEIGHT_SUFFIXES):
+                target = destination / source.relative_to(self.folder)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+        stored = self.weights.files if self.has_weights else {}
+        file_of = {name: stored[name].name if stored else WEIGHTS_FILE for name in weights}
+        for file in set(file_of.values()):
+            shard = {name: weight for name, weight in weights.items() if file_of[name] == file}
+            write_safetensors(destination / "transformer" / file, shard)
+        if WEIGHTS_FILE not in file_of.values():
+            size = sum(weight.nbytes for weight in weights.values())
+            index = {"metadata": {"total_size": size}, "weight_map": file_of}
+            write_json(destination / "transformer" / INDEX_FILE, index)
+
+    @property
+    def has_weights(self) -> bool:
+        return has_weights(self.folder / "transformer")
+
+    def _files(self) -> list[Path]:
+        """Not a download's bookkeeping, nor runs and exports that were put inside the folder."""
+        files = []
+        for parent, folders, names in os.walk(self.folder, followlinks=True):
+            folders[:] = [
+                name
+                for name in folders
+                if not name.startswith(".")
+                and not any(Path(parent, name, sign).exists() for sign in (".lock", "transformer"))
+            ]
+            files += [Path(parent, name) for name in names]
+        return files

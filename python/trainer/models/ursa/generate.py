@@ -1,0 +1,144 @@
+"""From prompts to pictures: the `sample` command, and previews during training."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainer.config.settings import Backend
+from trainer.draws import Draws
+from trainer.errors import UserError
+from trainer.files import write_json
+from trainer.models.media import write_clip, write_preview
+from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
+from trainer.models.ursa.prompts import motion_prefix
+from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.transformer import URSA
+from trainer.sampling_request import SampleRequest
+from trainer.terminal import log, progress_bar
+
+
+def make_sampler(
+    checkpoint: URSACheckpoint,
+    network: URSA,
+    record: SamplingRecord,
+    adapter: str | None = None,
+    backend: Backend = "auto",
+) -> Sampler:
+    return Sampler(
+        network=network,
+        path=checkpoint.path,
+        grid=checkpoint.decoder.config.grid(record.num_frames, record.height, record.width),
+        steps=record.num_inference_steps,
+        guidance=record.guidance_scale,
+        guidance_until=record.guidance_trunc,
+        negative_ids=checkpoint.tokenizer.encode(
+            [record.negative_prompt], record.max_prompt_length
+        ),
+        adapter=adapter,
+        backend=backend,
+    )
+
+
+def sample_in_batches(
+    sampler: Sampler, prompt_ids: Tensor, draws: Draws, batch_size: int
+) -> Iterator[Tensor]:
+    """One grid of codes a prompt, the same whatever the batch size."""
+    for start in range(0, len(prompt_ids), batch_size):
+        rows = slice(start, start + batch_size)
+        part = dataclasses.replace(draws, samples=draws.samples[rows])
+        yield from sampler.sample(prompt_ids[rows], part)
+
+
+def write_samples(
+    checkpoint: URSACheckpoint,
+    recorded: SamplingRecord,
+    request: SampleRequest,
+    weights: Callable[[str], Tensor] | None = None,
+) -> None:
+    """Write one numbered file a prompt, each with a JSON file of how it was made."""
+    record = _as_requested(recorded, request)
+    _warn_of_departures(recorded, record)
+    checkpoint.decoder.check_size(record.num_frames, record.height, record.width)
+    decoder = checkpoint.decoder.load(checkpoint.device)
+    sampler = make_sampler(checkpoint, checkpoint.load(weights), record)
+
+    prefix = motion_prefix(record.motion_score)
+    prompts = [prefix + prompt for prompt in request.prompts]
+    prompt_ids = checkpoint.tokenizer.encode(prompts, record.max_prompt_length)
+    suffix = request.format or ("mp4" if sampler.grid[0] > 1 else "png")
+    first = _first_free_number(request.output)
+    draws = Draws(request.seed, 0, range(len(prompts)))
+    with progress_bar("sampling", len(prompts)) as advance:
+        grids = sample_in_batches(sampler, prompt_ids, draws, request.batch_size)
+        for index, (prompt, codes) in enumerate(zip(prompts, grids, strict=True)):
+            path = request.output / f"{first + index:04d}.{suffix}"
+            write_clip(path, decoder.clip(codes), request.fps)
+            details = {"prompt": prompt, "seed": request.seed, "index": index}
+            write_json(path.with_suffix(".json"), details | dataclasses.asdict(record))
+            advance(str(path))
+
+
+class Previewer:
+    """Pictures of the same prompts under the same noise, as training goes on."""
+
+    def __init__(self, checkpoint: URSACheckpoint, sample_every: int | None, is_leader: bool):
+        self._checkpoint, self._is_leader = checkpoint, is_leader
+        self._enabled = sample_every != 0
+        try:
+            if self._enabled:
+                checkpoint.decoder.check_weights()
+        except UserError as error:
+            if sample_every:
+                raise UserError(f"experiment.sample_every needs a decoder: {error}") from None
+            log.warning(f"There will be no sample pictures: {error}")
+            self._enabled = False
+
+    def write(self, stem: Path, sampler: Sampler, prompt_ids: Tensor, seed: int) -> None:
+        """Every rank samples, since the network may be sharded; the first one decodes."""
+        if not self._enabled:
+            return
+        draws = Draws(seed, 0, range(len(prompt_ids)))
+        grids = list(sample_in_batches(sampler, prompt_ids, draws, batch_size=1))
+        if not self._is_leader:
+            return
+        try:
+            decoder = self._checkpoint.decoder.load(self._checkpoint.device)
+            write_preview(stem.with_suffix(".png"), [decoder.clip(codes) for codes in grids])
+        except (UserError, torch.OutOfMemoryError) as error:  # Not worth losing the run for.
+            log.warning(f"No sample picture for {stem.name}: {error}")
+
+
+def _as_requested(record: SamplingRecord, request: SampleRequest) -> SamplingRecord:
+    asked = {
+        "num_inference_steps": request.steps,
+        "guidance_scale": request.guidance,
+        "negative_prompt": request.negative_prompt,
+        "motion_score": request.motion,
+        "num_frames": request.frames,
+        "height": request.height,
+        "width": request.width,
+        "max_prompt_length": request.prompt_length,
+    }
+    given: dict = {name: value for name, value in asked.items() if value is not None}
+    return dataclasses.replace(record, **given)
+
+
+def _warn_of_departures(recorded: SamplingRecord, used: SamplingRecord) -> None:
+    if recorded.student_mode == "baked" and used.guidance_scale > 1:
+        log.warning(
+            "Guidance would be applied twice: this student has the teacher's baked in, and "
+            f"--guidance {used.guidance_scale:g} multiplies it. It is meant to run at 1."
+        )
+    elif recorded.student_mode and used.guidance_scale != recorded.guidance_scale:
+        log.warning(f"This student was trained to run at guidance {recorded.guidance_scale:g}.")
+    if used.guidance_scale <= 1 and used.negative_prompt != recorded.negative_prompt:
+        log.warning("--negative-prompt has no effect at guidance 1.")
+
+
+def _first_free_number(folder: Path) -> int:
+    """Earlier samples in the folder are never overwritten."""
+    taken = [int(path.stem) for path in folder.glob("*.*") if path.stem.isdecimal()]
+    return max(taken, default=-1) + 1

@@ -1,0 +1,119 @@
+"""The metric path from uniform codes (t = 0) to data (t = 1).
+
+A noisy code is drawn from q_t(x | x1) = softmax(−β(t) · d(x, x1)), where d is the squared
+distance between unit code vectors. No V × V table of distances is ever built.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from fusedloss import NoiseKey, guided_sample
+from trainer.config.schema import Positive
+from trainer.config.settings import Backend
+from trainer.errors import SettingError, UserError
+from trainer.models.config_file import read_config
+
+Time = TypeVar("Time", float, NDArray[np.float64])
+
+_LATEST_TRAINING_TIME = 0.999
+_RATES_PER_CHUNK = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class PathConfig:
+    """`scheduler/scheduler_config.json`."""
+
+    alpha: Positive | None = None
+    c: Positive = 1.0
+    shift: Positive = 1.0
+    eps: Positive = 1e-5
+
+    def __post_init__(self) -> None:
+        if self.alpha is None:
+            raise SettingError("alpha", "is null: a mixture path, and only metric paths work.")
+
+
+class MetricPath:
+    def __init__(self, codebook: Tensor, config: PathConfig) -> None:
+        self.config = config
+        self.vectors = F.normalize(codebook.float(), dim=1, eps=config.eps)
+        # Not always 1: FSQ's grid has a zero vector.
+        self._squared_norms = self.vectors.square().sum(1)
+        self._alpha: float = config.alpha or 0.0
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> "MetricPath":
+        config = read_config(PathConfig, folder / "scheduler_config.json")
+        path = folder / "scheduler_model.pth"
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        except OSError as error:
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+        except (UnpicklingError, RuntimeError, EOFError):
+            raise UserError(
+                f"{path} is damaged, or holds more than tensors; such a file is never run."
+            ) from None
+        codebook = content.get("path.emb") if isinstance(content, dict) else None
+        if not isinstance(codebook, Tensor) or codebook.ndim != 2:
+            raise UserError(f"{path} has no codebook: expected a [V, D] tensor at 'path.emb'.")
+        return cls(codebook.detach().to(device), config)
+
+    def shifted(self, u: Time) -> Time:
+        return u / (u + self.config.shift * (1 - u))
+
+    def training_time(self, u: Time) -> Time:
+        return self.shifted(_LATEST_TRAINING_TIME * u)
+
+    def beta(self, t: Time) -> Time:
+        return self.config.c * (t / (1 - t)) ** self._alpha
+
+    def distances(self, codes: Tensor) -> Tensor:
+        """[..., V], from each of `codes` to every code."""
+        own = self._squared_norms[codes].unsqueeze(-1)
+        return (own + self._squared_norms - 2 * self.vectors[codes] @ self.vectors.T).clamp_min(0)
+
+    def corrupt(
+        self, clean: Tensor, t: NDArray[np.float64], key: NoiseKey, backend: Backend = "auto"
+    ) -> Tensor:
+        """Draw x_t for a grid [B, F, H, W], at one time a sample, [B], or a frame, [B, F].
+
+        Up to a constant, −β·d(x, x1) is β·[2 e_x1, −1] · [e_x, ‖e_x‖²]: a linear head.
+        """
+        beta = torch.tensor(self.beta(t), dtype=torch.float32).to(clean.device)
+        hidden = F.pad(2 * self.vectors[clean], (0, 1), value=-1.0)
+        hidden = hidden * beta.view(len(clean), -1, 1, 1, 1)
+        head = torch.cat([self.vectors, self._squared_norms[:, None]], dim=1)
+        return guided_sample(hidden.flatten(1, 3), head, key=key, backend=backend).view_as(clean)
+
+    def jump_rates(self, current: Tensor, clean: Tensor, t: float) -> Tensor:
+        """[..., V]. A code only ever jumps nearer to the predicted clean one."""
+        distances = self.distances(clean)
+        gain = (distances.gather(-1, current.unsqueeze(-1)) - distances).clamp_min(0)
+        # dβ/dt, which upstream takes as zero at t = 0.
+        speed = self._alpha * self.beta(t) / (t * (1 - t)) if t > 0 else 0.0
+        return torch.softmax(-self.beta(t) * distances, dim=-1) * gain * speed
+
+    def jump(
+        self, current: Tensor, clean: Tensor, t: float, t_next: float, uniform: Tensor
+    ) -> Tensor:
+        """One Euler step. `uniform` has two draws a code, [..., 2]: whether to jump, and where."""
+        rows = max(1, _RATES_PER_CHUNK // len(self.vectors))
+        columns = (current.flatten(), clean.flatten(), *uniform.view(-1, 2).T)
+        moved = []
+        for here, goal, whether, where in zip(*(c.split(rows) for c in columns), strict=True):
+            cumulative = self.jump_rates(here, goal, t).cumsum_(-1)
+            total = cumulative[:, -1]
+            # A point in (0, total] never lands on a code whose rate is zero.
+            point = ((1 - where) * total).clamp_min(torch.finfo(total.dtype).tiny)
+            target = torch.searchsorted(cumulative, point[:, None])[:, 0]
+            jumps = whether < -torch.expm1(-(t_next - t) * total)
+            moved.append(torch.where(jumps & (point <= total), target, here))
+        return torch.cat(moved).view_as(current)

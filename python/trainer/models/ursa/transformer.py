@@ -1,0 +1,177 @@
+"""URSA's transformer: Qwen3's layers, with unmasked attention and rotary positions in 3D.
+
+Modules are named as in upstream's checkpoints, so a state dict needs no translation.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trainer.models.config_file import read_config
+from trainer.models.head import Head
+from trainer.models.hub import locate_model
+from trainer.models.lora import AdaptableLinear
+from trainer.models.ursa.config import HEAD_WIDTH, NORM_EPSILON, TransformerConfig
+from trainer.models.ursa.rotary import Rotation, rotate, rotation_table
+from trainer.models.weights import StoredWeights, materialize
+
+_FUSED_ATTENTION = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+]
+
+
+class Branches(NamedTuple):
+    """Hidden states [B, N, d] under the prompt and under the negative prompt, if they were run."""
+
+    cond: Tensor | None
+    uncond: Tensor | None
+
+
+class URSA(nn.Module):
+    """Predicts each clean code of a grid from a prompt and the noisy grid. It has no time input.
+
+    `prompt_ids` are [B, P], padded on the left; `codes` are [B, frames, rows, columns].
+    """
+
+    def __init__(self, config: TransformerConfig) -> None:
+        """Built on the meta device: weights come from `from_pretrained` or from the engine."""
+        super().__init__()
+        self.config = config
+        with torch.device("meta"):
+            self.model = _Backbone(config)
+            self.lm_head = Head(config.hidden_size, config.lm_head_size)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: str | Path,
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> Self:
+        """Load a checkpoint in upstream's layout, from a folder or a Hugging Face id."""
+        component = locate_model(folder, only=["transformer/*"]) / "transformer"
+        network = cls(read_config(TransformerConfig, component / "config.json"))
+        weights = StoredWeights(component)
+        weights.check(network)
+        return materialize(network, weights.read, device, dtype)
+
+    def visual_logits(self, prompt_ids: Tensor, codes: Tensor) -> Tensor:
+        """[B, N, V], for the N codes in frame, row, column order."""
+        if prompt_ids.ndim != 2 or codes.ndim != 4 or len(prompt_ids) != len(codes):
+            raise ValueError(
+                "expected prompt_ids [B, P] and codes [B, frames, rows, columns], "
+                f"not {list(prompt_ids.shape)} and {list(codes.shape)}"
+            )
+        return self.lm_head(self.model(prompt_ids, codes))
+
+    def branches(
+        self, codes: Tensor, cond: Tensor | None, uncond: Tensor | None, adapter: str | None = None
+    ) -> Branches:
+        """Run the same codes under up to two sets of prompt ids, as one batch."""
+        prompts = [ids for ids in (cond, uncond) if ids is not None]
+        hidden = self.model(torch.cat(prompts), torch.cat([codes] * len(prompts)), adapter)
+        parts = hidden.chunk(len(prompts))
+        return Branches(None if cond is None else parts[0], None if uncond is None else parts[-1])
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.model.layers)
+
+    def entries(self) -> Sequence[nn.Module]:
+        return self.model, self.lm_head
+
+
+class _Backbone(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(_Layer(config) for _ in range(config.num_hidden_layers))
+        self.norm = _Norm(config.hidden_size)
+
+    def forward(self, prompt_ids: Tensor, codes: Tensor, adapter: str | None = None) -> Tensor:
+        config, (batch, prompt_length) = self.config, prompt_ids.shape
+        begin_video = prompt_ids.new_full((batch, 1), config.bov_token_id)
+        ids = torch.cat([prompt_ids, begin_video, codes.flatten(1) + config.lm_vocab_size], dim=1)
+        x = self.embed_tokens(ids)
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        rotation = rotation_table(prompt_length, codes.shape[1:], config.rope_theta, x.device)
+        for layer in self.layers:
+            x = layer(x, rotation, adapter)
+        # Each code is predicted one place early, the first by the begin-of-video token.
+        return self.norm(x[:, prompt_length:-1])
+
+
+class _Layer(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.input_layernorm = _Norm(config.hidden_size)
+        self.self_attn = _Attention(config)
+        self.post_attention_layernorm = _Norm(config.hidden_size)
+        self.mlp = _GatedMLP(config)
+
+    def forward(self, x: Tensor, rotation: Rotation, adapter: str | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, adapter)
+        return x + self.mlp(self.post_attention_layernorm(x), adapter)
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.q_proj = AdaptableLinear(config.hidden_size, config.query_width)
+        self.k_proj = AdaptableLinear(config.hidden_size, config.key_width)
+        self.v_proj = AdaptableLinear(config.hidden_size, config.key_width)
+        self.o_proj = AdaptableLinear(config.query_width, config.hidden_size)
+        self.q_norm = _Norm(HEAD_WIDTH)
+        self.k_norm = _Norm(HEAD_WIDTH)
+
+    def forward(self, x: Tensor, rotation: Rotation, adapter: str | None) -> Tensor:
+        q, k, v = (
+            projection(x, adapter).unflatten(-1, (-1, HEAD_WIDTH))
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation)
+        mixed = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return self.o_proj(mixed.transpose(1, 2).flatten(2), adapter)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """No mask: upstream attends to the padding too, and the weights expect it."""
+    if not q.is_cuda:
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    if q.dtype == torch.float32 or torch.cuda.get_device_capability(q.device) < (8, 0):
+        # Only the memory-efficient kernel runs here, and it does not take grouped heads.
+        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+    # Better an error than the math fallback, whose scores take 72 GB at 33,601 tokens.
+    with sdpa_kernel(_FUSED_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1])
+
+
+class _GatedMLP(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.gate_proj = AdaptableLinear(config.hidden_size, config.intermediate_size)
+        self.up_proj = AdaptableLinear(config.hidden_size, config.intermediate_size)
+        self.down_proj = AdaptableLinear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, x: Tensor, adapter: str | None) -> Tensor:
+        gated = F.silu(self.gate_proj(x, adapter)) * self.up_proj(x, adapter)
+        return self.down_proj(gated, adapter)
+
+
+class _Norm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """RMS norm. PyTorch takes the statistics in fp32 whatever the type."""
+        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), NORM_EPSILON).to(x.dtype)

@@ -1,0 +1,100 @@
+"""A diffusers component's safetensors weights, in one file or in shards, read a slice at a time."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import nn
+
+from trainer.errors import UserError
+from trainer.files import read_json
+
+WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
+INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class StoredWeights:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files: dict[str, Path] = {}
+        self.shapes: dict[str, list[int]] = {}
+        for path in _weight_files(folder):
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    self.files[name] = path
+                    self.shapes[name] = file.get_slice(name).get_shape()
+
+    def check(self, network: nn.Module, ignoring: tuple[str, ...] = ()) -> None:
+        """The stored names and shapes must be the network's, apart from prefixes to ignore."""
+        expected = {name: list(weight.shape) for name, weight in network.named_parameters()}
+        for name in sorted(expected.keys() | self.shapes.keys()):
+            stored, wanted = self.shapes.get(name, "absent"), expected.get(name, "absent")
+            if stored != wanted and not name.startswith(ignoring):
+                raise UserError(
+                    f"{self.folder}: {name} is {stored} in the weights, "
+                    f"but {wanted} in the network that config.json describes."
+                )
+
+    def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
+        with _opened(self.files[name]) as file:
+            return file.get_slice(name)[rows]
+
+    def fingerprint(self) -> str:
+        """Tells sets of weights apart by some rows of every tensor, without reading them all."""
+        digest = hashlib.sha256()
+        for name, shape in sorted(self.shapes.items()):
+            digest.update(f"{name}{shape}".encode())
+            for rows in (slice(0, 8), slice(max(0, shape[0] - 8), shape[0])):
+                digest.update(self.read(name, rows).float().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def materialize(
+    network: M, read: Callable[[str], torch.Tensor], device: torch.device | str, dtype: torch.dtype
+) -> M:
+    """Give a network built on the meta device its weights, whole and on one device."""
+    weights = {
+        name: read(name).to(device, dtype, copy=True) for name, _ in network.named_parameters()
+    }
+    network.load_state_dict(weights, assign=True)
+    return network
+
+
+def has_weights(folder: Path) -> bool:
+    return (folder / WEIGHTS_FILE).exists() or (folder / INDEX_FILE).exists()
+
+
+def write_safetensors(path: Path, weights: dict[str, torch.Tensor]) -> None:
+    try:
+        save_file(weights, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"{path} cannot be written: {error}.") from None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS_FILE).exists():
+        return [folder / WEIGHTS_FILE]
+    if not (folder / INDEX_FILE).exists():
+        raise UserError(f"{folder} has neither {WEIGHTS_FILE} nor {INDEX_FILE}.")
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(shards, Mapping):
+        raise UserError(f"{folder / INDEX_FILE} has no weight_map.")
+    return sorted({folder / Path(str(name)).name for name in shards.values()})
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"{path} is not readable as safetensors ({error}). Was its download complete?"
+        ) from None

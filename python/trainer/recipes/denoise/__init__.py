@@ -1,0 +1,1 @@
+"""URSA's own training objective, on grids of codes from parquet."""

@@ -1,0 +1,198 @@
+"""Corrupt a grid along the metric path, and predict every clean code."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import tokenstream
+from fusedloss import cross_entropy
+from trainer.draws import Draws, normal_rows
+from trainer.engine.checkpoint_format import State
+from trainer.engine.data import open_stream, token_ids, training_stream
+from trainer.engine.engine import Engine
+from trainer.engine.learner import LearnerSpec
+from trainer.engine.placement import COMPUTE_DTYPES, Weights
+from trainer.engine.plan import Cluster, Workload, network_size
+from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.world import World
+from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
+from trainer.models.ursa.footprint import Footprint
+from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
+from trainer.models.ursa.transformer import URSA
+from trainer.recipes.denoise.grids import COLUMNS, read_grids
+from trainer.recipes.denoise.settings import DenoiseSettings
+from trainer.sampling_request import SampleRequest
+
+_CPU = torch.device("cpu")
+_PREVIEW_PROMPTS = 4
+
+
+class Denoise(Recipe[DenoiseSettings]):
+    settings_type = DenoiseSettings
+
+    def __init__(self, settings: DenoiseSettings, world: World) -> None:
+        objective = settings.denoise
+        self._settings = settings
+        self._base = base = URSACheckpoint(objective.model, world.device)
+        self._inputs = _inputs(settings, base)
+        self._previewer = Previewer(base, settings.experiment.sample_every, world.is_leader)
+        self.stream = training_stream(
+            objective.data,
+            settings.dataloader,
+            settings,
+            world,
+            objective.batch_size_per_gpu,
+            columns=COLUMNS,
+            **base.tokenizer.options(objective.max_prompt_length),
+        )
+        self._preview_ids, self._record = _first_rows(settings, base)
+
+    def build(self, engine: Engine) -> None:
+        settings, network = self._settings, URSA(self._base.config)
+        if settings.denoise.from_scratch:
+            engine.place(network, _random_weights(network, settings.training.seed))
+        else:
+            engine.place(network, self._base.weights.read)
+        self._engine, self._network = engine, network
+        self._learner = engine.add_learner(
+            LearnerSpec(
+                name="model",
+                network=network,
+                parameters=dict(network.named_parameters()),
+                optimizer=settings.optimizer,
+                schedule=engine.schedule(settings.lr_scheduler),
+                max_grad_norm=settings.denoise.grad_clip,
+                ema_decay=settings.training.ema_decay,
+            )
+        )
+
+    def update(self, completed: int, batch: tokenstream.Batch) -> None:
+        engine, config = self._engine, self._base.config
+        for micro in engine.micro_batches(completed, self._settings.denoise.batch_size_per_gpu):
+            codes = read_grids(self.stream, batch, micro.rows, config.lm_head_size)
+            prompt_ids = token_ids(batch)[micro.rows]
+            loss = self._loss(prompt_ids, codes.to(engine.world.device), micro.draws)
+            self._learner.backward(loss)
+            length = prompt_ids.shape[1] + 1 + codes[0].numel()
+            flops = len(codes) * config.backbone_flops(length) + config.head_flops(codes.numel())
+            engine.meter.count(tokens=codes.numel(), passes=len(codes), flops=3 * flops)
+            engine.meter.record("loss", loss)
+        self._learner.step(completed)
+
+    def _loss(self, prompt_ids: Tensor, codes: Tensor, draws: Draws) -> Tensor:
+        objective, backend = self._settings.denoise, self._settings.training.loss_backend
+        path, network = self._base.path, self._network
+        # Emptied prompts teach the unconditional branch that guidance needs.
+        emptied = torch.from_numpy(draws.chance("prompt dropout", objective.prompt_dropout, 1))
+        prompt_ids = prompt_ids.masked_fill(emptied, self._base.tokenizer.pad_id).to(codes.device)
+        frames = range(codes.shape[1] if objective.time_per_frame else 1)
+        uniform = np.stack([draws.uniform(f"time of frame {frame}") for frame in frames], axis=1)
+        noisy = path.corrupt(codes, path.training_time(uniform), draws.key("noise"), backend)
+        hidden = network.model(prompt_ids, noisy)
+        return network.lm_head(hidden, cross_entropy, codes.flatten(1), backend=backend)
+
+    def inputs(self) -> dict[str, str]:
+        return self._inputs
+
+    def state(self) -> State:
+        return State(values=dataclasses.asdict(self._record))
+
+    def preview(self, stem: Path) -> None:
+        training = self._settings.training
+        sampler = make_sampler(self._base, self._network, self._record, None, training.loss_backend)
+        self._previewer.write(stem, sampler, self._preview_ids, training.seed)
+
+    @classmethod
+    def write_final(cls, run: SavedRun[DenoiseSettings], folder: Path) -> None:
+        """A whole checkpoint in upstream's layout, ready to be a teacher."""
+        base, saved = URSACheckpoint(run.settings.denoise.model, _CPU), run.weights("model")
+        base.copy_with({name: saved.read(name) for name in saved.names()}, folder)
+        _saved_record(run).write(folder)
+
+    @classmethod
+    def sample(cls, run: SavedRun[DenoiseSettings], request: SampleRequest) -> None:
+        device = World.from_environment(request.device).device
+        base = URSACheckpoint(run.settings.denoise.model, device)
+        write_samples(base, _saved_record(run), request, run.weights("model").read)
+
+    @classmethod
+    def workload(cls, settings: DenoiseSettings, cluster: Cluster) -> Workload:
+        """For grids like the data's first."""
+        objective, training = settings.denoise, settings.training
+        base = URSACheckpoint(objective.model, _CPU)
+        _, record = _first_rows(settings, base)
+        codes = math.prod(base.decoder.config.grid(record.num_frames, record.height, record.width))
+        footprint = Footprint(
+            config=base.config,
+            length=objective.max_prompt_length + 1 + codes,
+            codes=codes,
+            width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
+            checkpointing=training.activation_checkpointing,
+            device=cluster.device,
+        )
+        batch = objective.batch_size_per_gpu
+        samples = batch * training.gradient_accumulation_steps
+        moments = [footprint.at_loss(batch, 1, heads=1), footprint.in_backward(batch, 1, 1)]
+        flops = base.config.backbone_flops(footprint.length) + base.config.head_flops(codes)
+        return Workload(
+            networks=[
+                network_size("model", URSA(base.config), settings.optimizer, training.ema_decay > 0)
+            ],
+            transient=max(moments, key=lambda parts: sum(parts.values())),
+            forward_passes=samples,
+            backward_passes=samples,
+            flops=3 * samples * flops,
+        )
+
+
+def _inputs(settings: DenoiseSettings, base: URSACheckpoint) -> dict[str, str]:
+    scratch = settings.denoise.from_scratch
+    return {"denoise.model": repr(base.config) if scratch else base.weights.fingerprint()}
+
+
+def _saved_record(run: SavedRun[DenoiseSettings]) -> SamplingRecord:
+    return SamplingRecord(**run.checkpoint.within("recipe").values)
+
+
+def _first_rows(settings: DenoiseSettings, base: URSACheckpoint) -> tuple[Tensor, SamplingRecord]:
+    """Some prompts for previews, and how to sample grids like the data's first."""
+    objective = settings.denoise
+    options = base.tokenizer.options(objective.max_prompt_length)
+    with open_stream(
+        objective.data,
+        settings.dataloader,
+        batch_size=_PREVIEW_PROMPTS,
+        epochs=None,
+        shuffle=False,
+        columns=COLUMNS,
+        **options,
+    ) as stream:
+        batch = next(stream)
+        _, frames, rows, columns = read_grids(
+            stream, batch, slice(0, 1), base.config.lm_head_size
+        ).shape
+    frames, height, width = base.decoder.config.size((frames, rows, columns))
+    record = dataclasses.replace(
+        base.sampling,
+        num_frames=frames,
+        height=height,
+        width=width,
+        max_prompt_length=objective.max_prompt_length,
+    )
+    return token_ids(batch), record
+
+
+def _random_weights(network: URSA, seed: int) -> Weights:
+    shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+
+    def read(name: str, rows: slice) -> Tensor:
+        shape = shapes[name]
+        if len(shape) == 1:
+            return torch.ones(rows.stop - rows.start)
+        return normal_rows(seed, name, shape, rows) * 0.5 / math.sqrt(shape[1])
+
+    return read

@@ -1,0 +1,43 @@
+"""What to tell the user about settings that are valid, but may not do what they expect."""
+
+from trainer.models.ursa.decoders import DecoderFolder
+from trainer.models.ursa.decoders.palette import PaletteDecoder
+from trainer.recipes.distill.settings import DistillSettings
+from trainer.terminal import log
+
+
+def advise(settings: DistillSettings, decoder: DecoderFolder) -> None:
+    dimo = settings.distill
+    if decoder.kind is not PaletteDecoder:
+        _warn_outside_verified_regime(settings, decoder)
+    if settings.prompt_dataloader.shuffle_buffer:
+        log.info(
+            "Prompts get one global shuffle, which supersedes "
+            "prompt_dataloader.shuffle_files and shuffle_buffer."
+        )
+    if not dimo.bridge_weight:
+        log.warning("distill.lambda_pg is 0: the aux is not trained, so its settings do nothing.")
+    if dimo.tau != 1:
+        log.warning(f"distill.tau is {dimo.tau:g}, but samplers run the student at temperature 1.")
+    if (warmup := settings.lr_scheduler.params.warmup_steps) > settings.training.max_train_steps:
+        log.info(f"The run ends before the learning rate's warm-up of {warmup} steps does.")
+
+
+def _warn_outside_verified_regime(settings: DistillSettings, decoder: DecoderFolder) -> None:
+    dimo, native = settings.distill, decoder.native_size
+    size = (dimo.num_frames, dimo.height, dimo.width)
+    if dimo.teacher_scale == 1:
+        log.warning(
+            "The teacher runs at guidance 1, where URSA's output is known to be invalid. Its "
+            "verified regime is distill.enable_teacher_cfg=true with teacher_cfg_scale=7."
+        )
+    if native[0] == 1 and dimo.num_frames > 1:
+        log.warning(
+            f"The teacher is an image model (its tokenizer is IBQ), but distill.num_frames is "
+            f"{dimo.num_frames}. It was never trained on several frames; video needs FSQ320."
+        )
+    if size != native:
+        log.warning(
+            f"The geometry {'×'.join(map(str, size))} is outside the teacher's verified regime, "
+            f"{'×'.join(map(str, native))} (frames × height × width)."
+        )

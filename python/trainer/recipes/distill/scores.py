@@ -1,0 +1,27 @@
+"""Measures of a set of samples. Features are [samples, dimensions]."""
+
+import torch
+from torch import Tensor
+
+
+def frechet_distance(first: Tensor, second: Tensor) -> float:
+    """The squared Fréchet distance between Gaussians fitted to two sets, as in FID."""
+    first, second = first.double(), second.double()
+    # With covariances AᵀA and BᵀB, the trace of the root of their product is ‖ABᵀ‖'s nuclear
+    # norm. No matrix root is needed, and fewer samples than dimensions do no harm.
+    a, b = (
+        torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in (first, second)
+    )
+    spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.matrix_norm(a @ b.T, "nuc")
+    return float((first.mean(0) - second.mean(0)).square().sum() + spread)
+
+
+def within_group_variance(features: Tensor, groups: Tensor) -> float:
+    """The total variance among the samples of one prompt, averaged over the prompts."""
+    variances = [features[groups == group].double().var(0).sum() for group in groups.unique()]
+    return float(torch.stack(variances).mean())
+
+
+def code_entropy(codes: Tensor) -> float:
+    """The entropy of the histogram of all codes, in nats."""
+    return float(torch.special.entr(torch.bincount(codes.flatten()) / codes.numel()).sum())

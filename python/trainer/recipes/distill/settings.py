@@ -1,0 +1,126 @@
+"""Distillation's settings. docs/distillation.md explains each one."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from trainer.config.schema import (
+    Count,
+    DataSource,
+    Fixed,
+    Fraction,
+    Location,
+    NonNegative,
+    Positive,
+    Rule,
+    Whole,
+)
+from trainer.config.settings import LoaderSettings, OptimizerSettings, ScheduleSettings, Settings
+from trainer.errors import SettingError
+
+Guidance = Annotated[float, Rule(lambda value: value >= 1, "at least 1")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiMOSettings:
+    teacher_ckpt: Location
+    prompt_source: DataSource
+    num_frames: Fixed[Count] = 49
+    height: Fixed[Count] = 320
+    width: Fixed[Count] = 512
+    max_prompt_length: Fixed[Count] = 320
+    negative_prompt: Fixed[str] = ""
+    motion_score: Fixed[NonNegative | None] = None
+    batch_size_per_gpu: Count = 1
+
+    student_mode: Fixed[Literal["guided", "baked"]] = "guided"
+    lora_rank: Fixed[Whole] = 0
+    lora_alpha: Fixed[Positive | None] = None
+
+    lambda_pg: NonNegative = 1.0
+    use_surrogate_grad: bool = False
+    lambda_surr: NonNegative = 1.0
+    lambda_kd: NonNegative = 1.0
+    lambda_kd_uncond: NonNegative = 0.3
+    lambda_ent: float = 0.0
+    kd_min_t: Fraction = 0.25
+    tau: Positive = 1.0
+    tau_kd: Positive = 1.0
+
+    enable_teacher_cfg: Fixed[bool] = True
+    teacher_cfg_scale: Fixed[Guidance] = 7.0
+    teacher_cfg_prob: Fraction = 1.0
+    teacher_cfg_warmup_steps: Whole = 0
+    teacher_cfg_trunc: Annotated[Fraction, Rule(lambda value: value > 0, "above 0")] = 0.9
+
+    fake_rounds: Count = 2
+    t_curriculum_steps: Whole = 0
+    p_init_mix_ratio: Fraction = 0.0
+    p_mix_corrupt_frac: Fraction = 0.2
+    collapse_warn_frac: Fraction = 0.2
+    aux_noise_std: Fixed[NonNegative] = 0.0
+    grad_clip: NonNegative = 1.0
+
+    def __post_init__(self) -> None:
+        if self.lambda_ent:
+            raise SettingError("lambda_ent", "must be 0: the method has no entropy bonus.")
+        if self.lora_alpha is not None and not self.lora_rank:
+            raise SettingError("lora_alpha", "applies only with distill.lora_rank above 0.")
+        if not (self.bridge_weight or self.lambda_kd or self.uncond_weight):
+            raise SettingError("lambda_pg", "and every other loss weight are 0: nothing to learn.")
+
+    @property
+    def teacher_scale(self) -> float:
+        return self.teacher_cfg_scale if self.enable_teacher_cfg else 1.0
+
+    @property
+    def student_scale(self) -> float:
+        """The guidance inside the generator, and so the one to sample the student at."""
+        return self.teacher_scale if self.student_mode == "guided" else 1.0
+
+    @property
+    def reverse_weight(self) -> float:
+        return self.lambda_surr if self.use_surrogate_grad else 0.0
+
+    @property
+    def bridge_weight(self) -> float:
+        return self.lambda_pg + self.reverse_weight
+
+    @property
+    def uncond_weight(self) -> float:
+        return self.lambda_kd_uncond if self.enable_teacher_cfg else 0.0
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptLoaderSettings(LoaderSettings):
+    shuffle_files: bool = True
+    shuffle_buffer: Whole = 0
+    holdout: Whole = 0
+
+    @property
+    def shuffles(self) -> bool:
+        return self.shuffle_files or self.shuffle_buffer > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings:
+    # Null means the held-out prompts.
+    prompts: DataSource | None = None
+    max_prompts: Count = 32
+    samples_per_prompt: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 2
+    # Null means what upstream uses: 50 for video, 25 for images.
+    teacher_steps: Count | None = None
+    batch_size: Count = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillSettings(Settings):
+    distill: DiMOSettings
+    optimizer_student: OptimizerSettings
+    optimizer_aux: OptimizerSettings
+    lr_scheduler: ScheduleSettings
+    prompt_dataloader: PromptLoaderSettings
+    evaluation: EvaluationSettings

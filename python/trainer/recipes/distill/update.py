@@ -1,0 +1,250 @@
+"""One DiMO update: generate in one step, fit the aux to that, then correct the student."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusedloss import cross_entropy, dimo_bridge, guided_kl, guided_sample
+from trainer.engine.engine import Engine, MicroBatch
+from trainer.engine.learner import Learner, LearnerSpec
+from trainer.engine.placement import Weights
+from trainer.models.ursa.config import Grid, TransformerConfig
+from trainer.models.ursa.path import MetricPath
+from trainer.models.ursa.transformer import Branches
+from trainer.recipes.distill.networks import Role, place_roles
+from trainer.recipes.distill.settings import DistillSettings
+from trainer.recipes.distill.targets import Passes, Targets, draw_times
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teacher:
+    """What an update needs of the teacher's checkpoint."""
+
+    config: TransformerConfig
+    weights: Weights
+    path: MetricPath
+    grid: Grid
+    # [1, P]
+    negative_ids: Tensor
+
+
+@dataclass
+class _Generation:
+    """A micro-batch on its way through an update."""
+
+    batch: MicroBatch
+    prompt_ids: Tensor
+    negative_ids: Tensor
+    start: Tensor
+    # The generator's output with its graph, if that was worth keeping, and the codes drawn from it.
+    hidden: Branches | None
+    codes: Tensor
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """The generated codes made noisy, and what the teacher makes of them."""
+
+    noisy: Tensor
+    scales: Tensor
+    teacher: Branches
+    teacher_weight: Tensor
+
+
+class Distiller:
+    def __init__(self, settings: DistillSettings, engine: Engine, teacher: Teacher) -> None:
+        self._settings, self._dimo, self._engine = settings, settings.distill, engine
+        self._path, self._grid = teacher.path, teacher.grid
+        self._device, self._backend = engine.world.device, settings.training.loss_backend
+        self._negative_ids = teacher.negative_ids.to(self._device)
+        roles = place_roles(
+            engine, teacher.config, teacher.weights, self._dimo, settings.training.seed
+        )
+        self._teacher, self.student, self._aux = roles["teacher"], roles["student"], roles["aux"]
+        self._student_learner = self._add_learner("student", self.student)
+        self._aux_learner = self._add_learner("aux", self._aux)
+        # The last update's samples, [global batch, *grid], on every rank.
+        self.previous: Tensor | None = None
+
+    def update(self, step: int, prompt_ids: Tensor) -> None:
+        """`prompt_ids` are this rank's for the whole step."""
+        engine, dimo, size = self._engine, self._dimo, self._dimo.batch_size_per_gpu
+        batches = engine.micro_batches(step, size)
+        # With accumulation, holding every micro-batch's graph would defeat its purpose.
+        keep_graph = len(batches) == 1 and dimo.bridge_weight > 0
+        prompt_ids = prompt_ids.to(self._device)
+        generations = [self._generate(b, prompt_ids[b.rows], keep_graph) for b in batches]
+
+        # Only the bridge reads the aux.
+        for round_number in range(dimo.fake_rounds if dimo.bridge_weight else 0):
+            for generation in generations:
+                self._fit_aux(generation, round_number)
+            self._aux_learner.step(step)
+
+        targets = Targets.draw(dimo, self._path, engine.global_draws(step, size))
+        for generation in generations:
+            self._correct_student(generation, targets)
+        self._student_learner.step(step)
+
+        self.previous = engine.world.concatenate(torch.cat([g.codes for g in generations]))
+        engine.meter.set("guided_share", float((targets.scales != 1).mean()))
+        engine.meter.count(tokens=sum(g.codes.numel() for g in generations))
+
+    def _generate(self, batch: MicroBatch, prompt_ids: Tensor, keep_graph: bool) -> _Generation:
+        start = self._starting_codes(batch)
+        negative_ids = self._negative_ids.expand_as(prompt_ids)
+        with torch.set_grad_enabled(keep_graph):
+            hidden = self._run_generator(start, prompt_ids, negative_ids)
+        with torch.no_grad():
+            codes = self.student.head(
+                hidden.cond,
+                guided_sample,
+                key=batch.draws.key("generation"),
+                uncond=hidden.uncond,
+                scale=self._dimo.student_scale,
+                temperature=self._dimo.tau,
+                backend=self._backend,
+            )
+        kept = hidden if keep_graph else None
+        return _Generation(batch, prompt_ids, negative_ids, start, kept, codes.view_as(start))
+
+    def _run_generator(self, start: Tensor, prompt_ids: Tensor, negative_ids: Tensor) -> Branches:
+        guided = self._dimo.student_scale != 1
+        return self.student(start, prompt_ids, negative_ids if guided else None)
+
+    def _starting_codes(self, batch: MicroBatch) -> Tensor:
+        """Uniform codes; or for some samples, their slot's last sample with a share replaced."""
+        dimo, draws = self._dimo, batch.draws
+        start = draws.integers("start", len(self._path.vectors), *self._grid).to(self._device)
+        if self.previous is None or not dimo.p_init_mix_ratio:
+            return start
+        # After a resume with a larger global batch, the new slots have no previous sample.
+        previous = self.previous[batch.slots]
+        mixed = draws.chance("mixing", dimo.p_init_mix_ratio).reshape(-1, 1, 1, 1)
+        kept = mixed & ~draws.chance("replacement", dimo.p_mix_corrupt_frac, *self._grid)
+        count = len(previous)
+        start[:count] = previous.where(
+            torch.from_numpy(kept[:count]).to(start.device), start[:count]
+        )
+        return start
+
+    def _fit_aux(self, generation: _Generation, round_number: int) -> None:
+        """The aux learns to denoise the student's samples, as the teacher denoises real data."""
+        draws, codes = generation.batch.draws, generation.codes
+        times = draw_times(self._dimo, self._path, draws, f"aux time {round_number}")
+        key = draws.key(f"aux noise {round_number}")
+        noisy = self._path.corrupt(codes, times, key, self._backend)
+        hidden = self._aux(noisy, generation.prompt_ids, None).cond
+        loss = self._aux.head(hidden, cross_entropy, codes.flatten(1), backend=self._backend)
+        self._aux_learner.backward(loss)
+        self._engine.meter.record("loss_aux", loss)
+
+    def _correct_student(self, generation: _Generation, targets: Targets) -> None:
+        """The bridge and the KL terms go backward in turn, so their graphs never coexist."""
+        dimo, batch = self._dimo, generation.batch
+        passes = targets.passes(dimo, batch.round_slots)
+        bridge = kd = kd_uncond = torch.zeros((), device=self._device)
+        if passes.teacher_cond or passes.teacher_uncond:
+            comparison = self._ask_teacher(generation, targets, passes)
+            if dimo.bridge_weight:
+                bridge = self._bridge(generation, comparison)
+                self._student_learner.backward(dimo.bridge_weight * bridge)
+            if passes.kd or passes.kd_uncond:
+                anchored = torch.tensor(targets.anchored[batch.slots, None], dtype=torch.float32)
+                kd, kd_uncond = self._anchors(
+                    generation, comparison, passes, anchored.to(kd.device)
+                )
+                self._student_learner.backward(dimo.lambda_kd * kd + dimo.uncond_weight * kd_uncond)
+        total = dimo.bridge_weight * bridge + dimo.lambda_kd * kd + dimo.uncond_weight * kd_uncond
+        terms = {"loss": total, "loss_bridge": bridge, "loss_kd": kd, "loss_kd_uncond": kd_uncond}
+        for name, value in terms.items():
+            self._engine.meter.record(name, value)
+
+    @torch.no_grad()
+    def _ask_teacher(
+        self, generation: _Generation, targets: Targets, passes: Passes
+    ) -> _Comparison:
+        batch = generation.batch
+        key = batch.draws.key("student noise")
+        noisy = self._path.corrupt(generation.codes, targets.times[batch.slots], key, self._backend)
+        hidden = self._teacher(
+            noisy,
+            generation.prompt_ids if passes.teacher_cond else None,
+            generation.negative_ids if passes.teacher_uncond else None,
+        )
+        scales = torch.tensor(targets.scales[batch.slots], dtype=torch.float32).to(self._device)
+        return _Comparison(noisy, scales, hidden, self._teacher.network.lm_head.snapshot())
+
+    def _bridge(self, generation: _Generation, comparison: _Comparison) -> Tensor:
+        """Push the generator's logits by how the aux and the teacher differ on the noisy codes."""
+        dimo = self._dimo
+        with torch.no_grad():
+            aux = self._aux(comparison.noisy, generation.prompt_ids, None).cond
+        generator = generation.hidden or self._run_generator(
+            generation.start, generation.prompt_ids, generation.negative_ids
+        )
+        generation.hidden = None
+        return self.student.head(
+            generator.cond,
+            dimo_bridge,
+            comparison.teacher.cond,
+            comparison.teacher_weight,
+            aux,
+            self._aux.network.lm_head.snapshot(),
+            student_uncond=generator.uncond,
+            student_scale=dimo.student_scale,
+            teacher_uncond=comparison.teacher.uncond,
+            teacher_scale=comparison.scales,
+            temperature=dimo.tau_kd,
+            forward_weight=dimo.lambda_pg / dimo.bridge_weight,
+            reverse_weight=dimo.reverse_weight / dimo.bridge_weight,
+            backend=self._backend,
+        )
+
+    def _anchors(
+        self, generation: _Generation, comparison: _Comparison, passes: Passes, anchored: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The two KL terms, which keep the student's view of noisy codes near the teacher's."""
+        teacher, weight = comparison.teacher, comparison.teacher_weight
+        student = self.student(
+            comparison.noisy,
+            generation.prompt_ids if passes.kd else None,
+            generation.negative_ids if passes.student_uncond else None,
+        )
+        shared = {
+            "temperature": self._dimo.tau_kd,
+            "token_weight": anchored,
+            "backend": self._backend,
+        }
+        kd = kd_uncond = torch.zeros((), device=self._device)
+        if passes.kd:
+            kd = self.student.head(
+                student.cond,
+                guided_kl,
+                teacher.cond,
+                weight,
+                teacher_uncond=teacher.uncond,
+                student_uncond=student.uncond if self._dimo.student_mode == "guided" else None,
+                scale=comparison.scales,
+                **shared,
+            )
+        if passes.kd_uncond:
+            kd_uncond = self.student.head(
+                student.uncond, guided_kl, teacher.uncond, weight, **shared
+            )
+        return kd, kd_uncond
+
+    def _add_learner(self, name: str, role: Role) -> Learner:
+        settings, is_student = self._settings, name == "student"
+        return self._engine.add_learner(
+            LearnerSpec(
+                name=name,
+                network=role.network,
+                parameters=role.trained(),
+                optimizer=settings.optimizer_student if is_student else settings.optimizer_aux,
+                schedule=self._engine.schedule(settings.lr_scheduler),
+                max_grad_norm=self._dimo.grad_clip,
+                ema_decay=settings.training.ema_decay if is_student else 0.0,
+            )
+        )
