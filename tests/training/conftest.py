@@ -1,0 +1,48 @@
+import logging
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.training.support import GOLDEN, TEACHER, run
+
+
+@pytest.fixture(scope="package", autouse=True)
+def private_cache_and_one_thread(tmp_path_factory):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def said(caplog):
+    """The trainer's log so far."""
+    caplog.set_level(logging.INFO, "trainer")
+    return lambda: caplog.text
+
+
+@pytest.fixture(scope="package")
+def expected():
+    return load_file(GOLDEN / "expected.safetensors")
+
+
+@pytest.fixture(scope="package")
+def baseline(tmp_path_factory, private_cache_and_one_thread):
+    """A finished run of the small settings. Tests that change it work on a copy."""
+    folder = tmp_path_factory.mktemp("baseline")
+    run(folder, {"experiment.save_every": 1})
+    return folder
+
+
+@pytest.fixture(scope="package")
+def video_teacher(tmp_path_factory):
+    """The golden transformer with the golden video decoder."""
+    folder = tmp_path_factory.mktemp("video") / "teacher"
+    shutil.copytree(TEACHER, folder, ignore=shutil.ignore_patterns("vae"))
+    shutil.copytree(GOLDEN / "cosmos_vae", folder / "vae")
+    return folder

@@ -1,0 +1,158 @@
+"""Kills, signals, full disks and bad gradients, on real processes."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+
+from tests.training.ranks import Ranks
+from tests.training.support import (
+    arguments,
+    assert_identical,
+    metrics,
+    repeatable_metrics,
+    run,
+    student,
+)
+from trainer.engine.checkpoints import saved_steps
+from trainer.engine.learner import Learner
+from trainer.errors import UserError
+
+PAIR = {"distill.batch_size_per_gpu": 2}
+ENDLESS = PAIR | {"training.max_train_steps": 100_000, "experiment.save_every": 0}
+
+
+def steps_saved(folder):
+    return list(saved_steps(folder / "checkpoints"))
+
+
+def slow_disk():
+    """Widens the moments at which a checkpoint is half written."""
+    fsync = os.fsync
+    os.fsync = lambda descriptor: (time.sleep(0.01), fsync(descriptor))
+
+
+def test_twenty_kills_lose_nothing(tmp_path):
+    changes = PAIR | {
+        "training.max_train_steps": 24,
+        "experiment.save_every": 1,
+        "experiment.keep_last": 1,
+    }
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    Ranks(arguments(whole, changes), 2).succeed()
+    moments, mid_save = random.Random(0), 0
+    for kill in range(20):
+        newest = max(steps_saved(killed), default=0)
+        ranks = Ranks(arguments(killed, changes), 2, slow_disk)
+        draft = killed / f"checkpoints/.step-{newest + 1 + kill % 2:06d}.partial"
+        ranks.wait_until(lambda: " left " in ranks.output)  # noqa: B023
+        if kill % 4 < 2:
+            ranks.wait_until(draft.exists)
+        else:
+            time.sleep(moments.uniform(0, 0.1))
+        time.sleep(moments.uniform(0, 0.02))
+        ranks.kill()
+        mid_save += any(killed.glob("checkpoints/.*.partial"))
+        assert max(steps_saved(killed), default=0) >= newest
+        assert "damaged" not in ranks.output
+    Ranks(arguments(killed, changes), 2).succeed()
+    assert mid_save
+    assert repeatable_metrics(killed) == repeatable_metrics(whole)
+    assert_identical(student(killed), student(whole))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_to_one_rank_saves_and_stops_all(number, tmp_path):
+    ranks = Ranks(arguments(tmp_path, ENDLESS), 2)
+    ranks.wait_for_step(tmp_path, 1)
+    os.kill(ranks.processes[1].pid, number)
+    assert "Stopped by" in ranks.succeed()
+    assert steps_saved(tmp_path) == [metrics(tmp_path)[-1]["step"]]
+    assert not (tmp_path / "finished").exists()
+
+
+def test_the_time_limit_saves_and_stops_all(tmp_path):
+    changes = ENDLESS | {"experiment.time_limit_minutes": 0.001}
+    assert "experiment.time_limit_minutes" in Ranks(arguments(tmp_path, changes), 2).succeed()
+    assert steps_saved(tmp_path) == [metrics(tmp_path)[-1]["step"]]
+
+
+def test_a_dead_rank_ends_the_others(tmp_path):
+    ranks = Ranks(arguments(tmp_path, ENDLESS | {"experiment.save_every": 1}), 2)
+    ranks.wait_for_step(tmp_path, 3)
+    ranks.processes[1].kill()
+    assert ranks.wait() == [2, -signal.SIGKILL], ranks.output
+    assert "lost contact with another rank" in ranks.output
+    goal = steps_saved(tmp_path)[-1] + 1
+    assert run(tmp_path, {"training.max_train_steps": goal}).checkpoint.step == goal
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    first = Ranks(arguments(tmp_path, ENDLESS))
+    first.wait_for_step(tmp_path, 1)
+    try:
+        assert (
+            f"process {first.processes[0].pid}" in Ranks(arguments(tmp_path, ENDLESS), 2).refuse()
+        )
+        assert first.processes[0].is_alive()
+    finally:
+        first.kill()
+
+
+def full_disk_on_the_second_rank():
+    if os.environ["RANK"] == "1":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(tmp_path, baseline):
+    folder = shutil.copytree(baseline, tmp_path / "run")
+    changes = ENDLESS | {"experiment.save_every": 4, "experiment.keep_last": 1}
+    output = Ranks(arguments(folder, changes), 2, full_disk_on_the_second_rank).refuse()
+    assert "Step 4 was not saved" in output
+    assert "rank-00001.safetensors cannot be written" in output
+    assert steps_saved(folder) == [1, 2, 3]
+    assert not any(folder.glob("checkpoints/.*"))
+    assert run(folder, {"training.max_train_steps": 4}).checkpoint.step == 4
+
+
+def spoil_the_second_step_on_the_second_rank():
+    step = Learner.step
+
+    def spoiled(self, completed):
+        if (self._spec.name, completed, os.environ["RANK"]) == ("student", 1, "1"):
+            self._parameters[-1].grad.to_local()[0, 0] = torch.inf
+        step(self, completed)
+
+    Learner.step = spoiled
+
+
+def test_a_bad_gradient_on_one_rank_skips_the_update_on_all(tmp_path):
+    changes = PAIR | {"training.max_train_steps": 2}
+    ranks = Ranks(
+        arguments(tmp_path / "spoiled", changes), 2, spoil_the_second_step_on_the_second_rank
+    )
+    assert "Step 2: the student's gradient is not finite" in ranks.succeed()
+    Ranks(arguments(tmp_path / "short", PAIR | {"training.max_train_steps": 1}), 2).succeed()
+    assert_identical(student(tmp_path / "spoiled"), student(tmp_path / "short"))
+    last = metrics(tmp_path / "spoiled")[-1]
+    assert (last["student_grad_norm"], last["student_skipped"], last["aux_skipped"]) == (None, 1, 0)
+
+
+def test_a_run_of_bad_gradients_stops(tmp_path):
+    changes = {"distill.lambda_kd": 1e39, "distill.kd_min_t": 0, "training.max_train_steps": 9}
+    with pytest.raises(UserError, match=r"not finite in 4 updates in a row .* step 4"):
+        run(tmp_path, changes | {"training.max_skipped_updates": 4})
+
+
+def test_fp16_lowers_its_loss_scale_until_gradients_fit(tmp_path):
+    changes = {"training.mixed_precision": "fp16", "distill.lambda_pg": 300}
+    run(tmp_path, changes | {"training.max_train_steps": 12, "training.max_skipped_updates": 1})
+    first, *_, last = metrics(tmp_path)
+    assert first["student_grad_norm"] is None
+    assert last["student_grad_norm"] > 0
+    assert last["student_loss_scale"] == 2 ** (16 - last["student_skipped"])

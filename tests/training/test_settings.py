@@ -1,0 +1,177 @@
+"""Settings files, overrides and the messages for mistakes in them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.training.support import PROMPTS, ROOT, load
+from trainer.config import schema
+from trainer.config.deepspeed import resolve_parallel
+from trainer.config.load import read_request, shipped_configs, to_yaml
+from trainer.errors import UserError
+from trainer.recipes import load_recipe
+
+UPSTREAM = shipped_configs()["distill_dimo"].read_text()
+
+
+def from_file(path, *overrides):
+    return load_recipe(read_request(path, overrides))[1]
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_shipped_config_loads_and_its_resolved_form_is_the_same(name, tmp_path):
+    settings = from_file(name)
+    (tmp_path / "config.yaml").write_text(to_yaml(settings))
+    assert from_file(tmp_path / "config.yaml") == settings
+
+
+@pytest.mark.parametrize("name", ["distill_dimo", "demo_teacher"])
+def test_the_docs_name_every_setting(name):
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    names = {key.rpartition(".")[2] for key in schema.flatten(from_file(name))}
+    assert [name for name in names if f"{name}`" not in manual] == []
+
+
+def test_references_follow_overrides():
+    settings = from_file(
+        "distill_dimo", "optimizer_student.params.lr=3e-5", "training.max_train_steps=1e3"
+    )
+    assert (settings.lr_scheduler.params.lr_max, settings.lr_scheduler.params.max_steps) == (
+        3e-5,
+        1000,
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["", "007", "null", "no", "worst quality: blur, #1", "[red] {x}", "a=b", "猫", "it's"]
+)
+def test_text_stays_text(text, tmp_path):
+    settings = from_file("distill_dimo", f"distill.negative_prompt={text}")
+    (tmp_path / "config.yaml").write_text(to_yaml(settings), encoding="utf-8")
+    assert from_file(tmp_path / "config.yaml").distill.negative_prompt == text
+
+
+def test_an_escaped_reference_survives_saving(tmp_path):
+    settings = from_file("distill_dimo", r"distill.negative_prompt=\${x}")
+    (tmp_path / "config.yaml").write_text(to_yaml(settings))
+    assert from_file(tmp_path / "config.yaml").distill.negative_prompt == "${x}"
+
+
+def test_sources_may_be_lists_or_mixtures_and_become_absolute(monkeypatch):
+    monkeypatch.chdir(PROMPTS.parent)
+    for text, wanted in {
+        "*.txt": str(PROMPTS.with_name("*.txt")),
+        "prompts.txt, absent.csv": f"{PROMPTS},absent.csv",
+        "[prompts.txt, b.csv]": [str(PROMPTS), "b.csv"],
+        "{prompts.txt: 3, b.csv: 0.5}": {str(PROMPTS): 3, "b.csv": 0.5},
+    }.items():
+        assert from_file("demo", f"distill.prompt_source={text}").distill.prompt_source == wanted
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows(encoding, tmp_path):
+    (tmp_path / "a.yaml").write_text(UPSTREAM, encoding=encoding, newline="\r\n")
+    assert from_file(tmp_path / "a.yaml") == from_file("distill_dimo")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "lambda_kd:",
+            "lamda_kd:",
+            r"a.yaml, line 21: distill.lamda_kd is not .* distill.lambda_kd\?",
+        ),
+        ("training:", "trainig:", r"line 8: trainig is not a setting. Did you mean training\?"),
+        ("  tau: 1.0", "  tau: 1.0\n  tau: 2.0", "line 25: .*duplicate key"),
+        ("  tau: 1.0", "\ttau: 1.0", "line 24: not valid YAML"),
+        ("tau: 1.0", "tau: 1,0", r"line 24: distill.tau must be a number \(above 0\), not '1,0'"),
+        ("tau: 1.0", "tau: !!python/object/apply:os.getpid []", "line 24: not valid YAML"),
+        ("  teacher_ckpt: models/URSA-1.7B-FSQ320\n", "", "distill.teacher_ckpt is required"),
+        ("training.max_train_steps}", "training.steps}", "max_steps cannot be resolved"),
+        (UPSTREAM, "", "holds no settings"),
+        (UPSTREAM, "seed: 1", "names no recipe"),
+    ],
+    ids=range(10),
+)
+def test_a_mistake_in_a_file_is_located(old, new, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(UPSTREAM.replace(old, new))
+    with pytest.raises(UserError, match=message):
+        from_file(tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("max_train_steps=5", r"Did you mean training.max_train_steps\?"),
+        ("distill.seed=5", r"Did you mean training.seed\?"),
+        ("distill.zzz=5", "Beside it there can be: teacher_ckpt"),
+        ("distill=5", "must be a group of settings"),
+        ("distill.fake_rounds=1.5", r"must be a whole number \(at least 1\)"),
+        ("distill.fake_rounds=true", "must be a whole number"),
+        ("distill.tau=.nan", "must be a number"),
+        ("distill.enable_teacher_cfg=maybe", "must be true or false"),
+        ("distill.lambda_ent=0.1", "lambda_ent must be 0"),
+        ("distill.lora_alpha=4", "applies only with distill.lora_rank"),
+        ("distill.prompt_source={a: -1}", "must be text"),
+        ("training.mixed_precision=int8", "one of no, fp32, bf16, fp16"),
+        ("optimizer_aux.target=os.system", "one of torch.optim.AdamW"),
+        ("optimizer_aux.params.betas=[0.9]", "a list of 2 values"),
+        ("optimizer_aux.params.momentum=0.9", "does not apply to torch.optim.AdamW"),
+        ("lr_scheduler.target=StepLR", "one of CosineLR"),
+        ("lr_scheduler.params.lr_min=1", "must not exceed lr_max"),
+        ("parallel.shard_size=2", "only with parallel.sharding=hybrid"),
+        ("recipe=os:system", "unknown recipe"),
+        ("other.yaml", r"Did you mean config=other.yaml\?"),
+    ],
+)
+def test_a_mistake_in_an_argument_is_explained(argument, message):
+    with pytest.raises(UserError, match=message):
+        from_file("distill_dimo", argument)
+
+
+ZERO_3 = {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}, "bf16": {}}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "wanted"),
+    [
+        ("ds.json", json.dumps(ZERO_3), ("zero3", True)),
+        ("ds.json", '{"zero_optimization": {"stage": 0}}', ("replicated", False)),
+        (
+            "a.yaml",
+            "deepspeed_config: {zero_stage: 2, offload_optimizer_device: none}",
+            ("zero2", False),
+        ),
+        ("a.yaml", "deepspeed_config: {deepspeed_config_file: beside.json}", ("zero3", True)),
+    ],
+)
+def test_deepspeed_settings_translate(name, text, wanted, tmp_path, said):
+    (tmp_path / "beside.json").write_text(json.dumps(ZERO_3))
+    (tmp_path / name).write_text(text)
+    parallel = resolve_parallel(load(tmp_path, {"parallel.deepspeed_config": tmp_path / name})[1])
+    assert (parallel.sharding, parallel.cpu_offload) == wanted
+    assert f"translates to FSDP2 with parallel.sharding={wanted[0]}" in said()
+    assert ("no effect" in said() and "bf16" in said()) == wanted[1]
+
+
+def test_deepspeed_settings_from_accelerate_launch(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "cpu")
+    parallel = resolve_parallel(load(tmp_path)[1])
+    assert (parallel.sharding, parallel.cpu_offload) == ("zero2", True)
+    with pytest.raises(UserError, match="is zero3, but accelerate launch asks for zero2"):
+        resolve_parallel(load(tmp_path, {"parallel.sharding": "zero3"})[1])
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE", "nvme")
+    with pytest.raises(UserError, match="offload to 'nvme' is not supported"):
+        resolve_parallel(load(tmp_path)[1])
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "trainer", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(name in done.stdout for name in ("config=FILE", "sample", "export", "plan"))
+    assert " torch\n" not in done.stderr
