@@ -4,7 +4,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint setup gpu-check
 
 demo: setup
 	$(BIN)/python -m trainer
@@ -19,6 +19,10 @@ lint: setup
 	$(BIN)/mypy
 	cargo fmt --check
 	cargo clippy --workspace --all-targets -- -D warnings
+
+# Builds nothing, so that it runs on any GPU machine with torch, triton and pytest.
+gpu-check:
+	$(PYTHON) kernels/gpu_check.py
 
 setup: .venv/.built
 

@@ -1,6 +1,7 @@
 """Checks of what callers pass. None reads a tensor's values, so none waits for the device."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
@@ -89,9 +90,9 @@ def check_vocabulary(name: str, size: int, student_size: int) -> None:
 
 
 def check_guided(name: str, scale: float | Tensor, needs: str, *unconds: Tensor | None) -> None:
-    """Refuse a scale that nothing would use. A tensor's values cannot be read, so it passes."""
+    """Warn of a scale that nothing would use. A tensor's values cannot be read, so it passes."""
     if not isinstance(scale, Tensor) and scale != 1 and all(u is None for u in unconds):
-        raise ValueError(f"{name}={scale} has nothing to guide: pass {needs}, or leave it at 1")
+        warnings.warn(f"{name}={scale} has no effect without {needs}", stacklevel=2)
 
 
 def sample_scale(name: str, scale: float | Tensor, rows: Tensor) -> float | Tensor:

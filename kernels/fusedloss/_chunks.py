@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedloss._arguments import wide_dtype
 from fusedloss._heads import Head, matmul
@@ -155,6 +154,12 @@ def attach_head(value: Tensor, head: Head, gradients: Head, factor: Tensor | flo
     return attach(value, head.weight, gradients.weight, factor)
 
 
+def refuse_second_derivatives() -> None:
+    """For backward passes, whose results autograd would otherwise take for constants."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise RuntimeError("fusedloss has no second derivatives; do not use create_graph=True")
+
+
 class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -165,8 +170,8 @@ class _Attach(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        refuse_second_derivatives()
         gradient, factor = ctx.saved_tensors
         # Scale first and round after, so that a loss scale still rescues fp16 gradients.
         result = torch.empty_like(gradient, dtype=ctx.dtype)

@@ -1,17 +1,20 @@
 """Cross-entropy over one head, or over one head for each codebook."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedloss import _arguments as arguments
 from fusedloss import _chunks as chunks
 from fusedloss._backends import Backend, check_backend, select
 from fusedloss._heads import Head, guided_head, operand_dtype, operands
 from fusedloss._rows import CrossEntropy
+
+# A CUDA graph cannot replay an operator that reads values on the host.
+_READS_ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
 class CodebookLoss(NamedTuple):
@@ -135,6 +138,12 @@ def codebook_cross_entropy(
         raise ValueError(
             f"weight has {weight.shape[0]} rows, which do not split into {codebooks} codebooks"
         )
+    arguments.check_tensor("labels", labels)
+    if labels.ndim == 3 and labels.shape[1] != codebooks:
+        raise ValueError(
+            f"labels has shape {list(labels.shape)}, which as [batch, codebooks, length] has "
+            f"{labels.shape[1]} codebooks, but codebook_weights has {codebooks}"
+        )
     arguments.check_labels(labels, (hidden.shape[0], codebooks, hidden.shape[1]), hidden.device)
     labels = labels.long().transpose(0, 1)
     own_counts = (labels != -100).sum((1, 2))
@@ -153,12 +162,23 @@ def codebook_cross_entropy(
 def _codebook_shares(weights: Tensor | Sequence[float], hidden: Tensor) -> Tensor:
     if isinstance(weights, Tensor):
         arguments.check_constant("codebook_weights", weights)
-    elif not (all(weight >= 0 for weight in weights) and sum(weights) > 0):
-        raise ValueError(f"codebook_weights must be at least 0 and not all 0, not {list(weights)}")
     shares = torch.as_tensor(weights, dtype=arguments.wide_dtype(hidden), device=hidden.device)
     if shares.ndim != 1 or shares.shape[0] == 0:
         raise ValueError(f"codebook_weights has shape {list(shares.shape)}; expected [codebooks]")
-    return shares / shares.sum()
+    normalised: Tensor = _shares(shares)
+    return normalised
+
+
+# An operator, so that a compiled graph can hold a check of values.
+@torch.library.custom_op("fusedloss::codebook_shares", mutates_args=(), tags=_READS_ON_HOST)
+def _shares(weights: Tensor) -> Tensor:
+    numbers = weights.tolist()
+    if not (min(numbers) >= 0 and 0 < sum(numbers) < math.inf):
+        raise ValueError(f"codebook_weights must be at least 0 and not all 0, not {numbers}")
+    return weights / sum(numbers)
+
+
+_shares.register_fake(lambda weights: torch.empty_like(weights))
 
 
 def _summed(
@@ -193,8 +213,8 @@ class _PerToken(torch.autograd.Function):
         return values
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        chunks.refuse_second_derivatives()
         hidden, weight, labels = ctx.saved_tensors
         weights, largest = chunks.normalised(upstream)
         needs = list(ctx.needs_input_grad[:2])
@@ -204,10 +224,7 @@ class _PerToken(torch.autograd.Function):
         return *scaled, None, None, None
 
 
-# It reads the labels on the host, which a CUDA graph cannot replay.
-@torch.library.custom_op(
-    "fusedloss::cross_entropy", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
+@torch.library.custom_op("fusedloss::cross_entropy", mutates_args=(), tags=_READS_ON_HOST)
 def _cross_entropy(
     hidden: Tensor,
     weight: Tensor,

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from fusedloss._arguments import sample_scale, wide_dtype
 
+# Elsewhere a 16-bit matmul cannot write fp32, and on many CPUs it is 100 times slower.
+_NARROW_MATMUL_DEVICES = ("cuda",)
+
 
 class Head(NamedTuple):
     hidden: Tensor  # [tokens, width]
@@ -39,11 +42,11 @@ def mix(uncond: Tensor, cond: Tensor, scale: float | Tensor) -> Tensor:
 def operand_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     """The dtype in which a head's matmuls read their operands. They always write fp32 or wider."""
     wide = wide_dtype(hidden, weight)
-    # Elsewhere a 16-bit matmul cannot write fp32, and on many CPUs it is 100 times slower.
-    if wide == torch.float64 or not hidden.is_cuda:
+    device = hidden.device.type
+    if wide == torch.float64 or device not in _NARROW_MATMUL_DEVICES:
         return wide
-    if torch.is_autocast_enabled("cuda"):
-        return torch.get_autocast_dtype("cuda")
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
     return torch.promote_types(hidden.dtype, weight.dtype)
 
 
@@ -67,10 +70,10 @@ def matmul(
 @functools.cache
 def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the vendor library multiplies `dtype` into fp32, as older GPUs and builds do not."""
-    operand = torch.zeros(16, 16, device=device, dtype=dtype)
-    out = torch.zeros(16, 16, device=device, dtype=torch.float32)
+    operand = torch.ones(16, 16, device=device, dtype=dtype)
+    out = torch.ones(16, 16, device=device, dtype=torch.float32)
     try:
         torch.addmm(out, operand, operand, out_dtype=out.dtype, out=out)
+        return bool((out == 17).all())
     except RuntimeError:
         return False
-    return True

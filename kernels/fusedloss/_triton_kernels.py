@@ -159,20 +159,25 @@ def sample(
     for start in range(0, vocabulary, BLOCK):
         tiles = start // _TILE + tl.arange(0, BLOCK // _TILE)
         z = _load(logits_ptr, tiles[:, None] * _TILE + places[None, :], vocabulary)
-        new_max, _, mass = _online_softmax(z, z_max, inverse_temperature)
+        new_max, _decay, mass = _online_softmax(z, z_max, inverse_temperature)
         best_score += (z_max - new_max) * inverse_temperature
         z_max = new_max
         keys = tl.load(counter_keys_ptr + _TILE + tiles, mask=tiles * _TILE < vocabulary, other=0)
         scores = tl.log(tl.sum(mass, axis=1)) + _gumbel(token_key ^ keys)
-        score, index = tl.max(scores, axis=0, return_indices=True)
+        score, index = _best(scores)
         best_tile = tl.where(score > best_score, start // _TILE + index, best_tile)
         best_score = tl.maximum(score, best_score)
 
     tile = _load(logits_ptr, best_tile * _TILE + places, vocabulary)
     noise = _gumbel(token_key ^ tl.load(counter_keys_ptr + places))
-    place = tl.argmax((tile - tl.max(tile)) * inverse_temperature + noise, axis=0)
-    # Even a row of NaNs must give a code that an embedding can look up.
-    tl.store(codes_ptr + row, tl.minimum(best_tile * _TILE + place, vocabulary - 1))
+    _, place = _best((tile - tl.max(tile)) * inverse_temperature + noise)
+    tl.store(codes_ptr + row, best_tile * _TILE + place)
+
+
+@triton.jit
+def _best(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The top score and its first index. NaNs lose, so even a row of them gives a valid code."""
+    return tl.max(tl.where(scores == scores, scores, _MINUS_INF), axis=0, return_indices=True)
 
 
 @triton.jit

@@ -1,0 +1,93 @@
+"""Benchmark fusedloss beside its peers: bf16 on a GPU if there is one, otherwise fp32 on the CPU.
+
+Prints a table, and writes it with results.json and scaling.png to the output folder.
+"""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import re
+from pathlib import Path
+
+import report
+import torch
+from measure import measure
+from workloads import HAS_LIGER, Case
+
+KL = "guided KL"
+OPERATIONS = (KL, "guided KL near the teacher", "cross-entropy", "sampling")
+
+
+def suites(device: torch.device) -> dict[str, list[Case]]:
+    on_gpu = device.type == "cuda"
+    tokens, width = (33_280, 2048) if on_gpu else (2048, 256)
+    token_counts = (2048, 8192, 33_280) if on_gpu else (128, 512, 2048, 33_280)
+    codebooks = Case("codebook loss", 8192, 1025, 1024)
+    return {
+        "operations": [*(Case(name, tokens, 64_000, width) for name in OPERATIONS), codebooks],
+        "tokens": [Case(KL, count, 64_000, width) for count in token_counts],
+        "vocabulary": [
+            Case(KL, token_counts[1], size, width) for size in (16_384, 64_000, 262_144)
+        ],
+        "smoke": [Case(name, 64, 1025, 32) for name in (*OPERATIONS, codebooks.operation)],
+    }
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        hardware = f"{torch.cuda.get_device_name(device)}, bf16"
+    else:
+        info = Path("/proc/cpuinfo")
+        names = re.findall(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+        name = names[0] if names else platform.machine()
+        hardware = f"{name}, {torch.get_num_threads()} threads, fp32"
+    liger = f"Liger {importlib.metadata.version('liger-kernel')}" if HAS_LIGER else "no Liger"
+    return f"{hardware}, torch {torch.__version__}, {liger}"
+
+
+def main() -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    cases = suites(device)
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = ["operations", "tokens", "vocabulary"]
+    parser.add_argument("--suites", nargs="+", choices=cases, default=default)
+    parser.add_argument("--peers", nargs="+", help="run only these, as the table names them")
+    parser.add_argument("--seconds", type=float, default=45, help="time to spend on each case")
+    parser.add_argument("--output", type=Path, default=Path("reports/fusedloss"))
+    parser.add_argument("--resume", action="store_true", help="keep the cases already measured")
+    options = parser.parse_args()
+
+    options.output.mkdir(parents=True, exist_ok=True)
+    saved, hardware = options.output / "results.json", describe(device)
+    records: dict[str, report.Record] = {}
+    if options.resume and saved.exists():
+        earlier = json.loads(saved.read_text(encoding="utf-8"))
+        if earlier["hardware"] != hardware:
+            parser.error(f"{saved} was measured on {earlier['hardware']}; drop --resume")
+        records = {record["title"]: record for record in earlier["cases"]}
+    for case in (case for suite in options.suites for case in cases[suite]):
+        if str(case) in records:
+            continue
+        print(f"Measuring {case}", flush=True)
+        results = measure(case, device, options.peers, options.seconds)
+        peers = {name: dataclasses.asdict(result) for name, result in results.items()}
+        records[str(case)] = {"title": str(case), **dataclasses.asdict(case), "peers": peers}
+        document = {"version": 1, "hardware": hardware, "cases": list(records.values())}
+        saved.write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+    table = f"{hardware}\n\n{report.table(list(records.values()))}\n"
+    (options.output / "table.md").write_text(table, encoding="utf-8")
+    print(table)
+    swept = [size for size in ("tokens", "vocabulary") if size in options.suites]
+    if swept and importlib.util.find_spec("matplotlib") is None:
+        print("Install matplotlib for the plot.")
+    elif swept:
+        sweeps = {size: [records[str(case)] for case in cases[size]] for size in swept}
+        report.plot(sweeps, hardware, options.output / "scaling.png")
+
+
+if __name__ == "__main__":
+    main()

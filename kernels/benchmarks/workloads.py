@@ -1,0 +1,183 @@
+"""Each benchmarked operation, as fusedloss and its peers compute it on the same inputs."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fusedloss
+
+SCALE = 7.0
+CODEBOOK_WEIGHTS = (8, 8, 6, 6, 4, 4, 2, 2)
+LABELLED_SHARE = 0.4
+HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None
+
+
+@dataclass(frozen=True)
+class Case:
+    operation: str
+    tokens: int
+    vocabulary: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.operation}, {self.tokens:,} × {self.vocabulary:,}, width {self.width:,}"
+
+
+class Workload(NamedTuple):
+    # Each returns a loss, or None if there is nothing to compare or differentiate.
+    peers: dict[str, Callable[[], Tensor | None]]
+    trained: tuple[Tensor, ...]
+
+
+def build(case: Case, dtype: torch.dtype) -> Workload:
+    torch.manual_seed(0)
+    builders = {
+        "guided KL": _guided_kl,
+        "guided KL near the teacher": lambda *arguments: _guided_kl(*arguments, near=True),
+        "cross-entropy": _cross_entropy,
+        "codebook loss": _codebook_loss,
+        "sampling": _sampling,
+    }
+    return builders[case.operation](case, dtype)
+
+
+def _head(case: Case, dtype: torch.dtype, codebooks: int = 1) -> tuple[Tensor, Tensor]:
+    weight = torch.randn(codebooks * case.vocabulary, case.width, dtype=dtype) / case.width**0.5
+    return torch.randn(case.tokens, case.width, dtype=dtype), weight
+
+
+def _guided_kl(case: Case, dtype: torch.dtype, near: bool = False) -> Workload:
+    hidden, weight = _head(case, dtype)
+    cond, teacher_weight = _head(case, dtype)
+    uncond = cond + 0.2 * torch.randn_like(cond)
+
+    def mixed() -> Tensor:
+        return torch.lerp(uncond.float(), cond.float(), SCALE).to(dtype)
+
+    if near:
+        hidden, weight = mixed() + 0.1 * hidden, teacher_weight.clone()
+    trained = hidden.requires_grad_(), weight.requires_grad_()
+
+    def eager() -> Tensor:
+        cond_logits, uncond_logits = ((h @ teacher_weight.T).float() for h in (cond, uncond))
+        log_p = (uncond_logits + SCALE * (cond_logits - uncond_logits)).log_softmax(-1)
+        log_q = (hidden @ weight.T).float().log_softmax(-1)
+        return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+
+    peers: dict[str, Callable[[], Tensor | None]] = {
+        "fusedloss": lambda: fusedloss.guided_kl(
+            *trained, cond, teacher_weight, teacher_uncond=uncond, scale=SCALE
+        ),
+        "matmuls": lambda: _matmuls(*trained, (cond, teacher_weight)),
+        "eager": eager,
+        "torch.compile": torch.compile(eager),
+    }
+    if HAS_LIGER:
+        from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+
+        labels = torch.zeros(case.tokens, dtype=torch.int64)
+        chunked = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=0.0)
+        peers["Liger chunked"] = lambda: chunked(*trained, mixed(), teacher_weight, labels)
+        if hidden.is_cuda:
+            from liger_kernel.transformers import LigerFusedLinearJSD
+
+            fused = LigerFusedLinearJSD(jsd_beta=0.0, accum_dtype=torch.float32)
+            peers["Liger Triton"] = lambda: fused(*trained, mixed(), teacher_weight, None)
+    return Workload(peers, trained)
+
+
+def _cross_entropy(case: Case, dtype: torch.dtype) -> Workload:
+    hidden, weight = (tensor.requires_grad_() for tensor in _head(case, dtype))
+    labels = torch.randint(case.vocabulary, (case.tokens,))
+
+    def eager() -> Tensor:
+        return F.cross_entropy((hidden @ weight.T).float(), labels)
+
+    peers: dict[str, Callable[[], Tensor | None]] = {
+        "fusedloss": lambda: fusedloss.cross_entropy(hidden, weight, labels),
+        "matmuls": lambda: _matmuls(hidden, weight),
+        "eager": eager,
+        "torch.compile": torch.compile(eager),
+    }
+    if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        options = torch.nn.LinearCrossEntropyOptions()  # Without options it is the eager version.
+        peers["F.linear_cross_entropy"] = lambda: F.linear_cross_entropy(
+            hidden, weight, labels, options=options
+        )
+    if HAS_LIGER and hidden.is_cuda:
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        fused = LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)
+        peers["Liger Triton"] = lambda: fused(weight, hidden, labels)
+    return Workload(peers, (hidden, weight))
+
+
+def _codebook_loss(case: Case, dtype: torch.dtype) -> Workload:
+    codebooks = len(CODEBOOK_WEIGHTS)
+    hidden, weight = (tensor.requires_grad_() for tensor in _head(case, dtype, codebooks))
+    labels = torch.randint(case.vocabulary, (codebooks, case.tokens))
+    labels[torch.rand(labels.shape) >= LABELLED_SHARE] = -100
+    counts = (labels != -100).sum(1)
+    sizes = counts.tolist()
+    shares = torch.tensor(CODEBOOK_WEIGHTS) / sum(CODEBOOK_WEIGHTS)
+
+    def eager() -> Tensor:
+        logits = (hidden @ weight.T).float().view(-1, case.vocabulary)
+        values = F.cross_entropy(logits, labels.T.flatten(), reduction="none")
+        return (values.view(-1, codebooks).sum(0) / counts * shares).sum()
+
+    def matmuls() -> None:
+        for size, codebook in zip(sizes, weight.chunk(codebooks), strict=True):
+            _matmuls(hidden[:size], codebook)
+
+    peers: dict[str, Callable[[], Tensor | None]] = {
+        "fusedloss": lambda: fusedloss.codebook_cross_entropy(
+            hidden[None], weight, labels[None], CODEBOOK_WEIGHTS
+        ),
+        "matmuls": matmuls,
+        "eager": eager,
+        "torch.compile": torch.compile(eager),
+    }
+    return Workload(peers, (hidden, weight))
+
+
+def _sampling(case: Case, dtype: torch.dtype) -> Workload:
+    hidden, weight = _head(case, dtype)
+
+    def ours() -> None:
+        fusedloss.guided_sample(hidden, weight, key=fusedloss.NoiseKey(0))
+
+    def eager() -> None:
+        torch.multinomial((hidden @ weight.T).float().softmax(-1), 1)
+
+    peers: dict[str, Callable[[], Tensor | None]] = {
+        "fusedloss": ours,
+        "matmuls": lambda: _matmuls(hidden, weight, backward=False),
+        "eager": eager,
+    }
+    return Workload(peers, ())
+
+
+@torch.no_grad()
+def _matmuls(
+    hidden: Tensor, weight: Tensor, *others: tuple[Tensor, Tensor], backward: bool = True
+) -> None:
+    """The floor: the matmuls that a loss cannot do without, in chunks of an efficient size."""
+    step = 4096 if hidden.is_cuda else max(512, (1 << 22) // weight.shape[0])
+    heads = [(hidden, weight), *others]
+    buffers = hidden.new_empty(len(heads), min(step, hidden.shape[0]), weight.shape[0])
+    if backward:
+        hidden_gradient, weight_gradient = torch.empty_like(hidden), torch.zeros_like(weight)
+    for start in range(0, hidden.shape[0], step):
+        rows = slice(start, start + step)
+        logits = buffers[:, : hidden.shape[0] - start]
+        for out, (states, head) in zip(logits, heads, strict=True):
+            torch.mm(states[rows], head.T, out=out)
+        if backward:
+            torch.mm(logits[0], weight, out=hidden_gradient[rows])
+            weight_gradient.addmm_(logits[0].T, hidden[rows])

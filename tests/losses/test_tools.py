@@ -1,0 +1,45 @@
+"""The benchmark command and `make gpu-check` keep working. Nothing here judges a speed."""
+
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+KERNELS = Path(__file__).parents[2] / "kernels"
+
+
+def test_the_benchmark_runs_every_operation_beside_eager(tmp_path):
+    options = ["--suites", "smoke", "--peers", "fusedloss", "matmuls", "eager", "--seconds", "0"]
+    command = [sys.executable, KERNELS / "benchmarks" / "run.py", *options, "--output", tmp_path]
+    subprocess.run(command, check=True)
+    cases = json.loads((tmp_path / "results.json").read_text())["cases"]
+    assert [list(case["peers"]) for case in cases] == [["fusedloss", "matmuls", "eager"]] * 5
+    assert "| codebook loss" in (tmp_path / "table.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("script", "seconds", "expected"),
+    [
+        ("print('fine')", 60, "passed"),
+        ("raise SystemExit(1)", 60, "failed"),
+        ("import warnings; warnings.warn('fusedloss is using its slower ...')", 60, "failed"),
+        ("import time; time.sleep(60)", 0.2, "ran out of time"),
+    ],
+)
+def test_gpu_check_reports_each_outcome(script, seconds, expected):
+    gpu_check = runpy.run_path(KERNELS / "gpu_check.py")
+    passed, section = gpu_check["run"](gpu_check["Step"]("Step", ["-c", script], seconds))
+    assert passed == (expected == "passed")
+    assert section.startswith(f"## Step: {expected}")
+
+
+def test_gpu_check_refuses_to_pass_without_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(KERNELS / "gpu_check.py")["main"]()
+    assert "sees no GPU" in capsys.readouterr().err
