@@ -1,6 +1,7 @@
 """Generated files of Koala-36M's shape, each made once and kept in a working folder."""
 
 import json
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -84,7 +85,7 @@ def _vocabulary(tokenizer: Path, random: np.random.Generator) -> pl.Series:
     """GPT-2's whole words, commonest first, then a long tail of invented ones."""
     vocab = json.loads(tokenizer.read_bytes())["model"]["vocab"]
     tokens = sorted(vocab, key=vocab.get)
-    words = pl.Series([t[1:] for t in tokens if t[0] == "Ġ" and t[1:].isascii() and t[1:].isalpha()])
+    words = pl.Series([token[1:] for token in tokens if re.fullmatch("Ġ[A-Za-z]{3,}", token)])
     endings = pl.Series([t for t in tokens if t.isascii() and t.isalpha() and t.islower()][:5000])
     stems = words.gather(random.integers(len(words), size=_INVENTED_WORDS))
     invented = stems + endings.gather(random.integers(len(endings), size=_INVENTED_WORDS))
