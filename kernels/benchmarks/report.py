@@ -1,22 +1,23 @@
 """The table and the plot of a benchmark run's records."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
 
 
-def table(records: list[Record]) -> str:
+def table(records: Iterable[Record]) -> str:
     lines = [
-        "| Case | Peer | Best ms | Slowest ms | × fusedloss | Extra MiB |",
-        "|---|---|--:|--:|--:|--:|",
+        "| Case | Peer | Best ms | Slowest ms | × fusedloss | Extra MiB | Loss |",
+        "|---|---|--:|--:|--:|--:|--:|",
     ]
     for record in records:
         title = record["title"]
         ours = record["peers"].get("fusedloss", {}).get("seconds")
         for name, result in record["peers"].items():
             if result["skipped"]:
-                cells = [result["skipped"], "", "", ""]
+                cells = [result["skipped"], "", "", "", ""]
             else:
                 best, slowest = min(result["seconds"]), max(result["seconds"][1:])
                 memory = _mebibytes(result)
@@ -25,6 +26,7 @@ def table(records: list[Record]) -> str:
                     f"{slowest * 1e3:,.1f}",
                     f"{best / min(ours):.2f}" if ours else "",
                     "" if memory is None else f"{memory:,.0f}",
+                    "" if result["loss"] is None else f"{result['loss']:.6g}",
                 ]
             lines.append(f"| {' | '.join([title, name, *cells])} |")
             title = ""

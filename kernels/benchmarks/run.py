@@ -61,7 +61,9 @@ def main() -> None:
     options = parser.parse_args()
 
     options.output.mkdir(parents=True, exist_ok=True)
-    saved, hardware = options.output / "results.json", describe(device)
+    # Both are written after each case, so that a run which is cut short leaves what it has.
+    saved, table = options.output / "results.json", options.output / "table.md"
+    hardware = describe(device)
     records: dict[str, report.Record] = {}
     if options.resume and saved.exists():
         earlier = json.loads(saved.read_text(encoding="utf-8"))
@@ -77,10 +79,9 @@ def main() -> None:
         records[str(case)] = {"title": str(case), **dataclasses.asdict(case), "peers": peers}
         document = {"version": 1, "hardware": hardware, "cases": list(records.values())}
         saved.write_text(json.dumps(document, indent=1), encoding="utf-8")
+        table.write_text(f"{hardware}\n\n{report.table(records.values())}\n", encoding="utf-8")
 
-    table = f"{hardware}\n\n{report.table(list(records.values()))}\n"
-    (options.output / "table.md").write_text(table, encoding="utf-8")
-    print(table)
+    print(f"{hardware}\n\n{report.table(records.values())}")
     swept = [size for size in ("tokens", "vocabulary") if size in options.suites]
     if swept and importlib.util.find_spec("matplotlib") is None:
         print("Install matplotlib for the plot.")

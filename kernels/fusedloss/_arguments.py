@@ -13,6 +13,11 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if type(value).__name__ == "DTensor":  # By name, since not every build has torch.distributed.
+        raise TypeError(
+            f"{name} is a DTensor. With FSDP2, call the loss inside the forward of the module that "
+            f"owns the head, where its weight is whole; otherwise pass {name}.full_tensor()"
+        )
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, but the other inputs are on {device}")
 

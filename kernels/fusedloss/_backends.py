@@ -83,6 +83,7 @@ def _exercise(
     noise = torch.randn(2, rows, vocabulary, generator=generator, dtype=torch.float32, device="cpu")
     logits, teacher = noise.to(device) * 2
     gradients = torch.zeros(2, rows, vocabulary, device=device, dtype=dtype)
+    overwritten = logits.to(dtype, copy=True)
     labels = torch.arange(rows, device=device) * (vocabulary // rows)
     codes = operations.sample(logits, 1.0, *hash_keys(NoiseKey(0), 1, rows, vocabulary, device))
     jeffrey, capped = Divergence(1.5, 0.5, 0.5), CrossEntropy(0.1, 30.0)
@@ -90,6 +91,10 @@ def _exercise(
         "divergence": operations.divergence(logits, teacher, jeffrey, gradients[0], 1.0),
         "cross-entropy": operations.cross_entropy(logits, labels, capped, gradients[1], 1.0),
         "gradients": gradients,
+        "in place": operations.divergence(
+            overwritten, teacher.to(dtype), jeffrey, overwritten, 1.0
+        ),
+        "gradient in place": overwritten,
         # One-hot, so that a neighbouring code does not pass as close.
         "samples": codes[:, None] == torch.arange(vocabulary, device=device),
     }

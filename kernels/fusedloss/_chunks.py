@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fusedloss._arguments import wide_dtype
-from fusedloss._heads import Head, matmul
+from fusedloss._heads import Head
+from fusedloss._matmul import matmul
 from fusedloss._memory import workspace
 
 # The tokens of one chunk: a run of them, or their indices.
@@ -173,6 +174,8 @@ class _Attach(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
         refuse_second_derivatives()
         gradient, factor = ctx.saved_tensors
-        # Scale first and round after, so that a loss scale still rescues fp16 gradients.
+        # Scale first and round after, so that a loss scale still rescues fp16 gradients. A GPU
+        # would round a factor without dimensions to the gradient's dtype.
+        factor = torch.atleast_2d(upstream * factor)
         result = torch.empty_like(gradient, dtype=ctx.dtype)
-        return upstream, torch.mul(gradient, upstream * factor, out=result), None, None
+        return upstream, torch.mul(gradient, factor, out=result), None, None

@@ -1,6 +1,5 @@
-"""A linear head: its guidance, the precision of its matmuls, and the matmuls themselves."""
+"""A linear head: its guidance, and the precision of its matmuls."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -53,27 +52,3 @@ def operand_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
 def operands(head: Head, dtype: torch.dtype) -> Head:
     """The head as the matmuls read it, cut off from autograd."""
     return Head(head.hidden.detach().to(dtype), head.weight.detach().to(dtype))
-
-
-def matmul(
-    left: Tensor, right: Tensor, out: Tensor, *, alpha: float = 1.0, accumulate: bool = False
-) -> Tensor:
-    """Write or add alpha · left @ right to `out`, which may be wider than the operands."""
-    beta = int(accumulate)
-    if left.dtype != out.dtype and _can_widen(left.device, left.dtype):
-        return torch.addmm(out, left, right, out_dtype=out.dtype, alpha=alpha, beta=beta, out=out)
-    return torch.addmm(
-        out, left.to(out.dtype), right.to(out.dtype), alpha=alpha, beta=beta, out=out
-    )
-
-
-@functools.cache
-def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the vendor library multiplies `dtype` into fp32, as older GPUs and builds do not."""
-    operand = torch.ones(16, 16, device=device, dtype=dtype)
-    out = torch.ones(16, 16, device=device, dtype=torch.float32)
-    try:
-        torch.addmm(out, operand, operand, out_dtype=out.dtype, out=out)
-        return bool((out == 17).all())
-    except RuntimeError:
-        return False

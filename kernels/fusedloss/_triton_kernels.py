@@ -57,17 +57,17 @@ def divergence(
         if reverse_weight != 0:
             gap_total = _times(s_decay, gap_total) + tl.sum(_times(s_mass, s - t))
     mean_gap = gap_total / s_total
-    offset = tl.log(t_total / s_total)
+    offset = tl.log(tl.div_rn(t_total, s_total))  # A GPU's plain x / x need not be exactly 1.
     s_norm, t_norm = 1 / s_total, 1 / t_total
 
     terms = tl.zeros([BLOCK], tl.float32)
     for start in range(0, vocabulary, BLOCK):
         codes = start + tl.arange(0, BLOCK)
         s, t = _load(logits_ptr, codes, vocabulary), _load(teacher_ptr, codes, vocabulary)
-        s_shifted = (s - s_max) * inverse_temperature
-        t_shifted = (t - t_max) * inverse_temperature
-        q, p = tl.exp(s_shifted) * s_norm, tl.exp(t_shifted) * t_norm
-        r = s_shifted - t_shifted + offset  # log q − log p
+        q = tl.exp((s - s_max) * inverse_temperature) * s_norm
+        p = tl.exp((t - t_max) * inverse_temperature) * t_norm
+        # log q − log p. Scaled last, or a fused multiply-add would round only one of the sides.
+        r = ((s - s_max) - (t - t_max)) * inverse_temperature + offset
         # Distillation starts at q ≈ p, where a subtraction would leave mostly rounding.
         difference = tl.where(tl.abs(r) < 0.25, p * _small_expm1(r), q - p)
         g = forward_weight * difference
@@ -86,7 +86,7 @@ def divergence(
     tl.store(values_ptr + row, tl.sum(terms))
 
 
-@triton.jit(do_not_specialize=["write_gradient"])
+@triton.jit(do_not_specialize=["write_gradient"], do_not_specialize_on_alignment=["labels_ptr"])
 def cross_entropy(
     logits_ptr: tl.tensor,
     labels_ptr: tl.tensor,
@@ -136,7 +136,7 @@ def cross_entropy(
             tl.store(gradient_ptr + codes, g * gain, mask=codes < vocabulary)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["token_keys_ptr", "counter_keys_ptr"])
 def sample(
     logits_ptr: tl.tensor,
     token_keys_ptr: tl.tensor,

@@ -16,8 +16,8 @@ INTERPRETED = not any(
     isinstance(function, triton.JITFunction) for function in (triton.language.sum, kernels.sample)
 )
 
-# Eight logits a thread leave registers for three programs on each multiprocessor. There must be
-# at least one, or two warps would share logits and one could read the other's gradient.
+# Eight logits a thread leave registers for two or three programs on each multiprocessor. There
+# must be at least one, or warps would share logits and one could read another's gradient.
 BLOCK, WARPS = 2048, 8
 # The interpreter's time goes by blocks, whatever their size, so long rows take longer ones there.
 _INTERPRETED_LONG_BLOCK = 16 * BLOCK
@@ -99,4 +99,5 @@ def _launch(kernel: Any, logits: Tensor, **arguments: Tensor | float) -> None:
             **arguments,
             BLOCK=_INTERPRETED_LONG_BLOCK if long else BLOCK,
             num_warps=WARPS,
+            enable_fp_fusion=True,  # Triton's default depends on its version.
         )
