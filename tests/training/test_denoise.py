@@ -28,6 +28,7 @@ def settings(tmp_path, rows=(FOX, BOAT) * 4):
         "training.max_train_steps": 3,
         "optimizer.params.eps": 0.001,
         "lr_scheduler.params.warmup_steps": 0,
+        "lr_scheduler.params.max_steps": 300,
         "experiment.log_every": 1,
         "experiment.sample_every": 0,
         "experiment.tensorboard": False,
@@ -54,14 +55,14 @@ def test_the_loss_is_cross_entropy_to_the_clean_codes(dropout, per_frame, tmp_pa
 
 
 def test_a_model_learns_its_grids_from_scratch(tmp_path):
-    changes = {"denoise.from_scratch": True, "training.max_train_steps": 150}
+    changes = {"denoise.from_scratch": True, "training.max_train_steps": 300}
     changes |= {"optimizer.params.lr": 0.01, "optimizer.params.eps": 1e-8}
-    run(tmp_path / "run", changes | {"experiment.sample_every": 150}, settings(tmp_path))
+    run(tmp_path / "run", changes | {"experiment.sample_every": 300}, settings(tmp_path))
     network = URSA.from_pretrained(tmp_path / "run/checkpoints/final")
     noise = torch.randint(64, (2, 2, 2, 3), generator=torch.Generator().manual_seed(0))
     predicted = network.visual_logits(torch.tensor([[25, 7, 11], [25, 7, 12]]), noise).argmax(-1)
     assert (predicted == torch.tensor([FOX["codes"], BOAT["codes"]])).float().mean() > 0.9
-    assert (tmp_path / "run/samples/step-000150.png").exists()
+    assert (tmp_path / "run/samples/step-000300.png").exists()
 
 
 def test_two_ranks_and_a_resume_match_one_process(tmp_path):

@@ -46,7 +46,8 @@ def flip_a_bit(path):
         {"distill.lora_rank": 2, "training.gradient_accumulation_steps": 2},
         {"training.mixed_precision": "fp16", "distill.teacher_cfg_scale": 7},
         {
-            "optimizer_aux": "{target: torch.optim.SGD, params: {betas: null, eps: null, momentum: 0.9}}"
+            "optimizer_aux.target": "torch.optim.SGD",
+            "optimizer_aux.params": "{betas: null, eps: null, momentum: 0.9}",
         },
     ],
     ids=str,

@@ -64,7 +64,7 @@ def test_lora_on_ranks_matches_one_process(sharding, tmp_path):
 def test_ranks_on_opposite_sides_of_kd_min_t(tmp_path):
     changes = {
         "training.max_train_steps": 8,
-        "distill.kd_min_t": 0.35,
+        "distill.kd_min_t": 0.6,
         "distill.teacher_cfg_prob": 0.5,
     }
     dimo = load(tmp_path, changes)[1].distill

@@ -25,7 +25,7 @@ CHANGES = [
     {"distill.lambda_kd_uncond": 0},
     {"distill.lambda_pg": 0.4},
     {"distill.kd_min_t": 0},
-    {"distill.kd_min_t": 0.7},
+    {"distill.kd_min_t": 0.8},
     {"distill.tau": 0.6},
     {"distill.tau_kd": 1.7},
     {"distill.enable_teacher_cfg": False},

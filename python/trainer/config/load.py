@@ -39,6 +39,8 @@ class Request:
                 for name in reversed(key.split(".")):
                     nested = {name: nested}
                 data = _merged(data, nested, replace=key if key in annotations else "")
+            # First, or a mistyped key would be reported as a broken reference to it.
+            schema.refuse_unknown_keys(section, data)
             return schema.build(section, _resolved(data))
         except SettingError as error:
             raise UserError(f"{self._origin(error.key)}: {error}") from None

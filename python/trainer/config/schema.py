@@ -44,13 +44,20 @@ Fixed = Annotated[T, Mark.FIXED]
 
 def build(section: type[T], data: object) -> T:
     """Turn nested dictionaries into `section`, or raise a SettingError."""
-    return _Builder(section).section(section, data, "")
+    refuse_unknown_keys(section, data)
+    return _build(section, data, "")
+
+
+def refuse_unknown_keys(section: type, data: object) -> None:
+    for key, siblings in _unknown_keys(section, data, ""):
+        advice = _suggestion(key, siblings, list(dict(leaves(section))))
+        raise SettingError(key, f"is not a setting. {advice}")
 
 
 def leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every setting's dotted key and annotation."""
     for name, annotation in _fields(section).items():
-        if dataclasses.is_dataclass(annotation) and isinstance(annotation, type):
+        if _is_group(annotation):
             yield from leaves(annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, annotation
@@ -72,7 +79,7 @@ def defaults(section: type) -> dict[str, Any]:
     annotations = _fields(section)
     for field in dataclasses.fields(section):
         annotation = annotations[field.name]
-        if dataclasses.is_dataclass(annotation) and isinstance(annotation, type):
+        if _is_group(annotation):
             values[field.name] = defaults(annotation)
         elif field.default is not dataclasses.MISSING:
             values[field.name] = field.default
@@ -91,43 +98,45 @@ def accepted_types(annotation: Any) -> set[type]:
     return {str if get_origin(kind) is Literal else get_origin(kind) or kind}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Builder:
-    root: type
+def _build(section: type[T], data: object, prefix: str) -> T:
+    if data is None:
+        data = {}
+    if not isinstance(data, Mapping):
+        raise SettingError(prefix.rstrip("."), f"must be a group of settings, not {data!r}.")
+    annotations, values = _fields(section), {}
+    for field in dataclasses.fields(section):  # type: ignore[arg-type]
+        key, annotation = prefix + field.name, annotations[field.name]
+        if _is_group(annotation):
+            values[field.name] = _build(annotation, data.get(field.name), f"{key}.")
+        elif field.name in data:
+            values[field.name] = _checked(annotation, data[field.name], key)
+        elif field.default is field.default_factory is dataclasses.MISSING:
+            raise SettingError(key, f"is required. Add it to the file, or pass {key}=...")
+    try:
+        return section(**values)
+    except SettingError as error:
+        raise SettingError(prefix + error.key, error.problem) from None
 
-    def section(self, section: type[T], data: object, prefix: str) -> T:
-        if data is None:
-            data = {}
-        if not isinstance(data, Mapping):
-            raise SettingError(prefix.rstrip("."), f"must be a group of settings, not {data!r}.")
-        annotations = _fields(section)
-        for name in data:
-            if name not in annotations:
-                raise self._unknown(f"{prefix}{name}", [prefix + known for known in annotations])
-        values = {}
-        for field in dataclasses.fields(section):  # type: ignore[arg-type]
-            key, annotation = prefix + field.name, annotations[field.name]
-            if dataclasses.is_dataclass(annotation) and isinstance(annotation, type):
-                values[field.name] = self.section(annotation, data.get(field.name), f"{key}.")
-            elif field.name in data:
-                values[field.name] = _checked(annotation, data[field.name], key)
-            elif field.default is field.default_factory is dataclasses.MISSING:
-                raise SettingError(key, f"is required. Add it to the file, or pass {key}=...")
-        try:
-            return section(**values)
-        except SettingError as error:
-            raise SettingError(prefix + error.key, error.problem) from None
 
-    def _unknown(self, key: str, siblings: list[str]) -> SettingError:
-        def likeness(known: str) -> tuple[float, bool]:
-            typed, name = (text.rpartition(".")[2].lower() for text in (key, known))
-            return difflib.SequenceMatcher(None, typed, name).ratio(), known in siblings
+def _unknown_keys(section: type, data: object, prefix: str) -> Iterator[tuple[str, list[str]]]:
+    """Each unknown key, with the known ones of its group."""
+    annotations = _fields(section)
+    for name, value in data.items() if isinstance(data, Mapping) else ():
+        if name not in annotations:
+            yield f"{prefix}{name}", [prefix + known for known in annotations]
+        elif _is_group(annotations[name]):
+            yield from _unknown_keys(annotations[name], value, f"{prefix}{name}.")
 
-        nearest = max([*siblings, *dict(leaves(self.root))], key=likeness)
-        if likeness(nearest)[0] >= 0.6:
-            return SettingError(key, f"is not a setting. Did you mean {nearest}?")
-        names = ", ".join(sibling.rpartition(".")[2] for sibling in siblings)
-        return SettingError(key, f"is not a setting. Beside it there can be: {names}.")
+
+def _suggestion(key: str, siblings: list[str], everywhere: list[str]) -> str:
+    def likeness(known: str) -> tuple[float, bool]:
+        typed, name = (text.rpartition(".")[2].lower() for text in (key, known))
+        return difflib.SequenceMatcher(None, typed, name).ratio(), known in siblings
+
+    nearest = max([*siblings, *everywhere], key=likeness)
+    if likeness(nearest)[0] >= 0.6:
+        return f"Did you mean {nearest}?"
+    return f"Beside it there can be: {', '.join(known.rpartition('.')[2] for known in siblings)}."
 
 
 def _checked(annotation: Any, value: Any, key: str) -> Any:
@@ -218,3 +227,7 @@ def _unwrap(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _is_union(kind: Any) -> bool:
     return get_origin(kind) in (Union, types.UnionType)
+
+
+def _is_group(annotation: Any) -> bool:
+    return isinstance(annotation, type) and dataclasses.is_dataclass(annotation)

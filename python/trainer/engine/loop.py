@@ -25,6 +25,7 @@ from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.stop import StopVote
 from trainer.engine.world import World
+from trainer.errors import UserError
 from trainer.files import atomically, write_json, write_text
 from trainer.terminal import log, progress_bar
 
