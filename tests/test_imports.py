@@ -1,0 +1,46 @@
+"""Which part of the code may import which."""
+
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+RECIPES = [path.parent.name for path in ROOT.glob("python/trainer/recipes/*/__init__.py")]
+ABOVE_RECIPES = ["trainer.cli", "trainer.commands", "trainer.demo"]
+FORBIDDEN = {
+    "python/tokenstream": ["trainer", "fusedloss"],
+    "python/trainer/config": ["trainer.engine", "trainer.models", "trainer.recipes", "torch"],
+    "python/trainer/engine": ["trainer.models", "trainer.recipes", *ABOVE_RECIPES],
+    "python/trainer/models": ["trainer.engine", "trainer.recipes", *ABOVE_RECIPES],
+    **{
+        f"python/trainer/recipes/{recipe}": ABOVE_RECIPES
+        + [f"trainer.recipes.{other}" for other in RECIPES if other != recipe]
+        for recipe in RECIPES
+    },
+}
+
+
+def imports(folder):
+    names = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path}: a relative import would escape this test"
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    assert names
+    return names
+
+
+@pytest.mark.parametrize("folder", FORBIDDEN)
+def test_imports_go_one_way(folder):
+    forbidden = tuple(f"{name}." for name in FORBIDDEN[folder])
+    assert {name for name in imports(folder) if f"{name}.".startswith(forbidden)} == set()
+
+
+def test_fusedloss_needs_only_torch_and_triton():
+    packages = {name.partition(".")[0] for name in imports("kernels/fusedloss")}
+    assert packages - sys.stdlib_module_names == {"fusedloss", "torch", "triton"}
