@@ -26,13 +26,13 @@ def test_the_benchmark_runs_every_operation_beside_eager(tmp_path):
     [
         ("print('fine')", 60, "passed"),
         ("raise SystemExit(1)", 60, "failed"),
-        ("import warnings; warnings.warn('fusedloss is using its slower ...')", 60, "failed"),
+        ("import warnings; warnings.warn('fusedloss is using its slower torch back end')", 60, "failed"),
         ("import time; time.sleep(60)", 0.2, "ran out of time"),
     ],
 )
 def test_gpu_check_reports_each_outcome(script, seconds, expected):
     gpu_check = runpy.run_path(KERNELS / "gpu_check.py")
-    passed, section = gpu_check["run"](gpu_check["Step"]("Step", ["-c", script], seconds))
+    passed, section = gpu_check["run"](gpu_check["Step"]("Step", ["-c", script]), seconds)
     assert passed == (expected == "passed")
     assert section.startswith(f"## Step: {expected}")
 
