@@ -1,6 +1,7 @@
 """`tokenstream prepare`: from raw files to a folder of shards, in bounded memory."""
 
 import fcntl
+import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -17,9 +18,8 @@ from tokenstream import _manifest
 from tokenstream._data import Data, Progress, Request, Stages
 from tokenstream._duplicates import mark_repeats
 from tokenstream._errors import FileError, SettingsError
-from tokenstream._manifest import IDS_COLUMN, Manifest
+from tokenstream._manifest import IDS_COLUMN, Manifest, file_sha256
 from tokenstream._shards import write_shards
-from tokenstream._state import Identity
 from tokenstream._tables import cast, main_values, tables, usual_type
 from tokenstream._tokenizer import Tokenizer
 
@@ -69,8 +69,7 @@ def prepare(
         **asdict(recipe),
         "column": data.column,
         "filter": data.request.filter,
-        "source": Identity.of(data, {}).data,
-        "source_bytes": sum(path.stat().st_size for path in data.request.files),
+        "source": _fingerprint(data),
         "tokenizer": tokenizer and tokenizer.fingerprint,
     }
     output = output.resolve()
@@ -116,6 +115,15 @@ def prepare(
             file.flush()
             os.fsync(file.fileno())
     return manifest, True
+
+
+def _fingerprint(data: Data) -> str:
+    """Follows every column of the kept rows, which a parquet file's own fingerprint does not."""
+    marks = [
+        (file.fingerprint, file_sha256(file.path) if file.is_parquet else None)
+        for file in data.files
+    ]
+    return hashlib.sha256(repr(marks).encode()).hexdigest()
 
 
 @contextmanager

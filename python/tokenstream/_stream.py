@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, replace
@@ -137,9 +138,18 @@ class Stream:
         self._data = Data(self._request, progress)
         self._loader = self._new_loader()
         self._identity = Identity.of(self._data, self._order)
-        # A DataLoader iterates only over what it takes for an IterableDataset.
-        if torch_data := sys.modules.get("torch.utils.data"):
-            torch_data.IterableDataset.register(Stream)
+        global_batch = self._schedule["batch_size"] * world_size
+        if drop_last and epochs and len(self._request.sources) == 1 and self.num_rows < global_batch:
+            sizes = f"there are {self.num_rows} rows, and a global batch has {global_batch}"
+            warnings.warn(f"drop_last=True drops every row: {sizes}", stacklevel=2)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        # A DataLoader iterates only over an IterableDataset. `isinstance` asks for this attribute,
+        # and by then torch is imported, even if it was not when the stream was made.
+        if base := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
+            base.register(Stream)
+        return type(self)
 
     @property
     def num_rows(self) -> int:

@@ -210,13 +210,12 @@ def verify(request: Request) -> None:
 
 def _with_flags(message: str) -> str:
     """Respells the arguments that a message suggests as this command's options."""
-    message = re.sub(r"\bquoting=False\b", "--no-quoting", message)
-    switches = r"\b(skip_bad_rows|quoting|decimal_comma)=True\b"
-    valued = (
-        r"\b(max_row_bytes|format)=|(?<=set )(column|encoding|delimiter|format)\b|\b(cache_dir)\b"
-    )
+    message = message.replace(" quoting=False", " --no-quoting")
+    switches = r"(?<=[ (])(skip_bad_rows|quoting|decimal_comma)=True\b"
+    with_value = r"(?<= )(max_row_bytes|format)="
+    bare = r"(?<=set )(column|encoding|delimiter|format)\b|(?<=another )cache_dir"
     return re.sub(
-        f"{switches}|{valued}",
+        f"{switches}|{with_value}|{bare}",
         lambda found: "--" + found[0].removesuffix("=True").replace("_", "-").replace("=", " "),
         message,
     )

@@ -124,10 +124,10 @@ def test_a_short_last_batch_is_split_evenly_or_dropped(tmp_path):
     assert sizes(drop_last=True) == [[4, 4]] * 3
 
 
-def test_dropping_the_only_batch_is_refused(tmp_path):
+def test_dropping_the_only_batch_is_warned_of(tmp_path):
     path = write(tmp_path / "a.csv", clips(3))
-    with pytest.raises(SettingsError, match=r"drop_last.*3 rows.*4"):
-        Stream(path, batch_size=2, world_size=2, drop_last=True)
+    with pytest.warns(UserWarning, match=r"drop_last.*3 rows.*4"):
+        assert not list(Stream(path, batch_size=2, world_size=2, drop_last=True))
 
 
 def test_a_source_smaller_than_a_batch_feeds_an_endless_stream(tmp_path):

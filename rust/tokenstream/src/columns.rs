@@ -16,6 +16,8 @@ use crate::error::excerpt;
 pub enum Kind {
     /// No row has a value.
     Null,
+    /// Every value is a mark such as "NA". That is text, unless another file has numbers there.
+    Marks,
     Bool,
     Int,
     Float,
@@ -31,6 +33,7 @@ impl Kind {
         match (self, other) {
             _ if self == other => self,
             (Self::Null, kind) | (kind, Self::Null) => kind,
+            (Self::Marks, kind) | (kind, Self::Marks) => kind,
             (Self::Int, Self::Float) | (Self::Float, Self::Int) => Self::Float,
             (Self::Other, _) | (_, Self::Other) => Self::Other,
             _ => Self::Text,
@@ -194,7 +197,7 @@ impl Profile {
         let commas = decimal_comma.unwrap_or(seen & Self::COMMA != 0);
         let kind = match seen {
             0 if self.seen == 0 => Kind::Null,
-            0 => Kind::Text,
+            0 => Kind::Marks,
             Self::BOOL => Kind::Bool,
             Self::INT => Kind::Int,
             Self::INT_LIST => Kind::IntList,
@@ -227,7 +230,9 @@ impl Builder {
             Kind::IntList => {
                 Self::IntList(LargeListBuilder::with_capacity(Int64Builder::new(), rows))
             }
-            Kind::Text => Self::Text(LargeStringBuilder::with_capacity(rows, text_bytes)),
+            Kind::Text | Kind::Marks => {
+                Self::Text(LargeStringBuilder::with_capacity(rows, text_bytes))
+            }
         }
     }
 
@@ -306,7 +311,7 @@ mod tests {
             (&["TRUE", "false"], Kind::Bool),
             (&["[1, 2]", "[]"], Kind::IntList),
             (&["[1.5]"], Kind::Text),
-            (&["null", "NA"], Kind::Text),
+            (&["null", "NA"], Kind::Marks),
             (&[], Kind::Null),
         ];
         for (values, kind) in cases {

@@ -201,5 +201,8 @@ fn join_columns(tables: &[Table]) -> Vec<Column> {
             }
         }
     }
+    for column in joined.iter_mut().filter(|column| column.kind == Kind::Marks) {
+        column.kind = Kind::Text;
+    }
     joined
 }

@@ -1,7 +1,12 @@
 //! Judges one text record: is it a row, and is it a good one?
 
+use memchr::{memchr, memmem};
+
 use super::{Flaw, Parser, ReadOptions, Syntax};
 use crate::columns::Cell;
+
+/// What an interrupted download or a crash leaves in place of data. No text has it.
+const HOLE: [u8; 16] = [0; 16];
 
 pub(crate) enum Record<'a> {
     /// Not a row at all: a blank line, or the header again.
@@ -59,6 +64,9 @@ impl Examiner {
             let encoding = encoding.unwrap_or("UTF-8 or UTF-16");
             format!("byte {column} is not valid {encoding}; set encoding, such as \"cp1252\"")
         })?;
+        if memchr(0, record).is_some_and(|_| memmem::find(record, &HOLE).is_some()) {
+            return Err("the row has a run of zero bytes; is the file only partly written?".into());
+        }
         let delimiter = match self.parser.syntax {
             Syntax::Delimited(dialect) => Some(char::from(dialect.delimiter)),
             _ => None,

@@ -34,9 +34,11 @@ impl Format {
     /// The format that a file's name declares, under any compression suffix.
     pub fn from_name(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_lowercase();
-        let name =
-            [".gz", ".zst", ".zstd"].iter().find_map(|s| name.strip_suffix(s)).unwrap_or(&name);
-        match name.rsplit_once('.')?.1 {
+        let suffix = match name.rsplit_once('.')? {
+            (plain, packing) if recode::SUFFIXES.contains(&packing) => plain.rsplit_once('.')?.1,
+            (_, suffix) => suffix,
+        };
+        match suffix {
             "csv" => Some(Self::Csv),
             "tsv" | "tab" => Some(Self::Tsv),
             "txt" => Some(Self::Text),

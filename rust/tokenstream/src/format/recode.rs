@@ -13,6 +13,7 @@ use crate::cache::{Draft, Entry};
 use crate::error::{Error, IoContext, Place, Result};
 use crate::tasks::Watch;
 
+pub(super) const SUFFIXES: [&str; 3] = ["gz", "zst", "zstd"];
 const CHUNK: u64 = 1 << 18;
 
 fn decompressor<'a>(file: &'a File, head: &[u8]) -> io::Result<Option<Box<dyn Read + 'a>>> {
@@ -81,6 +82,10 @@ pub(crate) fn plain_copy(
     entry: &Entry,
     watch: &Watch,
 ) -> Result<Option<Draft>> {
+    let is_packed = |suffix| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(suffix));
+    if head.len() < 4 && SUFFIXES.into_iter().any(is_packed) {
+        return Err(Error::data(path, Place::File, "the compressed data is cut short"));
+    }
     let mut input = match decompressor(file, head).reading(path)? {
         Some(decompressed) => decompressed,
         None if encoding_of(path, head, options)? == UTF_8 => return Ok(None),
