@@ -18,7 +18,9 @@ from measure import measure
 from workloads import HAS_LIGER, Case
 
 KL = "guided KL"
-OPERATIONS = (KL, "guided KL near the teacher", "cross-entropy", "sampling")
+OPERATIONS = (KL, "cross-entropy", "sampling")
+# On a CPU these take slower paths than the plain case does.
+HARD_INPUTS = ("guided KL near the teacher", "guided KL with large logits")
 
 
 def suites(device: torch.device) -> dict[str, list[Case]]:
@@ -26,13 +28,17 @@ def suites(device: torch.device) -> dict[str, list[Case]]:
     tokens, width = (33_280, 2048) if on_gpu else (2048, 256)
     token_counts = (2048, 8192, 33_280) if on_gpu else (128, 512, 2048, 33_280)
     codebooks = Case("codebook loss", 8192, 1025, 1024)
+    tiny = Case(KL, 2048, 17, 64)
     return {
         "operations": [*(Case(name, tokens, 64_000, width) for name in OPERATIONS), codebooks],
+        "hard": [*(Case(name, tokens, 64_000, width) for name in HARD_INPUTS), tiny],
         "tokens": [Case(KL, count, 64_000, width) for count in token_counts],
         "vocabulary": [
             Case(KL, token_counts[1], size, width) for size in (16_384, 64_000, 262_144)
         ],
-        "smoke": [Case(name, 64, 1025, 32) for name in (*OPERATIONS, codebooks.operation)],
+        "smoke": [
+            Case(name, 64, 1025, 32) for name in (*OPERATIONS, *HARD_INPUTS, codebooks.operation)
+        ],
     }
 
 
@@ -52,10 +58,10 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     cases = suites(device)
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["operations", "tokens", "vocabulary"]
+    default = ["operations", "hard", "tokens", "vocabulary"]
     parser.add_argument("--suites", nargs="+", choices=cases, default=default)
     parser.add_argument("--peers", nargs="+", help="run only these, as the table names them")
-    parser.add_argument("--seconds", type=float, default=45, help="time to spend on each case")
+    parser.add_argument("--seconds", type=float, default=20, help="time to spend on each case")
     parser.add_argument("--output", type=Path, default=Path("reports/fusedloss"))
     parser.add_argument("--resume", action="store_true", help="keep the cases already measured")
     options = parser.parse_args()

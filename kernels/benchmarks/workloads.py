@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedloss
+from fusedloss._memory import workspace
 
 SCALE = 7.0
 CODEBOOK_WEIGHTS = (8, 8, 6, 6, 4, 4, 2, 2)
@@ -38,7 +40,8 @@ def build(case: Case, dtype: torch.dtype) -> Workload:
     torch.manual_seed(0)
     builders = {
         "guided KL": _guided_kl,
-        "guided KL near the teacher": lambda *arguments: _guided_kl(*arguments, near=True),
+        "guided KL near the teacher": partial(_guided_kl, near=True),
+        "guided KL with large logits": partial(_guided_kl, sharpness=6.0),
         "cross-entropy": _cross_entropy,
         "codebook loss": _codebook_loss,
         "sampling": _sampling,
@@ -51,10 +54,13 @@ def _head(case: Case, dtype: torch.dtype, codebooks: int = 1) -> tuple[Tensor, T
     return torch.randn(case.tokens, case.width, dtype=dtype), weight
 
 
-def _guided_kl(case: Case, dtype: torch.dtype, near: bool = False) -> Workload:
+def _guided_kl(
+    case: Case, dtype: torch.dtype, near: bool = False, sharpness: float = 1.0
+) -> Workload:
     hidden, weight = _head(case, dtype)
     cond, teacher_weight = _head(case, dtype)
     uncond = cond + 0.2 * torch.randn_like(cond)
+    weight, teacher_weight = weight * sharpness, teacher_weight * sharpness
 
     def mixed() -> Tensor:
         return torch.lerp(uncond.float(), cond.float(), SCALE).to(dtype)
@@ -170,9 +176,11 @@ def _matmuls(
     """The floor: the matmuls that a loss cannot do without, in chunks of an efficient size."""
     step = 4096 if hidden.is_cuda else max(512, (1 << 22) // weight.shape[0])
     heads = [(hidden, weight), *others]
-    buffers = hidden.new_empty(len(heads), min(step, hidden.shape[0]), weight.shape[0])
+    # With fusedloss's allocator, so that page faults do not raise the floor.
+    empty = partial(workspace, dtype=hidden.dtype, device=hidden.device)
+    buffers = empty((len(heads), min(step, hidden.shape[0]), weight.shape[0]))
     if backward:
-        hidden_gradient, weight_gradient = torch.empty_like(hidden), torch.zeros_like(weight)
+        hidden_gradient, weight_gradient = empty(hidden.shape), empty(weight.shape).zero_()
     for start in range(0, hidden.shape[0], step):
         rows = slice(start, start + step)
         logits = buffers[:, : hidden.shape[0] - start]

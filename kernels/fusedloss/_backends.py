@@ -13,6 +13,9 @@ from fusedloss._rows import CrossEntropy, Divergence, RowOperations
 
 Backend = Literal["auto", "triton", "torch"]
 
+# Vocabulary and row stride. Triton compiles a variant for whether each is a multiple of 16.
+_ROW_LAYOUTS = ((4352, 4352), (1025, 1040), (1025, 1025))
+
 
 def check_backend(backend: str) -> None:
     if backend not in ("auto", "triton", "torch"):
@@ -54,11 +57,10 @@ def checked_triton(device: torch.device, dtype: torch.dtype) -> RowOperations:
     """The Triton back end if it runs here and agrees with the torch one, which stands in if not."""
     try:
         kernels = _triton(device)
-        # Triton compiles one variant for rows aligned to 16 elements and one for the rest.
-        for vocabulary in (1025, 4352):
+        for layout in _ROW_LAYOUTS:
             torch.testing.assert_close(
-                _exercise(kernels, vocabulary, device, dtype),
-                _exercise(_torch_rows, vocabulary, device, dtype),
+                _exercise(kernels, *layout, device, dtype),
+                _exercise(_torch_rows, *layout, device, dtype),
                 rtol=max(1e-4, 2 * torch.finfo(dtype).eps),
                 atol=1e-5,
             )
@@ -76,24 +78,28 @@ def checked_triton(device: torch.device, dtype: torch.dtype) -> RowOperations:
 
 
 def _exercise(
-    operations: RowOperations, vocabulary: int, device: torch.device, dtype: torch.dtype
+    operations: RowOperations,
+    vocabulary: int,
+    stride: int,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> dict[str, Tensor]:
     rows = 4
     generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(2, rows, vocabulary, generator=generator, dtype=torch.float32, device="cpu")
-    logits, teacher = noise.to(device) * 2
-    gradients = torch.zeros(2, rows, vocabulary, device=device, dtype=dtype)
-    overwritten = logits.to(dtype, copy=True)
+    noise = torch.randn(2, rows, stride, generator=generator, dtype=torch.float32, device="cpu")
+    noise = noise.to(device) * 2
+    logits, teacher = noise[..., :vocabulary]
+    overwritten, narrow_teacher = noise.to(dtype, copy=True)[..., :vocabulary]
+    gradients = torch.zeros_like(noise, dtype=dtype)[..., :vocabulary]
     labels = torch.arange(rows, device=device) * (vocabulary // rows)
     codes = operations.sample(logits, 1.0, *hash_keys(NoiseKey(0), 1, rows, vocabulary, device))
-    jeffrey, capped = Divergence(1.5, 0.5, 0.5), CrossEntropy(0.1, 30.0)
+    jeffrey, bridge = Divergence(1.5, 0.5, 0.5), Divergence(1.0, 1.0, 0.0, bridge=True)
+    capped = CrossEntropy(0.1, 30.0)
     return {
         "divergence": operations.divergence(logits, teacher, jeffrey, gradients[0], 1.0),
         "cross-entropy": operations.cross_entropy(logits, labels, capped, gradients[1], 1.0),
         "gradients": gradients,
-        "in place": operations.divergence(
-            overwritten, teacher.to(dtype), jeffrey, overwritten, 1.0
-        ),
+        "in place": operations.divergence(overwritten, narrow_teacher, bridge, overwritten, 1.0),
         "gradient in place": overwritten,
         # One-hot, so that a neighbouring code does not pass as close.
         "samples": codes[:, None] == torch.arange(vocabulary, device=device),

@@ -21,6 +21,7 @@ Rows = slice | Tensor
 
 _GPU_WORKSPACE_BYTES = 1 << 30
 _CPU_WORKSPACE_BYTES = 256 << 20
+_ROW_ALIGNMENT = 16
 
 
 def chunk_rows(device: torch.device, vocabulary: int, width: int, bytes_per_logit: int) -> int:
@@ -48,7 +49,7 @@ def chunked_logits(
     step = chunk_rows(
         weight.device, vocabulary, width, len(heads) * dtype.itemsize + narrow_gradient
     )
-    buffers = [workspace((min(step, tokens), vocabulary), dtype, hidden.device) for _ in heads]
+    buffers = [_logit_buffer(min(step, tokens), weight, dtype) for _ in heads]
     for start in range(0, tokens, step):
         stop = min(start + step, tokens)
         rows = slice(start, stop) if selected is None else selected[start:stop]
@@ -59,6 +60,13 @@ def chunked_logits(
                 for head, buffer in zip(heads, buffers, strict=True)
             ],
         )
+
+
+def _logit_buffer(rows: int, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """[rows, vocabulary]. A GPU's fast 16-bit matmuls need every row to start on a boundary."""
+    vocabulary = weight.shape[0]
+    padding = -vocabulary % _ROW_ALIGNMENT if weight.itemsize == 2 else 0
+    return workspace((rows, vocabulary + padding), dtype, weight.device)[:, :vocabulary]
 
 
 def gradient_gain(dtype: torch.dtype) -> float:
@@ -90,10 +98,11 @@ class Backprop:
         """Where the back end should write the gradient of `logits`, if anything needs it."""
         if not (self._totals.hidden.numel() or self._totals.weight.numel()):
             return None
-        if logits.dtype == self._head.weight.dtype:
+        weight = self._head.weight
+        if logits.dtype == weight.dtype:
             return logits
         if self._buffer is None:
-            self._buffer = torch.empty_like(logits, dtype=self._head.weight.dtype)
+            self._buffer = _logit_buffer(logits.shape[0], weight, weight.dtype)
         return self._buffer[: logits.shape[0]]
 
     def add(self, rows: Rows, gradient: Tensor | None) -> None:

@@ -85,6 +85,6 @@ def _rounds_operands(weight: Tensor) -> bool:
     """Whether PyTorch's global settings let an fp32 matmul round its operands."""
     if weight.dtype != torch.float32:
         return False
-    if weight.is_cuda:
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return weight.is_cpu and torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")
+    libraries = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
+    library = libraries.get(weight.device.type)
+    return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")

@@ -46,7 +46,7 @@ def divergence(
             reverse = 2 * mean_half_r[:, 0]
 
         g = _destination(gradient, rows, q)
-        if logits.is_cpu and forward.amin().tolist() > _CLOSE_KL:
+        if logits.is_cpu and forward.amin().item() > _CLOSE_KL:
             torch.sub(q, p, out=g)
         else:
             residue = torch.mul(q.add_(p), half_r.tanh_(), out=g).sum(1)
@@ -70,7 +70,7 @@ def _compare(
 ) -> Callable[..., Tensor]:
     """Fill in q, p and r / 2, and return a way to multiply them that is safe for these rows."""
     moderate = _is_moderate(logits, temperature) and _is_moderate(teacher, temperature)
-    prepare, exp = (_divide, torch.exp) if moderate else (_shift, _exp_or_zero)
+    prepare, exp = (_divide, _exp) if moderate else (_shift, _exp_or_zero)
     s, t = prepare(logits, temperature, q), prepare(teacher, temperature, p)
     torch.sub(s, t, out=half_r)
     q_total = exp(s, out=q).sum(1, keepdim=True)
@@ -90,7 +90,7 @@ def _is_moderate(logits: Tensor, temperature: float) -> bool:
     if not logits.is_cpu:
         return False
     limit = -_LOG_FLOOR / 2 * temperature
-    return all(-limit < bound.tolist() < limit for bound in torch.aminmax(logits))
+    return all(-limit < bound.item() < limit for bound in torch.aminmax(logits))
 
 
 def cross_entropy(
@@ -107,7 +107,7 @@ def cross_entropy(
         target = shifted.gather(1, label)
         if smoothing:
             target = target * (1 - smoothing) + shifted.mean(1, keepdim=True) * smoothing
-        total = _exp(shifted, scratch).sum(1, keepdim=True)
+        total = _floored_exp(shifted, scratch).sum(1, keepdim=True)
         values[rows] = (total.log() - target)[:, 0]
         if gradient is None:
             continue
@@ -129,7 +129,7 @@ def sample(logits: Tensor, temperature: float, token_keys: Tensor, counter_keys:
     whole, tail = divmod(vocabulary, TILE)
     masses = logits.new_empty(logits.shape[0], whole + (tail > 0))
     for rows, (scratch,) in _sweeps(logits, logits.dtype, 1):
-        mass = _exp(_shift(logits[rows], temperature, scratch), scratch)
+        mass = _floored_exp(_shift(logits[rows], temperature, scratch), scratch)
         masses[rows, :whole] = mass[:, : whole * TILE].unflatten(1, (whole, TILE)).sum(2)
         if tail:
             masses[rows, whole] = mass[:, whole * TILE :].sum(1)
@@ -177,13 +177,18 @@ def _divide(logits: Tensor, temperature: float, out: Tensor) -> Tensor:
     return logits if temperature == 1 else torch.mul(logits, 1 / temperature, out=out)
 
 
-def _exp(shifted: Tensor, out: Tensor) -> Tensor:
-    return torch.clamp_min(shifted, _LOG_FLOOR, out=out).exp_()
+def _exp(values: Tensor, out: Tensor) -> Tensor:
+    """By way of exp2, which PyTorch computes twice as fast on AMD's CPUs."""
+    return torch.mul(values, math.log2(math.e), out=out).exp2_()
+
+
+def _floored_exp(shifted: Tensor, out: Tensor) -> Tensor:
+    return _exp(torch.clamp_min(shifted, _LOG_FLOOR, out=out), out)
 
 
 def _exp_or_zero(shifted: Tensor, out: Tensor) -> Tensor:
-    """`_exp` for masses that meet a factor which may be huge, and so must not be raised."""
-    return torch.threshold_(_exp(shifted, out), 2 * math.exp(_LOG_FLOOR), 0.0)
+    """For masses that meet a factor which may be huge, and so must not be raised."""
+    return torch.threshold_(_floored_exp(shifted, out), 2 * math.exp(_LOG_FLOOR), 0.0)
 
 
 def _destination(gradient: Tensor | None, rows: slice, scratch: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fusedloss import _triton_rows
+from fusedloss import _backends, _triton_rows
 from fusedloss._rows import CrossEntropy, Divergence
 
 TARGETS = {
@@ -25,8 +25,6 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-# Triton specialises on whether rows are aligned to 16 elements.
-VOCABULARIES = (64_000, 1025)
 
 
 class AbsentDriver:
@@ -36,12 +34,15 @@ class AbsentDriver:
         self.get_current_stream = lambda device: 0
 
 
-def launch_everything(vocabulary):
-    logits = torch.empty(2, vocabulary)
+def launch_everything(vocabulary, stride):
+    def rows(dtype):
+        return torch.empty(2, stride, dtype=dtype)[:, :vocabulary]
+
+    logits = rows(torch.float32)
     labels, keys = torch.empty(2, dtype=torch.int64), torch.empty(2, dtype=torch.int32)
     _triton_rows.sample(logits, 1.0, keys, keys)
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        gradient = logits.to(dtype)
+        gradient = rows(dtype)
         _triton_rows.cross_entropy(logits, labels, CrossEntropy(0.0, None), gradient, 1.0)
         for inputs in (logits, gradient):
             _triton_rows.divergence(inputs, inputs, Divergence(1.0, 1.0, 0.0), gradient, 1.0)
@@ -72,14 +73,14 @@ def main(target):
         tensors = (arguments.get(name) for name in ("logits_ptr", "gradient_ptr"))
         compiled[kernel.hash] = {
             "kernel": kernel.name,
-            "vocabulary": arguments["vocabulary"],
+            "layout": [arguments["vocabulary"], arguments["logits_stride"]],
             "dtypes": [str(tensor.dtype) for tensor in tensors if tensor is not None],
             **resources(kernel),
         }
 
     triton.JITFunction.run = compile_only
-    for vocabulary in VOCABULARIES:
-        launch_everything(vocabulary)
+    for layout in _backends._ROW_LAYOUTS:
+        launch_everything(*layout)
     for variant in compiled.values():
         print(json.dumps(variant))
 

@@ -17,7 +17,7 @@ def test_the_benchmark_runs_every_operation_beside_eager(tmp_path):
     command = [sys.executable, KERNELS / "benchmarks" / "run.py", *options, "--output", tmp_path]
     subprocess.run(command, check=True)
     cases = json.loads((tmp_path / "results.json").read_text())["cases"]
-    assert [list(case["peers"]) for case in cases] == [["fusedloss", "matmuls", "eager"]] * 5
+    assert [list(case["peers"]) for case in cases] == [["fusedloss", "matmuls", "eager"]] * 6
     assert "| codebook loss" in (tmp_path / "table.md").read_text(encoding="utf-8")
 
 
@@ -26,7 +26,11 @@ def test_the_benchmark_runs_every_operation_beside_eager(tmp_path):
     [
         ("print('fine')", 60, "passed"),
         ("raise SystemExit(1)", 60, "failed"),
-        ("import warnings; warnings.warn('fusedloss is using its slower torch back end')", 60, "failed"),
+        (
+            "import warnings; warnings.warn('fusedloss is using its slower torch back end')",
+            60,
+            "failed",
+        ),
         ("import time; time.sleep(60)", 0.2, "ran out of time"),
     ],
 )
