@@ -62,7 +62,8 @@ def _gigatoken(tokenizer: Path) -> Callable[[list[str]], Any]:
     import gigatoken
 
     loaded = gigatoken.Tokenizer(tokenizer)
-    options = {"max_length": LENGTH, "pad_to_max_length": True, "truncate": True}
+    # Unasked, it would use one thread here, taking this process for a pool's worker.
+    options = {"max_length": LENGTH, "pad_to_max_length": True, "truncate": True, "parallel": True}
     return lambda texts: loaded.encode_batch_padded(texts, PAD, **options)[0]
 
 

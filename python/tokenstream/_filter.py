@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 _TOKEN = re.compile(
     r"""'(?:[^']|'')*'|"(?P<quoted>(?:[^"]|"")*)"|`(?P<ticked>[^`]*)`"""
     r"|(?P<word>[^\W\d]\w*)(?P<call>\s*\()?"
+    r"|\d*\.?\d*[eE][-+]?\d+|(?P<number>\d+\.\d*|\.\d+|(?:=|<>)\s*-?\d+(?![\w.]))"
 )
 # These would see one batch of rows at a time, and so give an arbitrary answer.
 _ACROSS_ROWS = re.compile(
     r"select|over|avg|mean|sum|min|max|count|median|first|last|corr|\w+_agg"
-    r"|(std|var|covar|quantile|percentile|approx)\w*",
+    r"|(stdd?ev|var|variance|covar|quantile|percentile|approx)(_\w+)?",
     re.IGNORECASE,
 )
 
@@ -39,6 +40,14 @@ os.register_at_fork(after_in_child=_note_fork)
 
 class ForkedError(Exception):
     """Polars would wait for ever here, on threads that a fork left behind."""
+
+
+def _query(condition: str) -> str:
+    return f'SELECT ({condition}\n) AS verdict, "\0row" FROM self'
+
+
+def _with_exponent(token: re.Match[str]) -> str:
+    return f"{token[0]}e0" if token["number"] else token[0]
 
 
 class SqlFilter:
@@ -72,8 +81,10 @@ class SqlFilter:
         try:
             if self.columns():
                 rows = rows.hstack(pl.DataFrame(batch).cast({pl.Binary: pl.String}))
-            query = f'SELECT ({self._sql}\n) AS verdict, "\0row" FROM self'
-            verdicts = rows.sql(query).to_series()
+            if pl.String in rows.dtypes:
+                # Polars compares text with 4.5 letter by letter, but refuses it with 4.5e0.
+                rows.head(1).sql(_query(_TOKEN.sub(_with_exponent, self._sql)))
+            verdicts = rows.sql(_query(self._sql)).to_series()
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
             raise self._explain(error) from None
         if verdicts.dtype not in (pl.Boolean, pl.Null) or len(verdicts) != len(batch):

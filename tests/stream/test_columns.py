@@ -113,6 +113,9 @@ FILTERS = {
     "CAST(id AS VARCHAR(10)) = '7'": lambda row: row["id"] == 7,
     '"the rank" > 20': lambda row: (row["the rank"] or 0) > 20,
     '"the rank" IS NULL': lambda row: row["the rank"] is None,
+    "caption > '' AND (id = 7 OR id >= 2.5e1 OR id <> 3 AND score = 1.5)": lambda row: (
+        row["id"] in (7, 13, 23) or row["id"] >= 25
+    ),
     "true": lambda row: True,
 }
 
@@ -143,7 +146,10 @@ def test_a_filter_reads_parquet_types_that_batches_cannot_hold(tmp_path):
         ("score + 1", "true or false"),
         ("score > avg(score)", "across rows"),
         ("id IN (SELECT 1)", "across rows"),
-        ("caption > 3", r'a\.csv, line 2 has "clip 0"'),
+        *[
+            (sql, r'a\.csv, line 2 has "clip 0"')
+            for sql in ("caption > 3", "caption > 4.5", "-.5 < caption", "caption = 7")
+        ],
     ],
 )
 def test_a_wrong_filter_is_explained(tmp_path, sql, cause):

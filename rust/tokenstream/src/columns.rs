@@ -168,9 +168,10 @@ impl Profile {
         self.used = true;
         let (class, text) = match cell {
             Cell::Untyped(text) if self.seen & Self::TEXT == 0 => {
-                (Self::classify(text.trim()), text)
+                (Self::classify(text.trim()), &**text)
             }
-            Cell::Untyped(text) | Cell::Text(text) => (Self::TEXT, text),
+            Cell::Untyped(text) | Cell::Text(text) => (Self::TEXT, &**text),
+            Cell::Ints(_) => (Self::INT_LIST, ""),
             _ => return,
         };
         let odd = Self::TEXT | Self::GROUPED | Self::COMMA;

@@ -63,6 +63,7 @@ pub(crate) fn cells<'a>(
         let owned = |cell| match cell {
             Cell::Text(text) => Cell::Text(Cow::Owned(text.into_owned())),
             Cell::Untyped(text) => Cell::Untyped(Cow::Owned(text.into_owned())),
+            Cell::Ints(values) => Cell::Ints(values),
             _ => Cell::Null,
         };
         Ok(parse(&standard, names)?.into_iter().map(|cell| cell.map(owned)).collect())
@@ -92,9 +93,9 @@ fn parse<'a>(line: &'a str, names: &mut Vec<String>) -> Result<Vec<Option<Cell<'
     }
     if let Some(Cell::Untyped(json)) = &cells[0]
         && json.starts_with(['[', '{'])
-        && parse_ints(json).is_none()
     {
-        return Err(format!("{:?} holds neither text nor a list of integers", names[0]));
+        let neither = || format!("{:?} holds neither text nor a list of integers", names[0]);
+        cells[0] = Some(Cell::Ints(parse_ints(json).ok_or_else(neither)?));
     }
     Ok(cells)
 }
