@@ -2,16 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: demo test lint setup gpu-check
+.PHONY: demo test test-learning lint setup gpu-check
 
 demo: setup
 	$(BIN)/python -m trainer
 
 test: setup
 	cargo test --release --package tokenstream
-	$(BIN)/pytest
+	$(PYTEST) -m "not learning"
+
+test-learning: setup
+	$(PYTEST) -m learning
 
 lint: setup
 	$(BIN)/ruff check

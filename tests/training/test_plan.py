@@ -12,6 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -68,7 +69,9 @@ def return_freed_memory():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="tunes glibc's malloc")
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_plan_is_within_a_fifth_of_a_measured_run(checkpointing, plan, larger_teacher, tmp_path):
+def test_the_plan_is_within_a_fifth_of_a_measured_run(
+    checkpointing, plan, larger_teacher, tmp_path
+):
     tiny = EVERY_PASS | {"training.max_train_steps": 2, "training.device": "cpu"}
     tiny |= {"training.activation_checkpointing": checkpointing, "distill.batch_size_per_gpu": 2}
     large = tiny | {"distill.teacher_ckpt": larger_teacher, "distill.height": 32}
@@ -93,18 +96,29 @@ class LiveBytes(TorchDispatchMode):
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.sizes, self.total, self.peak = {}, 0, 0
+        self.sizes, self.total, self.peak, self.paused = {}, 0, 0, False
         resize = torch.UntypedStorage.resize_
         monkeypatch.setattr(
             torch.UntypedStorage, "resize_", lambda s, size: (resize(s, size), self.note(s))[0]
         )
+        infer = ShardingPropagator._propagate_tensor_meta_non_cached
+
+        def infer_unseen(*arguments):
+            """DTensor finds shapes by running on whole tensors, which a real run never makes."""
+            self.paused = True
+            try:
+                return infer(*arguments)
+            finally:
+                self.paused = False
+
+        monkeypatch.setattr(ShardingPropagator, "_propagate_tensor_meta_non_cached", infer_unseen)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented
         result = operation(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+            if isinstance(tensor, torch.Tensor) and not (tensor.is_meta or self.paused):
                 self.note(tensor.untyped_storage())
         return result
 
@@ -127,12 +141,14 @@ def eight_pretend_ranks():
 
 
 def test_a_whole_update_of_the_real_model_on_fake_tensors(plan, eight_pretend_ranks, monkeypatch):
-    real = {"config": "distill_dimo", "parallel.sharding": "zero3", "training.device": "cpu"}
+    real = {"config": "distill_dimo", "parallel.sharding": "zero3"}
     planned = plan(arguments("unused", EVERY_PASS, real))
     settings, config = load("unused", EVERY_PASS, real)[1], TransformerConfig()
     shapes = {name: weight.shape for name, weight in URSA(config).named_parameters()}
     engine = Engine(settings, eight_pretend_ranks)
     monkeypatch.setattr(Learner, "_global_norm", lambda *_: 2.0)  # Fake tensors have no values.
+    # As on a GPU. The CPU's norm would keep fp32 copies.
+    monkeypatch.setattr("torch.nn.functional.rms_norm", lambda *a: torch._fused_rms_norm(*a)[0])
 
     with FakeTensorMode(allow_non_fake_inputs=True), LiveBytes(monkeypatch) as live:
         teacher = Teacher(
@@ -153,8 +169,7 @@ def test_a_whole_update_of_the_real_model_on_fake_tensors(plan, eight_pretend_ra
     assert distiller.previous.shape == (8, 13, 40, 64)
     assert engine.meter._passes == planned["forward_passes"]
     assert 8 * engine.meter._flops == pytest.approx(planned["flops_per_step"], rel=0.01)
-    print(planned, live.peak / 2**30)
-    assert planned["total_gib"] == pytest.approx(live.peak / 2**30, rel=0.2)
+    assert planned["total_gib"] == pytest.approx(live.peak / 2**30, rel=0.1)
 
 
 @pytest.mark.parametrize(

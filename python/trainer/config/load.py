@@ -50,7 +50,7 @@ class Request:
             if f"{override}.".startswith(f"{key}."):
                 return f"argument {override}={text}"
         with suppress(yaml.YAMLError, KeyError, TypeError):
-            node = yaml.compose(read_text(self.path), yaml.SafeLoader)
+            node: Any = yaml.compose(read_text(self.path), yaml.SafeLoader)
             for name in key.split("."):
                 label, node = {entry[0].value: entry for entry in node.value}[name]
             return f"{self.path}, line {label.start_mark.line + 1}"
