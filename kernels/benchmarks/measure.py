@@ -19,7 +19,9 @@ from workloads import Case, build
 # Without a GPU's catchable out-of-memory error, peers that hold whole logits must be left out.
 _EAGER_BYTES_PER_LOGIT = 40
 _ALWAYS_RUN = ("fusedloss", "matmuls")
-_MIN_ROUNDS, _MAX_ROUNDS = 2, 12
+_MAX_ROUNDS = 12
+# If even the fastest peer takes this long, warming up is negligible and one round will do.
+_LONG_SECONDS = 20
 
 
 @dataclass
@@ -45,9 +47,7 @@ def measure(
         for name in results.keys() - _ALWAYS_RUN:
             results[name].skipped = "not run at this size"
     deadline = math.inf
-    for round_number in range(_MAX_ROUNDS):
-        if round_number >= _MIN_ROUNDS and time.monotonic() > deadline:
-            break
+    for _ in range(_MAX_ROUNDS):
         for name, result in results.items():
             try:
                 if result.skipped is None:
@@ -59,6 +59,9 @@ def measure(
                     raise
                 traceback.print_exc()
                 result.skipped = f"failed with {type(error).__name__}"
+        fastest = min((min(r.seconds) for r in results.values() if r.seconds), default=math.inf)
+        if time.monotonic() > deadline or fastest > _LONG_SECONDS:
+            break
         deadline = min(deadline, time.monotonic() + seconds)
     _check_agreement(case, results, device)
     return results

@@ -19,7 +19,7 @@ def table(records: Iterable[Record]) -> str:
             if result["skipped"]:
                 cells = [result["skipped"], "", "", "", ""]
             else:
-                best, slowest = min(result["seconds"]), max(result["seconds"][1:])
+                best, slowest = min(result["seconds"]), max(_warm(result["seconds"]))
                 memory = _mebibytes(result)
                 cells = [
                     f"{best * 1e3:,.1f}",
@@ -33,8 +33,12 @@ def table(records: Iterable[Record]) -> str:
     return "\n".join(lines)
 
 
+def _warm(rounds: list[float]) -> list[float]:
+    return rounds[1:] or rounds
+
+
 def _mebibytes(result: Record) -> float | None:
-    return max(result["extra_bytes"][1:]) / 2**20 if result["extra_bytes"] else None
+    return max(_warm(result["extra_bytes"])) / 2**20 if result["extra_bytes"] else None
 
 
 def plot(sweeps: dict[str, list[Record]], hardware: str, path: Path) -> None:

@@ -186,5 +186,5 @@ class _Attach(torch.autograd.Function):
         # Scale first and round after, so that a loss scale still rescues fp16 gradients. A GPU
         # would round a factor without dimensions to the gradient's dtype.
         factor = torch.atleast_2d(upstream * factor)
-        result = torch.empty_like(gradient, dtype=ctx.dtype)
+        result = workspace(gradient.shape, ctx.dtype, gradient.device)
         return upstream, torch.mul(gradient, factor, out=result), None, None

@@ -16,8 +16,9 @@ def workspace(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     Each call gets fresh pages, and faulting them in 4 KiB at a time takes four times as long.
     """
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    has_memory = type(tensor) is Tensor and tensor.is_cpu  # A fake tensor has none.
-    if sys.platform == "linux" and has_memory and tensor.nbytes >= 2 * _HUGE_PAGE_BYTES:
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor:  # It has no memory yet.
+        return tensor
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE_BYTES:
         skip = -tensor.data_ptr() % _HUGE_PAGE_BYTES
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), tensor.nbytes - skip
         # Only advice: a kernel that declines leaves ordinary pages.
