@@ -98,7 +98,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
         data: Any = OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+        hint = " It has no-break spaces: retype them." if "\xa0" in text else ""
+        raise UserError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{path}: not valid settings: {' '.join(str(error).split())}") from None
     return data
