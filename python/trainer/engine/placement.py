@@ -66,7 +66,8 @@ class Placement:
     def place(self, network: N, weights: Weights) -> N:
         """Parameters that train stay fp32; frozen ones take the compute type.
 
-        Buffers are not supported: nothing would fill them after the move from meta.
+        Buffers must have their values already, and stay whole on every rank. Tied parameters
+        must lie in one block or entry.
         """
         assert isinstance(network, nn.Module)
         for parameter in network.parameters():
@@ -78,11 +79,28 @@ class Placement:
         for entry in network.entries():
             self._wrap_entry(entry)
             self._shard(entry)
-        network.to_empty(device="cpu" if self._parallel.cpu_offload else self._world.device)
+        self._allocate(network)
         for name, parameter in network.named_parameters():
             if local(parameter).numel():
                 local(parameter).copy_(weights(name, local_rows(parameter)))
         return network
+
+    def _allocate(self, network: nn.Module) -> None:
+        """`to_empty`, but keeping the buffers' values and the ties, which it would lose."""
+        buffers = dict(network.named_buffers(remove_duplicate=False))
+        first_names = {parameter: name for name, parameter in network.named_parameters()}
+        ties = {
+            name: first_names[parameter]
+            for name, parameter in network.named_parameters(remove_duplicate=False)
+            if name != first_names[parameter]
+        }
+        network.to_empty(device="cpu" if self._parallel.cpu_offload else self._world.device)
+        kept = {name: network.get_parameter(first) for name, first in ties.items()}
+        # FSDP brings offloaded parameters to the device, but never buffers.
+        moved = {name: buffer.to(self._world.device) for name, buffer in buffers.items()}
+        for name, tensor in (kept | moved).items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(network.get_submodule(owner), attribute, tensor)
 
     def _wrap_block(self, block: nn.Module) -> None:
         # Replacing `forward` keeps parameter names as they are, and stays inside FSDP's hooks.

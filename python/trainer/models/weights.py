@@ -1,4 +1,4 @@
-"""A diffusers component's safetensors weights, in one file or in shards, read a slice at a time."""
+"""A model's safetensors weights, in one file or in shards, read a slice at a time."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -16,16 +16,17 @@ from trainer.files import read_json
 
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+TRANSFORMERS_FILE = "model.safetensors"
 
 M = TypeVar("M", bound=nn.Module)
 
 
 class StoredWeights:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, file_name: str = WEIGHTS_FILE) -> None:
         self.folder = folder
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, list[int]] = {}
-        for path in _weight_files(folder):
+        for path in _weight_files(folder, file_name):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118
                     self.files[name] = path
@@ -44,14 +45,15 @@ class StoredWeights:
 
     def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
         with _opened(self.files[name]) as file:
-            return file.get_slice(name)[rows]
+            return file.get_slice(name)[rows] if self.shapes[name] else file.get_tensor(name)
 
     def fingerprint(self) -> str:
         """Tells sets of weights apart by some rows of every tensor, without reading them all."""
         digest = hashlib.sha256()
         for name, shape in sorted(self.shapes.items()):
             digest.update(f"{name}{shape}".encode())
-            for rows in (slice(0, 8), slice(max(0, shape[0] - 8), shape[0])):
+            length = shape[0] if shape else 1
+            for rows in (slice(0, 8), slice(max(0, length - 8), length)):
                 digest.update(self.read(name, rows).float().numpy().tobytes())
         return digest.hexdigest()
 
@@ -78,14 +80,15 @@ def write_safetensors(path: Path, weights: dict[str, torch.Tensor]) -> None:
         raise UserError(f"{path} cannot be written: {error}.") from None
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS_FILE).exists():
-        return [folder / WEIGHTS_FILE]
-    if not (folder / INDEX_FILE).exists():
-        raise UserError(f"{folder} has neither {WEIGHTS_FILE} nor {INDEX_FILE}.")
-    shards = read_json(folder / INDEX_FILE).get("weight_map")
+def _weight_files(folder: Path, file_name: str) -> list[Path]:
+    if (folder / file_name).exists():
+        return [folder / file_name]
+    index = folder / f"{file_name}.index.json"
+    if not index.exists():
+        raise UserError(f"{folder} has neither {file_name} nor {index.name}.")
+    shards = read_json(index).get("weight_map")
     if not isinstance(shards, Mapping):
-        raise UserError(f"{folder / INDEX_FILE} has no weight_map.")
+        raise UserError(f"{index} has no weight_map.")
     return sorted({folder / Path(str(name)).name for name in shards.values()})
 
 

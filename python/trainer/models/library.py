@@ -1,0 +1,119 @@
+"""A diffusers or transformers model, laid out for the engine.
+
+network = LibraryNetwork(blueprint(lambda: AutoModelForCausalLM.from_config(config)))
+engine.place(network, network.reader(StoredWeights(folder, TRANSFORMERS_FILE)))
+loss = network(lambda model: some_loss(model.model(ids)[0], model.lm_head.weight))
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from trainer.errors import UserError
+from trainer.models.weights import StoredWeights
+from trainer.terminal import log
+
+M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
+
+# Rows of a parameter, by its name in a LibraryNetwork: the model's own name after "model.".
+Reader = Callable[[str, slice], Tensor]
+
+
+def blueprint(build: Callable[[], M]) -> M:
+    """Parameters in fp32 on the meta device, and real buffers: no file holds the computed ones."""
+    with init_empty_weights(include_buffers=False):
+        model = build()
+    # Each parameter was replaced as it was registered, which undid the ties.
+    if callable(tie_weights := getattr(model, "tie_weights", None)):
+        tie_weights()
+    return model.float()
+
+
+class LibraryNetwork(nn.Module):
+    """Each block is one sharding unit, and all the rest is another.
+
+    The embedding and the head are therefore in one unit, and may be tied. Weights that are tied
+    between two blocks need `blocks` that each hold both of their users.
+    """
+
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module] | None = None) -> None:
+        super().__init__()
+        self.model: Any = model
+        self._blocks = list(_unsplittable(model) if blocks is None else blocks)
+        # No random generator may hold state, so dropout stays off.
+        self.eval()
+
+    def forward(self, operation: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """`operation(model, ...)`. Only in there are weights whole, so a fused loss goes inside."""
+        return operation(self.model, *arguments, **options)
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return self._blocks
+
+    def entries(self) -> Sequence[nn.Module]:
+        return [self]
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """For a learner, by the model's own names. Ask after the network is placed."""
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def reader(self, stored: StoredWeights) -> Reader:
+        """Check the files against the model, and load the buffers they hold. Ask before LoRA."""
+        sources, used = {}, set()
+        for tensor, names in _aliases(self.model):
+            found = [key for name in names for key in self._spellings(name) if key in stored.shapes]
+            if not found and not tensor.is_meta:
+                continue
+            if (shape := stored.shapes[found[0]] if found else "absent") != list(tensor.shape):
+                raise UserError(
+                    f"{stored.folder}: {names[0]} is {shape} in the weights, "
+                    f"but {list(tensor.shape)} in the network that config.json describes."
+                )
+            used.update(found)
+            for name in names:
+                sources[f"model.{name}"] = found[0]
+                if not isinstance(tensor, nn.Parameter):
+                    owner, _, attribute = name.rpartition(".")
+                    value = stored.read(found[0]).to(tensor.dtype, copy=True)
+                    setattr(self.model.get_submodule(owner), attribute, value)
+        self._mention_unused(stored, used)
+        return lambda name, rows: stored.read(sources[name], rows)
+
+    def _spellings(self, name: str) -> list[str]:
+        """A transformers model loads from files that were saved with its head, or without."""
+        prefix = f"{getattr(self.model, 'base_model_prefix', '')}."
+        return [name, name.removeprefix(prefix), prefix + name]
+
+    def _mention_unused(self, stored: StoredWeights, used: set[str]) -> None:
+        expected = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        unused = sorted(stored.shapes.keys() - used)
+        if unused := [key for key in unused if not any(re.search(p, key) for p in expected)]:
+            log.warning(
+                f"{stored.folder}: the network has no place for {len(unused)} of the stored "
+                f"tensors, such as {unused[0]}."
+            )
+
+
+def _unsplittable(model: nn.Module) -> list[nn.Module]:
+    """Both libraries list the classes of a model's repeated layers."""
+    classes = {name for m in model.modules() for name in getattr(m, "_no_split_modules", ()) or ()}
+
+    def outermost(module: nn.Module) -> list[nn.Module]:
+        if type(module).__name__ in classes:
+            return [module]
+        return [block for child in module.children() for block in outermost(child)]
+
+    return outermost(model)
+
+
+def _aliases(model: nn.Module) -> list[tuple[Tensor, list[str]]]:
+    """Each tensor that a file may hold, with all its names: a tied one is stored under any."""
+    names: dict[Tensor, list[str]] = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names[tensor].append(name)
+    return list(names.items())
