@@ -57,8 +57,8 @@ def run(step: Step, seconds: float) -> tuple[bool, str]:
     paths = [str(ROOT / "kernels"), os.environ.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment["PYTHONUNBUFFERED"] = "1"
-    # A fall-back to the torch back end must not pass for the kernels' result.
-    environment["PYTHONWARNINGS"] = "error:fusedloss is using its slower torch back end"
+    # A fall-back, to the torch back end or to fp32 matmuls, must not pass for the real result.
+    environment["PYTHONWARNINGS"] = "error:fusedloss is using"
     start = time.monotonic()
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
         process = subprocess.Popen(

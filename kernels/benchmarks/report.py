@@ -50,7 +50,7 @@ def plot(sweeps: dict[str, list[Record]], hardware: str, path: Path) -> None:
     columns = figure.subplots(2, len(sweeps), squeeze=False, sharex="col").T
     for (size, records), (time, memory) in zip(sweeps.items(), columns, strict=True):
         for name in records[0]["peers"]:
-            ran = [record for record in records if not record["peers"][name]["skipped"]]
+            ran = [r for r in records if name in r["peers"] and not r["peers"][name]["skipped"]]
             sizes, results = [r[size] for r in ran], [r["peers"][name] for r in ran]
             style = {"marker": "o", "label": name, "linestyle": ":" if name == "matmuls" else "-"}
             time.loglog(sizes, [min(result["seconds"]) for result in results], **style)
@@ -61,5 +61,6 @@ def plot(sweeps: dict[str, list[Record]], hardware: str, path: Path) -> None:
         memory.set_xticks([r[size] for r in records], [f"{r[size]:,}" for r in records])
         for axes in (time, memory):
             axes.grid(alpha=0.3)
+            axes.xaxis.minorticks_off()
     columns[0][0].legend()
     figure.savefig(path, dpi=100)

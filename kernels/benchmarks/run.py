@@ -28,10 +28,9 @@ def suites(device: torch.device) -> dict[str, list[Case]]:
     tokens, width = (33_280, 2048) if on_gpu else (2048, 256)
     token_counts = (2048, 8192, 33_280) if on_gpu else (128, 512, 2048, 33_280)
     codebooks = Case("codebook loss", 8192, 1025, 1024)
-    tiny = Case(KL, 2048, 17, 64)
     return {
         "operations": [*(Case(name, tokens, 64_000, width) for name in OPERATIONS), codebooks],
-        "hard": [*(Case(name, tokens, 64_000, width) for name in HARD_INPUTS), tiny],
+        "hard": [Case(name, tokens, 64_000, width) for name in HARD_INPUTS],
         "tokens": [Case(KL, count, 64_000, width) for count in token_counts],
         "vocabulary": [
             Case(KL, token_counts[1], size, width) for size in (16_384, 64_000, 262_144)

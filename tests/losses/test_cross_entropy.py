@@ -113,10 +113,10 @@ def codebooks(batch, length, vocabulary=33):
     }
 
 
-@pytest.mark.parametrize("vocabulary", [17, 1025])
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
 def test_codebooks_match_fp64(backend, set_chunk_rows, vocabulary):
     set_chunk_rows(3)
-    inputs = codebooks(2, 4, vocabulary)
+    inputs = codebooks(2, 4 if vocabulary < 2000 else 1, vocabulary)
     inputs["labels"][:, 0], inputs["labels"][:, 1] = vocabulary - 1, -100
     check(codebook_cross_entropy, inputs, backend, upstream=0.25)
 

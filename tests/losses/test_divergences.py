@@ -27,6 +27,7 @@ def test_kl_and_bridge_match_fp64(backend, vocabulary):
     inputs |= network("aux_", (2, 1), vocabulary, 5)
     scales = {"student_scale": 3.0, "teacher_scale": scale, "reverse_weight": 0.5}
     check(dimo_bridge, inputs | scales, backend)
+    check(guided_kl_from_logits, logit_pair((1,), vocabulary) | {"direction": "jeffrey"}, backend)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -72,6 +73,28 @@ def test_a_head_near_its_teacher_keeps_its_digits(backend):
     inputs["student_weight"] = inputs["teacher_weight"]
     inputs["student_hidden"] = inputs["teacher_hidden"] + randn(3, 8, std=1e-3)
     check(guided_kl, inputs, backend, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("reverse_weight", [0.0, 1.0])
+def test_an_aux_near_its_teacher_keeps_its_digits(backend, reverse_weight):
+    inputs = pair((3,), 1025) | {"reverse_weight": reverse_weight}
+    inputs["aux_weight"] = inputs["teacher_weight"]
+    inputs["aux_hidden"] = inputs["teacher_hidden"] + randn(3, 12, std=1e-3)
+    check(dimo_bridge, inputs, backend, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["minus_infinity", "very_large"])
+def test_heads_with_extreme_logits(backend, kind):
+    inputs = pair((3,), 4200) | network("aux_", (3,), 4200)
+    for side in ("student", "teacher", "aux"):
+        hidden, weight = inputs[f"{side}_hidden"], inputs[f"{side}_weight"]
+        if kind == "very_large":
+            hidden.mul_(1000).round_(), weight.mul_(64).round_().div_(64)  # The matmul is exact.
+        elif side != "student":
+            hidden[:, 0], weight[:2100, 0] = 1.0, -torch.inf
+    check(dimo_bridge, inputs, backend)
+    del inputs["aux_hidden"], inputs["aux_weight"]
+    check(guided_kl, inputs, backend)
 
 
 @directions
@@ -142,10 +165,13 @@ def test_a_nan_is_not_hidden(backend, direction, side):
     assert guided_kl_from_logits(**inputs, direction=direction, backend=backend).isnan()
 
 
-@pytest.mark.parametrize("size", [30.0, 1e4, 1e30])
-def test_very_large_logits(backend, size):
+# At 1e30, fp64 autograd itself loses the reverse gradient.
+@pytest.mark.parametrize(
+    ("direction", "size"), [("jeffrey", 7), ("jeffrey", 30), ("jeffrey", 1e4), ("forward", 1e30)]
+)
+def test_very_large_logits(backend, direction, size):
     inputs = {name: logits * size for name, logits in logit_pair((3,), 1025).items()}
-    check(guided_kl_from_logits, inputs, backend)
+    check(guided_kl_from_logits, inputs | {"direction": direction}, backend)
 
 
 @directions

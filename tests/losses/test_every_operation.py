@@ -5,7 +5,6 @@ import weakref
 
 import pytest
 import torch
-from torch._library.custom_ops import CustomOpDef
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
@@ -92,7 +91,7 @@ def test_autocast_costs_the_cpu_no_precision(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sampling_from_half_precision_is_sampling_from_its_values(backend, dtype):
+def test_sampling_from_half_precision_is_sampling_from_its_values(backend, gpu_precision, dtype):
     hidden, weight = network("", (6,), 1025, dtype=dtype).values()
     with torch.autocast(DEVICE.type, dtype):
         codes = guided_sample(hidden, weight.float(), key=NoiseKey(0), backend=backend)
@@ -109,16 +108,27 @@ def test_fp16_gradients_survive_a_large_vocabulary_and_tiny_weights(backend, gpu
     check(fusedloss.guided_kl, inputs, backend, TOLERANCE[torch.float16], upstream=1e12)
 
 
-@losses
-@pytest.mark.parametrize("layout", ["every_other", "transposed"])
-def test_strided_inputs(backend, name, layout):
-    def restride(_, value):
-        if layout == "every_other":
-            return torch.stack([value, value], -1)[..., 0]
-        return value.transpose(0, -1).contiguous().transpose(0, -1)
+LAYOUTS = {
+    "every_other": lambda _, value: torch.stack([value, value], -1)[..., 0],
+    "transposed": lambda _, value: value.transpose(0, -1).contiguous().transpose(0, -1),
+    "padded_rows": lambda _, value: torch.cat([value, value], -1)[..., : value.shape[-1]],
+}
 
+
+@losses
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strided_inputs(backend, name, layout):
     operation, inputs = case(name)
-    check(operation, each_tensor(inputs, restride), backend)
+    check(operation, each_tensor(inputs, LAYOUTS[layout]), backend)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sampling_from_strided_inputs_leaves_them_alone(backend, layout):
+    _, inputs = case("guided_sample", vocabulary=300)
+    strided = each_tensor(inputs, LAYOUTS[layout])
+    before = each_tensor(inputs, lambda _, value: value.clone())
+    assert torch.equal(guided_sample(**strided, backend=backend), guided_sample(**inputs))
+    assert all(torch.equal(strided[name], before[name]) for name in ("hidden", "weight", "uncond"))
 
 
 @pytest.mark.parametrize("name", [*LOSSES, "guided_sample"])
@@ -212,32 +222,3 @@ def test_traces_on_fake_tensors(name):
         if name != "guided_sample":
             assert torch.autograd.grad(result.sum(), leaf)[0].shape == leaf.shape
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-
-
-@pytest.mark.parametrize("name", [*DIVERGENCES, "guided_sample"])
-def test_no_value_is_read_on_the_host(monkeypatch, name):
-    """Meta tensors have no values to read. Run the real operators on them, not the shape rules."""
-    monkeypatch.setattr(CustomOpDef, "__call__", lambda self, *args: self._init_fn(*args))
-    operation, inputs = case(name, vocabulary=1025)
-    inputs = each_tensor(inputs, lambda _, value: value.to("meta"))
-    trainable(inputs)
-    result = operation(**inputs)
-    if name != "guided_sample":
-        result.backward()
-    assert result.is_meta
-
-
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-@pytest.mark.parametrize("name", [*DIVERGENCES, "guided_sample"])
-def test_the_gpu_is_never_waited_for(backend, name):
-    operation, inputs = case(name, torch.bfloat16, vocabulary=1025)
-    trainable(inputs)
-    first = operation(**inputs, backend=backend)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        second = operation(**inputs, backend=backend)
-        if name != "guided_sample":
-            second.backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(first, second)

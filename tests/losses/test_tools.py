@@ -27,7 +27,7 @@ def test_the_benchmark_runs_every_operation_beside_eager(tmp_path):
         ("print('fine')", 60, "passed"),
         ("raise SystemExit(1)", 60, "failed"),
         (
-            "import warnings; warnings.warn('fusedloss is using its slower torch back end')",
+            "import warnings; warnings.warn('fusedloss is using slower matmuls')",
             60,
             "failed",
         ),
