@@ -11,7 +11,7 @@ from tests.losses.reference import DEVICE, VOCABULARIES, network, randn, tensor
 
 
 def plain_gumbel(key, sample, position, counter):
-    """The noise as the manual defines it, in Python's integers."""
+    """The noise that users depend on, in Python's integers."""
 
     def mix(x):
         x = (x ^ x >> 16) * 0x7FEB352D % 2**32

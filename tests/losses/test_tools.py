@@ -1,4 +1,4 @@
-"""The benchmark command and `make gpu-check` keep working. Nothing here judges a speed."""
+"""The manual, the benchmarks and `make gpu-check` keep working. Nothing here judges a speed."""
 
 import json
 import runpy
@@ -47,3 +47,10 @@ def test_gpu_check_refuses_to_pass_without_a_gpu(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         runpy.run_path(KERNELS / "gpu_check.py")["main"]()
     assert "sees no GPU" in capsys.readouterr().err
+
+
+def test_the_manuals_example_trains_the_head():
+    manual = (KERNELS.parent / "docs" / "fusedloss.md").read_text(encoding="utf-8")
+    names = {}
+    exec(manual.split("```python")[1].split("```")[0], names)
+    assert names["head"].weight.grad.any()
