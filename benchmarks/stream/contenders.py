@@ -58,25 +58,33 @@ def our_tokens(source: Path, tokenizer: Path) -> Job:
     return our_text(source, strings=False, tokenizer=tokenizer, max_length=LENGTH, pad_id=PAD)
 
 
-def _gigatoken(tokenizer: Path) -> Callable[[list[str]], Any]:
+def _gigatoken(tokenizer: Path) -> Callable[[pl.Series], Any]:
+    import awkward
     import gigatoken
 
     loaded = gigatoken.Tokenizer(tokenizer)
     # Unasked, it would use one thread here, taking this process for a pool's worker.
     options = {"max_length": LENGTH, "pad_to_max_length": True, "truncate": True, "parallel": True}
-    return lambda texts: loaded.encode_batch_padded(texts, PAD, **options)[0]
+
+    def encode(texts: pl.Series) -> Any:
+        # Through Arrow, no Python strings are made.
+        documents = awkward.from_arrow(texts.to_arrow())
+        return loaded.encode_batch_padded(documents, PAD, **options)[0]
+
+    encode(pl.Series(["Loads what is loaded lazily."]))
+    return encode
 
 
 def gigatoken_tokens(source: Path, tokenizer: Path, size: int) -> Job:
     encode = _gigatoken(tokenizer)
-    return lambda: sum(len(encode(part.to_list())) for part in _shuffled_slices(source, size))
+    return lambda: sum(len(encode(part)) for part in _shuffled_slices(source, size))
 
 
 def check_same_ids(source: Path, tokenizer: Path) -> Job:
     def job() -> int:
         options = {"tokenizer": tokenizer, "max_length": LENGTH, "pad_id": PAD}
         batch = next(tokenstream.Stream(source, batch_size=5000, **options))
-        assert (batch.input_ids == _gigatoken(tokenizer)(list(batch.text))).all()
+        assert (batch.input_ids == _gigatoken(tokenizer)(pl.Series(list(batch.text)))).all()
         return len(batch)
 
     return job

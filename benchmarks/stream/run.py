@@ -111,9 +111,10 @@ def tokens(corpus: Corpus) -> None:
     run(partial(work.check_same_ids, *files))
     peers = {
         f"polars + gigatoken, by {size}": partial(work.gigatoken_tokens, *files, size)
-        for size in (work.BATCH, 8192)
+        for size in (work.BATCH, 8192, ROWS)
     }
-    race("Shuffled, padded tokens", {"tokenstream": partial(work.our_tokens, *files), **peers})
+    ours = {"tokenstream": partial(work.our_tokens, *files)}
+    race("Shuffled, padded tokens", ours | peers, repeats=3)
 
 
 def index(corpus: Corpus) -> None:
@@ -143,7 +144,9 @@ def memory(corpus: Corpus) -> None:
     print("Peak RssAnon over indexing and one epoch of tokens")
     for gigabytes in (1, 10):
         outcome = run(partial(work.our_tokens, corpus.copies(gigabytes), corpus.tokenizer()))
-        print(f"  {gigabytes:2} GB, {outcome.rows:,} rows: {outcome.peak_anonymous_bytes / 1e6:.0f} MB")
+        print(
+            f"  {gigabytes:2} GB, {outcome.rows:,} rows: {outcome.peak_anonymous_bytes / 1e6:.0f} MB"
+        )
 
 
 def ranks(corpus: Corpus) -> None:

@@ -139,7 +139,12 @@ class Stream:
         self._loader = self._new_loader()
         self._identity = Identity.of(self._data, self._order)
         global_batch = self._schedule["batch_size"] * world_size
-        if drop_last and epochs and len(self._request.sources) == 1 and self.num_rows < global_batch:
+        if (
+            drop_last
+            and epochs
+            and len(self._request.sources) == 1
+            and self.num_rows < global_batch
+        ):
             sizes = f"there are {self.num_rows} rows, and a global batch has {global_batch}"
             warnings.warn(f"drop_last=True drops every row: {sizes}", stacklevel=2)
 

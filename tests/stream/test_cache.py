@@ -90,7 +90,9 @@ def test_a_rank_waits_for_the_builder_and_takes_over_if_it_goes(tmp_path, cache)
 
 def test_a_kill_while_indexing_leaves_nothing_in_the_way(tmp_path, cache):
     path = save(tmp_path / "a.txt", "a\n" * 4_000_000)
-    builder = start_python("import sys, tokenstream as t; t.Stream(sys.argv[1], batch_size=1)", path)
+    builder = start_python(
+        "import sys, tokenstream as t; t.Stream(sys.argv[1], batch_size=1)", path
+    )
     wait_for(lambda: any(draft.stat().st_size for draft in cache.rglob("*.draft-*")))
     builder.kill()
     output_of(builder, -signal.SIGKILL)

@@ -93,9 +93,12 @@ def test_resuming_on_other_world_sizes_continues_exactly(tmp_path, seed):
     rest = Stream(source, batch_size=5, **options)
     rest.load_state_dict(json.loads(state))
     order += row_ids(islice(rest, 2000))
-    assert order == row_ids(islice(Stream(source, batch_size=1, **options), len(order) + 1))[
-        : len(order) + bool(options["epochs"])
-    ]
+    assert (
+        order
+        == row_ids(islice(Stream(source, batch_size=1, **options), len(order) + 1))[
+            : len(order) + bool(options["epochs"])
+        ]
+    )
 
 
 def test_the_seed_chooses_the_order(tmp_path):

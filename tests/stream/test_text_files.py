@@ -179,7 +179,12 @@ def test_fuzz_a_damaged_file_is_read_whole_or_refused(tmp_path, suffix):
     rng = random.Random(suffix)
     rows = [row | {"caption": f'é "{row["id"]}", a\tb'} for row in clips(6)]
     clean = write(tmp_path / f"clean.{suffix}", rows).read_bytes()
-    pieces = [*(bytes([byte]) for byte in b'",;\t\r\n \0\xff{[\\'), b"", b"\xef\xbb\xbf", b"caption"]
+    pieces = [
+        *(bytes([byte]) for byte in b'",;\t\r\n \0\xff{[\\'),
+        b"",
+        b"\xef\xbb\xbf",
+        b"caption",
+    ]
     outcomes = set()
     for number in range(150):
         content = bytearray(clean)

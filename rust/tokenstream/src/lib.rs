@@ -10,6 +10,7 @@ mod columns;
 mod dataset;
 mod error;
 mod format;
+mod hints;
 mod index;
 mod loader;
 mod order;

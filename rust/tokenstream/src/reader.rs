@@ -9,6 +9,7 @@ use arrow_array::ArrayRef;
 use crate::columns::{Builder, Cell, Column};
 use crate::error::{IoContext, Result};
 use crate::format::{Parser, read_at};
+use crate::hints::will_read;
 use crate::index::Span;
 use crate::table::Table;
 
@@ -128,7 +129,7 @@ impl Reader {
         for &(number, span) in rows {
             self.open(number)?;
             if let Some(OpenTable { file: Some(file), .. }) = &self.open[number] {
-                will_need(file, span);
+                will_read(file, span.offset, span.len);
             }
         }
         Ok(())
@@ -146,14 +147,3 @@ fn run_length(rows: &[Located]) -> usize {
     };
     1 + rows.windows(2).take_while(follows).count()
 }
-
-#[cfg(target_os = "linux")]
-fn will_need(file: &File, span: Span) {
-    use std::os::fd::AsRawFd;
-    let (offset, len) = (span.offset as libc::off_t, span.len as libc::off_t);
-    // SAFETY: the call only gives advice about a file that is open.
-    unsafe { libc::posix_fadvise(file.as_raw_fd(), offset, len, libc::POSIX_FADV_WILLNEED) };
-}
-
-#[cfg(not(target_os = "linux"))]
-fn will_need(_: &File, _: Span) {}

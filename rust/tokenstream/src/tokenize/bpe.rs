@@ -4,20 +4,20 @@
 
 use std::borrow::Cow;
 
-use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
+use super::merges::{MAX_PIECE, Merges, NONE, Piece};
 use super::recipe::Recipe;
 use super::split::Rule;
 
-/// Merging below takes quadratic time.
-const MAX_WORD: usize = 64;
+/// Bounds the memory that the pieces of one word take.
+const MAX_WORD: usize = 1024;
 /// How byte-level vocabularies spell a space. Visible ASCII stands for itself.
 const SPACE: &str = "Ġ";
 
-/// A merge's rank in the high half and the id it makes in the low, so the least is the next.
-type Merge = u64;
-const NO_MERGE: Merge = Merge::MAX;
+/// Kinds of byte: one that only the reference handles, and one that may begin an added token.
+const FOREIGN: u8 = 1;
+const BEGINS_ADDED: u8 = 2;
 
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
@@ -27,16 +27,9 @@ pub(super) struct ByteBpe {
     adds_space: bool,
     /// A piece that is in the vocabulary is taken whole.
     ignore_merges: bool,
-    /// `None` for a byte that is not in the vocabulary.
-    byte_ids: [Option<u32>; 128],
-    /// The first bytes of added tokens, which only the reference looks for.
-    begins_added: [bool; 128],
+    byte_kinds: [u8; 256],
     added: Vec<String>,
-    merges: FxHashMap<u64, Merge>,
-}
-
-fn pair(left: u32, right: u32) -> u64 {
-    u64::from(left) << 32 | u64::from(right)
+    pub merges: Merges,
 }
 
 impl ByteBpe {
@@ -59,11 +52,11 @@ impl ByteBpe {
                 .map(|line| line.split_once(' ').map(|(a, b)| (owned(a), owned(b))))
                 .collect()
         })?;
-        let mut merges = FxHashMap::default();
-        for (rank, (Text(left), Text(right))) in (0..).zip(&pairs) {
+        let mut merges = Vec::new();
+        for (Text(left), Text(right)) in &pairs {
             let merged = [&**left, right].concat();
             if merged.strip_prefix(SPACE).unwrap_or(&merged).is_ascii() {
-                merges.insert(pair(id(left)?, id(right)?), pair(rank, id(&merged)?));
+                merges.push([id(left)?, id(right)?, id(&merged)?]);
             }
         }
 
@@ -74,73 +67,55 @@ impl ByteBpe {
         }
         let spelling =
             |byte| if byte == 32 { SPACE.into() } else { char::from(byte as u8).to_string() };
+        let byte_ids = std::array::from_fn(|byte| id(&spelling(byte)).unwrap_or(NONE));
+        let kind = |byte: usize| match byte as u8 {
+            b'!'..=b'~' if byte_ids[byte] < NONE => {
+                BEGINS_ADDED
+                    * u8::from(added.iter().any(|token| token.starts_with(byte as u8 as char)))
+            }
+            _ => FOREIGN,
+        };
+        id(SPACE).filter(|&space| space < NONE)?;
         Some(Self {
             rule,
             adds_space,
             ignore_merges: model.ignore_merges == Some(true),
-            byte_ids: std::array::from_fn(|byte| id(&spelling(byte))),
-            begins_added: std::array::from_fn(|byte| {
-                added.iter().any(|token| token.as_bytes().first() == Some(&(byte as u8)))
-            }),
+            byte_kinds: std::array::from_fn(kind),
             added,
-            merges,
+            merges: Merges::new(&merges, byte_ids)?,
         })
     }
 
-    /// Appends the ids of `word`, or returns false if it needs the reference.
-    pub fn encode(
+    /// Adds the pieces of `word`, yet to be merged, and counts them: none if it needs the reference.
+    pub fn split(
         &self,
         mut word: &str,
         reference: &tokenizers::Tokenizer,
-        ids: &mut Vec<u32>,
-    ) -> bool {
-        let is_covered = word.len() <= MAX_WORD
-            && Rule::covers(word.as_bytes())
+        pieces: &mut Vec<Piece>,
+    ) -> usize {
+        let visible = word.strip_prefix(' ').unwrap_or(word);
+        let kinds =
+            visible.bytes().fold(0, |kinds, byte| kinds | self.byte_kinds[usize::from(byte)]);
+        let is_covered = (1..=MAX_WORD).contains(&visible.len())
             && (!self.adds_space || word.starts_with(' '))
-            && word.bytes().all(|byte| self.byte_ids[usize::from(byte)].is_some())
-            && !(word.bytes().any(|byte| self.begins_added[usize::from(byte)])
-                && self.added.iter().any(|token| word.contains(token)));
+            && kinds & FOREIGN == 0
+            && (kinds & BEGINS_ADDED == 0 || !self.added.iter().any(|token| word.contains(token)));
+        let before = pieces.len();
         while is_covered && !word.is_empty() {
             let piece;
             (piece, word) = word.split_at(self.rule.first_piece(word.as_bytes()));
             let whole =
                 self.ignore_merges.then(|| vocabulary_id(reference, &piece.replace(' ', SPACE)));
             match whole.flatten() {
-                Some(id) => ids.push(id),
-                None => self.merge(piece.as_bytes(), ids),
+                Some(id) => pieces.push(Piece::whole(id)),
+                None if piece.len() <= MAX_PIECE => self.merges.begin(piece.as_bytes(), pieces),
+                None => {
+                    pieces.truncate(before);
+                    break;
+                }
             }
         }
-        is_covered
-    }
-
-    fn merge(&self, piece: &[u8], ids: &mut Vec<u32>) {
-        let lookup = |left, right| self.merges.get(&pair(left, right)).copied().unwrap_or(NO_MERGE);
-        // `pending[i]` is the merge of symbols `i` and `i + 1`.
-        let (mut symbols, mut pending, mut len) =
-            ([0; MAX_WORD], [NO_MERGE; MAX_WORD], piece.len());
-        for (symbol, &byte) in symbols.iter_mut().zip(piece) {
-            *symbol = self.byte_ids[usize::from(byte)].unwrap_or_default();
-        }
-        for at in 1..len {
-            pending[at - 1] = lookup(symbols[at - 1], symbols[at]);
-        }
-        while let Some((at, &merge)) =
-            pending[..len - 1].iter().enumerate().min_by_key(|(_, merge)| **merge)
-            && merge != NO_MERGE
-        {
-            symbols[at] = merge as u32;
-            len -= 1;
-            for later in at + 1..len {
-                (symbols[later], pending[later]) = (symbols[later + 1], pending[later + 1]);
-            }
-            if at > 0 {
-                pending[at - 1] = lookup(symbols[at - 1], symbols[at]);
-            }
-            if at + 1 < len {
-                pending[at] = lookup(symbols[at], symbols[at + 1]);
-            }
-        }
-        ids.extend_from_slice(&symbols[..len]);
+        pieces.len() - before
     }
 }
 

@@ -2,8 +2,10 @@
 //! front of it cannot prove that they would do identically.
 
 mod bpe;
+mod merges;
 mod padding;
 mod recipe;
+mod speller;
 mod split;
 mod words;
 
@@ -16,6 +18,7 @@ use bpe::ByteBpe;
 use padding::Specials;
 pub use padding::{Padded, Padding, Side};
 use recipe::Recipe;
+use speller::Speller;
 use words::WordCache;
 
 pub struct Tokenizer {
@@ -72,16 +75,7 @@ impl Tokenizer {
     }
 
     pub fn pad(&self, encoded: &Ragged, padding: Padding) -> Padded {
-        let rows = encoded.offsets.windows(2).map(|ends| &encoded.ids[ends[0]..ends[1]]);
-        padding.apply(rows, &self.specials)
-    }
-
-    /// Appends the ids of `text`, with no cache.
-    fn encode_afresh(&self, text: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
-        if !self.bpe.as_ref().is_some_and(|bpe| bpe.encode(text, &self.reference, ids)) {
-            ids.extend(self.reference.encode_fast(text, false)?.get_ids());
-        }
-        Ok(())
+        padding.apply(encoded.rows(), &self.specials)
     }
 }
 
@@ -96,15 +90,33 @@ fn specials_of(reference: &tokenizers::Tokenizer) -> tokenizers::Result<Specials
 }
 
 /// The ids of several texts; those of text `i` lie between offsets `i` and `i + 1`.
-#[derive(Default)]
 pub struct Ragged {
     pub ids: Vec<u32>,
     pub offsets: Vec<usize>,
 }
 
+impl Ragged {
+    fn new() -> Self {
+        Self { ids: Vec::new(), offsets: vec![0] }
+    }
+
+    fn clear(&mut self) {
+        self.ids.clear();
+        self.offsets.truncate(1);
+    }
+
+    fn end_row(&mut self) {
+        self.offsets.push(self.ids.len());
+    }
+
+    fn rows(&self) -> impl ExactSizeIterator<Item = &[u32]> + Clone {
+        self.offsets.windows(2).map(|ends| &self.ids[ends[0]..ends[1]])
+    }
+}
+
 /// One thread's tokenizer, with the words that it has met.
 pub(crate) struct Encoder {
-    tokenizer: Arc<Tokenizer>,
+    speller: Speller,
     words: Option<WordCache>,
     prefixed: String,
     encoded: Ragged,
@@ -114,7 +126,12 @@ impl Encoder {
     /// `text_bytes` is how much text there may be, which sizes the cache.
     pub fn new(tokenizer: Arc<Tokenizer>, text_bytes: u64) -> Self {
         let words = tokenizer.by_word.then(|| WordCache::new(text_bytes));
-        Self { tokenizer, words, prefixed: String::new(), encoded: Ragged::default() }
+        Self {
+            speller: Speller::new(tokenizer),
+            words,
+            prefixed: String::new(),
+            encoded: Ragged::new(),
+        }
     }
 
     /// An error comes with the position of the text that caused it.
@@ -124,24 +141,25 @@ impl Encoder {
         prefix: &str,
         limit: Option<usize>,
     ) -> Result<&Ragged, (usize, String)> {
-        let Self { tokenizer, words, prefixed, encoded: Ragged { ids, offsets } } = self;
-        let afresh = |text: &str, ids: &mut Vec<u32>| tokenizer.encode_afresh(text, ids);
-        ids.clear();
-        *offsets = vec![0];
+        let Self { speller, words, prefixed, encoded } = self;
+        encoded.clear();
         for (row, mut text) in texts.enumerate() {
             if !prefix.is_empty() {
                 prefixed.clear();
                 prefixed.extend([prefix, text]);
                 text = prefixed;
             }
+            let ids = &mut encoded.ids;
             let enough = ids.len().saturating_add(limit.unwrap_or(usize::MAX));
             match words {
-                Some(words) => words.encode(text, enough, ids, afresh),
-                None => afresh(text, ids),
+                Some(words) => {
+                    words.encode(text, enough, ids, |new, spelt| speller.spell(new, spelt))
+                }
+                None => speller.ask_reference(text, ids),
             }
             .map_err(|error| (row, format!("cannot tokenise: {error}")))?;
             ids.truncate(enough);
-            offsets.push(ids.len());
+            encoded.end_row();
         }
         Ok(&self.encoded)
     }

@@ -25,13 +25,7 @@ fn contraction(word: &[u8], any_case: bool) -> Option<usize> {
 }
 
 impl Rule {
-    /// Whether [`Self::first_piece`] can split `word`: one space at most, then visible characters.
-    pub fn covers(word: &[u8]) -> bool {
-        let visible = word.strip_prefix(b" ").unwrap_or(word);
-        !visible.is_empty() && visible.iter().all(u8::is_ascii_graphic)
-    }
-
-    /// The length of the first piece of a covered word.
+    /// The length of the first piece of `word`: one space at most, then visible characters.
     pub fn first_piece(self, word: &[u8]) -> usize {
         let is_qwen = matches!(self, Self::Qwen { .. });
         if let Some(len) = contraction(word, is_qwen) {

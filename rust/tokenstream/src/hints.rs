@@ -1,0 +1,38 @@
+//! Advice to the processor and the system. None of it changes a result, and it does nothing on
+//! platforms that do not take it.
+#![allow(unused_variables)]
+
+use std::fs::File;
+
+/// Starts loading `value` into the processor's cache.
+pub(crate) fn prefetch<T>(value: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch of any address changes nothing visible, and all x86-64 has SSE.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(value.cast());
+    }
+}
+
+/// For a large table that is about to be filled, and then read at random.
+pub(crate) fn prefer_huge_pages<T>(table: &mut [T]) {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the range lies within `table`, and this advice leaves its contents alone.
+    unsafe {
+        let start = table.as_mut_ptr().cast::<u8>();
+        let unaligned = start.align_offset(2 << 20);
+        if let Some(len) = size_of_val(table).checked_sub(unaligned) {
+            libc::madvise(start.add(unaligned).cast(), len, libc::MADV_HUGEPAGE);
+        }
+    }
+}
+
+/// Starts reading part of `file` from its disk.
+pub(crate) fn will_read(file: &File, offset: u64, len: u32) {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the call only gives advice about a file that is open.
+    unsafe {
+        let file = std::os::fd::AsRawFd::as_raw_fd(file);
+        libc::posix_fadvise(file, offset as _, len as _, libc::POSIX_FADV_WILLNEED);
+    }
+}
