@@ -5,10 +5,25 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: demo test test-learning lint setup gpu-check
+.PHONY: demo test test-learning lint setup gpu-check dpo-smoke
 
 demo: setup
 	$(BIN)/python -m trainer
+
+# A tiny random SD3, dummy pairs, and offline DPO through verl-omni's arguments.
+NUM_GPUS ?= 1
+TOTAL_TRAIN_STEPS ?= 1
+NUM_PAIRS ?= $(shell expr 2 '*' $(NUM_GPUS))
+DATA_DIR ?= experiments/dpo-smoke/data
+DATA_FILE ?= $(DATA_DIR)/smoke.parquet
+MODEL_PATH ?= experiments/dpo-smoke/sd3-tiny
+dpo-smoke: setup
+	$(BIN)/python -m trainer data dpo-dummy --model "$(MODEL_PATH)" --output "$(DATA_FILE)" --pairs $(NUM_PAIRS)
+	set -f; $(BIN)/python -m trainer $$(cat configs/verl_offline_dpo.args) \
+		actor_rollout_ref.model.path="$(MODEL_PATH)" data.train_files="$(DATA_FILE)" data.val_files="$(DATA_FILE)" \
+		data.train_batch_size=$(NUM_GPUS) actor_rollout_ref.actor.ppo_mini_batch_size=$(NUM_GPUS) \
+		trainer.n_gpus_per_node=$(NUM_GPUS) trainer.default_local_dir=experiments/dpo-smoke/run \
+		trainer.total_training_steps=$(TOTAL_TRAIN_STEPS) trainer.total_epochs=$(TOTAL_TRAIN_STEPS)
 
 test: setup
 	cargo test --release --package tokenstream

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 import tokenstream
+from trainer.config.verl import is_verl_command
 from trainer.errors import UserError
 from trainer.sampling_request import SampleRequest
 from trainer.terminal import start_logging
@@ -18,6 +19,7 @@ _HELP = """Post-train generative models.
 \b
 python -m trainer [a.b=value ...]               run the built-in demo
 python -m trainer config=FILE [a.b=value ...]   train; also under torchrun
+python -m trainer VERL_OMNI_ARGUMENTS           offline DPO, from verl-omni's command line
 
 FILE may be the name of a shipped config. The same command again continues a stopped run.
 """
@@ -162,13 +164,63 @@ def digits(output: Annotated[Path, Option(help="A new folder.")] = Path("data/di
     write_training_files(output)
 
 
+@data.command("dpo")
+def dpo_pairs(
+    table: Annotated[Path, Argument(help="CSV or JSON Lines of prompt, img_win and img_lose.")],
+    model: Annotated[str, Option(help="An SD3 pipeline's folder or hub id.")],
+    output: Annotated[Path, Option(help="A new parquet file.")],
+    height: Annotated[int, Option(min=1, help="Pictures are resized to this.")] = 512,
+    width: Annotated[int, Option(min=1, help="Pictures are resized to this.")] = 512,
+    negative_prompt: Annotated[str, Option(help="For rows without their own.")] = " ",
+    prompt_length: Annotated[int, Option(min=1, max=512, help="T5's positions.")] = 256,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Of the VAE's samples.")] = 0,
+    encoding: Annotated[str | None, Option(help="Of the table, if not UTF-8 or UTF-16.")] = None,
+    device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
+) -> None:
+    """Encode prompts with their winning and losing pictures as a preference parquet."""
+    from trainer.recipes.dpo.prepare import Encoding, prepare
+
+    options = Encoding(
+        model=model,
+        height=height,
+        width=width,
+        negative_prompt=negative_prompt,
+        t5_positions=prompt_length,
+        seed=seed,
+        device=device,
+    )
+    prepare(table, output, options, encoding)
+
+
+@data.command()
+def dpo_dummy(
+    model: Annotated[Path, Option(help="Made if absent.")] = Path("models/sd3-tiny"),
+    output: Annotated[Path, Option(help="A parquet file.")] = Path("data/smoke.parquet"),
+    pairs: Annotated[int, Option(min=1, help="How many.")] = 4,
+    size: Annotated[int, Option(min=1, help="The pictures' side, in pixels.")] = 256,
+) -> None:
+    """Write a tiny random SD3 pipeline, and pairs in which red beats blue. Works offline."""
+    from trainer.recipes.dpo.dummy import write_dummy
+
+    write_dummy(model, output, pairs, size)
+
+
 def main() -> None:
     arguments = sys.argv[1:]
     if not arguments or "=" in arguments[0] or arguments[0].endswith((".yaml", ".yml", ".json")):
         arguments.insert(0, "train")
     start_logging()
     try:
-        app(arguments, prog_name="python -m trainer")
+        if is_verl_command(arguments) and arguments[0] in (
+            "train",
+            "--config-name",
+            "--config-path",
+        ):
+            from trainer.commands.verl import train_as_verl
+
+            train_as_verl(arguments[arguments[0] == "train" :])
+        else:
+            app(arguments, prog_name="python -m trainer")
     except (UserError, tokenstream.Error) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

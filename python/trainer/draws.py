@@ -29,6 +29,11 @@ class Draws:
         bits.advance(self.samples.start * math.prod(shape))
         return np.random.Generator(bits).random((len(self.samples), *shape))
 
+    def normal(self, purpose: str, *shape: int) -> torch.Tensor:
+        """[samples, *shape] in fp32, from one uniform number each so that samples stay apart."""
+        uniform = torch.from_numpy(self.uniform(purpose, *shape))
+        return torch.special.ndtri(uniform.clamp(min=2.0**-54)).float()
+
     def chance(self, purpose: str, probability: float, *shape: int) -> NDArray[np.bool_]:
         return self.uniform(purpose, *shape) < probability
 

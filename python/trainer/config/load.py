@@ -49,7 +49,7 @@ class Request:
         for override, text in self.overrides.items():
             if f"{override}.".startswith(f"{key}."):
                 return f"argument {override}={text}"
-        with suppress(yaml.YAMLError, KeyError, TypeError):
+        with suppress(yaml.YAMLError, KeyError, TypeError, UserError):
             node: Any = yaml.compose(read_text(self.path), yaml.SafeLoader)
             for name in key.split("."):
                 label, node = {entry[0].value: entry for entry in node.value}[name]

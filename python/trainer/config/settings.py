@@ -31,11 +31,16 @@ class ExperimentSettings:
     log_every: Count = 10
     save_every: Whole = 1000
     keep_last: Count = 3
+    resume: bool = True
     resume_iter: Whole = 0
     sample_every: Whole | None = None
     time_limit_minutes: Positive | None = None
     tensorboard: bool = True
     wandb_project: Text | None = None
+
+    def __post_init__(self) -> None:
+        if self.resume_iter and not self.resume:
+            raise SettingError("resume_iter", "does not apply with experiment.resume=false.")
 
     @property
     def folder(self) -> Path:

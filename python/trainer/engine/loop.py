@@ -48,7 +48,9 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
         world.connected(timeout, even_alone=bool(settings.parallel.cpu_offload)),
         folder.claimed(world),
     ):
-        saved = find_checkpoint(folder.checkpoints, settings.experiment.resume_iter, world)
+        saved = None
+        if settings.experiment.resume:
+            saved = find_checkpoint(folder.checkpoints, settings.experiment.resume_iter, world)
         if saved:
             resume.check_and_seek(SavedRun(folder, settings, saved), recipe, world.size)
         with stop.listening():

@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from trainer.config.settings import Settings
 from trainer.engine.run_folder import RunFolder
@@ -67,8 +68,8 @@ def _tensorboard(folder: RunFolder, resumed_step: int) -> Iterator[Sink]:
 def _wandb(settings: Settings, folder: RunFolder) -> Iterator[Sink]:
     import wandb
 
-    try:
-        run = wandb.init(
+    def start(**options: Any) -> Any:
+        return wandb.init(
             project=settings.experiment.wandb_project,
             name=settings.experiment.name,
             # One id a folder, so that a resumed run continues the same charts.
@@ -76,7 +77,15 @@ def _wandb(settings: Settings, folder: RunFolder) -> Iterator[Sink]:
             resume="allow",
             dir=folder.path,
             config=dataclasses.asdict(settings),
+            **options,
         )
+
+    try:
+        try:
+            run = start()
+        except wandb.errors.UsageError as error:  # Not being logged in is no reason not to train.
+            log.warning(f"wandb logs offline, for `wandb sync` to upload later: {error}")
+            run = start(mode="offline")
     except wandb.Error as error:
         raise UserError(f"wandb could not start: {error}") from None
     with run:

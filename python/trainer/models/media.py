@@ -38,6 +38,12 @@ def write_preview(path: Path, clips: Sequence[Clip]) -> None:
         tile(grid, zoom=max(1, _SMALLEST_PREVIEW // stacked.shape[2])).save(draft, "PNG")
 
 
+def first_free_number(folder: Path) -> int:
+    """Earlier samples in the folder are never overwritten."""
+    taken = [int(path.stem) for path in folder.glob("*.*") if path.stem.isdecimal()]
+    return max(taken, default=-1) + 1
+
+
 def tile(grid: NDArray[np.uint8], zoom: int = 1) -> Image.Image:
     """[rows, columns, height, width, 3] as one picture, with white lines between the cells."""
     cells = grid.repeat(zoom, axis=2).repeat(zoom, axis=3)

@@ -15,6 +15,7 @@ _GROUP = "trainer.recipes"
 _BUILT_IN = {
     "distill": "trainer.recipes.distill.recipe:Distill",
     "denoise": "trainer.recipes.denoise.recipe:Denoise",
+    "dpo": "trainer.recipes.dpo.recipe:DPO",
 }
 
 

@@ -11,7 +11,7 @@ from trainer.config.settings import Backend
 from trainer.draws import Draws
 from trainer.errors import UserError
 from trainer.files import write_json
-from trainer.models.media import write_clip, write_preview
+from trainer.models.media import first_free_number, write_clip, write_preview
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.prompts import motion_prefix
 from trainer.models.ursa.sampler import Sampler
@@ -69,7 +69,7 @@ def write_samples(
     prompts = [prefix + prompt for prompt in request.prompts]
     prompt_ids = checkpoint.tokenizer.encode(prompts, record.max_prompt_length)
     suffix = request.format or ("mp4" if sampler.grid[0] > 1 else "png")
-    first = _first_free_number(request.output)
+    first = first_free_number(request.output)
     draws = Draws(request.seed, 0, range(len(prompts)))
     with progress_bar("sampling", len(prompts)) as advance:
         grids = sample_in_batches(sampler, prompt_ids, draws, request.batch_size)
@@ -136,9 +136,3 @@ def _warn_of_departures(recorded: SamplingRecord, used: SamplingRecord) -> None:
         log.warning(f"This student was trained to run at guidance {recorded.guidance_scale:g}.")
     if used.guidance_scale <= 1 and used.negative_prompt != recorded.negative_prompt:
         log.warning("--negative-prompt has no effect at guidance 1.")
-
-
-def _first_free_number(folder: Path) -> int:
-    """Earlier samples in the folder are never overwritten."""
-    taken = [int(path.stem) for path in folder.glob("*.*") if path.stem.isdecimal()]
-    return max(taken, default=-1) + 1

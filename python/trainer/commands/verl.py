@@ -1,0 +1,36 @@
+"""Training from verl-omni's command line."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from trainer.commands.launch import run_ranks
+from trainer.config.load import Request
+from trainer.config.verl import VerlCommand
+from trainer.terminal import log
+
+
+def train_as_verl(arguments: Sequence[str]) -> None:
+    launched = os.environ.get("WORLD_SIZE")
+    command = VerlCommand(arguments, int(launched) if launched else None)
+    if command.ranks > 1 and not launched:
+        sys.exit(run_ranks(arguments, command.ranks))
+
+    # Only now, since a process that merely starts the ranks needs no torch.
+    from trainer.engine.loop import train
+    from trainer.recipes import load_recipe
+
+    request = command.request(_count_pairs)
+    for warning in command.warnings:
+        log.warning(warning)
+    train(*load_recipe(request))
+
+
+def _count_pairs(request: Request) -> int:
+    from trainer.engine.data import open_stream
+    from trainer.recipes.dpo.settings import DPOSettings
+
+    settings = request.settings(DPOSettings)
+    dpo = settings.dpo
+    with open_stream(dpo.data, settings.dataloader, batch_size=1, holdout=dpo.holdout) as stream:
+        return stream.num_rows

@@ -1,0 +1,87 @@
+"""What each of verl-omni's keys means here. docs/dpo.md has the same for its readers."""
+
+MODEL = "actor_rollout_ref.model."
+ACTOR = "actor_rollout_ref.actor."
+
+# The same value under another name.
+RENAMED = {
+    "data.train_files": "dpo.data",
+    "data.val_files": "dpo.validation_data",
+    "data.shuffle": "dpo.shuffle",
+    "data.seed": "training.seed",
+    "data.dataloader_num_workers": "dataloader.num_workers",
+    MODEL + "path": "dpo.model",
+    MODEL + "pipeline.guidance_scale": "dpo.guidance_scale",
+    MODEL + "lora_rank": "dpo.lora_rank",
+    MODEL + "lora_alpha": "dpo.lora_alpha",
+    MODEL + "target_modules": "dpo.lora_targets",
+    MODEL + "enable_gradient_checkpointing": "training.activation_checkpointing",
+    ACTOR + "diffusion_loss.dpo_beta": "dpo.beta",
+    ACTOR + "grad_clip": "dpo.grad_clip",
+    ACTOR + "optim.clip_grad": "dpo.grad_clip",
+    ACTOR + "optim.lr": "optimizer.params.lr",
+    ACTOR + "optim.weight_decay": "optimizer.params.weight_decay",
+    ACTOR + "optim.betas": "optimizer.params.betas",
+    "trainer.val_before_train": "dpo.validate_at_start",
+    "trainer.experiment_name": "experiment.name",
+    "trainer.default_local_dir": "experiment.output_dir",
+    "trainer.max_actor_ckpt_to_keep": "experiment.keep_last",
+    "trainer.device": "training.device",
+}
+
+# Each of these has one value that describes what the recipe does. Any other is refused.
+FIXED = {
+    "--config-name": "offline_dpo_trainer",
+    "algorithm.trainer_type": "direct_preference",
+    "algorithm.sample_source": "offline",
+    "algorithm.paired_preference": "true",
+    "data.custom_cls.name": "OfflineDPODataset",
+    "data.train_max_samples": "-1",
+    "data.val_max_samples": "-1",
+    MODEL + "algorithm": "dpo",
+    MODEL + "model_type": "diffusion_dpo_model",
+    MODEL + "lora_init_weights": "gaussian",
+    MODEL + "lora_adapter_path": "null",
+    MODEL + "exclude_modules": "null",
+    ACTOR + "diffusion_loss.loss_mode": "dpo",
+    ACTOR + "ppo_epochs": "1",
+    ACTOR + "shuffle": "false",
+    ACTOR + "use_kl_loss": "false",
+    ACTOR + "use_dynamic_bsz": "false",
+    ACTOR + "ulysses_sequence_parallel_size": "1",
+    ACTOR + "fsdp_config.ulysses_sequence_parallel_size": "1",
+    ACTOR + "optim.lr_scheduler_type": "constant",
+    "reward.reward_model.enable": "false",
+    "trainer.val_only": "false",
+}
+
+# Patterns of keys that wire up upstream's internals, or that offline training never reads.
+WITHOUT_EFFECT = (
+    "--config-path",
+    "hydra.*",
+    "ray_kwargs.*",
+    "reward.*",
+    "data.custom_cls.*",
+    "data.max_prompt_length",
+    "data.filter_overlong_prompts",
+    "data.truncation",
+    "data.trust_remote_code",
+    "data.val_batch_size",
+    "actor_rollout_ref.rollout.*",
+    "actor_rollout_ref.ref.*",
+    MODEL + "custom_chat_template",
+    MODEL + "external_lib",
+    MODEL + "tokenizer_path",
+    MODEL + "trust_remote_code",
+    MODEL + "attn_backend",
+    MODEL + "use_shm",
+    MODEL + "pipeline.height",
+    MODEL + "pipeline.width",
+    MODEL + "pipeline.num_inference_steps",
+    MODEL + "pipeline.max_sequence_length",
+    ACTOR + "strategy",
+    ACTOR + "fsdp_config.strategy",
+    ACTOR + "fsdp_config.use_orig_params",
+    ACTOR + "fsdp_config.forward_prefetch",
+    ACTOR + "fsdp_config.wrap_policy.*",
+)

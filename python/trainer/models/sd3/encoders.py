@@ -1,0 +1,93 @@
+"""The frozen parts of a pipeline: text to embeddings, and pictures to latents and back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from torch import Tensor
+
+from trainer.errors import UserError
+from trainer.files import read_json
+from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
+
+CLIP_POSITIONS = 77
+_TEXT_MODELS = {
+    "": ("CLIPTokenizer", "CLIPTextModelWithProjection"),
+    "_2": ("CLIPTokenizer", "CLIPTextModelWithProjection"),
+    "_3": ("T5Tokenizer", "T5EncoderModel"),
+}
+
+
+@contextmanager
+def _loading(folder: SD3Folder, name: str) -> Iterator[str]:
+    transformers.logging.disable_progress_bar()
+    path = folder.component(name)
+    try:
+        yield str(path)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"{path} cannot be loaded: {str(error).splitlines()[0]}") from None
+
+
+class Autoencoder:
+    def __init__(self, folder: SD3Folder, device: torch.device) -> None:
+        with _loading(folder, "vae") as path:
+            kind: Any = diffusers.AutoencoderKL
+            self._vae = kind.from_pretrained(path, use_safetensors=True).to(device)
+        config = self._vae.config
+        self._device, self._shift, self._scale = (
+            device,
+            config.shift_factor or 0,
+            config.scaling_factor,
+        )
+        # Not the pipeline's vae_scale_factor, which is wrong if block types and widths differ in number.
+        self.stride = 2 ** sum(bool(block.downsamplers) for block in self._vae.encoder.down_blocks)
+
+    @torch.no_grad()
+    def encode(self, picture: NDArray[np.uint8], generator: torch.Generator) -> Tensor:
+        """One sample of the posterior of [height, width, 3], shifted and scaled."""
+        pixels = torch.tensor(picture, device=self._device).permute(2, 0, 1)[None] / 127.5 - 1
+        latent = self._vae.encode(pixels).latent_dist.sample(generator)[0]
+        return (latent - self._shift) * self._scale
+
+    @torch.no_grad()
+    def decode(self, latent: Tensor) -> NDArray[np.uint8]:
+        pixels = self._vae.decode(latent[None] / self._scale + self._shift).sample[0]
+        return ((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy()
+
+
+class PromptEncoder:
+    """The pipeline's own `encode_prompt`, without loading its other components."""
+
+    def __init__(self, folder: SD3Folder, device: torch.device, t5_positions: int) -> None:
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        index = read_json(folder.file("model_index.json"))
+        parts: dict[str, Any] = {"tokenizer_3": None, "text_encoder_3": None}
+        for suffix, (tokenizer, encoder) in _TEXT_MODELS.items():
+            if suffix == "_3" and None in index.get("text_encoder_3", [None]):
+                continue  # SD3 may be saved without T5, and then has zeros in its place.
+            with _loading(folder, name := f"tokenizer{suffix}") as path:
+                parts[name] = getattr(transformers, tokenizer).from_pretrained(path)
+            with _loading(folder, name := f"text_encoder{suffix}") as path:
+                kind = getattr(transformers, encoder)
+                parts[name] = kind.from_pretrained(path, dtype=dtype, use_safetensors=True).to(
+                    device
+                )
+        parts |= {"transformer": transformer_blueprint(folder.config).model, "vae": None}
+        self._pipeline: Any = diffusers.StableDiffusion3Pipeline(
+            scheduler=folder.scheduler(), **parts
+        )
+        self._options = {"device": device, "max_sequence_length": t5_positions}
+
+    @torch.no_grad()
+    def __call__(self, prompt: str) -> tuple[Tensor, Tensor]:
+        """[L, D] and the pooled [Dp]."""
+        tokens, _, pooled, _ = self._pipeline.encode_prompt(
+            prompt, None, None, do_classifier_free_guidance=False, **self._options
+        )
+        return tokens[0].cpu(), pooled[0].cpu()

@@ -1,0 +1,79 @@
+"""A diffusers pipeline's folder. Each component is fetched and read only once it is needed."""
+
+import shutil
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
+from torch import Tensor
+
+from trainer.errors import UserError
+from trainer.files import read_json
+from trainer.models.hub import locate_model
+from trainer.models.library import LibraryNetwork
+from trainer.models.weights import WEIGHTS_FILE, StoredWeights, write_safetensors
+
+_TRANSFORMER_CONFIG = "transformer/config.json"
+_SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
+
+
+def transformer_blueprint(config: dict[str, Any]) -> LibraryNetwork:
+    """Buffers are on the meta device too: the position table is stored, and slow to compute."""
+    with torch.device("meta"):
+        return LibraryNetwork(SD3Transformer2DModel.from_config(config))
+
+
+class SD3Folder:
+    def __init__(self, name: str | Path) -> None:
+        self.name = name
+
+    def component(self, name: str) -> Path:
+        """With its configs, tokenizer files and main weights, but none of their variants."""
+        patterns = ("*.json", "*.txt", "*.model", "*model.safetensors", "*model-*.safetensors")
+        path = locate_model(self.name, [f"{name}/{pattern}" for pattern in patterns]) / name
+        if not path.is_dir():
+            raise UserError(f"{self.name} has no {name}/, as an SD3 pipeline's folder does.")
+        return path
+
+    def file(self, name: str) -> Path:
+        return locate_model(self.name, [name]) / name
+
+    @cached_property
+    def config(self) -> Any:
+        """The transformer's, with diffusers' defaults filled in."""
+        config = self._read(_TRANSFORMER_CONFIG, SD3Transformer2DModel)
+        try:
+            return transformer_blueprint(config).model.config
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"{self.file(_TRANSFORMER_CONFIG)}: {error}") from None
+
+    @cached_property
+    def weights(self) -> StoredWeights:
+        return StoredWeights(self.component("transformer"))
+
+    def scheduler(self) -> Any:
+        """A new one, since sampling overwrites the table that training reads."""
+        config = self._read(_SCHEDULER_CONFIG, FlowMatchEulerDiscreteScheduler)
+        if config.get("use_dynamic_shifting"):
+            raise UserError(
+                f"{self.file(_SCHEDULER_CONFIG)}: use_dynamic_shifting is not supported."
+            )
+        return FlowMatchEulerDiscreteScheduler.from_config(config)
+
+    def write_transformer(self, trained: dict[str, Tensor], destination: Path) -> None:
+        """Write the two components that training needs, with these weights in place of ours."""
+        for config in (_TRANSFORMER_CONFIG, _SCHEDULER_CONFIG):
+            (destination / config).parent.mkdir()
+            shutil.copyfile(self.file(config), destination / config)
+        rest = {
+            name: self.weights.read(name).float() for name in self.weights.shapes.keys() - trained
+        }
+        write_safetensors(destination / "transformer" / WEIGHTS_FILE, trained | rest)
+
+    def _read(self, name: str, kind: type) -> dict[str, Any]:
+        config = read_json(path := self.file(name))
+        if (found := config.get("_class_name", kind.__name__)) != kind.__name__:
+            raise UserError(f"{path} describes a {found}, not a {kind.__name__}.")
+        return config

@@ -1,0 +1,1 @@
+"""Offline Diffusion-DPO: move SD3 towards the winners of stored pairs of pictures."""

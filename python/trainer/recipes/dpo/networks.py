@@ -1,0 +1,91 @@
+"""The policy and its reference: one network with an adapter, or two networks."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from torch import Tensor
+
+from trainer.config.settings import ParallelSettings
+from trainer.engine.placement import Placement
+from trainer.engine.recipe import SavedRun
+from trainer.engine.world import World
+from trainer.models import peft_lora
+from trainer.models.library import LibraryNetwork, Reader
+from trainer.models.sd3.flow import Prompts, predict
+from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
+from trainer.recipes.dpo.settings import DPOSettings, PreferenceSettings
+
+LEARNER = "actor"
+
+
+@dataclasses.dataclass(frozen=True)
+class Networks:
+    trained: LibraryNetwork
+    frozen_copy: LibraryNetwork | None
+    guidance_scale: float
+
+    def policy(self, noisy: Tensor, timesteps: Tensor, prompts: Prompts) -> Tensor:
+        return predict(self.trained, self.guidance_scale, noisy, timesteps, prompts)
+
+    def reference(self, noisy: Tensor, timesteps: Tensor, prompts: Prompts) -> Tensor:
+        network = self.frozen_copy or self.trained
+        with peft_lora.without_adapter(network):
+            return predict(network, self.guidance_scale, noisy, timesteps, prompts)
+
+
+def lora_config(dpo: PreferenceSettings) -> LoraConfig:
+    alpha = dpo.lora_alpha or 2 * dpo.lora_rank
+    return peft_lora.lora_config(dpo.lora_rank, alpha, dpo.lora_targets)
+
+
+def place_networks(
+    place: Callable[[LibraryNetwork, Reader], Any],
+    base: SD3Folder,
+    settings: DPOSettings,
+    trained: Callable[[Reader], Reader] = lambda initial: initial,
+) -> Networks:
+    """`trained` may replace the policy's initial weights."""
+    dpo, policy = settings.dpo, transformer_blueprint(base.config)
+    read, copy = policy.reader(base.weights), None
+    if dpo.lora_rank:
+        peft_lora.add_lora(policy, lora_config(dpo))
+        read = peft_lora.with_fresh_adapter(policy, read, settings.training.seed)
+    else:
+        copy = transformer_blueprint(base.config)
+        # Autocast rounds matrices alike whatever type they are kept in, but not the norms' weights.
+        # Marked as trained, those stay in fp32 like the policy's, and the first loss is ln 2.
+        for parameter in copy.parameters():
+            parameter.requires_grad_(parameter.ndim == 1)
+        place(copy, copy.reader(base.weights))
+    place(policy, trained(read))
+    return Networks(policy, copy, dpo.guidance_scale)
+
+
+def saved_base(run: SavedRun[DPOSettings]) -> SD3Folder:
+    base = SD3Folder(run.settings.dpo.model)
+    run.check_inputs(fingerprints(base))
+    return base
+
+
+def fingerprints(base: SD3Folder) -> dict[str, str]:
+    return {"dpo.model": base.weights.fingerprint()}
+
+
+def load_networks(run: SavedRun[DPOSettings], base: SD3Folder, device: torch.device) -> Networks:
+    """As of the checkpoint, whole on one device, and in the precision of training."""
+    saved = run.weights(LEARNER)
+    names = {f"model.{name}": name for name in saved.names()}
+
+    def trained(initial: Reader) -> Reader:
+        return lambda name, rows: (
+            saved.read(names[name], rows) if name in names else initial(name, rows)
+        )
+
+    training = dataclasses.replace(
+        run.settings.training, activation_checkpointing=False, compile=False
+    )
+    placement = Placement(World(device=device), ParallelSettings(), training)
+    return place_networks(placement.place, base, run.settings, trained)

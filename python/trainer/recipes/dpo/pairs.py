@@ -1,0 +1,143 @@
+"""Rows of upstream's preference table, as checked tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tokenstream
+from trainer.errors import UserError
+from trainer.models.sd3.flow import Prompts
+from trainer.recipes.dpo.cells import decode_tensor
+
+SCORES = ("win_score", "lose_score")
+_LATENTS = ("img_win_latents", "img_lose_latents")
+_POSITIVE = ("prompt_embeds", "pooled_prompt_embeds")
+_NEGATIVE = ("negative_prompt_embeds", "negative_pooled_prompt_embeds")
+# Upstream's format requires these, though they never reach the model.
+_UNUSED = ("prompt", "img_lose")
+_MASK = "prompt_embeds_mask"
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """P pairs, in the types that they were stored in."""
+
+    # [2P, C, h, w]: winner, loser, winner, loser, ...
+    latents: Tensor
+    prompts: Prompts
+
+    def __len__(self) -> int:
+        return len(self.latents) // 2
+
+
+@contextmanager
+def blaming(stream: tokenstream.Stream, row_id: int) -> Iterator[None]:
+    """Turn a ValueError into a message that names the row."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{stream.locate(int(row_id))}: {error}.") from None
+
+
+def rows_of(batch: tokenstream.Batch) -> list[dict[str, Any]]:
+    columns = batch.columns
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def checked_scores(row: dict[str, Any]) -> tuple[float, float]:
+    """Scores only confirm the order. Absent ones are 1 and 0."""
+    win, lose = _score(row, "win_score", 1.0), _score(row, "lose_score", 0.0)
+    if win < lose:
+        raise ValueError(f"win_score {win:g} is below lose_score {lose:g}")
+    return win, lose
+
+
+def _score(row: dict[str, Any], name: str, default: float) -> float:
+    text = "" if row[name] is None else str(row[name]).strip()
+    try:
+        score = float(text.replace(",", ".") or default)
+    except ValueError:
+        raise ValueError(f"{name} is {text!r:.40}, not a number") from None
+    return default if math.isnan(score) else score
+
+
+class PairReader:
+    """For a transformer of this config, with one branch of guidance or two."""
+
+    def __init__(self, config: Any, branches: int) -> None:
+        self._config, self._branches = config, (_POSITIVE, _NEGATIVE)[:branches]
+        embeddings = [name for branch in self._branches for name in branch]
+        self.columns = [*_UNUSED, *_LATENTS, *embeddings, _MASK]
+
+    def read(self, stream: tokenstream.Stream, batch: tokenstream.Batch, size: int) -> list[Pairs]:
+        """The batch as micro-batches of `size` pairs."""
+        decoded: list[dict[str, Tensor]] = []
+        for position, (row_id, row) in enumerate(zip(batch.row_ids, rows_of(batch), strict=True)):
+            with blaming(stream, row_id):
+                decoded.append(self._decode(row))
+                first = position - position % size
+                for name, tensor in decoded[position].items():
+                    if tensor.shape != (other := decoded[first][name].shape):
+                        raise ValueError(
+                            f"{name} has shape {list(tensor.shape)}, but {list(other)} in "
+                            f"{stream.locate(int(batch.row_ids[first]))}. Mixed shapes need "
+                            "micro-batches of one pair"
+                        )
+        return [self._stack(decoded[start : start + size]) for start in range(0, len(batch), size)]
+
+    def _stack(self, rows: Sequence[dict[str, Tensor]]) -> Pairs:
+        tokens, pooled = (
+            torch.stack([row[name] for name in names for row in rows]).unflatten(0, (-1, len(rows)))
+            for names in zip(*self._branches, strict=True)
+        )
+        latents = torch.stack([row[name] for row in rows for name in _LATENTS])
+        return Pairs(latents, Prompts(tokens, pooled))
+
+    def _decode(self, row: dict[str, Any]) -> dict[str, Tensor]:
+        for name in self.columns:
+            if row[name] is None:
+                advice = ". Guidance above 1 needs the negatives" if name in _NEGATIVE else ""
+                raise ValueError(f"column {name} is missing or null{advice}")
+        config = self._config
+        winner = _tensor(row, _LATENTS[0], (config.in_channels, "h", "w"), "the model needs")
+        patch, most = config.patch_size, config.patch_size * config.pos_embed_max_size
+        if any(side % patch or side > most for side in winner.shape[1:]):
+            raise ValueError(
+                f"{_LATENTS[0]} has shape {list(winner.shape)}, but the model needs sides that "
+                f"are multiples of {patch}, up to {most}"
+            )
+        tokens = _tensor(row, _POSITIVE[0], ("L", config.joint_attention_dim), "the model needs")
+        _tensor(row, _MASK, tokens.shape[:1], f"{_POSITIVE[0]} needs")
+        tensors = {_LATENTS[0]: winner, _POSITIVE[0]: tokens}
+        tensors[_LATENTS[1]] = _tensor(row, _LATENTS[1], winner.shape, f"{_LATENTS[0]} has")
+        for name, pooled in self._branches:
+            if name not in tensors:
+                tensors[name] = _tensor(row, name, tokens.shape, f"{_POSITIVE[0]} has")
+            tensors[pooled] = _tensor(
+                row, pooled, (config.pooled_projection_dim,), "the model needs"
+            )
+        return tensors
+
+
+def _tensor(row: dict[str, Any], name: str, shape: Sequence[int | str], whereas: str) -> Tensor:
+    """A name in `shape` stands for any size."""
+    try:
+        tensor = decode_tensor(row[name])
+    except ValueError as error:
+        raise ValueError(f"{name} is not a tensor: {error}") from None
+    sizes = zip(tensor.shape, shape, strict=False)
+    fits = all(size > 0 if isinstance(wanted, str) else size == wanted for size, wanted in sizes)
+    if tensor.ndim != len(shape) or not fits:
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but {whereas} [{wanted}]")
+    if tensor.dtype not in (torch.bfloat16, torch.float32):
+        tensor = tensor.float()
+    # A sum is far quicker than a test of each element, and real values cannot overflow it.
+    if not tensor.sum().isfinite():
+        raise ValueError(f"{name} holds NaN or infinity")
+    return tensor

@@ -1,0 +1,183 @@
+"""From a table of prompts and pictures to upstream's preference parquet."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+import tokenstream
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.files import atomically
+from trainer.models.sd3.encoders import Autoencoder, PromptEncoder
+from trainer.models.sd3.folder import SD3Folder
+from trainer.recipes.dpo.cells import encode_tensor
+from trainer.recipes.dpo.pairs import SCORES, checked_scores, rows_of
+from trainer.recipes.dpo.pictures import latent_side
+from trainer.terminal import log, progress_bar
+
+_SPELLINGS = {
+    "img_win": ("img_win", "winner", "win", "chosen", "win_image", "winning_image"),
+    "img_lose": ("img_lose", "loser", "lose", "rejected", "lose_image", "losing_image"),
+}
+_EMBEDDINGS = ("prompt_embeds", "prompt_embeds_mask", "pooled_prompt_embeds")
+_MESSAGES = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
+_SCHEMA = pa.schema(
+    {
+        "data_source": pa.string(),
+        **dict.fromkeys(("prompt", "negative_prompt"), _MESSAGES),
+        **dict.fromkeys(_SPELLINGS, pa.string()),
+        **dict.fromkeys(("img_win_latents", "img_lose_latents", *_EMBEDDINGS), pa.binary()),
+        **{f"negative_{name}": pa.binary() for name in _EMBEDDINGS},
+        **dict.fromkeys(SCORES, pa.float64()),
+        "reward_model": pa.struct({"style": pa.string(), "ground_truth": pa.string()}),
+        "extra_info": pa.struct(
+            {
+                "split": pa.string(),
+                "index": pa.int64(),
+                "raw_prompt": pa.string(),
+                "raw_negative_prompt": pa.string(),
+            }
+        ),
+    }
+)
+# Small row groups keep the pages small for other readers too.
+_ROWS_A_GROUP = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    model: str
+    height: int = 512
+    width: int = 512
+    negative_prompt: str = " "
+    t5_positions: int = 256
+    seed: int = 0
+    device: str = "auto"
+
+
+@dataclass(frozen=True)
+class Preference:
+    # Where it came from, for messages.
+    place: Callable[[], str]
+    prompt: str
+    winner: Path
+    loser: Path
+    scores: tuple[float, float] = (1.0, 0.0)
+    negative_prompt: str | None = None
+
+
+def prepare(table: Path, output: Path, encoding: Encoding, text_encoding: str | None) -> None:
+    if output.exists():
+        raise UserError(f"{output} exists. Choose another --output.")
+    write_pairs(_read_table(table, text_encoding), output, encoding, source=table.stem)
+
+
+def write_pairs(
+    preferences: Sequence[Preference], output: Path, encoding: Encoding, source: str
+) -> None:
+    rows = _encoded_rows(preferences, output, encoding)
+    with atomically(output) as draft, pq.ParquetWriter(draft, _SCHEMA) as writer:
+        while group := [
+            {"data_source": source, **row} for row in itertools.islice(rows, _ROWS_A_GROUP)
+        ]:
+            writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
+    log.info(f"Wrote {len(preferences):,} pairs to {output}")
+
+
+def _read_table(table: Path, text_encoding: str | None) -> list[Preference]:
+    """Every row, checked before any model loads. Pictures are relative to the table."""
+    if table.is_dir():
+        raise UserError(f"{table} is a folder; name the CSV or JSON Lines file in it.")
+    names = [*itertools.chain(*_SPELLINGS.values()), *SCORES, "negative_prompt"]
+    stream = tokenstream.Stream(
+        table, batch_size=256, column="prompt", objects=names, shuffle=False, encoding=text_encoding
+    )
+    if empty := stream.skipped["empty"]:
+        log.warning(f"{table}: rows without a prompt are left out, {empty:,} in all.")
+    preferences = []
+    for batch in stream:
+        for row_id, prompt, row in zip(
+            batch.row_ids.tolist(), batch.text, rows_of(batch), strict=True
+        ):
+            place = functools.partial(stream.locate, row_id)
+            try:
+                winner, loser = (_picture_path(row, name, table.parent) for name in _SPELLINGS)
+                scores = checked_scores(row)
+            except ValueError as error:
+                raise UserError(f"{place()}: {error}.") from None
+            negative = str(row["negative_prompt"] or "") or None
+            preferences.append(Preference(place, prompt, winner, loser, scores, negative))
+    return preferences
+
+
+def _picture_path(row: dict[str, Any], column: str, folder: Path) -> Path:
+    spellings = _SPELLINGS[column]
+    name = next((str(row[name]).strip() for name in spellings if row[name]), None)
+    if not name:
+        raise ValueError(f"no picture under any of the columns {', '.join(spellings)}")
+    # The second is for a table that was written on Windows.
+    for path in (folder / os.path.expanduser(name), folder / name.replace("\\", "/")):  # noqa: PTH111
+        if os.path.isfile(path):  # noqa: PTH113
+            return path
+    raise ValueError(f"there is no picture {folder / name}")
+
+
+def _encoded_rows(
+    preferences: Sequence[Preference], output: Path, encoding: Encoding
+) -> Iterator[dict[str, Any]]:
+    base, device = SD3Folder(encoding.model), World.from_environment(encoding.device).device
+    autoencoder = Autoencoder(base, device)
+    for name in ("height", "width"):
+        latent_side(name, getattr(encoding, name), autoencoder, base)
+    encoder = PromptEncoder(base, device, encoding.t5_positions)
+    generator = torch.Generator().manual_seed(encoding.seed)
+
+    @functools.lru_cache(maxsize=4)
+    def embeddings(prompt: str) -> list[bytes]:
+        tokens, pooled = encoder(prompt)
+        mask = torch.ones(len(tokens), dtype=torch.int32)
+        return [encode_tensor(tensor) for tensor in (tokens.bfloat16(), mask, pooled.bfloat16())]
+
+    with progress_bar("encoding", len(preferences)) as advance:
+        for index, pair in enumerate(preferences):
+            prompt, negative = pair.prompt, pair.negative_prompt or encoding.negative_prompt
+            row: dict[str, Any] = dict(zip(SCORES, pair.scores, strict=True))
+            for name, path in (("img_win", pair.winner), ("img_lose", pair.loser)):
+                latent = autoencoder.encode(_pixels(pair, path, encoding), generator)
+                row[name] = os.path.relpath(path, output.parent)
+                row[f"{name}_latents"] = encode_tensor(latent.bfloat16())
+            for prefix, text in (("", prompt), ("negative_", negative)):
+                row[f"{prefix}prompt"] = [
+                    {"role": "system", "content": ""},
+                    {"role": "user", "content": text},
+                ]
+                row |= zip((prefix + name for name in _EMBEDDINGS), embeddings(text), strict=True)
+            row["reward_model"] = {"style": "model", "ground_truth": prompt}
+            raw = {"raw_prompt": prompt, "raw_negative_prompt": negative}
+            yield {**row, "extra_info": {"split": output.stem, "index": index, **raw}}
+            advance()
+
+
+def _pixels(pair: Preference, path: Path, encoding: Encoding) -> NDArray[np.uint8]:
+    """As a viewer shows it: upright, and on white where it is transparent."""
+    try:
+        with Image.open(path) as stored:
+            upright = ImageOps.exif_transpose(stored)
+            if upright.mode.startswith("I;16"):  # Converting would clip it, not scale it.
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            picture = upright.convert("RGBA")
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"{pair.place()}: {path} cannot be read as a picture: {error}.") from None
+    opaque = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+    return np.asarray(opaque.resize((encoding.width, encoding.height), Image.Resampling.LANCZOS))

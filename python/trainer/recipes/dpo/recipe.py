@@ -1,0 +1,168 @@
+"""Teach the policy to denoise winners better than its reference does, and losers worse."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+from diffusers.loaders.lora_pipeline import SD3LoraLoaderMixin
+
+import tokenstream
+from trainer.engine.checkpoint_format import State
+from trainer.engine.engine import Engine
+from trainer.engine.learner import LearnerSpec
+from trainer.engine.plan import Cluster, Workload
+from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.models.peft_lora import adapter_state
+from trainer.models.sd3.folder import SD3Folder
+from trainer.recipes.dpo import networks
+from trainer.recipes.dpo.data import PairData
+from trainer.recipes.dpo.objective import Objective
+from trainer.recipes.dpo.pictures import Previewer, write_samples
+from trainer.recipes.dpo.settings import DPOSettings
+from trainer.recipes.dpo.validation import Validation, read_together
+from trainer.recipes.dpo.workload import footprint_of, make_workload, pair_flops
+from trainer.sampling_request import SampleRequest
+from trainer.terminal import log
+
+_PREVIEW_PAIRS = 2
+# Upstream's names, so that its dashboards carry over.
+_METRICS = {
+    "loss": "loss",
+    "actor/dpo_loss": "loss",
+    "actor/implicit_acc": "accuracy",
+    "actor/rewards/chosen": "chosen",
+    "actor/rewards/rejected": "rejected",
+    "actor/rewards/margins": "margins",
+}
+
+
+class DPO(Recipe[DPOSettings]):
+    settings_type = DPOSettings
+
+    def __init__(self, settings: DPOSettings, world: World) -> None:
+        self._settings, self._dpo = settings, settings.dpo
+        self._base = base = SD3Folder(settings.dpo.model)
+        self._scheduler = base.scheduler()
+        self._inputs = networks.fingerprints(base)
+        self._data = data = PairData(settings, base.config)
+        self.stream = data.training(world)
+        first_pairs = data.first_pairs(_PREVIEW_PAIRS)
+        self._first_sizes = footprint_of(first_pairs[0], base.config)
+        self._previewer = Previewer(settings, base, world, first_pairs)
+        self._validation_is_due = settings.dpo.validate_at_start
+        if (
+            self._validation_is_due
+            or settings.dpo.validate_every
+            or self.evaluates_when_finished(settings)
+        ):
+            self._validation = Validation(settings, data, world)
+
+    def build(self, engine: Engine) -> None:
+        settings = self._settings
+        placed = networks.place_networks(engine.place, self._base, settings)
+        self._engine = engine
+        self._objective = Objective(placed, self._scheduler, self._dpo.beta, engine.world.device)
+        self._learner = engine.add_learner(
+            LearnerSpec(
+                name=networks.LEARNER,
+                network=placed.trained,
+                parameters=placed.trained.trained(),
+                optimizer=settings.optimizer,
+                schedule=engine.schedule(settings.lr_scheduler),
+                max_grad_norm=self._dpo.grad_clip,
+                ema_decay=settings.training.ema_decay,
+            )
+        )
+
+    def update(self, completed: int, batch: tokenstream.Batch) -> None:
+        meter, every = self._engine.meter, self._dpo.validate_every
+        if self._validation_is_due:
+            self._validate(completed)
+            self._validation_is_due = False
+        for number in range(self._dpo.updates_per_step):
+            self._accumulate(completed, number, batch if number == 0 else None)
+            self._learner.step(completed)
+        if every and (completed + 1) % every == 0:
+            for name, value in self._validate(completed + 1).items():
+                meter.set(f"val/{name}", value)
+
+    def _accumulate(self, completed: int, number: int, batch: tokenstream.Batch | None) -> None:
+        """The gradient of update `number` of this step. The engine fetches only the first batch."""
+        engine, dpo, asked = self._engine, self._dpo, time.perf_counter()
+        batch, size = batch or next(self.stream), dpo.batch_size_per_gpu
+        micro_batches = read_together(engine.world, self._data.reader, self.stream, batch, size)
+        engine.meter.count(data_wait=time.perf_counter() - asked)
+        earlier = number * len(batch) * engine.world.size
+        for micro, pairs in zip(engine.micro_batches(completed, size), micro_batches, strict=True):
+            slots = range(earlier + micro.slots.start, earlier + micro.slots.stop)
+            scores = self._objective(
+                pairs, dataclasses.replace(micro.draws, samples=slots), "training"
+            )
+            self._learner.backward(scores["loss"].mean())
+            for metric, name in _METRICS.items():
+                engine.meter.record(metric, scores[name].mean())
+            footprint = footprint_of(pairs, self._base.config)
+            engine.meter.count(
+                tokens=2 * size * footprint.image_tokens,
+                passes=4 * size * dpo.branches,
+                flops=size * pair_flops(dpo, footprint),
+            )
+
+    def _validate(self, step: int) -> dict[str, float]:
+        scores = self._validation(self._objective)
+        log.info(
+            f"Step {step}, held out: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}"
+        )
+        return scores
+
+    def inputs(self) -> dict[str, str]:
+        return self._inputs
+
+    def state(self) -> State:
+        names = ("height", "width", "text_tokens")
+        return State(values={name: getattr(self._first_sizes, name) for name in names})
+
+    def preview(self, stem: Path) -> None:
+        self._previewer.write(stem, self._objective.networks)
+
+    @classmethod
+    def write_final(cls, run: SavedRun[DPOSettings], folder: Path) -> None:
+        """A LoRA for `load_lora_weights`; or after full tuning, a transformer and a scheduler."""
+        dpo, saved = run.settings.dpo, run.weights(networks.LEARNER)
+        if not dpo.lora_rank:
+            weights = {name: saved.read(name) for name in saved.names()}
+            networks.saved_base(run).write_transformer(weights, folder)
+            return
+        SD3LoraLoaderMixin.save_lora_weights(
+            folder,
+            transformer_lora_layers=dict(adapter_state(saved.names(), saved.read)),
+            # Without it, diffusers would take alpha to be the rank.
+            transformer_lora_adapter_metadata=networks.lora_config(dpo).to_dict(),
+        )
+
+    @classmethod
+    def evaluates_when_finished(cls, settings: DPOSettings) -> bool:
+        return settings.dpo.validate_at_end and settings.dpo.can_validate
+
+    @classmethod
+    def evaluate(cls, run: SavedRun[DPOSettings], world: World) -> dict[str, Any]:
+        settings = run.settings
+        if not settings.dpo.can_validate:
+            raise UserError("There are no held-out pairs. Pass dpo.validation_data=FILE.")
+        base = networks.saved_base(run)
+        validation = Validation(settings, PairData(settings, base.config), world)
+        loaded = networks.load_networks(run, base, world.device)
+        scores = validation(Objective(loaded, base.scheduler(), settings.dpo.beta, world.device))
+        log.info(f"Held out: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
+        return {"step": run.checkpoint.step, "pairs": validation.pairs, **scores}
+
+    @classmethod
+    def sample(cls, run: SavedRun[DPOSettings], request: SampleRequest) -> None:
+        write_samples(run, request)
+
+    @classmethod
+    def workload(cls, settings: DPOSettings, cluster: Cluster) -> Workload:
+        return make_workload(settings)
