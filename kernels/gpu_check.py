@@ -43,7 +43,7 @@ def kernel_steps(output: Path) -> list[Step]:
 def training_steps() -> list[Step]:
     return [
         Step("Training tests", ["-m", "pytest", "-q", "--tb=short", "tests/training/test_gpu.py"]),
-        Step("Update benchmark", ["benchmarks/update.py", "--device", "cuda"]),
+        Step("Update benchmark", ["benchmarks/update/run.py", "--device", "cuda"]),
     ]
 
 

@@ -5,6 +5,7 @@ Prints a table, and writes it with results.json and scaling.png to the output fo
 
 import argparse
 import dataclasses
+import gc
 import importlib.metadata
 import importlib.util
 import json
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("reports/fusedloss"))
     parser.add_argument("--resume", action="store_true", help="keep the cases already measured")
     options = parser.parse_args()
+    gc.freeze()  # Or the collection before each measurement would walk all of PyTorch.
 
     options.output.mkdir(parents=True, exist_ok=True)
     # Both are written after each case, so that a run which is cut short leaves what it has.

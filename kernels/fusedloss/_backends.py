@@ -13,8 +13,8 @@ from fusedloss._rows import CrossEntropy, Divergence, RowOperations
 
 Backend = Literal["auto", "triton", "torch"]
 
-# Vocabulary and row stride. Triton compiles a variant for whether each is a multiple of 16.
-_ROW_LAYOUTS = ((4352, 4352), (1025, 1040), (1025, 1025))
+# Vocabulary and row stride, for each of a kernel's two variants: aligned to 16 elements, or not.
+_ROW_LAYOUTS = ((4352, 4352), (1025, 1040))
 
 
 def check_backend(backend: str) -> None:

@@ -4,7 +4,9 @@ A loss makes two sweeps: the first gathers the softmax's statistics online, and 
 the gradient, over the logits if the dtypes allow. Eager PyTorch makes a dozen or more.
 
 All arithmetic is fp32, and row offsets are 64-bit. Options are run-time branches that a whole
-program takes alike, which keeps the compiled variants few enough to test every one.
+program takes alike, which keeps the compiled variants few enough to test every one. For the same
+reason, strides and the vocabulary arrive divided by UNIT: 16 if that divides them all, which lets
+the compiler use vector loads, and otherwise 1.
 """
 
 import triton
@@ -18,9 +20,10 @@ _SECOND_MULTIPLIER = tl.constexpr(_noise.MULTIPLIERS[1])
 _MINUS_INF = tl.constexpr(float("-inf"))
 # A running maximum starts finite, so that a first block of −inf gives no −inf + inf.
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
+_SIZES = ["logits_stride", "teacher_stride", "gradient_stride", "vocabulary"]
 
 
-@triton.jit(do_not_specialize=["bridge", "write_gradient"])
+@triton.jit(do_not_specialize=[*_SIZES, "bridge", "write_gradient"])
 def divergence(
     logits_ptr: tl.tensor,
     teacher_ptr: tl.tensor,
@@ -36,13 +39,15 @@ def divergence(
     gain: tl.tensor,
     bridge: tl.tensor,
     write_gradient: tl.tensor,
+    UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """See `_rows.Divergence`. The student is q = softmax(s), and the teacher p = softmax(t)."""
+    vocabulary *= UNIT
     row = tl.program_id(0).to(tl.int64)
-    logits_ptr += row * logits_stride
-    teacher_ptr += row * teacher_stride
-    gradient_ptr += row * gradient_stride
+    logits_ptr += row * logits_stride * UNIT
+    teacher_ptr += row * teacher_stride * UNIT
+    gradient_ptr += row * gradient_stride * UNIT
 
     s_max, t_max = tl.full([], _LOWEST, tl.float32), tl.full([], _LOWEST, tl.float32)
     s_total, t_total = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
@@ -86,7 +91,9 @@ def divergence(
     tl.store(values_ptr + row, tl.sum(terms))
 
 
-@triton.jit(do_not_specialize=["write_gradient"], do_not_specialize_on_alignment=["labels_ptr"])
+@triton.jit(
+    do_not_specialize=[*_SIZES, "write_gradient"], do_not_specialize_on_alignment=["labels_ptr"]
+)
 def cross_entropy(
     logits_ptr: tl.tensor,
     labels_ptr: tl.tensor,
@@ -99,12 +106,14 @@ def cross_entropy(
     softcap: tl.tensor,
     gain: tl.tensor,
     write_gradient: tl.tensor,
+    UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """See `_rows.CrossEntropy`. A `softcap` of 0 is none."""
+    vocabulary *= UNIT
     row = tl.program_id(0).to(tl.int64)
-    logits_ptr += row * logits_stride
-    gradient_ptr += row * gradient_stride
+    logits_ptr += row * logits_stride * UNIT
+    gradient_ptr += row * gradient_stride * UNIT
     label = tl.load(labels_ptr + row).to(tl.int32)
     spread = smoothing / vocabulary
 
@@ -136,7 +145,9 @@ def cross_entropy(
             tl.store(gradient_ptr + codes, g * gain, mask=codes < vocabulary)
 
 
-@triton.jit(do_not_specialize_on_alignment=["token_keys_ptr", "counter_keys_ptr"])
+@triton.jit(
+    do_not_specialize=_SIZES, do_not_specialize_on_alignment=["token_keys_ptr", "counter_keys_ptr"]
+)
 def sample(
     logits_ptr: tl.tensor,
     token_keys_ptr: tl.tensor,
@@ -145,11 +156,13 @@ def sample(
     logits_stride: tl.tensor,
     vocabulary: tl.tensor,
     inverse_temperature: tl.tensor,
+    UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Gumbel-max over the tiles by their total mass, then over the codes of the winning tile."""
+    vocabulary *= UNIT
     row = tl.program_id(0).to(tl.int64)
-    logits_ptr += row * logits_stride
+    logits_ptr += row * logits_stride * UNIT
     token_key = tl.load(token_keys_ptr + row)
     places = tl.arange(0, _TILE)
 

@@ -16,9 +16,11 @@ INTERPRETED = not any(
     isinstance(function, triton.JITFunction) for function in (triton.language.sum, kernels.sample)
 )
 
-# Eight logits a thread leave registers for two or three programs on each multiprocessor. There
+# Eight logits a thread leave registers for two programs on each multiprocessor. There
 # must be at least one, or warps would share logits and one could read another's gradient.
 BLOCK, WARPS = 2048, 8
+# Given no limit, NVIDIA's assembler picks a lower one of its own, and sometimes spills to meet it.
+_NVIDIA_OPTIONS = {"maxnreg": 128}
 # The interpreter's time goes by blocks, whatever their size, so long rows take longer ones there.
 _INTERPRETED_LONG_BLOCK = 16 * BLOCK
 
@@ -34,11 +36,10 @@ def divergence(
     _launch(
         kernels.divergence,
         logits,
+        {"teacher_stride": teacher.stride(0), "gradient_stride": target.stride(0)},
         teacher_ptr=teacher,
         gradient_ptr=target,
         values_ptr=values,
-        teacher_stride=teacher.stride(0),
-        gradient_stride=target.stride(0),
         inverse_temperature=1 / loss.temperature,
         forward_weight=float(loss.forward_weight),
         reverse_weight=float(loss.reverse_weight),
@@ -57,10 +58,10 @@ def cross_entropy(
     _launch(
         kernels.cross_entropy,
         logits,
+        {"gradient_stride": target.stride(0)},
         labels_ptr=labels.contiguous(),
         gradient_ptr=target,
         values_ptr=values,
-        gradient_stride=target.stride(0),
         smoothing=float(loss.label_smoothing),
         softcap=float(loss.softcap or 0),
         gain=gain,
@@ -74,6 +75,7 @@ def sample(logits: Tensor, temperature: float, token_keys: Tensor, counter_keys:
     _launch(
         kernels.sample,
         logits,
+        {},
         token_keys_ptr=token_keys,
         counter_keys_ptr=counter_keys,
         codes_ptr=codes,
@@ -86,18 +88,24 @@ def _dense_rows(logits: Tensor) -> Tensor:
     return logits if logits.stride(1) == 1 else logits.contiguous()
 
 
-def _launch(kernel: Any, logits: Tensor, **arguments: Tensor | float) -> None:
+def _launch(
+    kernel: Any, logits: Tensor, strides: dict[str, int], **arguments: Tensor | float
+) -> None:
     rows, vocabulary = logits.shape
+    sizes = {"vocabulary": vocabulary, "logits_stride": logits.stride(0), **strides}
+    unit = 1 if any(size % 16 for size in sizes.values()) else 16
     long = INTERPRETED and vocabulary > _INTERPRETED_LONG_BLOCK
     # The interpreter computes with NumPy, which warns of NaNs in lanes that are then masked.
     quiet = warnings.catch_warnings(action="ignore") if INTERPRETED else contextlib.nullcontext()
     with torch.cuda.device_of(logits), quiet:
+        target = None if INTERPRETED else triton.runtime.driver.active.get_current_target()
         kernel[(rows,)](
             logits_ptr=logits,
-            logits_stride=logits.stride(0),
-            vocabulary=vocabulary,
+            **{name: size // unit for name, size in sizes.items()},
             **arguments,
+            UNIT=unit,
             BLOCK=_INTERPRETED_LONG_BLOCK if long else BLOCK,
             num_warps=WARPS,
             enable_fp_fusion=True,  # Triton's default depends on its version.
+            **(_NVIDIA_OPTIONS if target and target.backend == "cuda" else {}),
         )

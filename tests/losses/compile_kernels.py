@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fusedloss import _backends, _triton_rows
+from fusedloss import _triton_rows
 from fusedloss._rows import CrossEntropy, Divergence
 
 TARGETS = {
@@ -25,6 +25,8 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+# Vocabulary and row stride. Only the first two should need variants of their own.
+ROW_LAYOUTS = [(64_000, 64_000), (1025, 1040), (1025, 1025), (1024, 1025), (16, 16), (1, 1)]
 
 
 class AbsentDriver:
@@ -58,6 +60,7 @@ def resources(kernel):
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
     return {
         "bytes": len(kernel.asm["cubin"]),
+        "vector_loads": "ld.global.v4" in kernel.asm["ptx"],
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
     }
@@ -73,13 +76,13 @@ def main(target):
         tensors = (arguments.get(name) for name in ("logits_ptr", "gradient_ptr"))
         compiled[kernel.hash] = {
             "kernel": kernel.name,
-            "layout": [arguments["vocabulary"], arguments["logits_stride"]],
+            "unit": arguments["UNIT"],
             "dtypes": [str(tensor.dtype) for tensor in tensors if tensor is not None],
             **resources(kernel),
         }
 
     triton.JITFunction.run = compile_only
-    for layout in _backends._ROW_LAYOUTS:
+    for layout in ROW_LAYOUTS:
         launch_everything(*layout)
     for variant in compiled.values():
         print(json.dumps(variant))

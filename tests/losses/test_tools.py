@@ -41,6 +41,13 @@ def test_gpu_check_reports_each_outcome(script, seconds, expected):
     assert section.startswith(f"## Step: {expected}")
 
 
+def test_gpu_check_runs_files_that_exist(tmp_path):
+    gpu_check = runpy.run_path(KERNELS / "gpu_check.py")
+    for step in gpu_check["kernel_steps"](tmp_path) + gpu_check["training_steps"]():
+        target = next(argument for argument in step.arguments if "/" in argument)
+        assert (KERNELS.parent / target).exists()
+
+
 def test_gpu_check_refuses_to_pass_without_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(sys, "argv", ["gpu_check.py"])
