@@ -144,9 +144,8 @@ def memory(corpus: Corpus) -> None:
     print("Peak RssAnon over indexing and one epoch of tokens")
     for gigabytes in (1, 10):
         outcome = run(partial(work.our_tokens, corpus.copies(gigabytes), corpus.tokenizer()))
-        print(
-            f"  {gigabytes:2} GB, {outcome.rows:,} rows: {outcome.peak_anonymous_bytes / 1e6:.0f} MB"
-        )
+        peak = outcome.peak_anonymous_bytes / 1e6
+        print(f"  {gigabytes:2} GB, {outcome.rows:,} rows: {peak:.0f} MB", flush=True)
 
 
 def ranks(corpus: Corpus) -> None:

@@ -128,7 +128,7 @@ def test_a_terminal_gets_progress_bars(tmp_path):
     subprocess.run(line, stdout=subprocess.DEVNULL, stderr=theirs, env=environment, check=True)
     os.close(theirs)
     shown = b""
-    with open(ours, "rb", buffering=0) as terminal, suppress(OSError):
+    with os.fdopen(ours, "rb", buffering=0) as terminal, suppress(OSError):
         while chunk := terminal.read(4096):
             shown += chunk
     assert b"Reading" in shown

@@ -74,6 +74,12 @@ def test_shards_may_order_and_spell_their_columns_differently(tmp_path):
     assert values(tmp_path, "score") == [1, 2.5, 3]
 
 
+def test_spaces_after_commas_are_dropped_only_if_the_header_has_them_too(tmp_path):
+    rows = '1,"a, b", 4\n2, cat, 5\n'
+    assert texts(save(tmp_path / "a.csv", "id, caption, n\n" + rows)) == ["a, b", "cat"]
+    assert texts(save(tmp_path / "b.csv", "id,caption,n\n" + rows)) == ["a, b", " cat"]
+
+
 def test_a_quotation_in_an_unquoted_file_is_kept(tmp_path):
     prompts = ['"Stop" on a sign', '"unclosed', '"all of it"']
     path = save(tmp_path / "a.tsv", "caption\tn\n" + "".join(f"{p}\t1\n" for p in prompts))

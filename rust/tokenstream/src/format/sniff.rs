@@ -131,7 +131,7 @@ fn find_header(head: &[u8], dialects: &[Dialect], column: &str) -> Candidate {
     )
 }
 
-/// Whether a space follows every delimiter of the first record.
+/// Whether a space follows the first record's delimiters, except perhaps before quotes.
 fn is_spaced(text: &[u8], dialect: Dialect) -> bool {
     let mut fields = Vec::new();
     let follows_space = |field: &Field| {
@@ -139,8 +139,8 @@ fn is_spaced(text: &[u8], dialect: Dialect) -> bool {
         text[opening - 1] == b' '
     };
     Dialect { spaced: true, ..dialect }.split(text, true, &mut fields).is_ok()
-        && fields.len() > 1
-        && fields[1..].iter().all(follows_space)
+        && fields[1..].iter().any(follows_space)
+        && fields[1..].iter().all(|field| field.quotes != Quotes::None || follows_space(field))
 }
 
 /// Whether a TSV file follows CSV's quoting rules, or its quotes are just characters.
