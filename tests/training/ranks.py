@@ -15,7 +15,13 @@ from trainer import cli
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    [__name__, "trainer.commands.train", "trainer.recipes.distill.recipe", "torch._dynamo"]
+    [
+        __name__,
+        "trainer.commands.train",
+        "trainer.recipes.distill.recipe",
+        "trainer.recipes.dpo.recipe",
+        "torch._dynamo",
+    ]
 )
 _PATIENCE = 180
 

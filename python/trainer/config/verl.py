@@ -73,7 +73,7 @@ class VerlCommand:
         self._account_for_the_rest()
 
     def request(self, count_pairs: Callable[[Request], int]) -> Request:
-        """As upstream does, train for whichever is fewer: the steps, or the epochs' whole batches."""
+        """As upstream does, train for the steps or for the epochs' whole batches, if fewer."""
         pairs = count_pairs(self._request(steps=1))
         if pairs < self._batch:
             raise UserError(

@@ -24,6 +24,15 @@ _TEXT_MODELS = {
 }
 
 
+def make_pipeline(**components: Any) -> Any:
+    verbosity = transformers.logging.get_verbosity()
+    # Importing the class advises torchvision, for image processors that are never used here.
+    transformers.logging.set_verbosity_error()
+    kind = diffusers.StableDiffusion3Pipeline
+    transformers.logging.set_verbosity(verbosity)
+    return kind(**components)
+
+
 @contextmanager
 def _loading(folder: SD3Folder, name: str) -> Iterator[str]:
     transformers.logging.disable_progress_bar()
@@ -45,7 +54,7 @@ class Autoencoder:
             config.shift_factor or 0,
             config.scaling_factor,
         )
-        # Not the pipeline's vae_scale_factor, which is wrong if block types and widths differ in number.
+        # Not the pipeline's vae_scale_factor, which counts widths and not blocks.
         self.stride = 2 ** sum(bool(block.downsamplers) for block in self._vae.encoder.down_blocks)
 
     @torch.no_grad()
@@ -79,9 +88,7 @@ class PromptEncoder:
                     device
                 )
         parts |= {"transformer": transformer_blueprint(folder.config).model, "vae": None}
-        self._pipeline: Any = diffusers.StableDiffusion3Pipeline(
-            scheduler=folder.scheduler(), **parts
-        )
+        self._pipeline = make_pipeline(scheduler=folder.scheduler(), **parts)
         self._options = {"device": device, "max_sequence_length": t5_positions}
 
     @torch.no_grad()

@@ -10,7 +10,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from trainer.files import atomically
-from trainer.models.sd3.encoders import CLIP_POSITIONS
+from trainer.models.sd3.encoders import CLIP_POSITIONS, make_pipeline
 
 _WIDTH = 8
 _VOCABULARY = 1000
@@ -20,7 +20,7 @@ def write_tiny_pipeline(folder: Path) -> None:
     transformers.logging.disable_progress_bar()
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        pipeline: Any = diffusers.StableDiffusion3Pipeline(
+        pipeline = make_pipeline(
             transformer=_transformer(),
             scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
             vae=_autoencoder(),

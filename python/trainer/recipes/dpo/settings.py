@@ -37,7 +37,7 @@ class PreferenceSettings:
     batch_size_per_gpu: Count = 1
     updates_per_step: Count = 1
     grad_clip: NonNegative = 1.0
-    validation_data: Annotated[Text | list[Text] | None, Mark.PATH] = None
+    validation_data: Annotated[Text | list[Text], Mark.PATH] | None = None
     holdout: Fixed[Whole] = 0
     validate_every: Whole = 0
     validate_at_start: bool = False
