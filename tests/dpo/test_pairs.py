@@ -1,7 +1,9 @@
 """The forms that a preference table may take, and what is wrong with a bad one."""
 
+import io
 import json
 import math
+import zipfile
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from tests.dpo.support import cell, golden_rows, lora, small, tensor, write_rows
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, run
 from trainer.errors import UserError
+from trainer.recipes.dpo.cells import TensorDecoder
 
 NEGATIVES = [name for name in golden_rows()[0] if name.startswith("negative_")]
 
@@ -104,6 +107,22 @@ def test_a_missing_column_is_named_before_anything_is_written(model, tmp_path):
     message = refusal(model, tmp_path, without(golden_rows(), ["pooled_prompt_embeds"]))
     assert "bad.parquet, row 1: column pooled_prompt_embeds is missing" in message
     assert not (tmp_path / "run").exists()
+
+
+def test_a_known_layout_is_viewed_as_torch_would_load_it():
+    decode, generator = TensorDecoder(), torch.Generator().manual_seed(0)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.int32) * 2:
+        values = (100 * torch.randn(5, 6, generator=generator)).to(dtype)
+        for view in (values, values.T, values[2:, ::2], values[1].expand(3, 6), values[:0]):
+            assert_identical(decode(cell(view)), view)
+    with (
+        zipfile.ZipFile(io.BytesIO(cell(values))) as whole,
+        zipfile.ZipFile(cut := io.BytesIO(), "w") as short,
+    ):
+        for name in whole.namelist():
+            short.writestr(name, whole.read(name)[: 8 if name.endswith("data/0") else None])
+    with pytest.raises(ValueError, match="damaged"):
+        decode(cut.getvalue())
 
 
 def test_a_cell_is_never_executed(model, tmp_path):

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 # What a block keeps for its backward pass, in vectors of the model's width for each token.
-_KEPT = 16
-_KEPT_FOR_TRAINED_WEIGHTS = 5
-_KEPT_BY_SECOND_ATTENTION = 7
+_KEPT = 11
+_KEPT_FOR_TRAINED_WEIGHTS = 9
+_KEPT_BY_SECOND_ATTENTION = 6
 # Norms of queries and keys keep their inputs in fp32, and their outputs.
 _QK_NORM_FP32_VECTORS = 2
 

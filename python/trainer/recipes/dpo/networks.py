@@ -55,13 +55,22 @@ def place_networks(
         read = peft_lora.with_fresh_adapter(policy, read, settings.training.seed)
     else:
         copy = transformer_blueprint(base.config)
-        # Autocast rounds matrices alike whatever type they are kept in, but not the norms' weights.
-        # Marked as trained, those stay in fp32 like the policy's, and the first loss is ln 2.
-        for parameter in copy.parameters():
-            parameter.requires_grad_(parameter.ndim == 1)
+        _round_alike(policy, copy)
         place(copy, copy.reader(base.weights))
     place(policy, trained(read))
     return Networks(policy, copy, dpo.guidance_scale)
+
+
+def _round_alike(policy: LibraryNetwork, copy: LibraryNetwork) -> None:
+    """Freeze the copy, but keep its outputs the policy's bit for bit: beta magnifies any gap."""
+    # Autocast rounds matrices the same whatever type they are kept in, but not the norms' weights.
+    # Marked as trained, those stay in fp32 like the policy's. They never get a gradient.
+    for parameter in copy.parameters():
+        parameter.requires_grad_(parameter.ndim == 1)
+    # For a strided input, torch picks one kernel if the weight trains and another if not.
+    for module in (*policy.modules(), *copy.modules()):
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
 
 
 def saved_base(run: SavedRun[DPOSettings]) -> SD3Folder:

@@ -12,7 +12,7 @@ from torch import Tensor
 import tokenstream
 from trainer.errors import UserError
 from trainer.models.sd3.flow import Prompts
-from trainer.recipes.dpo.cells import decode_tensor
+from trainer.recipes.dpo.cells import TensorDecoder
 
 SCORES = ("win_score", "lose_score")
 _LATENTS = ("img_win_latents", "img_lose_latents")
@@ -72,6 +72,7 @@ class PairReader:
     def __init__(self, config: Any, branches: int) -> None:
         self._config, self._branches = config, (_POSITIVE, _NEGATIVE)[:branches]
         embeddings = [name for branch in self._branches for name in branch]
+        self._decoder = TensorDecoder()
         self.columns = [*_UNUSED, *_LATENTS, *embeddings, _MASK]
 
     def read(self, stream: tokenstream.Stream, batch: tokenstream.Batch, size: int) -> list[Pairs]:
@@ -104,40 +105,45 @@ class PairReader:
                 advice = ". Guidance above 1 needs the negatives" if name in _NEGATIVE else ""
                 raise ValueError(f"column {name} is missing or null{advice}")
         config = self._config
-        winner = _tensor(row, _LATENTS[0], (config.in_channels, "h", "w"), "the model needs")
+        winner = self._tensor(row, _LATENTS[0], (config.in_channels, "h", "w"), "the model needs")
         patch, most = config.patch_size, config.patch_size * config.pos_embed_max_size
         if any(side % patch or side > most for side in winner.shape[1:]):
             raise ValueError(
                 f"{_LATENTS[0]} has shape {list(winner.shape)}, but the model needs sides that "
                 f"are multiples of {patch}, up to {most}"
             )
-        tokens = _tensor(row, _POSITIVE[0], ("L", config.joint_attention_dim), "the model needs")
-        _tensor(row, _MASK, tokens.shape[:1], f"{_POSITIVE[0]} needs")
+        tokens = self._tensor(
+            row, _POSITIVE[0], ("L", config.joint_attention_dim), "the model needs"
+        )
+        self._tensor(row, _MASK, tokens.shape[:1], f"{_POSITIVE[0]} needs")
         tensors = {_LATENTS[0]: winner, _POSITIVE[0]: tokens}
-        tensors[_LATENTS[1]] = _tensor(row, _LATENTS[1], winner.shape, f"{_LATENTS[0]} has")
+        tensors[_LATENTS[1]] = self._tensor(row, _LATENTS[1], winner.shape, f"{_LATENTS[0]} has")
         for name, pooled in self._branches:
             if name not in tensors:
-                tensors[name] = _tensor(row, name, tokens.shape, f"{_POSITIVE[0]} has")
-            tensors[pooled] = _tensor(
+                tensors[name] = self._tensor(row, name, tokens.shape, f"{_POSITIVE[0]} has")
+            tensors[pooled] = self._tensor(
                 row, pooled, (config.pooled_projection_dim,), "the model needs"
             )
         return tensors
 
-
-def _tensor(row: dict[str, Any], name: str, shape: Sequence[int | str], whereas: str) -> Tensor:
-    """A name in `shape` stands for any size."""
-    try:
-        tensor = decode_tensor(row[name])
-    except ValueError as error:
-        raise ValueError(f"{name} is not a tensor: {error}") from None
-    sizes = zip(tensor.shape, shape, strict=False)
-    fits = all(size > 0 if isinstance(wanted, str) else size == wanted for size, wanted in sizes)
-    if tensor.ndim != len(shape) or not fits:
-        wanted = ", ".join(map(str, shape))
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, but {whereas} [{wanted}]")
-    if tensor.dtype not in (torch.bfloat16, torch.float32):
-        tensor = tensor.float()
-    # A sum is far quicker than a test of each element, and real values cannot overflow it.
-    if not tensor.sum().isfinite():
-        raise ValueError(f"{name} holds NaN or infinity")
-    return tensor
+    def _tensor(
+        self, row: dict[str, Any], name: str, shape: Sequence[int | str], whereas: str
+    ) -> Tensor:
+        """A name in `shape` stands for any size."""
+        try:
+            tensor = self._decoder(row[name])
+        except ValueError as error:
+            raise ValueError(f"{name} is not a tensor: {error}") from None
+        sizes = zip(tensor.shape, shape, strict=False)
+        fits = all(
+            size > 0 if isinstance(wanted, str) else size == wanted for size, wanted in sizes
+        )
+        if tensor.ndim != len(shape) or not fits:
+            wanted = ", ".join(map(str, shape))
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but {whereas} [{wanted}]")
+        if tensor.dtype not in (torch.bfloat16, torch.float32):
+            tensor = tensor.float()
+        # A sum is far quicker than a test of each element, and real values cannot overflow it.
+        if not tensor.sum().isfinite():
+            raise ValueError(f"{name} holds NaN or infinity")
+        return tensor

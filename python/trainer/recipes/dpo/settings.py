@@ -64,6 +64,8 @@ class PreferenceSettings:
 class PairLoaderSettings(LoaderSettings):
     # Rows are told apart by their winner's path: upstream's prompts are not plain text.
     caption_field: Text = "img_win"
+    # Each thread keeps two batches of these large rows.
+    num_workers: Whole | None = 1
     # A pair is about 6 MB as tensors, and ten times that as lists of numbers.
     max_row_bytes: Count | None = 256 << 20
 
