@@ -136,7 +136,7 @@ def start(corpus: Corpus) -> None:
     print(f"Opening {SHORT_ROWS:,} rows and reading one batch")
     for position in (0, SHORT_ROWS - 1000):
         setup = partial(work.first_batch, corpus.short_rows(), position)
-        warm, evicted = run(setup).seconds, run(setup, corpus.folder).seconds
+        evicted, warm = run(setup, corpus.folder).seconds, run(setup).seconds
         print(f"  at row {position:<12,} {warm:.3f} s; from a cold page cache {evicted:.3f} s")
 
 

@@ -9,6 +9,7 @@ use crate::cache::{Stamp, digest};
 use crate::columns::{Column, Kind, find_name, same_name};
 use crate::error::{Error, Place, Result};
 use crate::format::{ReadOptions, Syntax};
+use crate::hints::ColdProbe;
 use crate::index::Skipped;
 use crate::reader::Located;
 use crate::select::{Filter, RecordBatches};
@@ -156,12 +157,25 @@ impl Dataset {
         })
     }
 
-    /// Where kept row number `kept` lies, and its row id.
-    pub(crate) fn find(&self, kept: u64) -> (Located, u64) {
-        let number = self.starts.partition_point(|&(_, before)| before <= kept) - 1;
-        let (rows_before, kept_before) = self.starts[number];
-        let span = self.tables[number].index.get(kept - kept_before);
-        ((number, span), rows_before + u64::from(span.row))
+    /// Where the kept rows with these numbers lie, and their row ids.
+    pub(crate) fn find(&self, kept: impl Iterator<Item = u64>) -> (Vec<Located>, Vec<i64>) {
+        let place = |kept| {
+            let number = self.starts.partition_point(|&(_, before)| before <= kept) - 1;
+            (number, kept - self.starts[number].1)
+        };
+        // The look-ups miss the processor's cache; in a loop of their own, their waits overlap.
+        let places: Vec<_> = kept.map(place).collect();
+        let mut probe = ColdProbe::new();
+        let look_up = |(done, &(number, position)): (usize, &(usize, u64))| {
+            let (span, is_cold) = probe.run(|| self.tables[number].index.get(position));
+            if is_cold {
+                places[done..]
+                    .iter()
+                    .for_each(|&(number, at)| self.tables[number].index.request(at));
+            }
+            ((number, span), (self.starts[number].0 + u64::from(span.row)) as i64)
+        };
+        places.iter().enumerate().map(look_up).unzip()
     }
 }
 

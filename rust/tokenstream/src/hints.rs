@@ -3,6 +3,30 @@
 #![allow(unused_variables)]
 
 use std::fs::File;
+use std::time::{Duration, Instant};
+
+/// Times the first few reads of a batch, to tell whether the rest are worth asking for at once.
+pub(crate) struct ColdProbe {
+    tries: u32,
+}
+
+impl ColdProbe {
+    /// A short read that takes longer than this did not come from memory.
+    const SLOW: Duration = Duration::from_micros(60);
+
+    pub fn new() -> Self {
+        Self { tries: 4 }
+    }
+
+    /// What `read` returns, and whether it is the first found to have waited on a disk.
+    pub fn run<T>(&mut self, read: impl FnOnce() -> T) -> (T, bool) {
+        let started = (self.tries > 0).then(Instant::now);
+        let outcome = read();
+        let is_cold = started.is_some_and(|started| started.elapsed() > Self::SLOW);
+        self.tries = if is_cold { 0 } else { self.tries.saturating_sub(1) };
+        (outcome, is_cold)
+    }
+}
 
 /// Starts loading `value` into the processor's cache.
 pub(crate) fn prefetch<T>(value: *const T) {

@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use memmap2::Mmap;
+use memmap2::{Advice, Mmap};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
@@ -170,6 +170,11 @@ impl Index {
         let row = (bits >> 96) as u32;
         let check = bits as u16 ^ seal(position, row);
         Span { offset: bits as u64 >> 16, len: (bits >> 64) as u32, row, check }
+    }
+
+    /// Starts reading the span at `position` from the disk.
+    pub fn request(&self, position: u64) {
+        let _ = self.map.advise_range(Advice::WillNeed, position as usize * SPAN_BYTES, SPAN_BYTES);
     }
 
     /// The span of row number `row`, if that row is kept.

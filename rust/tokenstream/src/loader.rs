@@ -166,13 +166,8 @@ impl Worker {
     }
 
     fn load(&mut self, loader: &Loader, step: Step) -> Result<Batch> {
-        // The look-ups miss the processor's cache; in a loop of their own, their waits overlap.
-        let kept: Vec<_> = step.positions.map(|position| loader.order.row(position)).collect();
-        let find = |kept| {
-            let (located, row_id) = loader.dataset.find(kept);
-            (located, row_id as i64)
-        };
-        let (rows, row_ids): (Vec<_>, Vec<_>) = kept.into_iter().map(find).unzip();
+        let kept = step.positions.map(|position| loader.order.row(position));
+        let (rows, row_ids) = loader.dataset.find(kept);
         let mut columns = self.reader.read(&rows)?;
         let main = columns.remove(0);
         let stored_ids = loader.options.stored_ids.as_ref().and_then(|_| columns.pop());

@@ -2,22 +2,19 @@
 
 use std::fs::File;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use arrow_array::ArrayRef;
 
 use crate::columns::{Builder, Cell, Column};
 use crate::error::{IoContext, Result};
 use crate::format::{Parser, read_at};
-use crate::hints::will_read;
+use crate::hints::{ColdProbe, will_read};
 use crate::index::Span;
 use crate::table::Table;
 
 /// Rows this close together, as in source order, are fetched with one read of at most `RUN_BYTES`.
 const GAP_BYTES: u64 = 64;
 const RUN_BYTES: u64 = 1 << 18;
-/// A short read that takes longer than this did not come from memory.
-const COLD_READ: Duration = Duration::from_micros(60);
 
 /// A kept row, by the number of its table and its place there.
 pub(crate) type Located = (usize, Span);
@@ -68,17 +65,14 @@ impl Reader {
             |column: &Column| Builder::new(column.kind, rows.len(), std::mem::take(&mut bytes));
         let mut builders: Vec<_> = self.columns.iter().map(builder).collect();
 
-        let (mut rest, mut probes) = (rows, 4);
+        let (mut rest, mut probe) = (rows, ColdProbe::new());
         while !rest.is_empty() {
             let (run, later) = rest.split_at(run_length(rest));
-            let started = (probes > 0 && run.len() == 1).then(Instant::now);
-            self.read_run(run, &mut builders)?;
-            if let Some(started) = started {
-                probes -= 1;
-                if started.elapsed() > COLD_READ {
-                    self.request(later)?;
-                    probes = 0;
-                }
+            let (outcome, is_cold) = probe.run(|| self.read_run(run, &mut builders));
+            outcome?;
+            // The system reads ahead of a longer run by itself.
+            if is_cold && run.len() == 1 {
+                self.request(later)?;
             }
             rest = later;
         }
