@@ -26,7 +26,7 @@ dpo-smoke: setup
 		trainer.total_training_steps=$(TOTAL_TRAIN_STEPS) trainer.total_epochs=$(TOTAL_TRAIN_STEPS)
 
 test: setup
-	cargo test --release --package tokenstream
+	cargo test --release --workspace
 	$(PYTEST) -m "not learning"
 
 test-learning: setup

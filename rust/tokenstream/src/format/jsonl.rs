@@ -148,7 +148,8 @@ mod tests {
             let whole = serde_json::from_str::<serde_json::Value>(&line);
             match (cells(&line, &mut vec!["c".to_owned()]), whole) {
                 (Ok(cells), Ok(whole)) => {
-                    let expected = whole["c"].as_str().map(|text| Cell::Text(text.into()));
+                    let main = whole.as_object().unwrap().iter().find(|(key, _)| key.trim() == "c");
+                    let expected = main.map(|(_, text)| Cell::Text(text.as_str().unwrap().into()));
                     assert_eq!(cells[0], expected, "{line}");
                 }
                 (ours, whole) => assert!(ours.is_err() && whole.is_err(), "{line}"),

@@ -99,8 +99,8 @@ fn first(places: u32) -> usize {
 pub(super) struct Merges {
     /// A pair above its rank.
     slots: Vec<u64>,
-    /// For each group of pairs, the shift that gives them all free slots.
-    shifts: Vec<u16>,
+    /// For each group of pairs, the salt that gives them all free slots.
+    salts: Vec<u16>,
     /// The id that each rank makes.
     products: Vec<u32>,
     byte_ids: [u32; 128],
@@ -121,8 +121,8 @@ fn group_of(pair: u64, groups: usize) -> usize {
     pick(pair.wrapping_mul(0x9e37_79b9_7f4a_7c15), groups)
 }
 
-fn slot_of(pair: u64, shift: u16, slots: usize) -> usize {
-    pick((pair ^ u64::from(shift) << 5).wrapping_mul(0xbf58_476d_1ce4_e5b9), slots)
+fn slot_of(pair: u64, salt: u16, slots: usize) -> usize {
+    pick(pair.wrapping_mul(0xbf58_476d_1ce4_e5b9).wrapping_mul(2 * u64::from(salt) + 1), slots)
 }
 
 fn rank_in(slot: &u64, pair: u64) -> u32 {
@@ -138,16 +138,16 @@ impl Merges {
         let pairs = merges.iter().map(|&[left, right, _]| pair(left, right));
         let ranks: FxHashMap<u64, u64> = pairs.zip(0..).collect();
         let mut groups = vec![Vec::new(); ranks.len() / 3 + 1];
-        let mut shifts = vec![0; groups.len()];
-        ranks.keys().for_each(|&pair| groups[group_of(pair, shifts.len())].push(pair));
+        let mut salts = vec![0; groups.len()];
+        ranks.keys().for_each(|&pair| groups[group_of(pair, salts.len())].push(pair));
 
         // Large groups go first, while there is most room.
         groups.sort_unstable_by_key(|group| Reverse(group.len()));
         let (mut slots, mut places) = (vec![u64::MAX; ranks.len() * 5 / 4 + 16], Vec::new());
         for group in groups.iter().filter(|group| !group.is_empty()) {
-            shifts[group_of(group[0], groups.len())] = (0..u16::MAX).find(|&shift| {
+            salts[group_of(group[0], groups.len())] = (0..u16::MAX).find(|&salt| {
                 places.clear();
-                group.iter().map(|&pair| slot_of(pair, shift, slots.len())).all(|place| {
+                group.iter().map(|&pair| slot_of(pair, salt, slots.len())).all(|place| {
                     let is_free = slots[place] == u64::MAX && !places.contains(&place);
                     places.push(place);
                     is_free
@@ -159,7 +159,7 @@ impl Merges {
         }
 
         let products = merges.iter().map(|&[.., product]| product).collect();
-        let mut table = Self { slots, shifts, products, byte_ids, first_ranks: Vec::new() };
+        let mut table = Self { slots, salts, products, byte_ids, first_ranks: Vec::new() };
         let rank = |pair| rank_in(table.slot(pair), pair);
         table.first_ranks =
             byte_ids.map(|left| byte_ids.map(|right| rank(pair(left, right)))).into();
@@ -168,8 +168,8 @@ impl Merges {
 
     /// The only slot that `pair` could be in.
     fn slot(&self, pair: u64) -> &u64 {
-        let shift = self.shifts[group_of(pair, self.shifts.len())];
-        &self.slots[slot_of(pair, shift, self.slots.len())]
+        let salt = self.salts[group_of(pair, self.salts.len())];
+        &self.slots[slot_of(pair, salt, self.slots.len())]
     }
 
     /// The unmerged symbols of 1 to `MAX_PIECE` bytes, all of which have ids.
