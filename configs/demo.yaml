@@ -2,11 +2,11 @@
 recipe: distill
 experiment:
   name: demo
-  log_every: 20
+  log_every: 50
   save_every: 100
 training:
   seed: 0
-  max_train_steps: 400
+  max_train_steps: 500
   activation_checkpointing: false
 distill:
   teacher_ckpt: ${_package_}/demo/teacher
@@ -15,16 +15,16 @@ distill:
   height: 8
   width: 8
   max_prompt_length: 3
-  batch_size_per_gpu: 32
-  teacher_cfg_scale: 1.5
+  batch_size_per_gpu: 16
+  teacher_cfg_scale: 1.2
+  use_surrogate_grad: true
 optimizer_student:
   params: {lr: 3.0e-4, betas: [0.9, 0.95], weight_decay: 0.01}
 optimizer_aux:
-  params: {lr: 1.0e-3, betas: [0.9, 0.95], weight_decay: 0.01}
+  params: {lr: 2.0e-3, betas: [0.9, 0.95], weight_decay: 0.01}
 lr_scheduler:
   params:
     lr_max: 3.0e-4
-    lr_min: 3.0e-5
     warmup_steps: 10
 evaluation:
-  batch_size: 50
+  batch_size: 25
