@@ -75,7 +75,7 @@ def sample(
     guidance: Annotated[float | None, Option(min=1, help="Guidance scale; 1 is none.")] = None,
     negative_prompt: Annotated[str | None, Option(help="What to guide away from.")] = None,
     motion: Annotated[float | None, Option(min=0, help="A motion score to prefix.")] = None,
-    frames: Annotated[int | None, Option(min=1, help="Frames of video.")] = None,
+    frames: Annotated[int | None, Option(min=1, help="Frames of video or speech.")] = None,
     height: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
     width: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
     prompt_length: Annotated[int | None, Option(min=1, help="Tokens to pad prompts to.")] = None,
@@ -86,9 +86,10 @@ def sample(
     step: Step = None,
     ema: Ema = False,
 ) -> None:
-    """Turn prompts into videos or pictures.
+    """Turn prompts into videos, pictures or speech.
 
     Steps, guidance, prompt options and size default to what was recorded with the weights.
+    Speech takes settings too: speech.language, speech.seconds, speech.reference_audio and others.
     """
     from trainer.commands.sample import read_prompts, sample_from
 
@@ -203,6 +204,36 @@ def dpo_dummy(
     from trainer.recipes.dpo.dummy import write_dummy
 
     write_dummy(model, output, pairs, size)
+
+
+@data.command("tts")
+def tts_shards(
+    table: Annotated[Path, Argument(help="JSON Lines or CSV of audio_path and text.")],
+    output: Annotated[Path, Option(help="A new folder.")],
+    codec: Annotated[
+        str, Option(help="The codec's folder or hub id, or a checkpoint that holds it.")
+    ] = "eustlb/higgs-audio-v2-tokenizer",
+    dev: Annotated[int, Option(min=0, help="Samples to set aside for evaluation.")] = 0,
+    shard_size: Annotated[int, Option(min=1, help="Samples a shard.")] = 1000,
+    encoding: Annotated[str | None, Option(help="Of the table, if not UTF-8 or UTF-16.")] = None,
+    device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
+) -> None:
+    """Encode audio files and their transcripts as OmniVoice's shards, with a data config."""
+    from trainer.recipes.tts.prepare import prepare
+
+    prepare(
+        table, output, codec=codec, dev=dev, shard_size=shard_size, encoding=encoding, device=device
+    )
+
+
+@data.command()
+def tts_tiny(
+    output: Annotated[Path, Option(help="A new folder.")] = Path("data/tts-tiny"),
+) -> None:
+    """Write a generated text-to-codes task and a tiny backbone, for config=tts_tiny."""
+    from trainer.recipes.tts.tiny import write_task
+
+    write_task(output)
 
 
 def main() -> None:

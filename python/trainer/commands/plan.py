@@ -24,8 +24,7 @@ def print_plan(
 
     plan = plan_for(settings, cluster)
     remedies = {} if plan.fits(cluster) else _remedies(settings, cluster, plan, plan_for)
-    # The oldest checkpoint goes only once the newest is whole.
-    disk = plan.checkpoint * (settings.experiment.keep_last + 1)
+    disk = plan.checkpoint * _most_checkpoints(settings)
     if as_json:
         figures = {
             "memory_gib": {part: size / GIB for part, size in plan.memory.items()},
@@ -66,6 +65,13 @@ def print_plan(
         console.print(
             f"No setting makes it fit in the {usable}: use shorter inputs or larger GPUs."
         )
+
+
+def _most_checkpoints(settings: Settings) -> int:
+    experiment, steps = settings.experiment, settings.training.max_train_steps
+    if experiment.keep_last:
+        return experiment.keep_last + 1  # The oldest goes only once the newest is whole.
+    return -(-steps // (experiment.save_every or steps))
 
 
 def _remedies(

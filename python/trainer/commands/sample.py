@@ -7,6 +7,8 @@ from trainer.commands.runs import open_run
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.models.hub import locate_model
+from trainer.models.omnivoice.config import is_checkpoint
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import write_samples
 from trainer.sampling_request import SampleRequest
@@ -31,6 +33,11 @@ def sample_from(
     if RunFolder(path).config.is_file() and not (path / "transformer").is_dir():
         recipe, run = open_run(path, overrides, step, ema)
         recipe.sample(run, request)
+        return
+    if is_checkpoint(locate_model(model, only=["config.json"])) and not (step or ema):
+        from trainer.recipes.tts.speech import speak_from_checkpoint
+
+        speak_from_checkpoint(model, overrides, request)
         return
     if overrides or step or ema:
         raise UserError(

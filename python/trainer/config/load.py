@@ -59,12 +59,12 @@ class Request:
 
 def read_request(config: str | Path, arguments: Sequence[str] = ()) -> Request:
     path = find_config(config)
-    return Request(path, read_mapping(path), _parse_overrides(arguments))
+    return Request(path, read_mapping(path), parse_overrides(arguments))
 
 
 def request_from_arguments(arguments: Sequence[str], default: str | None = None) -> Request:
     """One of the arguments is `config=FILE`, unless there is a default."""
-    overrides = _parse_overrides(arguments)
+    overrides = parse_overrides(arguments)
     config = overrides.pop("config", default)
     if not config:
         raise UserError("Name the settings with config=FILE. `configs` lists the shipped ones.")
@@ -75,7 +75,7 @@ def shipped_configs() -> dict[str, Path]:
     return {file.stem: file for file in sorted((PACKAGE / "configs").glob("*.yaml"))}
 
 
-def _parse_overrides(arguments: Sequence[str]) -> dict[str, str]:
+def parse_overrides(arguments: Sequence[str]) -> dict[str, str]:
     overrides = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")

@@ -30,7 +30,8 @@ class ExperimentSettings:
     output_dir: Text = "experiments/${experiment.name}"
     log_every: Count = 10
     save_every: Whole = 1000
-    keep_last: Count = 3
+    # Zero keeps all.
+    keep_last: Whole = 3
     resume: bool = True
     resume_iter: Whole = 0
     sample_every: Whole | None = None
@@ -53,6 +54,7 @@ class TrainingSettings:
     seed: Fixed[Seed] = 0
     gradient_accumulation_steps: Count = 1
     mixed_precision: Precision = "no"
+    allow_tf32: bool = False
     device: Device = "auto"
     loss_backend: Backend = "auto"
     activation_checkpointing: bool = True

@@ -101,7 +101,8 @@ class CheckpointWriter:
         write_json(draft / MANIFEST, content)
         try:
             publish(draft, path)
-            for old in list(saved_steps(self._folder).values())[: -self._keep_last]:
+            saved = list(saved_steps(self._folder).values())
+            for old in saved[: -self._keep_last] if self._keep_last else ():
                 discard(old)
         except OSError as error:
             raise UserError(f"{error}.") from None

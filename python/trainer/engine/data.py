@@ -1,6 +1,7 @@
 """Streams, opened the same way for every recipe."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol, Self
 
 import torch
 
@@ -20,6 +21,17 @@ _STREAM_OPTIONS = (
     "encoding",
     "max_row_bytes",
 )
+
+
+class ResumableStream(Protocol):
+    """What the engine asks of a recipe's data. tokenstream's streams are such."""
+
+    def __iter__(self) -> Any: ...
+    def __next__(self) -> Any: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 def open_stream(source: Any, loader: LoaderSettings, **options: Any) -> tokenstream.Stream:

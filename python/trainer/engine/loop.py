@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-import tokenstream
 from fusedloss import NoiseKey, guided_sample
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import to_yaml
@@ -37,6 +36,7 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
     settings = dataclasses.replace(settings, parallel=resolve_parallel(settings))
     ranks_per_shard_group(settings.parallel, world.size, world.ranks_per_node)
     check_sinks(settings)
+    torch.backends.cuda.matmul.allow_tf32 = settings.training.allow_tf32
     _check_loss_backend(settings.training.loss_backend, world.device)
     # Before connecting, because an index can take longer to build than a collective may wait.
     recipe = recipe_type(settings, world)
@@ -96,7 +96,8 @@ class _Run:
             self._engine.meter.start_window()
             while self._step < total and not reason:
                 self._update(batches)
-                advance(self._log(sink) if self._is_due(experiment.log_every) else "")
+                is_logged = self._is_due(experiment.log_every) or self._engine.meter.must_log
+                advance(self._log(sink) if is_logged else "")
                 if self._is_due(experiment.save_every):
                     self._save()
                 if self._is_due(sample_every):
@@ -108,7 +109,7 @@ class _Run:
             log.info(f"Stopped by {reason} at step {self._step}. The same command continues.")
         return self._step == total
 
-    def _update(self, batches: Iterator[tokenstream.Batch]) -> None:
+    def _update(self, batches: Iterator[Any]) -> None:
         meter = self._engine.meter
         meter.start_step()
         asked = time.perf_counter()

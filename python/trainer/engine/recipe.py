@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-import tokenstream
 from trainer.config.settings import Settings
 from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.engine.data import ResumableStream
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.run_folder import RunFolder
@@ -47,7 +47,7 @@ class Recipe(ABC, Generic[S]):
 
     settings_type: ClassVar[type[Settings]]
     # This rank's share of each step's global batch. The engine saves its position.
-    stream: tokenstream.Stream
+    stream: ResumableStream
 
     @abstractmethod
     def __init__(self, settings: S, world: World) -> None:
@@ -58,8 +58,8 @@ class Recipe(ABC, Generic[S]):
         """Place the networks and add their learners."""
 
     @abstractmethod
-    def update(self, completed: int, batch: tokenstream.Batch) -> None:
-        """Train for one step, and record at least `loss` on the engine's meter."""
+    def update(self, completed: int, batch: Any) -> None:
+        """Train on the stream's next item, and record at least `loss` on the engine's meter."""
 
     def inputs(self) -> dict[str, str]:
         """Fingerprints, by setting, of files that may move but not change during a run."""

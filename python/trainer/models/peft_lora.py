@@ -88,5 +88,13 @@ def adapter_state(names: Iterable[str], read: Callable[[str], Tensor]) -> dict[s
     return {name.replace(".default.", "."): read(name) for name in names}
 
 
+def merged_state(network: LibraryNetwork) -> dict[str, Tensor]:
+    """Add any adapter to a whole network's weights, and give those under their usual names."""
+    for layer in _layers(network):
+        layer.merge()
+    state = network.model.state_dict()
+    return {k.replace(".base_layer.", "."): v for k, v in state.items() if ".lora_" not in k}
+
+
 def _layers(network: nn.Module) -> list[LoraLayer]:
     return [module for module in network.modules() if isinstance(module, LoraLayer)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
+from trainer.config import omnivoice
 from trainer.config.load import Request
 from trainer.config.settings import Settings
 from trainer.errors import UserError
@@ -16,6 +17,7 @@ _BUILT_IN = {
     "distill": "trainer.recipes.distill.recipe:Distill",
     "denoise": "trainer.recipes.denoise.recipe:Denoise",
     "dpo": "trainer.recipes.dpo.recipe:DPO",
+    "tts": "trainer.recipes.tts.recipe:TTS",
 }
 
 
@@ -26,6 +28,8 @@ def load_recipe(request: Request) -> tuple[type["Recipe[Any]"], Settings]:
     if name is None:
         # Files from elsewhere name no recipe, but have a group of settings that is named for one.
         name = next((name for name in known if name in request.data), None)
+    if name is None and omnivoice.is_training_config(request):
+        name, request = "tts", omnivoice.translate(request)
     if not isinstance(name, str) or name not in known:
         problem = "names no recipe" if name is None else f"names an unknown recipe, {name}"
         raise UserError(f"{request.path} {problem}. Set `recipe:` to one of {', '.join(known)}.")

@@ -1,0 +1,27 @@
+# Learn a generated text-to-codes task on a CPU. First run `python -m trainer data tts-tiny`.
+recipe: tts
+experiment:
+  name: tts_tiny
+  log_every: 100
+training:
+  max_train_steps: 1500
+  activation_checkpointing: false
+tts:
+  data_config: data/tts-tiny/data_config.json
+  eval_every: 250
+  eval_samples: 200
+model:
+  llm_name_or_path: data/tts-tiny/backbone
+  num_audio_codebook: 4
+  audio_vocab_size: 17
+  audio_mask_id: 16
+  audio_codebook_weights: [4, 3, 2, 1]
+processor:
+  # A frame's codes all follow from its letter, so only a frame that is wholly masked needs the text.
+  mask_ratio_range: [0.7, 1.0]
+batching:
+  batch_tokens: 512
+optimizer:
+  params: {lr: 3.0e-3, betas: [0.9, 0.95]}
+sampler:
+  num_step: 8

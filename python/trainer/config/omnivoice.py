@@ -1,0 +1,172 @@
+"""OmniVoice's flat training JSON as the tts recipe's settings, and back."""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from trainer.config import schema
+from trainer.config.load import Request
+from trainer.config.schema import Count, Fraction, Location, NonNegative, Positive, Text, Whole
+from trainer.config.settings import Precision, Seed, Settings
+from trainer.errors import UserError
+from trainer.terminal import log
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    """Upstream's fields and defaults, so that a mistake is reported under the name it was made."""
+
+    output_dir: Text | None = None
+    data_config: Location | None = None
+    llm_name_or_path: Location = "Qwen/Qwen3-0.6B"
+    audio_vocab_size: Count = 1025
+    audio_mask_id: Whole = 1024
+    num_audio_codebook: Count = 8
+    audio_codebook_weights: list[NonNegative] = field(
+        default_factory=lambda: [8, 8, 6, 6, 4, 4, 2, 2]
+    )
+    drop_cond_ratio: Fraction = 0.1
+    prompt_ratio_range: tuple[Fraction, Fraction] = (0.0, 0.3)
+    mask_ratio_range: tuple[Fraction, Fraction] = (0.0, 1.0)
+    language_ratio: Fraction = 0.8
+    use_pinyin_ratio: Fraction = 0.3
+    instruct_ratio: Fraction = 1.0
+    only_instruct_ratio: Fraction = 0.5
+    resume_from_checkpoint: Text | None = None
+    init_from_checkpoint: Location | None = None
+    learning_rate: Positive = 1e-4
+    weight_decay: NonNegative = 0.01
+    max_grad_norm: float = 1.0
+    steps: Count = 300_000
+    seed: Seed = 42
+    lr_scheduler_type: Literal["cosine", "constant"] = "cosine"
+    warmup_type: Literal["ratio", "steps"] = "ratio"
+    warmup_ratio: Fraction = 0.03
+    warmup_steps: Whole = 2000
+    batch_tokens: Count = 8192
+    gradient_accumulation_steps: Count = 1
+    num_workers: Whole | None = 8
+    mixed_precision: Precision = "bf16"
+    allow_tf32: bool = True
+    use_deepspeed: bool = False
+    deepspeed_config: Location | None = None
+    attn_implementation: Text = "flex_attention"
+    max_sample_tokens: Count = 2000
+    min_sample_tokens: Whole = 50
+    max_batch_size: Count = 64
+    logging_steps: Count = 100
+    eval_steps: Whole = 1000
+    save_steps: Whole = 10_000
+    keep_last_n_checkpoints: int = -1
+
+
+_FIELDS = [entry.name for entry in dataclasses.fields(TrainingConfig)]
+_SAME_NAME = {
+    "model": "llm_name_or_path init_from_checkpoint audio_vocab_size audio_mask_id "
+    "num_audio_codebook audio_codebook_weights",
+    "processor": "drop_cond_ratio prompt_ratio_range mask_ratio_range language_ratio "
+    "use_pinyin_ratio instruct_ratio only_instruct_ratio",
+    "batching": "batch_tokens max_sample_tokens min_sample_tokens max_batch_size",
+    "lr_scheduler": "warmup_type warmup_ratio warmup_steps",
+    "training": "seed gradient_accumulation_steps mixed_precision allow_tf32",
+    "tts": "data_config",
+    "dataloader": "num_workers",
+    "experiment": "output_dir",
+    "parallel": "deepspeed_config",
+}
+_KEYS = {
+    **{name: f"{group}.{name}" for group, names in _SAME_NAME.items() for name in names.split()},
+    "learning_rate": "optimizer.params.lr",
+    "weight_decay": "optimizer.params.weight_decay",
+    "max_grad_norm": "tts.grad_clip",
+    "steps": "training.max_train_steps",
+    "lr_scheduler_type": "lr_scheduler.type",
+    "logging_steps": "experiment.log_every",
+    "eval_steps": "tts.eval_every",
+    "save_steps": "experiment.save_every",
+    "keep_last_n_checkpoints": "experiment.keep_last",
+}
+
+
+def is_training_config(request: Request) -> bool:
+    """Users' files give any subset of the fields, and some names occur in other programs too."""
+    names = request.data.keys() | request.overrides.keys()
+    known = sum(name in _FIELDS for name in request.data)
+    return bool(names & {"data_config", "tts.data_config"}) or 2 * known > len(request.data)
+
+
+def translate(request: Request) -> Request:
+    """Arguments may name upstream's fields, or with a dot our own settings."""
+    ours = {key: text for key, text in request.overrides.items() if "." in key}
+    theirs = {key: text for key, text in request.overrides.items() if "." not in key}
+    config = dataclasses.replace(request, overrides=theirs).settings(TrainingConfig)
+    values = {key: getattr(config, name) for name, key in _KEYS.items()}
+    values["tts.grad_clip"] = max(0, config.max_grad_norm)
+    values["experiment.keep_last"] = max(0, config.keep_last_n_checkpoints)
+    values |= _attention(config.attn_implementation)
+    if config.use_deepspeed != bool(config.deepspeed_config):
+        log.warning("As upstream, use_deepspeed and deepspeed_config apply only when both are set.")
+        values["parallel.deepspeed_config"] = None
+    if config.resume_from_checkpoint:
+        values |= _resume(
+            Path(config.resume_from_checkpoint).expanduser(),
+            ours.get("experiment.output_dir", config.output_dir),
+        )
+
+    data: dict[str, Any] = {}
+    for key, value in values.items():
+        *groups, name = key.split(".")
+        place = data
+        for group in groups:
+            place = place.setdefault(group, {})
+        if value is not None:
+            place[name] = value
+    return Request(request.path, data, ours)
+
+
+def training_config(settings: Settings) -> dict[str, Any]:
+    """A checkpoint's train_config.json, which trains the same run again."""
+    values = schema.flatten(settings)
+    content = {name: values[key] for name, key in _KEYS.items()}
+    grouped = "eager" if values["tts.attention"] == "eager" else "sdpa"
+    content |= {
+        "weight_decay": 0.01 if content["weight_decay"] is None else content["weight_decay"],
+        "keep_last_n_checkpoints": content["keep_last_n_checkpoints"] or -1,
+        "attn_implementation": "flex_attention" if values["batching.mode"] == "packed" else grouped,
+        "use_deepspeed": bool(content["deepspeed_config"]),
+        "resume_from_checkpoint": None,
+    }
+    return {name: content[name] for name in _FIELDS}
+
+
+def _attention(implementation: str) -> dict[str, str]:
+    if implementation == "flex_attention":
+        return {"batching.mode": "packed", "tts.attention": "auto"}
+    if implementation not in ("sdpa", "eager"):
+        log.warning(
+            f"attn_implementation={implementation} gives length-grouped batches, as upstream. "
+            "Their attention runs through sdpa."
+        )
+        implementation = "sdpa"
+    return {"batching.mode": "grouped", "tts.attention": implementation}
+
+
+def _resume(checkpoint: Path, output_dir: str | None) -> dict[str, Any]:
+    if not checkpoint.is_dir():
+        raise UserError(f"resume_from_checkpoint: there is no folder {checkpoint}.")
+    checkpoint = checkpoint.resolve()
+    step, run = re.fullmatch(r"step-(\d+)", checkpoint.name), checkpoint.parent.parent
+    if not step:
+        raise UserError(
+            f"resume_from_checkpoint: {checkpoint} is not one of a run's checkpoints/step-N "
+            "folders, and OmniVoice's own optimiser state (optimizer.bin) cannot be resumed. "
+            "Give it as init_from_checkpoint instead, to start from its weights."
+        )
+    if output_dir and Path(output_dir).expanduser().resolve() != run:
+        raise UserError(
+            f"resume_from_checkpoint: a run continues in its own folder, so output_dir must be "
+            f"{run}. To start another from its weights, export it and use init_from_checkpoint."
+        )
+    return {"experiment.output_dir": str(run), "experiment.resume_iter": int(step[1])}

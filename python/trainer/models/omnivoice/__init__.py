@@ -1,0 +1,1 @@
+"""OmniVoice: a transformers backbone that fills in masked audio codes, given their text."""

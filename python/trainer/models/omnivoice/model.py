@@ -1,0 +1,78 @@
+"""The network. Its methods are operations for a LibraryNetwork, inside which weights are whole."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+
+from fusedloss import codebook_cross_entropy
+from trainer.config.settings import Backend
+from trainer.models.document_attention import Kernel, attention_within
+from trainer.models.head import Head
+from trainer.models.omnivoice.config import AudioConfig
+from trainer.models.omnivoice.inputs import NO_LABEL, Inputs
+
+
+class OmniVoice(nn.Module):
+    codebook_layer_offsets: Tensor
+
+    def __init__(self, llm: PreTrainedModel, audio: AudioConfig) -> None:
+        super().__init__()
+        self.llm, self.audio = llm, audio
+        rows, width = audio.num_audio_codebook * audio.audio_vocab_size, llm.config.hidden_size
+        with torch.device("meta"):
+            self.audio_embeddings = nn.Embedding(rows, width)
+            self.audio_heads = Head(width, rows)
+        offsets = torch.arange(audio.num_audio_codebook) * audio.audio_vocab_size
+        self.register_buffer("codebook_layer_offsets", offsets)
+
+    @property
+    def head_width(self) -> int:
+        config = self.llm.config
+        return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+    def hidden(self, inputs: Inputs, kernel: Kernel) -> Tensor:
+        """[B, L, H], after the final norm."""
+        device = self.codebook_layer_offsets.device
+        ids, is_audio = inputs.input_ids.to(device), inputs.audio_mask.to(device)
+        text = self.llm.get_input_embeddings()(ids[:, 0].masked_fill(is_audio, 0))
+        rows = (ids * is_audio[:, None]).mT + self.codebook_layer_offsets
+        audio = self.audio_embeddings(rows).sum(2)
+        return self.llm(
+            inputs_embeds=torch.where(is_audio[..., None], audio, text),
+            position_ids=inputs.position_ids.to(device),
+            use_cache=False,
+            attend=attention_within(inputs.document_ids, kernel, device),
+        ).last_hidden_state
+
+    def logits(self, inputs: Inputs, kernel: Kernel, wanted: Tensor) -> Tensor:
+        """[positions, C, V] in fp32, for the positions that the boolean `wanted` [B, L] marks."""
+        hidden = self.hidden(inputs, kernel)
+        logits = self.audio_heads(hidden[wanted.to(hidden.device)])
+        return logits.float().unflatten(1, (self.audio.num_audio_codebook, -1))
+
+    def loss(
+        self, inputs: Inputs, kernel: Kernel, counts: Tensor | None, backend: Backend
+    ) -> Tensor:
+        """Each codebook's sum is divided by its count, by default of this batch's labels."""
+        hidden = self.hidden(inputs, kernel)
+        return codebook_cross_entropy(
+            hidden,
+            self.audio_heads.weight,
+            inputs.labels.to(hidden.device),
+            self.audio.audio_codebook_weights,
+            counts=None if counts is None else counts.to(hidden.device),
+            backend=backend,
+        )
+
+    def scores(self, inputs: Inputs, kernel: Kernel) -> Tensor:
+        """[3, C] in fp64: each codebook's summed loss, right guesses and labels."""
+        hidden = self.hidden(inputs, kernel)
+        heads = self.audio_heads.weight.chunk(self.audio.num_audio_codebook)
+        columns = []
+        for head, labels in zip(heads, inputs.labels.to(hidden.device).unbind(1), strict=True):
+            labelled = labels != NO_LABEL
+            logits, labels = F.linear(hidden[labelled], head).float(), labels[labelled]
+            loss = F.cross_entropy(logits, labels, reduction="sum")
+            columns.append(torch.stack([loss, (logits.argmax(1) == labels).sum(), labelled.sum()]))
+        return torch.stack(columns, dim=1).cpu().double()

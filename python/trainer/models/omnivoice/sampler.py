@@ -1,0 +1,134 @@
+"""Fill in fully masked frames over a few steps, the most certain cells first."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.config.schema import Count, NonNegative, Positive
+from trainer.draws import Draws
+from trainer.models.library import LibraryNetwork
+from trainer.models.omnivoice.inputs import Codes, Sample, collate
+from trainer.models.omnivoice.model import OmniVoice
+from trainer.models.omnivoice.text import TextTokenizer, spoken_text, style_string, text_string
+
+_SAMPLED_SHARE_OF_IDS = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    num_step: Count = 32
+    # Zero is no guidance.
+    guidance_scale: NonNegative = 2.0
+    t_shift: Positive = 0.1
+    layer_penalty_factor: NonNegative = 5.0
+    position_temperature: NonNegative = 5.0
+    class_temperature: NonNegative = 0.0
+    denoise: bool = True
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Speech whose voice is to be continued."""
+
+    text: str
+    codes: Codes
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    frames: int
+    language: str | None = None
+    instruction: str | None = None
+    reference: Reference | None = None
+
+
+def reveal_counts(cells: int, steps: int, shift: float) -> list[int]:
+    # In fp32, as upstream: the rounding decides a count that is nearly whole.
+    even = torch.linspace(0, 1, steps + 1)
+    times = (shift * even / (1 + (shift - 1) * even)).tolist()
+    counts: list[int] = []
+    for step in range(steps - 1):
+        counts.append(min(cells - sum(counts), math.ceil(cells * (times[step + 1] - times[step]))))
+    return [*counts, cells - sum(counts)]
+
+
+class Sampler:
+    def __init__(
+        self, network: LibraryNetwork, tokenizer: TextTokenizer, settings: SamplerSettings
+    ) -> None:
+        self._network, self._tokenizer, self._settings = network, tokenizer, settings
+        self._audio = network.model.audio
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[Prompt], seed: int, first: int = 0) -> list[Codes]:
+        """Codes [C, T] for each prompt. Its noise is keyed by its number, counted from `first`."""
+        settings, audio = self._settings, self._audio
+        targets = [
+            np.full((audio.num_audio_codebook, prompt.frames), audio.audio_mask_id, np.int64)
+            for prompt in prompts
+        ]
+        prefixes = [self.prefix(prompt) for prompt in prompts]
+        counts = [reveal_counts(t.size, settings.num_step, settings.t_shift) for t in targets]
+        for step in range(settings.num_step):
+            for number, guided in enumerate(self._log_probabilities(prefixes, targets)):
+                draws = Draws(seed, first + number, range(step, step + 1))
+                self._reveal(targets[number], guided, counts[number][step], draws)
+        return targets
+
+    def prefix(self, prompt: Prompt) -> Sample:
+        """What stands before the target frames."""
+        reference, tokenizer = prompt.reference, self._tokenizer
+        denoises = self._settings.denoise and reference is not None
+        [style] = tokenizer.encode([style_string(prompt.language, prompt.instruction, denoises)])
+        text = text_string(spoken_text(prompt.text, reference.text if reference else None))
+        silence = np.empty((self._audio.num_audio_codebook, 0), np.int64)
+        return Sample(
+            style + tokenizer.encode_with_tags_apart(text),
+            reference.codes if reference else silence,
+        )
+
+    def _log_probabilities(self, prefixes: list[Sample], targets: list[Codes]) -> list[Tensor]:
+        """[C, T, V] for each target. All passes share one pack, so none is padded."""
+        scale, frames = self._settings.guidance_scale, [target.shape[1] for target in targets]
+        samples = [
+            Sample(prefix.text_ids, np.concatenate([prefix.codes, target], axis=1))
+            for prefix, target in zip(prefixes, targets, strict=True)
+        ]
+        samples += [Sample([], target) for target in targets if scale]
+        is_target = [
+            torch.arange(len(sample)) >= len(sample) - frames[number % len(frames)]
+            for number, sample in enumerate(samples)
+        ]
+        inputs = collate([samples], self._tokenizer.pad_id)
+        logits = self._network(OmniVoice.logits, inputs, "sdpa", torch.cat(is_target)[None])
+        guided = logits.log_softmax(-1)
+        if scale:
+            conditional, unconditional = guided.chunk(2)
+            guided = (conditional + scale * (conditional - unconditional)).log_softmax(-1)
+        # Ids from the mask's up are not codes.
+        return list(guided[..., : self._audio.audio_mask_id].transpose(0, 1).split(frames, dim=1))
+
+    def _reveal(self, target: Codes, guided: Tensor, count: int, draws: Draws) -> None:
+        settings = self._settings
+        scores, candidates = (part.cpu() for part in guided.max(-1))
+        if settings.class_temperature:
+            kept = math.ceil(_SAMPLED_SHARE_OF_IDS * self._audio.audio_vocab_size)
+            top, ids = (part.cpu() for part in guided.topk(min(kept, guided.shape[-1])))
+            noisy = top / settings.class_temperature + _gumbel(draws, "code", top.shape)
+            candidates = ids.gather(-1, noisy.argmax(-1, keepdim=True))[..., 0]
+        scores = scores - settings.layer_penalty_factor * torch.arange(len(scores))[:, None]
+        if settings.position_temperature:
+            scores = scores / settings.position_temperature + _gumbel(draws, "cell", scores.shape)
+        masked = np.flatnonzero(target == self._audio.audio_mask_id)
+        cells = masked[scores.flatten()[masked].topk(count).indices.numpy()]
+        target.flat[cells] = candidates.flatten().numpy()[cells]
+
+
+def _gumbel(draws: Draws, purpose: str, shape: torch.Size) -> Tensor:
+    uniform = torch.from_numpy(draws.uniform(purpose, *shape)[0]).clamp(min=2.0**-54)
+    return -(-uniform.log()).log()

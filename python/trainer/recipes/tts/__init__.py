@@ -1,0 +1,1 @@
+"""Masked multi-codebook text to speech, compatible with OmniVoice."""

@@ -1,0 +1,133 @@
+"""Shards as batches, for training and for evaluation."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenstream
+from trainer.engine.batching import group_by_length, pack
+from trainer.engine.planned_stream import PlannedStream
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.models.omnivoice.checkpoint import Origin
+from trainer.models.omnivoice.inputs import Codes, Inputs, collate
+from trainer.models.omnivoice.processor import Conditions, Processor, Utterance
+from trainer.recipes.tts.data_config import read_data_config
+from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
+from trainer.terminal import log, progress_if_slow
+
+
+class Window:
+    def __init__(
+        self,
+        rows: tokenstream.ArrayBatch,
+        conditions: list[Conditions],
+        processor: Processor,
+        batching: BatchingSettings,
+        pad_id: int,
+    ) -> None:
+        self._rows, self._conditions, self._processor = rows, conditions, processor
+        self._batching, self._pad_id = batching, pad_id
+        lengths = map(len, conditions)
+        if batching.mode == "packed":
+            self.batches = pack(lengths, batching.batch_tokens, batching.open_packs)
+        else:
+            self.batches = group_by_length(
+                lengths,
+                batching.batch_tokens,
+                shortest=batching.min_sample_tokens,
+                longest=batching.max_sample_tokens,
+                most_samples=batching.max_batch_size,
+            )
+
+    def load(self, members: Sequence[int]) -> Inputs:
+        samples = [
+            self._processor.sample(self._conditions[member], self._rows.array(member))
+            for member in members
+        ]
+        if self._batching.mode == "packed":
+            return collate([samples], self._pad_id, self._batching.batch_tokens)
+        return collate([[sample] for sample in samples], self._pad_id)
+
+    def why_dropped(self, sample: int) -> str:
+        length, name = len(self._conditions[sample]), "batch_tokens"
+        if self._batching.mode == "grouped":
+            is_short = length < self._batching.min_sample_tokens
+            name = "min_sample_tokens" if is_short else "max_sample_tokens"
+        limit = getattr(self._batching, name)
+        return f"{self._rows.locate(sample)} has {length:,} tokens, and {name} is {limit:,}."
+
+
+class SpeechData:
+    """The splits of a data config. Opening one checks all its codes against the model."""
+
+    def __init__(self, settings: TTSSettings, origin: Origin) -> None:
+        if not settings.tts.data_config:
+            raise UserError(
+                "The data config is not set. Pass tts.data_config=FILE, "
+                "or with OmniVoice's training JSON data_config=FILE."
+            )
+        self._settings, self._origin = settings, origin
+        self._path = Path(settings.tts.data_config)
+        self._splits = read_data_config(self._path)
+        self.has_dev = bool(self._splits["dev"])
+        self._processor = Processor(
+            settings.processor, origin.tokenizer, origin.audio.audio_mask_id
+        )
+
+    def training(self, world: World) -> PlannedStream[Inputs]:
+        """Each visit to a sample has draws of its own, keyed by its place in the stream."""
+        training, batching = self._settings.training, self._settings.batching
+        source = self._open("train", batch_size=batching.window, seed=training.seed, epochs=None)
+        if unused := source.unused_labels:
+            log.warning(f"{unused:,} labels have no codes in their shard's tar, and are left out.")
+        rounds = training.gradient_accumulation_steps
+        log.info(
+            f"Training on {source.num_rows:,} samples an epoch, {batching.mode} into "
+            f"{rounds * world.size} × {batching.batch_tokens:,} tokens a step, "
+            f"on {world.size} × {world.device.type}."
+        )
+        return PlannedStream(
+            source, lambda rows: self._window(rows, training.seed, rows.positions), world, rounds
+        )
+
+    def dev_windows(self) -> Iterator[Window]:
+        """A sample's draws depend on its id alone, so any two evaluations can be compared."""
+        for rows in self._open("dev", batch_size=self._settings.batching.window, shuffle=False):
+            digests = (hashlib.sha256(name.encode()).digest() for name in rows.ids)
+            yield self._window(rows, 0, [int.from_bytes(digest[:8]) for digest in digests])
+
+    def first_samples(self, count: int) -> list[tuple[Utterance, Codes]]:
+        """Of the dev split if there is one."""
+        rows = next(self._open("dev" if self.has_dev else "train", batch_size=count, shuffle=False))
+        return [(utterance, rows.array(row)) for row, utterance in enumerate(_utterances(rows))]
+
+    def _open(self, split: str, **options: Any) -> tokenstream.ArrayStream:
+        loader, audio = self._settings.dataloader, self._origin.audio
+        with progress_if_slow("indexing") as progress:
+            return tokenstream.ArrayStream(
+                self._splits[split],
+                root=self._path.parent,
+                codebooks=audio.num_audio_codebook,
+                codebook_size=audio.audio_mask_id,
+                threads=None if loader.num_workers is None else max(1, loader.num_workers),
+                cache_dir=loader.cache_dir,
+                progress=progress,
+                **options,
+            )
+
+    def _window(self, rows: tokenstream.ArrayBatch, seed: int, keys: Sequence[int]) -> Window:
+        conditions = self._processor.conditions(_utterances(rows), seed, keys)
+        pad_id = self._origin.tokenizer.pad_id
+        return Window(rows, conditions, self._processor, self._settings.batching, pad_id)
+
+
+def _utterances(rows: tokenstream.ArrayBatch) -> list[Utterance]:
+    utterances = []
+    for row, (label, frames) in enumerate(zip(rows.labels, rows.lengths.tolist(), strict=True)):
+        try:
+            utterances.append(Utterance.from_label(label, frames))
+        except ValueError as error:
+            raise UserError(f"{rows.locate(row)}: in its label, {error}.") from None
+    return utterances

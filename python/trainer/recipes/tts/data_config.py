@@ -1,0 +1,56 @@
+"""OmniVoice's data config: the manifests of each split, and how often each is repeated."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.config import schema
+from trainer.config.schema import Text, Whole
+from trainer.errors import SettingError, UserError
+from trainer.files import read_json
+
+_SPLITS = ("train", "dev")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    manifest_path: Text | list[Text]
+    repeat: Whole = 1
+    # A note for people: each sample's language is in its label.
+    language_id: str | None = None
+
+
+def read_data_config(path: Path) -> dict[str, dict[Path, int]]:
+    """For `train` and `dev`, the repeats of each manifest."""
+    content = read_json(path)
+    if unknown := sorted(content.keys() - set(_SPLITS)):
+        raise UserError(f"{path}: {unknown[0]!r} is not a split. There can be train and dev.")
+    splits = {split: _manifests(path, split, content.get(split) or []) for split in _SPLITS}
+    if not splits["train"]:
+        raise UserError(f"{path} lists no manifest under train.")
+    return splits
+
+
+def _manifests(path: Path, split: str, entries: object) -> dict[Path, int]:
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise UserError(f'{path}: {split} must be a list of {{"manifest_path": [...]}} objects.')
+    repeats: Counter[Path] = Counter()
+    for number, content in enumerate(entries, 1):
+        place = f"{path}, {split} entry {number}"
+        if "manifest_path" not in content:
+            raise UserError(f"{place} has no manifest_path.")
+        try:
+            entry = schema.build(_Entry, content)
+        except SettingError as error:
+            raise UserError(f"{place}: {error}") from None
+        names = entry.manifest_path
+        for name in [names] if isinstance(names, str) else names:
+            repeats[_find(name, path.parent, place)] += entry.repeat
+    return dict(+repeats)
+
+
+def _find(name: str, folder: Path, place: str) -> Path:
+    for path in (Path(name).expanduser(), folder / name):
+        if path.is_file():
+            return path.absolute()
+    raise UserError(f"{place}: there is no file {name}, neither here nor beside the data config.")

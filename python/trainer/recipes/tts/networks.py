@@ -1,0 +1,119 @@
+"""The model of a run: as it starts, as of a checkpoint, and as upstream stores it."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.config.omnivoice import training_config
+from trainer.config.settings import ParallelSettings
+from trainer.engine.checkpoint_format import Checkpoint
+from trainer.engine.placement import COMPUTE_DTYPES, Placement
+from trainer.engine.recipe import SavedRun
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.files import write_json
+from trainer.models import peft_lora
+from trainer.models.document_attention import Kernel, fastest_kernel
+from trainer.models.library import LibraryNetwork, Reader
+from trainer.models.omnivoice.checkpoint import Origin, copy_codec
+from trainer.models.omnivoice.codec import locate_codec
+from trainer.models.omnivoice.config import AudioConfig
+from trainer.recipes.tts.settings import ModelSettings, TTSSettings
+from trainer.terminal import log
+
+LEARNER = "model"
+
+
+def open_origin(model: ModelSettings) -> Origin:
+    asked = {field.name: getattr(model, field.name) for field in dataclasses.fields(AudioConfig)}
+    if not model.init_from_checkpoint:
+        return Origin(model.llm_name_or_path, AudioConfig(**asked))
+    origin = Origin(model.init_from_checkpoint)
+    for name, value in asked.items():
+        if value not in (own := getattr(origin.audio, name), getattr(AudioConfig(), name)):
+            log.warning(f"{name}={value} has no effect: the checkpoint's own, {own}, applies.")
+    return origin
+
+
+def saved_origin(run: SavedRun[TTSSettings]) -> Origin:
+    origin = open_origin(run.settings.model)
+    run.check_inputs(fingerprints(origin))
+    return origin
+
+
+def fingerprints(origin: Origin) -> dict[str, str]:
+    return {"model.init_from_checkpoint or llm_name_or_path": origin.weights.fingerprint()}
+
+
+def codec_folder(model: ModelSettings, origin: Origin) -> Path | None:
+    return locate_codec(model.codec) if model.codec else origin.codec
+
+
+def add_adapter(network: LibraryNetwork, model: ModelSettings) -> None:
+    """LoRA on the backbone. The two audio matrices train whole, since they may be new."""
+    alpha, targets = model.lora_alpha or 2 * model.lora_rank, model.lora_targets or "all-linear"
+    peft_lora.add_lora(network, peft_lora.lora_config(model.lora_rank, alpha, targets))
+    network.model.audio_embeddings.requires_grad_(True)
+    network.model.audio_heads.requires_grad_(True)
+
+
+def place_network(
+    place: Callable[[LibraryNetwork, Reader], Any],
+    origin: Origin,
+    settings: TTSSettings,
+    trained: Checkpoint | None = None,
+) -> LibraryNetwork:
+    network, seed = origin.outline(), settings.training.seed
+    initial = origin.reader(network, seed)
+    if settings.model.lora_rank:
+        add_adapter(network, settings.model)
+        initial = peft_lora.with_fresh_adapter(network, initial, seed)
+    names = {f"model.{name}": name for name in trained.names()} if trained else {}
+
+    def read(name: str, rows: slice) -> torch.Tensor:
+        return trained.read(names[name], rows) if trained and name in names else initial(name, rows)
+
+    place(network, read)
+    return network
+
+
+def load_network(
+    origin: Origin, settings: TTSSettings, device: torch.device, trained: Checkpoint | None = None
+) -> LibraryNetwork:
+    """Whole on one device, in the precision of training."""
+    training = dataclasses.replace(settings.training, activation_checkpointing=False, compile=False)
+    placement = Placement(World(device=device), ParallelSettings(), training)
+    return place_network(placement.place, origin, settings, trained)
+
+
+def attention_kernel(
+    settings: TTSSettings, network: LibraryNetwork, device: torch.device
+) -> Kernel:
+    asked, dtype = settings.tts.attention, COMPUTE_DTYPES[settings.training.mixed_precision]
+    if asked == "sdpa" or asked == "eager":
+        return asked
+    if asked == "auto" and settings.batching.mode == "grouped":
+        return "sdpa"
+    fastest = fastest_kernel(device, dtype, network.model.head_width)
+    if asked not in ("auto", fastest):
+        raise UserError(f"tts.attention={asked} cannot train on this {device.type}. Use auto.")
+    return fastest
+
+
+def write_checkpoint(run: SavedRun[TTSSettings], folder: Path) -> None:
+    """In fp32, with any adapter merged in."""
+    origin, settings = saved_origin(run), run.settings
+    exact = dataclasses.replace(settings.training, mixed_precision="no")
+    network = load_network(
+        origin,
+        dataclasses.replace(settings, training=exact),
+        torch.device("cpu"),
+        run.weights(LEARNER),
+    )
+    origin.write(folder, network.model.llm.config, peft_lora.merged_state(network))
+    write_json(folder / "train_config.json", training_config(settings))
+    if codec := codec_folder(settings.model, origin):
+        copy_codec(codec, folder)

@@ -1,0 +1,148 @@
+"""Mask some of an utterance's codes, and predict them from its text and the rest."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.engine.engine import Engine
+from trainer.engine.learner import LearnerSpec
+from trainer.engine.plan import Cluster, Workload
+from trainer.engine.planned_stream import Step
+from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.models.omnivoice.inputs import Inputs
+from trainer.models.omnivoice.model import OmniVoice
+from trainer.models.omnivoice.sampler import Prompt, Sampler
+from trainer.recipes.tts import evaluation, networks, speech
+from trainer.recipes.tts.data import SpeechData
+from trainer.recipes.tts.data_config import read_data_config
+from trainer.recipes.tts.settings import TTSSettings
+from trainer.recipes.tts.workload import Footprint, make_workload
+from trainer.sampling_request import SampleRequest
+from trainer.terminal import log
+
+_NO_DEV = "needs a dev split, which the data config does not have."
+
+
+class TTS(Recipe[TTSSettings]):
+    settings_type = TTSSettings
+
+    def __init__(self, settings: TTSSettings, world: World) -> None:
+        self._settings, self._world = settings, world
+        self._origin = origin = networks.open_origin(settings.model)
+        self._data = data = SpeechData(settings, origin)
+        if settings.tts.eval_samples and not data.has_dev:
+            raise UserError(f"tts.eval_samples {_NO_DEV}")
+        self.stream = data.training(world)
+        [(first, _)] = data.first_samples(1)
+        self._preview = Prompt(first.text, first.frames, first.language, first.instruction)
+        self._inputs = networks.fingerprints(origin)
+        # Now, so that a wrong path does not come to light only at the end.
+        networks.codec_folder(settings.model, origin)
+        previews = settings.experiment.sample_every != 0 and world.is_leader
+        self._codec = speech.open_codec(settings, origin, torch.device("cpu")) if previews else None
+
+    def build(self, engine: Engine) -> None:
+        settings, training = self._settings, self._settings.training
+        self._network = network = networks.place_network(engine.place, self._origin, settings)
+        self._kernel = networks.attention_kernel(settings, network, engine.world.device)
+        self._meter, self._footprint = engine.meter, Footprint(network)
+        self._learner = engine.add_learner(
+            LearnerSpec(
+                name=networks.LEARNER,
+                network=network,
+                parameters=network.trained(),
+                optimizer=settings.optimizer,
+                schedule=functools.partial(
+                    settings.lr_scheduler.multiplier, steps=training.max_train_steps
+                ),
+                max_grad_norm=settings.tts.grad_clip,
+                ema_decay=training.ema_decay,
+            )
+        )
+
+    def update(self, completed: int, batch: Step[Inputs]) -> None:
+        counts, backend = self._shared_counts(batch.batches), self._settings.training.loss_backend
+        for inputs in batch.batches:
+            loss = self._network(OmniVoice.loss, inputs, self._kernel, counts, backend)
+            self._learner.backward(loss)
+            self._meter.record("loss", loss)
+            self._count(inputs)
+        self._learner.step(completed)
+        self._meter.set("dropped_samples", batch.dropped_samples)
+        every = self._settings.tts.eval_every
+        if every and (completed + 1) % every == 0 and self._data.has_dev:
+            self._validate(completed + 1)
+
+    def _shared_counts(self, batches: list[Inputs]) -> torch.Tensor | None:
+        """Each codebook's labels in the mean micro-batch of the step.
+
+        The engine averages micro-batches and ranks, which makes that the loss of the whole step.
+        """
+        if self._settings.tts.normalize == "micro_batch":
+            return None
+        own = torch.stack([inputs.label_counts() for inputs in batches]).sum(0)
+        return self._world.sum(own) / (len(batches) * self._world.size)
+
+    def _count(self, inputs: Inputs) -> None:
+        lengths, labels = inputs.document_lengths(), int(inputs.label_counts().sum())
+        flops = self._footprint.flops(lengths, labels)
+        self._meter.count(tokens=sum(lengths), passes=1, flops=flops)
+        self._meter.record("packing_efficiency", sum(lengths) / inputs.document_ids.numel())
+        self._meter.record("samples_per_batch", len(lengths))
+
+    def _validate(self, step: int) -> None:
+        scores = evaluation.masked_scores(self._network, self._data, self._kernel, self._world)
+        log.info(f"Step {step}, dev: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
+        for name, value in evaluation.as_metrics(scores).items():
+            self._meter.set(name, value)
+        self._meter.must_log = True
+
+    def inputs(self) -> dict[str, str]:
+        return self._inputs
+
+    def preview(self, stem: Path) -> None:
+        sampler = Sampler(self._network, self._origin.tokenizer, self._settings.sampler)
+        [codes] = sampler([self._preview], self._settings.training.seed)
+        self._world.on_leader(
+            lambda: speech.write_speech(stem, self._preview.text, codes, self._codec)
+        )
+
+    @classmethod
+    def write_final(cls, run: SavedRun[TTSSettings], folder: Path) -> None:
+        networks.write_checkpoint(run, folder)
+
+    @classmethod
+    def evaluates_when_finished(cls, settings: TTSSettings) -> bool:
+        path = settings.tts.data_config
+        return path is not None and bool(read_data_config(Path(path))["dev"])
+
+    @classmethod
+    def evaluate(cls, run: SavedRun[TTSSettings], world: World) -> dict[str, Any]:
+        settings, origin = run.settings, networks.saved_origin(run)
+        data = SpeechData(settings, origin)
+        if not data.has_dev:
+            raise UserError(f"Evaluation {_NO_DEV}")
+        network = networks.load_network(
+            origin, settings, world.device, run.weights(networks.LEARNER)
+        )
+        kernel = networks.attention_kernel(settings, network, world.device)
+        scores = evaluation.masked_scores(network, data, kernel, world)
+        log.info(f"Dev: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
+        if count := settings.tts.eval_samples:
+            sampler = Sampler(network, origin.tokenizer, settings.sampler)
+            scores["sampler_accuracy"] = evaluation.sampler_accuracy(sampler, data, count, world)
+            log.info(f"The sampler gets {scores['sampler_accuracy']:.1%} of the dev codes right.")
+        return {"step": run.checkpoint.step, **scores}
+
+    @classmethod
+    def sample(cls, run: SavedRun[TTSSettings], request: SampleRequest) -> None:
+        origin = networks.saved_origin(run)
+        speech.speak(origin, run.settings, request, run.weights(networks.LEARNER))
+
+    @classmethod
+    def workload(cls, settings: TTSSettings, cluster: Cluster) -> Workload:
+        return make_workload(settings)
