@@ -50,10 +50,8 @@ def main() -> None:
                 checksums.add(found["checksum"])
                 print("| {} | {open:.1f} | {epoch:.1f} | {peak:.2f} |".format(loader, **found))
             else:
-                seconds = time.perf_counter() - started
-                print(
-                    f"| {loader} | stopped {seconds:.0f} s after launch | | over {arguments.limit_gib:g} |"
-                )
+                stopped = f"stopped {time.perf_counter() - started:.0f} s after launch"
+                print(f"| {loader} | {stopped} | | over {arguments.limit_gib:g} |")
         if len(checksums) != 1:
             sys.exit("The loaders delivered different tensors.")
 

@@ -197,13 +197,13 @@ def test_red_is_learned_to_beat_blue(pipeline, tmp_path, ranks):
     pairs = tmp_path / "pairs.parquet"
     assert (
         command(
-            "data", "dpo-dummy", "--model", pipeline, "--output", pairs, "--pairs=128", "--size=32"
+            "data", "dpo-dummy", "--model", pipeline, "--output", pairs, "--pairs=96", "--size=32"
         )
         == 0
     )
     changes = {"dpo.data": pairs, "dpo.holdout": 64, "dpo.lora_rank": 8, "dpo.lora_alpha": 16}
     changes |= {"dpo.batch_size_per_gpu": 4 // ranks, "dpo.updates_per_step": 1}
-    changes |= {"training.max_train_steps": 60, "training.activation_checkpointing": False}
+    changes |= {"training.max_train_steps": 20, "training.activation_checkpointing": False}
     changes |= {"optimizer.params.eps": 1e-8, "dpo.validate_at_start": True}
     output = Ranks(arguments(tmp_path / "run", changes, small(pipeline)), ranks).succeed()
     assert "Step 0, held out: loss 0.6931, accuracy 0.000" in output

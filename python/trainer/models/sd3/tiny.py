@@ -45,7 +45,7 @@ def _transformer() -> Any:
 
 
 def _autoencoder() -> Any:
-    return diffusers.AutoencoderKL(
+    vae: Any = diffusers.AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
         block_out_channels=(16,) * 4,
@@ -54,6 +54,11 @@ def _autoencoder() -> Any:
         shift_factor=0.0609,
         scaling_factor=1.5035,
     )
+    # As initialised, the posterior's noise would drown the picture, leaving nothing to learn.
+    with torch.no_grad():
+        vae.quant_conv.weight[:16] *= 6
+        vae.quant_conv.bias[16:] = -8
+    return vae
 
 
 def _clip(suffix: str) -> dict[str, Any]:
