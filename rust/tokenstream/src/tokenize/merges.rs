@@ -122,7 +122,9 @@ fn group_of(pair: u64, groups: usize) -> usize {
 }
 
 fn slot_of(pair: u64, salt: u16, slots: usize) -> usize {
-    pick(pair.wrapping_mul(0xbf58_476d_1ce4_e5b9).wrapping_mul(2 * u64::from(salt) + 1), slots)
+    // No salt could move a product of zero.
+    let spread = (pair + 1).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    pick(spread.wrapping_mul(2 * u64::from(salt) + 1), slots)
 }
 
 fn rank_in(slot: &u64, pair: u64) -> u32 {
