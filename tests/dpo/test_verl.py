@@ -1,13 +1,16 @@
 """verl-omni's command line."""
 
 import math
+import os
 import shutil
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from tests.dpo.support import PAIRS, VERL_ARGUMENTS, command, lora
+from tests.training.ranks import Ranks
 from tests.training.support import ROOT, assert_identical, metrics
 from trainer.config import schema
 from trainer.config.verl import VerlCommand
@@ -150,6 +153,19 @@ def test_the_resume_modes(smoke_files, tmp_path, said):
     assert said().count("Resuming from") == 2
     assert_identical(lora(folder), resumed)
     assert (folder / "set-aside-2/final").is_dir()
+
+
+def test_wandb_without_a_login_logs_offline(smoke_files, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        output = Ranks([*VERL_ARGUMENTS, "trainer.logger=[console,wandb]"]).succeed()
+    assert "wandb logs offline" in output
+    assert list((tmp_path / RUN).glob("wandb/offline-run-*/*.wandb"))
 
 
 def test_ranks_are_started(smoke_files, tmp_path):

@@ -18,9 +18,9 @@ from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
 
 CLIP_POSITIONS = 77
 _TEXT_MODELS = {
-    "": ("CLIPTokenizer", "CLIPTextModelWithProjection"),
-    "_2": ("CLIPTokenizer", "CLIPTextModelWithProjection"),
-    "_3": ("T5Tokenizer", "T5EncoderModel"),
+    "": "CLIPTextModelWithProjection",
+    "_2": "CLIPTextModelWithProjection",
+    "_3": "T5EncoderModel",
 }
 
 
@@ -77,11 +77,11 @@ class PromptEncoder:
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         index = read_json(folder.file("model_index.json"))
         parts: dict[str, Any] = {"tokenizer_3": None, "text_encoder_3": None}
-        for suffix, (tokenizer, encoder) in _TEXT_MODELS.items():
+        for suffix, encoder in _TEXT_MODELS.items():
             if suffix == "_3" and None in index.get("text_encoder_3", [None]):
                 continue  # SD3 may be saved without T5, and then has zeros in its place.
             with _loading(folder, name := f"tokenizer{suffix}") as path:
-                parts[name] = getattr(transformers, tokenizer).from_pretrained(path)
+                parts[name] = transformers.AutoTokenizer.from_pretrained(path)
             with _loading(folder, name := f"text_encoder{suffix}") as path:
                 kind = getattr(transformers, encoder)
                 parts[name] = kind.from_pretrained(path, dtype=dtype, use_safetensors=True).to(

@@ -53,7 +53,9 @@ def checked_scores(row: dict[str, Any]) -> tuple[float, float]:
     """Scores only confirm the order. Absent ones are 1 and 0."""
     win, lose = _score(row, "win_score", 1.0), _score(row, "lose_score", 0.0)
     if win < lose:
-        raise ValueError(f"win_score {win:g} is below lose_score {lose:g}")
+        raise ValueError(
+            f"win_score {win:g} is below lose_score {lose:g} (absent ones count as 1 and 0)"
+        )
     return win, lose
 
 

@@ -41,9 +41,14 @@ _METRICS = {
 
 class DPO(Recipe[DPOSettings]):
     settings_type = DPOSettings
+    stream: tokenstream.Stream
 
     def __init__(self, settings: DPOSettings, world: World) -> None:
         self._settings, self._dpo = settings, settings.dpo
+        if settings.dpo.lora_alpha and not settings.dpo.lora_rank:
+            log.warning(
+                "The LoRA's alpha and targets have no effect: at rank 0, every weight trains."
+            )
         self._base = base = SD3Folder(settings.dpo.model)
         self._scheduler = base.scheduler()
         self._inputs = networks.fingerprints(base)
