@@ -57,6 +57,7 @@ class Batch:
     input_ids: NDArray[np.int64] | None
     attention_mask: NDArray[np.int64] | None
     #: One [B] array for each name in `columns`. An integer list is one int64 array a row.
+    #: And one for each name in `objects`, of bytes, str, numbers, lists, dicts or None.
     columns: dict[str, NDArray[Any]]
     _end: int
 

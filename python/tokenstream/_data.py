@@ -35,6 +35,7 @@ class ReadOptions:
 
     column: str = "caption"
     columns: Sequence[str] = ()
+    objects: Sequence[str] = ()
     format: str | None = None
     delimiter: str | None = None
     quoting: bool | None = None
@@ -45,9 +46,10 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         check.text("column", self.column)
-        if isinstance(self.columns, str):
-            raise SettingsError(f"columns must be a list of names, such as [{self.columns!r}]")
-        self.columns = sorted({check.text("each of columns", name) for name in self.columns})
+        self.columns = _names("columns", self.columns)
+        self.objects = _names("objects", self.objects)
+        for name in {self.column, *self.columns}.intersection(self.objects):
+            raise SettingsError(f"{name!r} cannot be both in objects and among the columns")
         check.choice("format", self.format, (None, *FORMATS))
         if self.delimiter is not None and not _is_delimiter(
             check.text("delimiter", self.delimiter)
@@ -60,6 +62,12 @@ class ReadOptions:
             check.text("encoding", self.encoding)
         self.max_row_bytes = check.integer("max_row_bytes", self.max_row_bytes)
         self.skip_bad_rows = check.flag("skip_bad_rows", self.skip_bad_rows)
+
+
+def _names(argument: str, names: Sequence[str]) -> list[str]:
+    if isinstance(names, str):
+        raise SettingsError(f"{argument} must be a list of names, such as [{names!r}]")
+    return sorted({check.text(f"each of {argument}", name) for name in names})
 
 
 def _is_delimiter(text: str) -> bool:

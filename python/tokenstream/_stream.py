@@ -12,7 +12,7 @@ from tokenstream import _checks as check
 from tokenstream import _native
 from tokenstream._batch import Batch, LazyTexts
 from tokenstream._data import MAX_ROW_BYTES, Data, Progress, ReadOptions, Request
-from tokenstream._errors import DamagedIndexError, SettingsError, TokenizerError
+from tokenstream._errors import DamagedIndexError, DataError, SettingsError, TokenizerError
 from tokenstream._manifest import IDS_COLUMN
 from tokenstream._sources import PathLike, SourceLike
 from tokenstream._state import Identity
@@ -43,6 +43,7 @@ class Stream:
         world_size: The number of ranks.
         drop_last: Whether to drop an epoch's short last batch, or split it evenly.
         columns: Further columns for `batch.columns`.
+        objects: Further columns of any type, such as binary or nested, which a file may lack.
         holdout: How many kept rows to set aside, the same ones whatever the seed.
         split: `"holdout"` streams those rows, and `"train"` the rest.
         skip_bad_rows: Whether to skip and count malformed rows, instead of raising.
@@ -78,6 +79,7 @@ class Stream:
         world_size: int = 1,
         drop_last: bool = False,
         columns: Sequence[str] = (),
+        objects: Sequence[str] = (),
         holdout: int = 0,
         split: str = "train",
         skip_bad_rows: bool = False,
@@ -111,6 +113,7 @@ class Stream:
         options = ReadOptions(
             column=column,
             columns=columns,
+            objects=objects,
             format=format,
             delimiter=delimiter,
             quoting=quoting,
@@ -247,15 +250,27 @@ class Stream:
             self._running = running
             return None
         row_ids, texts, tokens, arrays, end = parts
+        options = self._request.options
+        columns = dict(zip((*options.columns, *options.objects), arrays, strict=True))
+        for name in options.objects:
+            self._parse_json(name, columns[name], row_ids)
         batch = Batch(
             row_ids,
             () if texts is None else LazyTexts(texts),
             *(tokens or (None, None)),
-            dict(zip(self._request.options.columns, arrays, strict=True)),
+            columns,
             end,
         )
         self._position, self._steps_to_skip, self._running = end, self._stride - 1, running
         return batch
+
+    def _parse_json(self, name: str, values: Any, row_ids: Any) -> None:
+        for row, value in enumerate(values):
+            try:
+                values[row] = json.loads(value) if isinstance(value, str) else value
+            except (ValueError, RecursionError) as error:
+                place = self.locate(int(row_ids[row]))
+                raise DataError(f"{place}: column {name!r} cannot be read: {error}") from None
 
     def _reopen(self) -> None:
         data = Data(self._request)

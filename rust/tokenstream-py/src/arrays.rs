@@ -6,8 +6,8 @@ use arrow_array::{Array, ArrayRef, LargeStringArray};
 use numpy::ndarray::Array2;
 use numpy::{IntoPyArray, PyArray1, PyArray2};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString};
-use tokenstream::Padded;
+use pyo3::types::{PyBytes, PyList, PyString};
+use tokenstream::{Object, Padded};
 
 /// A batch's texts, which become Python strings only when asked for.
 #[pyclass(frozen, module = "tokenstream._native")]
@@ -32,6 +32,15 @@ pub fn tokens(py: Python<'_>, padded: Padded) -> Tokens<'_> {
     let matrix =
         |values| Array2::from_shape_vec(shape, values).expect("a rectangle").into_pyarray(py);
     (matrix(padded.ids), matrix(padded.mask))
+}
+
+/// An array of `bytes`, and of strings that hold JSON.
+pub fn objects(py: Python<'_>, values: Vec<Object>) -> Bound<'_, PyAny> {
+    let convert = |value| match value {
+        Object::Bytes(bytes) => PyBytes::new(py, &bytes).into_any().unbind(),
+        Object::Json(json) => PyString::new(py, &json).into_any().unbind(),
+    };
+    values.into_iter().map(convert).collect::<Vec<_>>().into_pyarray(py).into_any()
 }
 
 /// One value a row. Texts and integer lists make arrays of objects.

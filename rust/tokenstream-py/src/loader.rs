@@ -59,7 +59,7 @@ impl Loader {
     }
 }
 
-/// Row ids, texts, tokens, extra columns, and the position after the batch.
+/// Row ids, texts, tokens, extra and object columns, and the position after the batch.
 type Batch<'py> =
     (Bound<'py, PyArray1<i64>>, Option<Texts>, Option<Tokens<'py>>, Vec<Bound<'py, PyAny>>, u64);
 
@@ -86,11 +86,12 @@ impl Batches {
                 Poll::Pending => py.check_signals()?,
             }
         };
+        let objects = batch.objects.into_iter().map(|values| arrays::objects(py, values));
         Ok(Some((
             batch.row_ids.into_pyarray(py),
             batch.text.map(|text| Texts(text.as_string().clone())),
             batch.tokens.map(|padded| arrays::tokens(py, padded)),
-            batch.columns.iter().map(|array| arrays::column(py, array)).collect(),
+            batch.columns.iter().map(|array| arrays::column(py, array)).chain(objects).collect(),
             batch.end,
         )))
     }

@@ -83,6 +83,8 @@ pub(crate) enum Cell<'a> {
     Int(i64),
     Float(f64),
     Ints(Vec<i64>),
+    /// Only in a column that was asked for as objects.
+    Bytes(&'a [u8]),
 }
 
 impl Cell<'_> {
@@ -264,7 +266,7 @@ impl Builder {
                 lists.values().append_slice(values.as_deref().unwrap_or_default());
                 lists.append(values.is_some());
             }
-            (Self::Text(texts), Cell::Null) => texts.append_null(),
+            (Self::Text(texts), Cell::Null | Cell::Bytes(_)) => texts.append_null(),
             (Self::Text(texts), Cell::Untyped(text) | Cell::Text(text)) => texts.append_value(text),
             (Self::Text(texts), Cell::Bool(value)) => texts.append_value(value.to_string()),
             (Self::Text(texts), Cell::Int(value)) => texts.append_value(value.to_string()),

@@ -13,6 +13,7 @@ use arrow_array::types::Int64Type;
 use crate::columns::{Column, Kind};
 use crate::dataset::Dataset;
 use crate::error::{Error, Result};
+use crate::objects::Object;
 use crate::order::Order;
 use crate::pipeline::Pipeline;
 use crate::reader::Reader;
@@ -44,6 +45,8 @@ pub struct Batch {
     pub text: Option<ArrayRef>,
     pub tokens: Option<Padded>,
     pub columns: Vec<ArrayRef>,
+    /// The values of each object column that the dataset was opened with.
+    pub objects: Vec<Vec<Object>>,
     /// The position of the stream once this batch is consumed; the same on every rank.
     pub end: u64,
 }
@@ -158,7 +161,8 @@ struct Worker {
 
 impl Worker {
     fn new(loader: &Loader, threads: usize) -> Self {
-        let reader = Reader::new(loader.dataset.tables.clone(), loader.columns.clone(), threads);
+        let reader = Reader::new(loader.dataset.tables.clone(), loader.columns.clone(), threads)
+            .with_objects(&loader.dataset.options.objects);
         let tokenizer =
             loader.options.tokenizer.clone().filter(|_| loader.options.stored_ids.is_none());
         let text_bytes = loader.dataset.files().map(|file| file.kept_bytes).sum();
@@ -194,7 +198,14 @@ impl Worker {
         };
         let tokens = loader.options.padding.map(pad).transpose()?;
         let text = (loader.columns[0].kind == Kind::Text).then_some(main);
-        Ok(Batch { row_ids, text, tokens, columns, end: step.end })
+        Ok(Batch {
+            row_ids,
+            text,
+            tokens,
+            columns,
+            objects: self.reader.take_objects(),
+            end: step.end,
+        })
     }
 }
 

@@ -10,6 +10,7 @@ use crate::error::{IoContext, Result};
 use crate::format::{Parser, read_at};
 use crate::hints::{ColdProbe, will_read};
 use crate::index::Span;
+use crate::objects::Object;
 use crate::table::Table;
 
 /// Rows this close together, as in source order, are fetched with one read of at most `RUN_BYTES`.
@@ -23,7 +24,7 @@ struct OpenTable {
     /// `None` once the process has too many files open to keep another.
     file: Option<File>,
     parser: Parser,
-    /// The position in this table of each wanted column.
+    /// The position in this table of each wanted column, and then of each object column.
     positions: Vec<Option<usize>>,
 }
 
@@ -31,6 +32,8 @@ struct OpenTable {
 pub(crate) struct Reader {
     tables: Arc<[Table]>,
     columns: Vec<Column>,
+    /// Each object column's name, and its values in the rows last read.
+    objects: Vec<(String, Vec<Object>)>,
     open: Vec<Option<OpenTable>>,
     spare_files: u64,
     buffer: Vec<u8>,
@@ -46,13 +49,23 @@ impl Reader {
         Self {
             tables,
             columns,
+            objects: Vec::new(),
             open,
             spare_files: limit.rlim_cur / 4 / threads as u64,
             buffer: Vec::new(),
         }
     }
 
+    pub fn with_objects(self, names: &[String]) -> Self {
+        Self { objects: names.iter().map(|name| (name.clone(), Vec::new())).collect(), ..self }
+    }
+
+    pub fn take_objects(&mut self) -> Vec<Vec<Object>> {
+        self.objects.iter_mut().map(|(_, values)| std::mem::take(values)).collect()
+    }
+
     pub fn read(&mut self, rows: &[Located]) -> Result<Vec<ArrayRef>> {
+        self.objects.iter_mut().for_each(|(_, values)| values.clear());
         let mut bytes = 0;
         for &(table, span) in rows {
             if span.len > self.tables[table].index.header.longest_row {
@@ -60,7 +73,8 @@ impl Reader {
             }
             bytes += span.len as usize;
         }
-        // Most of a row is usually its first wanted column.
+        // Most of a row is usually its first wanted column, unless there are objects.
+        bytes *= usize::from(self.objects.is_empty());
         let builder =
             |column: &Column| Builder::new(column.kind, rows.len(), std::mem::take(&mut bytes));
         let mut builders: Vec<_> = self.columns.iter().map(builder).collect();
@@ -84,8 +98,9 @@ impl Reader {
             let table = &self.tables[number];
             let file = (self.spare_files > 0).then(|| table.open_rows()).transpose()?;
             self.spare_files = self.spare_files.saturating_sub(1);
-            let positions =
-                self.columns.iter().map(|column| table.layout().find(&column.name).ok());
+            let objects = self.objects.iter().map(|(name, _)| name);
+            let names = self.columns.iter().map(|column| &column.name).chain(objects);
+            let positions = names.map(|name| table.layout().find(name).ok());
             let (parser, positions) = (table.layout().parser(), positions.collect());
             self.open[number] = Some(OpenTable { file, parser, positions });
         }
@@ -110,9 +125,14 @@ impl Reader {
             let cells =
                 record.filter(|record| span.matches(record)).and_then(|r| open.parser.decode(r));
             let cells = cells.ok_or_else(|| table.mismatch())?;
-            for (builder, position) in builders.iter_mut().zip(&open.positions) {
-                let cell = position.and_then(|position| cells.get(position)?.as_ref());
-                builder.push(cell.unwrap_or(&Cell::Null));
+            let mut wanted = open.positions.iter().map(|position| {
+                position.and_then(|position| cells.get(position)?.as_ref()).unwrap_or(&Cell::Null)
+            });
+            for (builder, cell) in builders.iter_mut().zip(&mut wanted) {
+                builder.push(cell);
+            }
+            for ((_, values), cell) in self.objects.iter_mut().zip(wanted) {
+                values.push(Object::new(cell, &open.parser.syntax));
             }
         }
         Ok(())

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use crate::cache::{Entry, Stamp};
 use crate::error::{Error, IoContext, Place, Result};
 use crate::format::parquet::ParquetFile;
-use crate::format::{Format, Layout, ReadOptions, Syntax, line_at, read_at, recode, sniff};
+use crate::format::{
+    Format, Layout, ReadOptions, Syntax, json_array, line_at, read_at, recode, sniff,
+};
 use crate::index::{Index, IndexWriter, MAGIC};
 use crate::scan::{BLOCK_BYTES, Scan};
 use crate::tasks::{Watch, Workspace};
@@ -40,6 +42,7 @@ impl Table {
             .is_some_and(|format| format != Format::Parquet)
         {
             key.columns.clear();
+            key.objects.clear();
         }
         let entry = Entry::new(&workspace.cache_dir, path, stamp, &(MAGIC, key))?;
         let has_copy = |size| fs::metadata(entry.path("rows")).is_ok_and(|copy| copy.len() == size);
@@ -119,11 +122,16 @@ fn build(
         Format::Parquet => {
             copy = None;
             let rows = copy.insert(entry.draft("rows")?);
-            ParquetFile::open(path)?.copy(options, rows, &mut index, watch)?
+            ParquetFile::open(path)?.copy(options, entry, rows, &mut index, watch)?
         }
         format => {
             copy = recode::plain_copy(path, &file, &head, options, entry, watch)?;
-            let file = copy.as_mut().map_or(Ok(file), |copy| copy.reopen())?;
+            let mut file = copy.as_mut().map_or(Ok(file), |copy| copy.reopen())?;
+            if format == Format::Jsonl
+                && let Some(lines) = json_array::as_lines(path, &file, entry)?
+            {
+                file = copy.insert(lines).reopen()?;
+            }
             let opening = sniff::open(path, &file, format, options)?;
             let copied = u64::from(copy.is_some());
             Scan { path, file, opening, options, threads, block_bytes: BLOCK_BYTES }.run(

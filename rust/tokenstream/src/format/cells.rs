@@ -9,6 +9,8 @@ const FLOAT: u8 = 3;
 const TEXT: u8 = 4;
 const NARROW_INTS: u8 = 5;
 const WIDE_INTS: u8 = 6;
+const BYTES: u8 = 7;
+const JSON: u8 = 8;
 
 pub(crate) fn write(cell: &Cell, record: &mut Vec<u8>) {
     let mut begin = |tag: u8, value: &[u8]| {
@@ -20,10 +22,9 @@ pub(crate) fn write(cell: &Cell, record: &mut Vec<u8>) {
         Cell::Bool(value) => begin(BOOL, &[u8::from(*value)]),
         Cell::Int(value) => begin(INT, &value.to_le_bytes()),
         Cell::Float(value) => begin(FLOAT, &value.to_le_bytes()),
-        Cell::Text(text) | Cell::Untyped(text) => {
-            begin(TEXT, &(text.len() as u32).to_le_bytes());
-            record.extend_from_slice(text.as_bytes());
-        }
+        Cell::Text(text) => write_sized(TEXT, text.as_bytes(), record),
+        Cell::Untyped(json) => write_sized(JSON, json.as_bytes(), record),
+        Cell::Bytes(bytes) => write_sized(BYTES, bytes, record),
         Cell::Ints(values) if values.iter().all(|&value| i32::try_from(value).is_ok()) => {
             begin(NARROW_INTS, &(values.len() as u32 * 4).to_le_bytes());
             record.extend(values.iter().flat_map(|&value| (value as i32).to_le_bytes()));
@@ -33,6 +34,12 @@ pub(crate) fn write(cell: &Cell, record: &mut Vec<u8>) {
             record.extend(values.iter().flat_map(|value| value.to_le_bytes()));
         }
     }
+}
+
+fn write_sized(tag: u8, bytes: &[u8], record: &mut Vec<u8>) {
+    record.push(tag);
+    record.extend_from_slice(&(bytes.len() as u32).to_le_bytes());
+    record.extend_from_slice(bytes);
 }
 
 /// A row of `width` columns, of which `record` holds those at `stored`.
@@ -50,6 +57,8 @@ pub(crate) fn read<'a>(
             [INT] => Cell::Int(i64::from_le_bytes(take(record)?)),
             [FLOAT] => Cell::Float(f64::from_le_bytes(take(record)?)),
             [TEXT] => Cell::Text(simdutf8::basic::from_utf8(take_sized(record)?).ok()?.into()),
+            [JSON] => Cell::Untyped(simdutf8::basic::from_utf8(take_sized(record)?).ok()?.into()),
+            [BYTES] => Cell::Bytes(take_sized(record)?),
             [NARROW_INTS] => {
                 let values = take_sized(record)?.as_chunks().0.iter();
                 Cell::Ints(values.map(|&bytes| i32::from_le_bytes(bytes).into()).collect())

@@ -1,9 +1,12 @@
 //! File formats: recognising them, and turning the bytes of a row into cells.
 
+mod blobs;
 pub(crate) mod cells;
 pub(crate) mod delimited;
 pub(crate) mod examine;
+pub(crate) mod json_array;
 pub(crate) mod jsonl;
+pub(crate) mod nested;
 pub(crate) mod parquet;
 pub(crate) mod recode;
 pub(crate) mod sniff;
@@ -69,6 +72,9 @@ pub struct ReadOptions {
     pub column: String,
     /// Further columns that batches will hold; a parquet file's copy has only these.
     pub columns: Vec<String>,
+    /// Further columns of any type, which a file may lack. Batches hold them as [`crate::Object`]s.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub objects: Vec<String>,
     pub format: Option<Format>,
     pub delimiter: Option<u8>,
     pub quoting: Option<bool>,

@@ -17,8 +17,9 @@ use parquet::arrow::arrow_reader::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Layout, ReadOptions, Syntax, cells};
-use crate::cache::Draft;
+use super::blobs::BlobColumn;
+use super::{Layout, ReadOptions, Syntax, cells, nested};
+use crate::cache::{Draft, Entry};
 use crate::columns::{Cell, Column, Kind};
 use crate::error::{Error, IoContext, Place, Result, contain};
 use crate::index::{IndexWriter, Skipped, Span};
@@ -29,13 +30,17 @@ const BATCH_ROWS: u64 = 16_384;
 
 /// Damaged files can make the parquet crate panic as well as fail.
 fn guarded<T, E: ToString>(path: &Path, read: impl FnOnce() -> Result<T, E>) -> Result<T> {
-    contain(read).and_then(|outcome| outcome.map_err(|error| error.to_string())).map_err(|cause| {
-        Error::data(
-            path,
-            Place::File,
-            format!("the file is cut short, damaged or not parquet ({cause})"),
-        )
-    })
+    contain(read)
+        .and_then(|outcome| outcome.map_err(|error| error.to_string()))
+        .map_err(|cause| damaged(path, cause))
+}
+
+pub(super) fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::data(
+        path,
+        Place::File,
+        format!("the file is cut short, damaged or not parquet ({cause})"),
+    )
 }
 
 pub(crate) struct ParquetFile {
@@ -88,6 +93,7 @@ impl ParquetFile {
     pub fn copy(
         self,
         options: &ReadOptions,
+        entry: &Entry,
         copy: &mut Draft,
         index: &mut IndexWriter,
         watch: &Watch,
@@ -106,6 +112,19 @@ impl ParquetFile {
             }
             stored.push(position);
         }
+        let typed = stored.len();
+        let (mut blobs, mut blob_positions, mut blob) = (Vec::new(), Vec::new(), Vec::new());
+        for position in options.objects.iter().filter_map(|name| layout.find(name).ok()) {
+            let is_binary = *self.metadata.schema().field(position).data_type() == DataType::Binary;
+            let open = || BlobColumn::open(&path, self.metadata.metadata(), position, entry);
+            match is_binary.then(open).flatten() {
+                Some(column) => {
+                    blobs.push(column);
+                    blob_positions.push(position);
+                }
+                None => stored.push(position),
+            }
+        }
 
         let total = self.metadata.metadata().file_metadata().num_rows() as u64;
         let (mut rows, mut skipped, mut record) = (0u64, Skipped::default(), Vec::new());
@@ -117,7 +136,17 @@ impl ParquetFile {
             for within in 0..batch.num_rows() {
                 let row = crate::scan::row_number(&path, rows)?;
                 rows += 1;
-                match encode_row(&batch, within, options, &mut record) {
+                let mut encoded = encode_row(&batch, within, typed, &mut record);
+                for column in &mut blobs {
+                    cells::write(
+                        &column.next(&mut blob)?.map_or(Cell::Null, Cell::Bytes),
+                        &mut record,
+                    );
+                }
+                if encoded == Ok(true) && record.len() > options.max_row_bytes as usize {
+                    encoded = Err(options.too_long());
+                }
+                match encoded {
                     Ok(true) => {
                         let (offset, len, hash) =
                             (copy.len(), record.len() as u32, xxh3_64(&record));
@@ -128,10 +157,13 @@ impl ParquetFile {
                     Err(_) if options.skip_bad_rows => skipped.bad += 1,
                     Err(cause) => return Err(Error::bad_row(&path, Place::Row(rows), &cause)),
                 }
+                if !blobs.is_empty() {
+                    watch.report(rows, total)?;
+                }
             }
             watch.report(rows, total)?;
         }
-        layout.syntax = Syntax::Cells(stored);
+        layout.syntax = Syntax::Cells([stored, blob_positions].concat());
         Ok((layout, skipped))
     }
 }
@@ -151,23 +183,25 @@ impl Iterator for ParquetBatches {
     }
 }
 
-/// Writes one row into `record`, unless its main column is empty.
+/// Writes one row into `record`, unless its main column is empty. All but the first `typed`
+/// columns are objects.
 fn encode_row(
     batch: &RecordBatch,
     row: usize,
-    options: &ReadOptions,
+    typed: usize,
     record: &mut Vec<u8>,
 ) -> Result<bool, String> {
     record.clear();
     for (position, array) in batch.columns().iter().enumerate() {
         let name = batch.schema_ref().field(position).name();
-        let cell = cell_at(array, row).map_err(|cause| format!("column {name:?} {cause}"))?;
+        let cell = if position < typed { cell_at(array, row) } else { object_at(array, row) };
+        let cell = cell.map_err(|cause| format!("column {name:?} {cause}"))?;
         if position == 0 && cell.is_empty() {
             return Ok(false);
         }
         cells::write(&cell, record);
     }
-    if record.len() > options.max_row_bytes as usize { Err(options.too_long()) } else { Ok(true) }
+    Ok(true)
 }
 
 fn kind_of(data_type: &DataType) -> Kind {
@@ -183,7 +217,21 @@ fn kind_of(data_type: &DataType) -> Kind {
     }
 }
 
-fn cell_at(array: &ArrayRef, row: usize) -> Result<Cell<'_>, &'static str> {
+fn object_at(array: &ArrayRef, row: usize) -> Result<Cell<'_>, &'static str> {
+    Ok(match array.data_type() {
+        _ if array.is_null(row) => Cell::Null,
+        DataType::Binary => Cell::Bytes(array.as_binary::<i32>().value(row)),
+        DataType::FixedSizeBinary(_) => Cell::Bytes(array.as_fixed_size_binary().value(row)),
+        DataType::List(_) | DataType::Struct(_) => {
+            let mut json = String::new();
+            nested::write_value(array, row, &mut json)?;
+            Cell::Untyped(json.into())
+        }
+        _ => cell_at(array, row)?,
+    })
+}
+
+pub(super) fn cell_at(array: &ArrayRef, row: usize) -> Result<Cell<'_>, &'static str> {
     let text = |bytes| simdutf8::basic::from_utf8(bytes).map_err(|_| "is not valid UTF-8");
     Ok(match array.data_type() {
         DataType::Null => Cell::Null,
@@ -202,7 +250,8 @@ fn cell_at(array: &ArrayRef, row: usize) -> Result<Cell<'_>, &'static str> {
             Cell::Float(unscaled as f64 / 10f64.powi(scale.into()))
         }
         DataType::List(_) => Cell::Ints(integers(&array.as_list::<i32>().value(row))?),
-        _ => Cell::Int(integers(&array.slice(row, 1))?[0]),
+        other if other.is_integer() => Cell::Int(integers(&array.slice(row, 1))?[0]),
+        _ => return Err("holds a type that a batch cannot, such as a date or a map"),
     })
 }
 
