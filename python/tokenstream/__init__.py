@@ -1,6 +1,7 @@
 """Shuffled, tokenised, exactly resumable batches from raw data files."""
 
 from tokenstream._batch import Batch
+from tokenstream._codes import CodeBatch, CodeStream
 from tokenstream._errors import (
     DataChangedError,
     DataError,
@@ -16,6 +17,8 @@ from tokenstream._tokenizer import encode
 
 __all__ = [
     "Batch",
+    "CodeBatch",
+    "CodeStream",
     "DataChangedError",
     "DataError",
     "Error",

@@ -36,3 +36,23 @@ def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
     if value not in allowed:
         raise SettingsError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
     return value
+
+
+def order(shuffle: Any, seed: Any) -> dict[str, Any]:
+    return {
+        "shuffle": flag("shuffle", shuffle),
+        "seed": integer("seed", seed, -(2**63), 2**64 - 1) % 2**64,
+    }
+
+
+def schedule(
+    batch_size: Any, rank: Any, world_size: Any, epochs: Any, drop_last: Any
+) -> dict[str, Any]:
+    world_size = integer("world_size", world_size)
+    return {
+        "batch_size": integer("batch_size", batch_size),
+        "rank": integer("rank", rank, 0, world_size - 1),
+        "world_size": world_size,
+        "epochs": optional_integer("epochs", epochs),
+        "drop_last": flag("drop_last", drop_last),
+    }

@@ -74,6 +74,18 @@ def _is_delimiter(text: str) -> bool:
     return len(text) == 1 and text.isascii() and text not in '"\r\n'
 
 
+def cache_folder(given: PathLike | None) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenstream"
+    return Path(given or os.environ.get("TOKENSTREAM_CACHE") or home).expanduser().absolute()
+
+
+def thread_count(given: int | None) -> int:
+    if given is not None:
+        return check.integer("threads", given, most=1024)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, _DEFAULT_THREADS)
+
+
 class Request:
     """Everything needed to open the same data again, in this process or another."""
 
@@ -88,12 +100,7 @@ class Request:
     ) -> None:
         self.options = options
         self.filter = None if filter is None else check.text("filter", filter).strip() or None
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenstream"
-        cache_dir = cache_dir or os.environ.get("TOKENSTREAM_CACHE") or home
-        self.cache_dir = Path(cache_dir).expanduser().absolute()
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        default = min(cores, _DEFAULT_THREADS)
-        self.threads = default if threads is None else check.integer("threads", threads, most=1024)
+        self.cache_dir, self.threads = cache_folder(cache_dir), thread_count(threads)
         self.sources = find_sources(source)
 
     @property

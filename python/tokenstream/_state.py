@@ -1,7 +1,7 @@
 """A stream's saved state: a position, and what must be the same for it to mean the same rows."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -37,10 +37,15 @@ class Identity:
         marks = [
             (owner, file.rows, file.fingerprint) for owner, file in zip(owners, files, strict=True)
         ]
+        return cls.of_files(settings, [file.path.name for file in files], marks)
+
+    @classmethod
+    def of_files(cls, settings: dict[str, Any], files: list[str], marks: Sequence[object]) -> Self:
+        """`marks` stand for the content of the files with these names."""
         size = -(-len(files) // _MAX_FINGERPRINTS)
         runs = []
         for start in range(0, len(files), size):
-            first, *others = (file.path.name for file in files[start : start + size])
+            first, *others = files[start : start + size]
             digest = hashlib.sha256(repr(marks[start : start + size]).encode()).hexdigest()[:16]
             runs.append([f"one of {first} to {others[-1]}" if others else first, digest])
         return cls(settings, len(files), runs)

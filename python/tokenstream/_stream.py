@@ -94,17 +94,9 @@ class Stream:
         cache_dir: PathLike | None = None,
         progress: Progress | None = None,
     ) -> None:
-        world_size = check.integer("world_size", world_size)
-        self._schedule = {
-            "batch_size": check.integer("batch_size", batch_size),
-            "rank": check.integer("rank", rank, 0, world_size - 1),
-            "world_size": world_size,
-            "epochs": check.optional_integer("epochs", epochs),
-            "drop_last": check.flag("drop_last", drop_last),
-        }
+        self._schedule = check.schedule(batch_size, rank, world_size, epochs, drop_last)
         self._order = {
-            "shuffle": check.flag("shuffle", shuffle),
-            "seed": check.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64,
+            **check.order(shuffle, seed),
             "holdout": check.integer("holdout", holdout, 0),
             "split": check.choice("split", split, ("train", "holdout")),
         }
@@ -141,7 +133,7 @@ class Stream:
         self._data = Data(self._request, progress)
         self._loader = self._new_loader()
         self._identity = Identity.of(self._data, self._order)
-        global_batch = self._schedule["batch_size"] * world_size
+        global_batch = self._schedule["batch_size"] * self._schedule["world_size"]
         if (
             drop_last
             and epochs

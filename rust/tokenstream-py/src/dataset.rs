@@ -17,7 +17,7 @@ pub fn is_data_file(path: PathBuf) -> bool {
 }
 
 /// Passes progress on to Python, which is also when Ctrl-C is seen.
-fn reporter(progress: &Py<PyAny>) -> impl FnMut(u64, u64) -> Result<()> {
+pub fn reporter(progress: &Py<PyAny>) -> impl FnMut(u64, u64) -> Result<()> {
     |done, total| {
         call_back(|py| {
             py.check_signals().and_then(|()| progress.call1(py, (done, total))).map(drop)

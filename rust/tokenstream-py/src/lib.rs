@@ -1,6 +1,7 @@
 //! `tokenstream._native`. Each method converts its arguments, releases the interpreter lock, calls
 //! the engine and converts the result. Settings arrive as JSON, already checked by the Python side.
 
+mod archive;
 mod arrays;
 mod dataset;
 mod errors;
@@ -9,6 +10,8 @@ mod tokenizer;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::archive::Archive;
     #[pymodule_export]
     use crate::arrays::Texts;
     #[pymodule_export]

@@ -5,6 +5,7 @@
 //! rows; a [`Schedule`] tells a rank which positions each step holds; and a [`Loader`] fetches
 //! exactly those rows on its own threads. Nothing but the position is state.
 
+mod archive;
 mod cache;
 mod columns;
 mod dataset;
@@ -26,6 +27,7 @@ mod tasks;
 mod testing;
 mod tokenize;
 
+pub use archive::{Archive, ArchiveOptions, Codes, Labelled, ShardSummary};
 pub use columns::{Column, Kind};
 pub use dataset::{Dataset, FileSummary};
 pub use error::{Error, Place, Result};

@@ -21,7 +21,7 @@ from trainer.terminal import log, progress_if_slow
 class Window:
     def __init__(
         self,
-        rows: tokenstream.ArrayBatch,
+        rows: tokenstream.CodeBatch,
         conditions: list[Conditions],
         processor: Processor,
         batching: BatchingSettings,
@@ -43,7 +43,7 @@ class Window:
 
     def load(self, members: Sequence[int]) -> Inputs:
         samples = [
-            self._processor.sample(self._conditions[member], self._rows.array(member))
+            self._processor.sample(self._conditions[member], self._rows.codes(member))
             for member in members
         ]
         if self._batching.mode == "packed":
@@ -101,12 +101,12 @@ class SpeechData:
     def first_samples(self, count: int) -> list[tuple[Utterance, Codes]]:
         """Of the dev split if there is one."""
         rows = next(self._open("dev" if self.has_dev else "train", batch_size=count, shuffle=False))
-        return [(utterance, rows.array(row)) for row, utterance in enumerate(_utterances(rows))]
+        return [(utterance, rows.codes(row)) for row, utterance in enumerate(_utterances(rows))]
 
-    def _open(self, split: str, **options: Any) -> tokenstream.ArrayStream:
+    def _open(self, split: str, **options: Any) -> tokenstream.CodeStream:
         loader, audio = self._settings.dataloader, self._origin.audio
         with progress_if_slow("indexing") as progress:
-            return tokenstream.ArrayStream(
+            return tokenstream.CodeStream(
                 self._splits[split],
                 root=self._path.parent,
                 codebooks=audio.num_audio_codebook,
@@ -117,13 +117,13 @@ class SpeechData:
                 **options,
             )
 
-    def _window(self, rows: tokenstream.ArrayBatch, seed: int, keys: Sequence[int]) -> Window:
+    def _window(self, rows: tokenstream.CodeBatch, seed: int, keys: Sequence[int]) -> Window:
         conditions = self._processor.conditions(_utterances(rows), seed, keys)
         pad_id = self._origin.tokenizer.pad_id
         return Window(rows, conditions, self._processor, self._settings.batching, pad_id)
 
 
-def _utterances(rows: tokenstream.ArrayBatch) -> list[Utterance]:
+def _utterances(rows: tokenstream.CodeBatch) -> list[Utterance]:
     utterances = []
     for row, (label, frames) in enumerate(zip(rows.labels, rows.lengths.tolist(), strict=True)):
         try:

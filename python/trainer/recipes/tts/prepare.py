@@ -83,7 +83,7 @@ def _read_table(table: Path, encoding: str | None) -> list[_Clip]:
         for index, (row_id, text) in enumerate(
             zip(batch.row_ids.tolist(), batch.text, strict=True)
         ):
-            row = {name: batch.objects[name][index] for name in names}
+            row = {name: batch.columns[name][index] for name in names}
             place = functools.partial(stream.locate, row_id)
             try:
                 path = _audio_path(row, table.parent)

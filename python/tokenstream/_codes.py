@@ -1,0 +1,158 @@
+"""A stream over tar shards of code arrays and their labels."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from tokenstream import _checks as check
+from tokenstream import _native
+from tokenstream._data import Progress, cache_folder, thread_count
+from tokenstream._errors import DamagedIndexError, SettingsError
+from tokenstream._sources import PathLike
+from tokenstream._state import Identity
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class CodeBatch:
+    """One rank's samples of one step. No tar is read until `codes` is called."""
+
+    #: [B]: each sample's place in the manifests. A repeated sample has the same one each time.
+    row_ids: NDArray[np.int64]
+    #: Their places in the stream, which tell one visit to a sample from another.
+    positions: range
+    ids: list[str]
+    labels: list[dict[str, Any]]
+    #: [B]: each sample's frames.
+    lengths: NDArray[np.int64]
+    _archive: _native.Archive
+
+    def __len__(self) -> int:
+        return len(self.row_ids)
+
+    def codes(self, index: int) -> NDArray[np.int64]:
+        """[codebooks, frames]"""
+        return self._archive.codes(self.row_ids[index].item())
+
+    def locate(self, index: int) -> str:
+        """The shard and the id, for messages."""
+        return self._archive.locate(self.row_ids[index].item())
+
+
+class CodeStream:
+    """Batches of labelled code arrays, with `Stream`'s order and state.
+
+    Construction indexes any shard that needs it, and so checks every sample. Arguments that are
+    not listed here mean what they do for `Stream`.
+
+    Args:
+        manifests: A manifest, or `{manifest: repeat}`.
+        root: Where else to look for the manifests' relative paths.
+        codebooks: The rows that every array must have.
+        codebook_size: What every code must be below. None may then be negative.
+    """
+
+    def __init__(
+        self,
+        manifests: PathLike | Mapping[Any, int],
+        *,
+        batch_size: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        epochs: int | None = 1,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        root: PathLike | None = None,
+        codebooks: int | None = None,
+        codebook_size: int | None = None,
+        threads: int | None = None,
+        cache_dir: PathLike | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        repeats = manifests if isinstance(manifests, Mapping) else {manifests: 1}
+        if not repeats:
+            raise SettingsError("manifests is empty")
+        self._repeats = [check.integer("each repeat", repeat) for repeat in repeats.values()]
+        paths = [_absolute("each manifest", path) for path in repeats]
+        self._order = check.order(shuffle, seed)
+        options = {
+            **self._order,
+            "manifests": list(zip(paths, self._repeats, strict=True)),
+            "root": None if root is None else _absolute("root", root),
+            "codebooks": check.optional_integer("codebooks", codebooks),
+            "codebook_size": check.optional_integer("codebook_size", codebook_size),
+        }
+        schedule = check.schedule(batch_size, rank, world_size, epochs, drop_last)
+        settings = json.dumps([options, schedule])
+        self._arguments = (settings, cache_folder(cache_dir), thread_count(threads))
+        self._position, self._closed = 0, False
+        self._archive, self._identity = self._open(progress)
+
+    @property
+    def num_rows(self) -> int:
+        """The samples of an epoch over all ranks, repeats included."""
+        return self._archive.rows()
+
+    @property
+    def unused_labels(self) -> int:
+        """How many labels name no array of their shard."""
+        return sum(unused for _, _, unused, _ in self._archive.shards())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the stream stands, as plain JSON values that are the same on all ranks."""
+        return self._identity.save(self._position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Moves to a saved position, which may be from another world size or batch size."""
+        self._position = self._identity.position_in(state)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closed = True
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> CodeBatch:
+        if self._closed:
+            raise SettingsError("the stream is closed")
+        # One batch may meet damage in every shard's index.
+        for _ in range(self._identity.files):
+            try:
+                return self._take()
+            except DamagedIndexError:
+                archive, identity = self._open(None)
+                identity.position_in(self.state_dict())
+                self._archive = archive
+        return self._take()
+
+    def _take(self) -> CodeBatch:
+        parts = self._archive.batch(self._position)
+        if parts is None:
+            raise StopIteration
+        row_ids, ids, labels, lengths, first, self._position = parts
+        positions, parsed = range(first, first + len(ids)), json.loads(f"[{','.join(labels)}]")
+        return CodeBatch(row_ids, positions, ids, parsed, lengths, self._archive)
+
+    def _open(self, progress: Progress | None) -> tuple[_native.Archive, Identity]:
+        archive = _native.Archive(*self._arguments, progress or (lambda done, total: None))
+        shards = archive.shards()
+        settings = {**self._order, "repeats": self._repeats}
+        marks = [(manifest, fingerprint) for _, manifest, _, fingerprint in shards]
+        return archive, Identity.of_files(settings, [tar.name for tar, *_ in shards], marks)
+
+
+def _absolute(name: str, path: Any) -> str:
+    if not isinstance(path, str | Path):
+        raise SettingsError(f"{name} must be a path, not {path!r}")
+    return str(Path(path).expanduser().absolute())
