@@ -4,11 +4,11 @@ experiment:
   name: tts_tiny
   log_every: 100
 training:
-  max_train_steps: 1500
+  max_train_steps: 700
   activation_checkpointing: false
 tts:
   data_config: data/tts-tiny/data_config.json
-  eval_every: 250
+  eval_every: 200
   eval_samples: 200
 model:
   llm_name_or_path: data/tts-tiny/backbone
@@ -17,7 +17,7 @@ model:
   audio_mask_id: 16
   audio_codebook_weights: [4, 3, 2, 1]
 processor:
-  # A frame's codes all follow from its letter, so only a frame that is wholly masked needs the text.
+  # Any one code of a frame gives the others away, so mask most.
   mask_ratio_range: [0.7, 1.0]
 batching:
   batch_tokens: 512

@@ -127,7 +127,7 @@ def translate(request: Request) -> Request:
 
 
 def training_config(settings: Settings) -> dict[str, Any]:
-    """A checkpoint's train_config.json, which trains the same run again."""
+    """A checkpoint's train_config.json: those of a run's settings that upstream has too."""
     values = schema.flatten(settings)
     content = {name: values[key] for name, key in _KEYS.items()}
     grouped = "eager" if values["tts.attention"] == "eager" else "sdpa"

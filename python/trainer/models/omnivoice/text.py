@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from trainer.errors import UserError
+from trainer.models.omnivoice.config import is_checkpoint
 
 MARKERS = [
     "<|denoise|>",
@@ -45,8 +46,12 @@ class TextTokenizer:
     def __init__(self, folder: Path) -> None:
         if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
             raise UserError(f"{folder} has no tokenizer.json.")
+        # transformers would warn of a model type that it does not know.
+        config = PreTrainedConfig() if is_checkpoint(folder) else None
         try:
-            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False
+            )
         except Exception as error:  # tokenizers raises a bare Exception.
             raise UserError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
         known = tokenizer.get_vocab()

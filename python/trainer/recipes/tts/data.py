@@ -1,6 +1,7 @@
 """Shards as batches, for training and for evaluation."""
 
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,19 +18,22 @@ from trainer.recipes.tts.data_config import read_data_config
 from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
 from trainer.terminal import log, progress_if_slow
 
+_FAULTS_TO_NAME = 100
+
 
 class Window:
     def __init__(
         self,
         rows: tokenstream.CodeBatch,
-        conditions: list[Conditions],
+        conditions: dict[int, Conditions],
         processor: Processor,
         batching: BatchingSettings,
         pad_id: int,
     ) -> None:
         self._rows, self._conditions, self._processor = rows, conditions, processor
         self._batching, self._pad_id = batching, pad_id
-        lengths = map(len, conditions)
+        # No batch has room for a sample whose label is unusable.
+        lengths = [len(conditions[n]) if n in conditions else sys.maxsize for n in range(len(rows))]
         if batching.mode == "packed":
             self.batches = pack(lengths, batching.batch_tokens, batching.open_packs)
         else:
@@ -51,6 +55,8 @@ class Window:
         return collate([[sample] for sample in samples], self._pad_id)
 
     def why_dropped(self, sample: int) -> str:
+        if sample not in self._conditions:
+            return f"{self._rows.locate(sample)} has an unusable label."
         length, name = len(self._conditions[sample]), "batch_tokens"
         if self._batching.mode == "grouped":
             is_short = length < self._batching.min_sample_tokens
@@ -71,6 +77,7 @@ class SpeechData:
         self._settings, self._origin = settings, origin
         self._path = Path(settings.tts.data_config)
         self._splits = read_data_config(self._path)
+        self._faults_told: set[str] = set()
         self.has_dev = bool(self._splits["dev"])
         self._processor = Processor(
             settings.processor, origin.tokenizer, origin.audio.audio_mask_id
@@ -101,7 +108,7 @@ class SpeechData:
     def first_samples(self, count: int) -> list[tuple[Utterance, Codes]]:
         """Of the dev split if there is one."""
         rows = next(self._open("dev" if self.has_dev else "train", batch_size=count, shuffle=False))
-        return [(utterance, rows.codes(row)) for row, utterance in enumerate(_utterances(rows))]
+        return [(utterance, rows.codes(row)) for row, utterance in self._usable(rows).items()]
 
     def _open(self, split: str, **options: Any) -> tokenstream.CodeStream:
         loader, audio = self._settings.dataloader, self._origin.audio
@@ -118,16 +125,20 @@ class SpeechData:
             )
 
     def _window(self, rows: tokenstream.CodeBatch, seed: int, keys: Sequence[int]) -> Window:
-        conditions = self._processor.conditions(_utterances(rows), seed, keys)
-        pad_id = self._origin.tokenizer.pad_id
+        usable = self._usable(rows)
+        drawn = self._processor.conditions(list(usable.values()), seed, [keys[n] for n in usable])
+        conditions, pad_id = dict(zip(usable, drawn, strict=True)), self._origin.tokenizer.pad_id
         return Window(rows, conditions, self._processor, self._settings.batching, pad_id)
 
-
-def _utterances(rows: tokenstream.CodeBatch) -> list[Utterance]:
-    utterances = []
-    for row, (label, frames) in enumerate(zip(rows.labels, rows.lengths.tolist(), strict=True)):
-        try:
-            utterances.append(Utterance.from_label(label, frames))
-        except ValueError as error:
-            raise UserError(f"{rows.locate(row)}: in its label, {error}.") from None
-    return utterances
+    def _usable(self, rows: tokenstream.CodeBatch) -> dict[int, Utterance]:
+        """A bad label does not stop a run: mending it would change the data, and bar a resume."""
+        utterances = {}
+        for row, (label, frames) in enumerate(zip(rows.labels, rows.lengths.tolist(), strict=True)):
+            try:
+                utterances[row] = Utterance.from_label(label, frames)
+            except ValueError as error:
+                fault = f"{rows.locate(row)} is dropped: in its label, {error}."
+                if fault not in self._faults_told and len(self._faults_told) < _FAULTS_TO_NAME:
+                    self._faults_told.add(fault)
+                    log.warning(fault)
+        return utterances

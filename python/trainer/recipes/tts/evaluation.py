@@ -9,6 +9,7 @@ from trainer.errors import UserError
 from trainer.models.document_attention import Kernel
 from trainer.models.library import LibraryNetwork
 from trainer.models.omnivoice.model import OmniVoice
+from trainer.models.omnivoice.processor import Utterance
 from trainer.models.omnivoice.sampler import Prompt, Sampler
 from trainer.recipes.tts.data import SpeechData
 
@@ -52,11 +53,15 @@ def sampler_accuracy(sampler: Sampler, data: SpeechData, count: int, world: Worl
     samples, totals = data.first_samples(count), torch.zeros(2, dtype=torch.float64)
     for first in range(world.rank * _SAMPLED_AT_ONCE, len(samples), world.size * _SAMPLED_AT_ONCE):
         batch = samples[first : first + _SAMPLED_AT_ONCE]
-        prompts = [Prompt(one.text, one.frames, one.language, one.instruction) for one, _ in batch]
+        prompts = [prompt_of(utterance) for utterance, _ in batch]
         for sampled, (_, codes) in zip(sampler(prompts, 0, first), batch, strict=True):
             totals += torch.tensor([(sampled == codes).sum(), codes.size])
     hits, cells = world.sum(totals).tolist()
-    return hits / cells
+    return hits / max(cells, 1)
+
+
+def prompt_of(utterance: Utterance) -> Prompt:
+    return Prompt(utterance.text, utterance.frames, utterance.language, utterance.instruction)
 
 
 def as_metrics(scores: dict[str, Any]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.omnivoice.inputs import Inputs
 from trainer.models.omnivoice.model import OmniVoice
-from trainer.models.omnivoice.sampler import Prompt, Sampler
+from trainer.models.omnivoice.sampler import Sampler
 from trainer.recipes.tts import evaluation, networks, speech
 from trainer.recipes.tts.data import SpeechData
 from trainer.recipes.tts.data_config import read_data_config
@@ -37,8 +37,7 @@ class TTS(Recipe[TTSSettings]):
         if settings.tts.eval_samples and not data.has_dev:
             raise UserError(f"tts.eval_samples {_NO_DEV}")
         self.stream = data.training(world)
-        [(first, _)] = data.first_samples(1)
-        self._preview = Prompt(first.text, first.frames, first.language, first.instruction)
+        self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = networks.fingerprints(origin)
         # Now, so that a wrong path does not come to light only at the end.
         networks.codec_folder(settings.model, origin)
@@ -106,10 +105,10 @@ class TTS(Recipe[TTSSettings]):
 
     def preview(self, stem: Path) -> None:
         sampler = Sampler(self._network, self._origin.tokenizer, self._settings.sampler)
-        [codes] = sampler([self._preview], self._settings.training.seed)
-        self._world.on_leader(
-            lambda: speech.write_speech(stem, self._preview.text, codes, self._codec)
-        )
+        for prompt in self._previews:
+            [codes] = sampler([prompt], self._settings.training.seed)
+            write = functools.partial(speech.write_speech, stem, prompt.text, codes, self._codec)
+            self._world.on_leader(write)
 
     @classmethod
     def write_final(cls, run: SavedRun[TTSSettings], folder: Path) -> None:
