@@ -13,7 +13,7 @@ from plain import Draw, PlainDistiller, multinomial
 from torch import Tensor
 
 from fusedloss import guided_sample
-from trainer.config.load import read_request
+from trainer.config.load import Request
 from trainer.draws import Draws
 from trainer.engine.engine import Engine
 from trainer.engine.world import World
@@ -28,15 +28,14 @@ VOCABULARY, GRID = 64_000, (2, 32, 32)
 _PROMPT_IDS = torch.arange(2, 18)[None]
 _OURS, _PLAIN = "trainer", "plain PyTorch"
 # Every term is on in every update, so that we can skip no pass.
-_SETTINGS = [
-    "distill.batch_size_per_gpu=1",
-    "distill.teacher_cfg_scale=7",
-    "distill.teacher_cfg_trunc=1",
-    "distill.kd_min_t=0",
-    "optimizer_student.params={lr: 0.01, eps: 0.001, betas: null}",
-    "optimizer_aux.params=${optimizer_student.params}",
-    "lr_scheduler.params={lr_max: 1, lr_min: 1, warmup_steps: 0}",
-]
+_SETTINGS = {
+    "recipe": "distill",
+    "training": {"max_train_steps": 1, "activation_checkpointing": False},
+    "distill": {"teacher_ckpt": "-", "prompt_source": "-", "teacher_cfg_trunc": 1, "kd_min_t": 0},
+    "optimizer_student": {"params": {"lr": 0.01, "eps": 0.001}},
+    "optimizer_aux": {"params": {"lr": 0.01, "eps": 0.001}},
+    "lr_scheduler": {"params": {"lr_max": 1, "lr_min": 1}},
+}
 
 
 def random_teacher(vocabulary: int, grid: Grid, device: torch.device) -> Teacher:
@@ -64,7 +63,7 @@ def random_teacher(vocabulary: int, grid: Grid, device: torch.device) -> Teacher
 
 
 def build(name: str, teacher: Teacher, draw: Draw = multinomial) -> Distiller | PlainDistiller:
-    settings = read_request("demo", _SETTINGS).settings(DistillSettings)
+    settings = Request(Path(__file__), _SETTINGS, {}).settings(DistillSettings)
     if name == _PLAIN:
         return PlainDistiller(settings, teacher, draw)
     return Distiller(settings, Engine(settings, World(device=teacher.path.vectors.device)), teacher)
