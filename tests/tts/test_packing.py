@@ -86,6 +86,7 @@ def test_another_batch_size_starts_the_window_again(said):
         after.load_state_dict(before.state_dict())
         with stream_with({"batch_tokens": 200}) as fresh:
             torch.testing.assert_close(batches_of(after, 2), batches_of(fresh, 2))
+    assert "Batches are packed, so these have no effect: min_sample_tokens." in said()
     assert "the last 2 batches are used once more" in said()
 
 

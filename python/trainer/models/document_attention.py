@@ -72,9 +72,14 @@ def _flex(document_ids: Tensor) -> Attend:
     rows, length = document_ids.shape
     blocks = create_block_mask(same_document, rows, None, length, length, document_ids.device)
     run = _compiled_flex() if document_ids.is_cuda else flex_attention
-    return lambda query, key, value, scale: run(
-        query, key, value, block_mask=blocks, scale=scale, enable_gqa=True
-    )
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        # Some of its kernels share keys only among a power of two of heads.
+        if query.shape[1] // key.shape[1] not in (1, 2, 4, 8, 16):
+            key, value = _for_each_head(key, query), _for_each_head(value, query)
+        return run(query, key, value, block_mask=blocks, scale=scale, enable_gqa=True)
+
+    return attend
 
 
 @functools.cache

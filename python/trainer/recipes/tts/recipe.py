@@ -36,6 +36,8 @@ class TTS(Recipe[TTSSettings]):
         self._data = data = SpeechData(settings, origin)
         if settings.tts.eval_samples and not data.has_dev:
             raise UserError(f"tts.eval_samples {_NO_DEV}")
+        if not data.has_dev:
+            log.info("The data config has no dev split, so the run is not evaluated.")
         self.stream = data.training(world)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = networks.fingerprints(origin)

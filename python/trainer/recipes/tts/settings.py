@@ -63,6 +63,12 @@ class BatchingSettings:
             limit = f"max_sample_tokens, which is {self.max_sample_tokens}"
             raise SettingError("min_sample_tokens", f"must not exceed {limit}.")
 
+    def set_in_vain(self) -> list[str]:
+        """Upstream's files hold the settings of both modes, so these are no error."""
+        grouping = ("min_sample_tokens", "max_sample_tokens", "max_batch_size")
+        unused = grouping if self.mode == "packed" else ("open_packs",)
+        return [name for name in unused if getattr(self, name) != getattr(BatchingSettings, name)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class WarmupSchedule:
