@@ -24,6 +24,7 @@ from trainer.models.omnivoice.sampler import (
 )
 from trainer.models.omnivoice.text import MARKERS, TextTokenizer, spoken_text
 from trainer.recipes.tts import networks
+from trainer.recipes.tts.workload import Footprint
 
 SIZES = {
     "vocab_size": 400,
@@ -171,3 +172,17 @@ def test_a_length_is_scaled_from_the_reference():
     reference = Reference("abcde", np.zeros((8, 50)))
     assert estimate_frames("山 7, ab", reference) == 94
     assert estimate_frames("a", reference) == int(50 * 0.2 ** (1 / 3))
+
+
+@pytest.mark.parametrize(("precision", "itemsize"), [("no", 4), ("bf16", 2)])
+def test_the_planned_activations_cover_what_a_pass_keeps(precision, itemsize):
+    network, kept = golden_network({"mixed_precision": precision})[0], {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        hidden = network(OmniVoice.hidden, collate([random_samples(*[(10, 90)] * 10)], 0), "sdpa")
+    planned = Footprint(network).activation_bytes(hidden.shape[1], itemsize, checkpointing=False)
+    assert 1 <= planned / sum(kept.values()) < 1.4

@@ -192,7 +192,12 @@ def test_codes_that_the_model_lacks_stop_the_command(tmp_path, command, codes, c
 
 
 def test_unusable_labels_are_named_once_and_counted(tmp_path, said):
-    fields = {"a": {"clean_start_token_idx": 6}, "b": {"instruct": ["x"]}, "c": {}, "d": {}}
+    fields = {
+        "a": {"clean_start_token_idx": 6},
+        "b": {"instruct": ["x"]},
+        "c": {"clean_start_token_idx": "2"},
+        "d": {},
+    }
     labels = [{"id": name, "text": "Hi.", **own} for name, own in fields.items()]
     data = write_data(tmp_path, dict.fromkeys(fields, np.zeros((8, 5), int)), labels)
     changes = {"data_config": data, "steps": 2, "gradient_accumulation_steps": 1}
@@ -205,6 +210,11 @@ def test_unusable_labels_are_named_once_and_counted(tmp_path, said):
     training = said().partition("Finished")[0]
     assert training.count('"a" is dropped: in its label, clean_start_token_idx must be') == 1
     assert training.count('"b" is dropped: in its label, instruct must be text') == 1
+
+
+def test_a_missing_data_config_is_reported_before_any_model_is_sought(tmp_path, command):
+    changes = {"data_config": "null", "init_from_checkpoint": tmp_path / "absent"}
+    assert "data config is not set" in command(*arguments(tmp_path, changes, SMALL), status=2)
 
 
 def test_flex_attention_is_refused_where_it_cannot_train(tmp_path):

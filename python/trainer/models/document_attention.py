@@ -71,7 +71,7 @@ def _flex(document_ids: Tensor) -> Attend:
 
     rows, length = document_ids.shape
     blocks = create_block_mask(same_document, rows, None, length, length, document_ids.device)
-    run = _compiled_flex() if document_ids.is_cuda else flex_attention
+    run: Any = _compiled_flex() if document_ids.is_cuda else flex_attention
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         # Some of its kernels share keys only among a power of two of heads.
@@ -95,7 +95,8 @@ def _one_call_a_document(counts: Tensor) -> Attend:
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         states = (query, _for_each_head(key, query), _for_each_head(value, query))
         documents = zip(*(part.split(lengths, dim=2) for part in states), strict=True)
-        return torch.cat([F.scaled_dot_product_attention(*d, scale=scale) for d in documents], 2)
+        outputs = [F.scaled_dot_product_attention(q, k, v, scale=scale) for q, k, v in documents]
+        return torch.cat(outputs, dim=2)
 
     return attend
 

@@ -51,6 +51,8 @@ class Utterance:
             if not isinstance(value, str | None):
                 raise ValueError(f"{key} must be text or null, not {value!r}")
         start = label.get("clean_start_token_idx")
+        if isinstance(start, str) and start.strip().isdecimal():
+            start = int(start)
         if start is not None and (isinstance(start, bool) or start not in range(frames + 1)):
             raise ValueError(
                 f"clean_start_token_idx must be from 0 to its {frames} frames, not {start!r}"

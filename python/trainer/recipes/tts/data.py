@@ -21,6 +21,15 @@ from trainer.terminal import log, progress_if_slow
 _FAULTS_TO_NAME = 100
 
 
+def data_config_path(settings: TTSSettings) -> Path:
+    if not settings.tts.data_config:
+        raise UserError(
+            "The data config is not set. Pass tts.data_config=FILE, "
+            "or with OmniVoice's training JSON data_config=FILE."
+        )
+    return Path(settings.tts.data_config)
+
+
 class Window:
     def __init__(
         self,
@@ -69,13 +78,8 @@ class SpeechData:
     """The splits of a data config. Opening one checks all its codes against the model."""
 
     def __init__(self, settings: TTSSettings, origin: Origin) -> None:
-        if not settings.tts.data_config:
-            raise UserError(
-                "The data config is not set. Pass tts.data_config=FILE, "
-                "or with OmniVoice's training JSON data_config=FILE."
-            )
         self._settings, self._origin = settings, origin
-        self._path = Path(settings.tts.data_config)
+        self._path = data_config_path(settings)
         self._splits = read_data_config(self._path)
         self._faults_told: set[str] = set()
         self.has_dev = bool(self._splits["dev"])

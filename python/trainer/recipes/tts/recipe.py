@@ -17,7 +17,7 @@ from trainer.models.omnivoice.inputs import Inputs
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.sampler import Sampler
 from trainer.recipes.tts import evaluation, networks, speech
-from trainer.recipes.tts.data import SpeechData
+from trainer.recipes.tts.data import SpeechData, data_config_path
 from trainer.recipes.tts.data_config import read_data_config
 from trainer.recipes.tts.settings import TTSSettings
 from trainer.recipes.tts.workload import Footprint, make_workload
@@ -32,12 +32,12 @@ class TTS(Recipe[TTSSettings]):
 
     def __init__(self, settings: TTSSettings, world: World) -> None:
         self._settings, self._world = settings, world
+        if not self.evaluates_when_finished(settings):
+            if settings.tts.eval_samples:
+                raise UserError(f"tts.eval_samples {_NO_DEV}")
+            log.info("The data config has no dev split, so the run is not evaluated.")
         self._origin = origin = networks.open_origin(settings.model)
         self._data = data = SpeechData(settings, origin)
-        if settings.tts.eval_samples and not data.has_dev:
-            raise UserError(f"tts.eval_samples {_NO_DEV}")
-        if not data.has_dev:
-            log.info("The data config has no dev split, so the run is not evaluated.")
         self.stream = data.training(world)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = networks.fingerprints(origin)
@@ -118,8 +118,7 @@ class TTS(Recipe[TTSSettings]):
 
     @classmethod
     def evaluates_when_finished(cls, settings: TTSSettings) -> bool:
-        path = settings.tts.data_config
-        return path is not None and bool(read_data_config(Path(path))["dev"])
+        return bool(read_data_config(data_config_path(settings))["dev"])
 
     @classmethod
     def evaluate(cls, run: SavedRun[TTSSettings], world: World) -> dict[str, Any]:

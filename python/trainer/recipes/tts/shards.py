@@ -35,7 +35,8 @@ def write_shards(output: Path, splits: Mapping[str, Iterable[Record]], shard_siz
         for name in ("audios", "txts"):
             (draft / name).mkdir(parents=True)
         for split, records in splits.items():
-            lines, remaining = [], iter(records)
+            lines: list[str] = []
+            remaining = iter(records)
             while shard := list(itertools.islice(remaining, shard_size)):
                 name = f"{split}-{len(lines):06d}"
                 tar, labels = f"audios/{name}.tar", f"txts/{name}.jsonl"
