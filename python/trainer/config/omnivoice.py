@@ -94,7 +94,8 @@ def is_training_config(request: Request) -> bool:
     """Users' files give any subset of the fields, and some names occur in other programs too."""
     names = request.data.keys() | request.overrides.keys()
     known = sum(name in _FIELDS for name in request.data)
-    return bool(names & {"data_config", "tts.data_config"}) or 2 * known > len(request.data)
+    is_mostly_known = request.path.suffix.lower() == ".json" and 2 * known > len(request.data)
+    return is_mostly_known or bool(names & {"data_config", "tts.data_config"})
 
 
 def translate(request: Request) -> Request:
