@@ -93,7 +93,7 @@ def prepare(
         total = data.kept - dropped["duplicates"]
         size = _estimate_bytes(data) * total // data.kept
         if recipe.shuffle:
-            rows = _shuffled(rows, size, recipe.seed, scratch)
+            rows = _shuffled(rows, size, np.random.default_rng(recipe.seed), scratch / "bucket")
         if tokenizer:
             rows = (_tokenised(table, data.column, tokenizer, recipe.max_length) for table in rows)
         count = min(total, recipe.shards or size // SHARD_BYTES + 1)
@@ -182,29 +182,55 @@ def _without(rows: Iterable[pa.Table], unwanted: NDArray[np.bool_]) -> Iterator[
         yield table.filter(~here)
 
 
-def _shuffled(rows: Iterable[pa.Table], size: int, seed: int, scratch: Path) -> Iterator[pa.Table]:
+def _shuffled(
+    rows: Iterable[pa.Table], size: int, random: np.random.Generator, stem: Path
+) -> Iterator[pa.Table]:
     """A uniform permutation: deal the rows at random into files, then shuffle each in memory."""
-    random = np.random.default_rng(seed)
     count = min(size // BUCKET_BYTES + 1, _MAX_BUCKETS)
-    paths = [scratch / f"bucket-{number}" for number in range(count)]
+    paths = [stem.with_name(f"{stem.name}-{number}") for number in range(count)]
+    for path, length in zip(paths, _deal(rows, paths, random), strict=True):
+        # `size` is a guess, and far too low for parquet columns that compress well.
+        held = path.stat().st_size
+        if held > 2 * BUCKET_BYTES and length > 1:
+            yield from _shuffled(_drain(path), held, random, path)
+        else:
+            yield from _permuted(_drain(path), random)
+
+
+def _deal(
+    rows: Iterable[pa.Table], paths: list[Path], random: np.random.Generator
+) -> NDArray[np.intp]:
+    """Writes each row to one of `paths`, and counts the rows of each."""
+    totals = np.zeros(len(paths), np.intp)
     with ExitStack() as stack:
         writers: list[pa.RecordBatchStreamWriter] = []
         for table in rows:
             for path in paths[len(writers) :]:
                 file = stack.enter_context(pa.OSFile(str(path), "wb"))
                 writers.append(stack.enter_context(pa.ipc.new_stream(file, table.schema)))
-            buckets = (random.random(len(table)) * count).astype(np.intp)
+            buckets = (random.random(len(table)) * len(paths)).astype(np.intp)
             dealt = table.take(np.argsort(buckets, kind="stable"))
-            sizes = np.bincount(buckets, minlength=count)
+            sizes = np.bincount(buckets, minlength=len(paths))
             for writer, end, length in zip(writers, sizes.cumsum(), sizes, strict=True):
-                writer.write_table(dealt.slice(end - length, length))
+                if length:
+                    writer.write_table(dealt.slice(end - length, length))
+            totals += sizes
+    return totals
 
-    for path in paths:
-        with pa.OSFile(str(path)) as file:
-            bucket = pa.ipc.open_stream(file).read_all().combine_chunks()
-        path.unlink()
-        pieces = bucket.nbytes // _PIECE_BYTES + 1
-        yield from map(bucket.take, np.array_split(random.permutation(len(bucket)), pieces))
+
+def _drain(path: Path) -> Iterator[pa.Table]:
+    """The rows of a bucket, whose file is then removed."""
+    with pa.OSFile(str(path)) as file:
+        yield from (pa.table(batch) for batch in pa.ipc.open_stream(file))
+    path.unlink()
+
+
+def _permuted(rows: Iterable[pa.Table], random: np.random.Generator) -> Iterator[pa.Table]:
+    if parts := list(rows):
+        whole = pa.concat_tables(parts).combine_chunks()
+        parts.clear()
+        pieces = whole.nbytes // _PIECE_BYTES + 1
+        yield from map(whole.take, np.array_split(random.permutation(len(whole)), pieces))
 
 
 def _tokenised(table: pa.Table, column: str, tokenizer: Tokenizer, limit: int | None) -> pa.Table:

@@ -98,6 +98,26 @@ def test_a_shuffle_through_many_buckets_is_whole_and_even(tmp_path, monkeypatch)
         assert abs(np.corrcoef(ids, other)[0, 1]) < 4 / 6000**0.5
 
 
+def test_rows_far_larger_than_their_file_are_still_shuffled_a_bucket_at_a_time(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_prepare, "BUCKET_BYTES", 100_000)
+    # Rows come out in pieces of a whole bucket, so a piece shows what was in memory at once.
+    sizes, write_shards = [], _prepare.write_shards
+
+    def measured(tables, *arguments):
+        return write_shards((sizes.append(table.nbytes) or table for table in tables), *arguments)
+
+    monkeypatch.setattr(_prepare, "write_shards", measured)
+    rows = [row | {"licence": "text " * 400} for row in clips(1000)]
+    rows[7]["licence"] *= 99
+    output = prepared(write(tmp_path / "raw.parquet", rows), tmp_path / "out")
+    found = pq.read_table(output).to_pylist()
+    assert found != rows
+    assert sorted(found, key=lambda row: row["id"]) == rows
+    assert max(sizes) <= 200_000
+
+
 def test_parquet_columns_keep_their_types_and_text_stays_text(tmp_path):
     columns = {
         "caption": ["007", "null"],
