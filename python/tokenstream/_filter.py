@@ -80,7 +80,9 @@ class SqlFilter:
         rows = pl.select(pl.int_range(len(batch)).alias("\0row"))
         try:
             if self.columns():
-                rows = rows.hstack(pl.DataFrame(batch).cast({pl.Binary: pl.String}))
+                # Polars ranks NaN above every number; here it is a gap, as in a text file.
+                values = pl.DataFrame(batch).cast({pl.Binary: pl.String}).fill_nan(None)
+                rows = rows.hstack(values)
             if pl.String in rows.dtypes:
                 # Polars compares text with 4.5 letter by letter, but refuses it with 4.5e0.
                 rows.head(1).sql(_query(_TOKEN.sub(_with_exponent, self._sql)))

@@ -155,3 +155,12 @@ def test_a_filter_reads_parquet_types_that_batches_cannot_hold(tmp_path):
 def test_a_wrong_filter_is_explained(tmp_path, sql, cause):
     with pytest.raises(SettingsError, match=cause):
         texts(write(tmp_path / "a.csv", clips(3)), filter=sql)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_a_score_of_nan_is_a_gap_to_a_filter(tmp_path, suffix):
+    scores = {"low": 1.0, "unscored": float("nan"), "high": 5.0}
+    rows = [{"caption": caption, "score": score} for caption, score in scores.items()]
+    path = write(tmp_path / f"clips.{suffix}", rows)
+    assert texts(path, filter="score > 4.5") == ["high"]
+    assert texts(path, filter="score IS NULL") == ["unscored"]
