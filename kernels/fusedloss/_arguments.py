@@ -37,6 +37,8 @@ def check_labels(labels: Tensor, shape: tuple[int, ...], device: torch.device) -
 
 
 def check_positive(name: str, value: float) -> None:
+    if isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a number, not a tensor; it gets no gradient")
     if not 0 < value < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {value}")
 

@@ -71,10 +71,12 @@ def cross_entropy(
     head = guided_head(hidden, weight)
     weights = arguments.token_weights(token_weight, hidden)
     labels = labels.long()[None]
+    if weights is not None:
+        weights = _zero_where_ignored(weights[None], labels, ignore_index)
     if reduction == "none":
         values: Tensor = _PerToken.apply(*head, labels, operand_dtype(*head), settings)
         return (values if weights is None else values * weights).view(hidden.shape[:-1])
-    total, _ = _summed(head, labels, None if weights is None else weights[None], settings)
+    total, _ = _summed(head, labels, weights, settings)
     return total if reduction == "sum" else total / (labels != ignore_index).sum().clamp_min(1)
 
 
@@ -154,7 +156,7 @@ def codebook_cross_entropy(
         raise ValueError(f"counts has shape {list(counts.shape)}; expected [{codebooks}]")
     head = guided_head(hidden, weight)
     factors = shares / torch.where(counts > 0, counts, 1).to(shares.dtype)
-    weights = factors[:, None].expand(codebooks, head.hidden.shape[0])
+    weights = _zero_where_ignored(factors[:, None], labels, -100)
     loss, values = _summed(head, labels, weights, _Settings(-100, 0.0, None, backend))
     return CodebookLoss(loss, values.sum(1), own_counts) if return_stats else loss
 
@@ -179,6 +181,11 @@ def _shares(weights: Tensor) -> Tensor:
 
 
 _shares.register_fake(lambda weights: torch.empty_like(weights))
+
+
+def _zero_where_ignored(weights: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    """Weights are scaled by their largest, which must not be an ignored token's 1 / 0."""
+    return torch.where(labels.flatten(1) == ignore_index, 0, weights)
 
 
 def _summed(
@@ -216,6 +223,7 @@ class _PerToken(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         chunks.refuse_second_derivatives()
         hidden, weight, labels = ctx.saved_tensors
+        upstream = _zero_where_ignored(upstream, labels, ctx.settings.ignore_index)
         weights, largest = chunks.normalised(upstream)
         needs = list(ctx.needs_input_grad[:2])
         head = operands(Head(hidden, weight), ctx.dtype)

@@ -20,6 +20,7 @@ MISTAKES = [
     ("guided_kl", "scale", randn(3), "expected a number or [2]"),
     ("guided_kl", "scale", float("nan"), "scale must be finite"),
     ("guided_kl", "temperature", 0, "temperature must be positive"),
+    ("guided_kl", "temperature", tensor(2.0).requires_grad_(), "temperature must be a number"),
     ("guided_kl", "token_weight", randn(3), "does not broadcast to the tokens' [2, 2]"),
     ("guided_kl", "token_weight", randn(2, 2).requires_grad_(), "pass token_weight.detach()"),
     ("guided_kl", "direction", "backward", 'direction must be "forward"'),
