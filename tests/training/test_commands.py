@@ -68,7 +68,12 @@ def test_an_export_is_the_teachers_folder_with_the_students_weights(changes, tmp
 
 def test_a_baked_student_is_not_guided_twice_without_a_warning(tmp_path):
     run(tmp_path, {"distill.student_mode": "baked", "training.max_train_steps": 1})
-    sample = ["sample", tmp_path, "--prompt=a fox", f"--output={tmp_path / 'out'}"]
+    sample = [
+        "sample",
+        tmp_path / "checkpoints/final",
+        "--prompt=a fox",
+        f"--output={tmp_path / 'out'}",
+    ]
     assert "twice" not in command(*sample).succeed()
     assert json.loads((tmp_path / "out/0000.json").read_text())["guidance_scale"] == 1
     assert "applied twice" in command(*sample, "--guidance=7").succeed()

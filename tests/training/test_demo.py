@@ -39,3 +39,11 @@ def test_the_student_closes_the_gap(tmp_path):
     gap = frechet["teacher_1_step"] - frechet["teacher_many_steps"]
     assert frechet["teacher_1_step"] - frechet["student_1_step"] >= 0.8 * gap > 0.1
     assert variance["student_1_step"] >= 0.8 * variance["teacher_many_steps"]
+
+
+@pytest.mark.learning
+def test_adapters_learn_too(tmp_path):
+    lora = ["distill.lora_rank=8", "training.max_train_steps=200", "evaluation.teacher_steps=2"]
+    rates = ["optimizer_student.params.lr=1e-3", "optimizer_aux.params.lr=5e-3"]
+    frechet = demo(tmp_path, *lora, *rates)[1]["frechet"]
+    assert frechet["student_1_step"] < 0.8 * frechet["teacher_1_step"]

@@ -119,6 +119,8 @@ def test_held_out_prompts_are_evaluated_and_never_trained_on(tmp_path, prompts_s
     assert len(set(prompts_seen) - held_out) == len(set(prompts_seen)) == 4
     scores = json.loads((tmp_path / "run/eval.json").read_text())
     assert (scores["prompts"], scores["held_out"], scores["teacher_steps"]) == (2, True, 3)
+    other_rows = ["eval", tmp_path / "run", "prompt_dataloader.filter=caption <> 'fox'"]
+    assert "held out cannot be found" in Ranks(other_rows).refuse()
 
 
 def test_prepared_shards_train_alike_and_their_tokenizer_is_checked(tmp_path):

@@ -1,16 +1,20 @@
 """Kills, signals, full disks and bad gradients, on real processes."""
 
+import errno
 import os
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tests.training.ranks import Ranks
+from tests.training.ranks import Ranks, free_port
 from tests.training.support import (
     arguments,
     assert_identical,
@@ -76,6 +80,16 @@ def test_a_signal_to_one_rank_saves_and_stops_all(number, tmp_path):
     assert not (tmp_path / "finished").exists()
 
 
+def test_torchrun_passes_sigterm_on(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += [f"--master-port={free_port()}", "-m", "trainer", "training.device=cpu"]
+    with subprocess.Popen([*command, *arguments(tmp_path, ENDLESS)], stdout=subprocess.PIPE) as job:
+        next(line for line in job.stdout if b" left " in line)
+        job.terminate()
+        assert b"Stopped by SIGTERM" in job.stdout.read()
+    assert steps_saved(tmp_path) == [metrics(tmp_path)[-1]["step"]]
+
+
 def test_the_time_limit_saves_and_stops_all(tmp_path):
     changes = ENDLESS | {"experiment.time_limit_minutes": 0.001}
     assert "experiment.time_limit_minutes" in Ranks(arguments(tmp_path, changes), 2).succeed()
@@ -118,6 +132,18 @@ def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(tmp_path, basel
     assert steps_saved(folder) == [1, 2, 3]
     assert not any(folder.glob("checkpoints/.*"))
     assert run(folder, {"training.max_train_steps": 4}).checkpoint.step == 4
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_failing_tensorboard_does_not_cost_the_result(tmp_path, monkeypatch, said):
+    def full_at_a_loss(self, record):
+        if b"loss" in record:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(RecordWriter, "write", full_at_a_loss)
+    run(tmp_path, {"experiment.tensorboard": True})
+    assert "No space left" in said()
+    assert (tmp_path / "finished").exists()
 
 
 def spoil_the_second_step_on_the_second_rank():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.training.ranks import free_port
-from tests.training.support import arguments, metrics
+from tests.training.support import PROMPTS, arguments, metrics
 
 GPUS = torch.cuda.device_count()
 
@@ -19,6 +19,8 @@ GPUS = torch.cuda.device_count()
         (1, {"training.mixed_precision": "bf16", "training.compile": True}, 0.1),
         (1, {"training.mixed_precision": "bf16", "parallel.cpu_offload": True}, 0.1),
         (2, {"training.loss_backend": "triton"}, 0.01),
+        (2, {"training.mixed_precision": "bf16"}, 0.1),
+        (2, {"training.mixed_precision": "bf16", "parallel.sharding": "replicated"}, 0.1),
         (2, {"training.mixed_precision": "fp16", "distill.lora_rank": 4}, 0.1),
     ],
     ids=str,
@@ -30,7 +32,10 @@ def test_gpus_agree_with_the_cpu(ranks, changes, tolerance, tmp_path, baseline):
     changes |= {"training.activation_checkpointing": True, "experiment.sample_every": 2}
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     launcher += [f"--master-port={free_port()}", "-m", "trainer"]
-    subprocess.run([*launcher, *arguments(tmp_path, changes)], check=True, timeout=300)
+    changes |= {"evaluation.prompts": PROMPTS, "evaluation.teacher_steps": 3}
+    for steps in (2, 3):  # The second start resumes.
+        settings = arguments(tmp_path, changes | {"training.max_train_steps": steps})
+        subprocess.run([*launcher, *settings], check=True, timeout=300)
     first, *_, last = metrics(tmp_path)
     assert first["loss_aux"] == pytest.approx(metrics(baseline)[0]["loss_aux"], rel=tolerance)
     assert last["loss"] > 0

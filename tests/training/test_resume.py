@@ -108,9 +108,19 @@ def test_resume_iter_picks_a_step_and_sets_later_ones_aside(folder, baseline):
     assert_identical(torch.load(folder / "set-aside-1/final/student.pt"), student(baseline))
 
 
-def test_a_finished_run_is_not_trained_again(folder, baseline):
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
+def test_another_programs_files_are_not_overwritten(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=f"{name} is not from a run of this trainer"):
+        run(tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_finished_run_is_not_trained_again(folder, baseline, said):
     shutil.rmtree(folder / "checkpoints/final")
-    run(folder)
+    run(folder, {"distill.lambda_kd": 0})
+    assert "no steps left" in said()
+    assert (folder / "config.yaml").read_text() == (baseline / "config.yaml").read_text()
     assert metrics(folder) == metrics(baseline)
     assert_identical(student(folder), student(baseline))
 
@@ -156,7 +166,8 @@ def test_a_newer_format_is_refused(folder):
         ({"distill.student_mode": "baked"}, "distill.student_mode was"),
         ({"distill.lora_rank": 2}, "distill.lora_rank was 0"),
         ({"optimizer_aux.target": "torch.optim.Adam"}, "optimizer_aux.target was"),
-        ({"prompt_dataloader.holdout": 2}, "cannot be resumed"),
+        ({"prompt_dataloader.holdout": 2}, "holdout was 0"),
+        ({"prompt_dataloader.filter": "caption LIKE '%a%'"}, "cannot be resumed"),
         ({"training.max_train_steps": 2}, "is past training.max_train_steps=2"),
         ({"experiment.resume_iter": 7}, "no checkpoint of step 7. It has: 1, 2, 3"),
     ],
@@ -177,8 +188,17 @@ def test_inputs_may_move_but_not_change(folder, tmp_path):
     prompts.write_text(PROMPTS.read_text().replace("red", "blue"))
     with pytest.raises(UserError, match=r"prompts\.txt"):
         run(folder, moved | {"training.max_train_steps": 5})
-    file = teacher / "transformer/diffusion_pytorch_model.safetensors"
-    save_file({name: 2 * weight for name, weight in load_file(file).items()}, file)
+
+
+@pytest.mark.parametrize("part", ["weights", "path"])
+def test_a_changed_teacher_is_refused(part, folder, tmp_path):
+    teacher = shutil.copytree(TEACHER, tmp_path / "teacher")
+    if part == "weights":
+        file = teacher / "transformer/diffusion_pytorch_model.safetensors"
+        save_file({name: 2 * weight for name, weight in load_file(file).items()}, file)
+    else:
+        file = teacher / "scheduler/scheduler_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"c": 50}))
     with pytest.raises(UserError, match="teacher_ckpt now holds other weights"):
         run(folder, {"distill.teacher_ckpt": teacher, "training.max_train_steps": 5})
 

@@ -40,5 +40,8 @@ def test_a_job_requeues_until_the_run_is_finished(tmp_path, baseline):
 
     assert "scontrol requeue 77" in output_of("experiment.time_limit_minutes=0.0001")
     assert len(metrics(folder)) == 1
-    assert "requeue" not in output_of().replace(str(tmp_path), "")
+    environment["SLURM_RESTART_COUNT"] = "1"
+    output = output_of("experiment.resume=false")
+    assert "Resuming from" in output
+    assert "scontrol requeue" not in output
     assert_same_training(folder, baseline)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.load import read_request
+from trainer.config.settings import Settings
 from trainer.engine import resume
 from trainer.engine.checkpoints import find_checkpoint
 from trainer.engine.recipe import Recipe, SavedRun
@@ -17,16 +18,23 @@ from trainer.recipes import load_recipe
 from trainer.terminal import log
 
 
+def _read_settings(path: Path, overrides: Sequence[str]) -> tuple[type[Recipe[Any]], Settings]:
+    config = RunFolder(path).config
+    if not config.is_file():
+        advice = f" Give {path.parent.parent}." if path.parent.name == "checkpoints" else ""
+        raise UserError(f"{path} is not a run's folder: it has no {config.name}.{advice}")
+    return load_recipe(read_request(config, overrides))
+
+
 def open_run(
-    path: Path, overrides: Sequence[str], step: int | None, ema: bool
+    path: Path, overrides: Sequence[str], step: int | None, ema: bool, world: World | None = None
 ) -> tuple[type[Recipe[Any]], SavedRun[Any]]:
+    """The ranks of a connected `world` share the work of verifying the checkpoint."""
     folder = RunFolder(path)
-    if not folder.config.is_file():
-        raise UserError(f"{path} is not a run's folder: it has no {folder.config.name}.")
-    recipe, settings = load_recipe(read_request(folder.config, overrides))
-    checkpoint = find_checkpoint(folder.checkpoints, step, World())
+    recipe, settings = _read_settings(path, overrides)
+    checkpoint = find_checkpoint(folder.checkpoints, step, world or World())
     if checkpoint is None:
-        raise UserError(f"{path} has no checkpoint yet.")
+        raise UserError(f"{folder.checkpoints} has no step-N checkpoint, which this command reads.")
     run = SavedRun(folder, settings, checkpoint, ema)
     resume.refuse_changes_to_fixed_settings(run)
     log.info(f"Using {checkpoint.folder}")
@@ -34,9 +42,10 @@ def open_run(
 
 
 def evaluate_run(path: Path, overrides: Sequence[str], step: int | None, ema: bool) -> None:
-    recipe, run = open_run(path, overrides, step, ema)
-    world = World.from_environment(run.settings.training.device)
-    with world.connected(timedelta(minutes=run.settings.parallel.timeout_minutes)):
+    _, settings = _read_settings(path, overrides)
+    world = World.from_environment(settings.training.device)
+    with world.connected(timedelta(minutes=settings.parallel.timeout_minutes)):
+        recipe, run = open_run(path, overrides, step, ema, world)
         scores = recipe.evaluate(run, world)
         world.on_leader(lambda: write_json(run.folder.evaluation, scores))
     log.info(f"Wrote {run.folder.evaluation}")

@@ -30,6 +30,8 @@ def sample_from(
     model: str, overrides: Sequence[str], step: int | None, ema: bool, request: SampleRequest
 ) -> None:
     path = Path(model).expanduser()
+    if (path / "student.pt").is_file() and path == RunFolder(path.parent.parent).final:
+        path = path.parent.parent  # A bare state dict needs its run, to find the teacher.
     if RunFolder(path).config.is_file() and not (path / "transformer").is_dir():
         recipe, run = open_run(path, overrides, step, ema)
         recipe.sample(run, request)

@@ -22,7 +22,7 @@ from trainer.engine.metrics import Sink, check_sinks, metrics_log
 from trainer.engine.placement import ranks_per_shard_group
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.run_folder import RunFolder
-from trainer.engine.stop import StopVote
+from trainer.engine.stop import StopVote, warn_of_short_grace
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.files import atomically, write_json, write_text
@@ -36,6 +36,7 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
     settings = dataclasses.replace(settings, parallel=resolve_parallel(settings))
     ranks_per_shard_group(settings.parallel, world.size, world.ranks_per_node)
     check_sinks(settings)
+    warn_of_short_grace(world)
     torch.backends.cuda.matmul.allow_tf32 = settings.training.allow_tf32
     _check_loss_backend(settings.training.loss_backend, world.device)
     # Before connecting, because an index can take longer to build than a collective may wait.
@@ -47,15 +48,17 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
         recipe.stream,
         world.connected(timeout, even_alone=bool(settings.parallel.cpu_offload)),
         folder.claimed(world),
+        stop.listening(),
     ):
         saved = None
         if settings.experiment.resume:
             saved = find_checkpoint(folder.checkpoints, settings.experiment.resume_iter, world)
         if saved:
             resume.check_and_seek(SavedRun(folder, settings, saved), recipe, world.size)
-        with stop.listening():
-            run = _Run(settings, world, recipe, folder, saved, timeout)
-            finished = run.train(stop)
+        else:
+            world.on_leader(folder.refuse_foreign_files)
+        run = _Run(settings, world, recipe, folder, saved, timeout)
+        finished = run.train(stop)
         # The evaluation needs the networks' memory, and FSDP's hooks hold them in cycles.
         del run, recipe
         gc.collect()
@@ -103,10 +106,14 @@ class _Run:
                 if self._is_due(sample_every):
                     self._recipe.preview(self._folder.samples / f"step-{self._step:06d}")
                 reason = stop.reason(save_failed=self._writer.has_failed)
-        self._save()
-        self._writer.wait()
+            self._save()
+            self._writer.wait()
         if self._step < total:
-            log.info(f"Stopped by {reason} at step {self._step}. The same command continues.")
+            goes_back = experiment.resume_iter or not experiment.resume
+            proviso = ", with experiment.resume=true experiment.resume_iter=0" if goes_back else ""
+            log.info(
+                f"Stopped by {reason} at step {self._step}. The same command continues{proviso}."
+            )
         return self._step == total
 
     def _update(self, batches: Iterator[Any]) -> None:
@@ -140,8 +147,15 @@ class _Run:
             self._saved_step = self._step
 
     def _prepare_folder(self) -> None:
+        is_done = self._step == self._settings.training.max_train_steps
+        if is_done:
+            log.warning(
+                "This run has no steps left, so its weights and settings stay as they are. To "
+                "train, raise training.max_train_steps or choose another experiment.output_dir."
+            )
+        if not (is_done and self._folder.config.exists()):
+            self._folder.write_config(to_yaml(self._settings))
         self._folder.rewind(self._step)
-        write_text(self._folder.config, to_yaml(self._settings))
 
 
 def _check_loss_backend(backend: Backend, device: torch.device) -> None:
@@ -162,11 +176,11 @@ def _finish(
         with atomically(folder.final) as draft:
             draft.mkdir()
             recipe_type.write_final(run, draft)
-        write_text(folder.finished_marker, f"{run.checkpoint.step}\n")
 
     world.on_leader(write_final)
     log.info(f"Finished. The weights are in {folder.final}")
     if recipe_type.evaluates_when_finished(settings):
         scores = recipe_type.evaluate(run, world)
         world.on_leader(lambda: write_json(folder.evaluation, scores))
+    world.on_leader(lambda: write_text(folder.finished_marker, f"{run.checkpoint.step}\n"))
     return run

@@ -55,13 +55,19 @@ def _json_lines(folder: RunFolder) -> Sink:
 def _tensorboard(folder: RunFolder, resumed_step: int) -> Iterator[Sink]:
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(str(folder.path / "tensorboard"), purge_step=resumed_step + 1) as writer:
+    writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=resumed_step + 1)
 
-        def write(step: int, metrics: dict[str, float]) -> None:
-            for name, value in metrics.items():
-                writer.add_scalar(name, value, step)
+    def write(step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            writer.add_scalar(name, value, step)
 
+    try:
         yield write
+    finally:
+        try:
+            writer.close()
+        except OSError as error:  # Its thread keeps a failed write's error, and raises it again.
+            log.warning(f"TensorBoard's log is incomplete: {error.strerror}.")
 
 
 @contextmanager

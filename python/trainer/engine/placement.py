@@ -1,10 +1,12 @@
 """Turning a network built on the meta device into a loaded, sharded one."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Protocol, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
@@ -135,8 +137,16 @@ class Placement:
         shards = ranks_per_shard_group(self._parallel, world.size, world.ranks_per_node)
         if shards == world.size:
             return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
-        shape = (world.size // shards, shards)
-        return init_device_mesh(world.device.type, shape, mesh_dim_names=("replica", "shard"))
+        # By hand, because the groups of `init_device_mesh` would not get our timeout.
+        ranks = torch.arange(world.size).view(-1, shards)
+        timeout = timedelta(minutes=self._parallel.timeout_minutes)
+        groups = [
+            dist.new_subgroups_by_enumeration(members.tolist(), timeout)[0]
+            for members in (ranks.T, ranks)
+        ]
+        return DeviceMesh.from_group(
+            groups, world.device.type, ranks, mesh_dim_names=("replica", "shard")
+        )
 
 
 def release_gathered(network: nn.Module) -> None:

@@ -37,8 +37,8 @@ class SavedRun(Generic[S]):
         for key, fingerprint in self.checkpoint.within("run").values["inputs"].items():
             if current[key] != fingerprint:
                 raise UserError(
-                    f"{key} now holds other weights than {self.folder.path} was started from. "
-                    "Point it at those, or start afresh in another experiment.output_dir."
+                    f"{key} now holds other weights or configs than {self.folder.path} was started "
+                    "from. Point it at those, or start afresh in another experiment.output_dir."
                 )
 
 

@@ -16,6 +16,8 @@ from trainer.errors import UserError
 from trainer.files import remove, write_text
 from trainer.terminal import log
 
+_CONFIG_HEADING = "# The resolved settings of this run, written by the trainer.\n"
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -56,6 +58,20 @@ class RunFolder:
         with ExitStack() as held:
             world.on_leader(lambda: self._lock(held))
             yield
+
+    def refuse_foreign_files(self) -> None:
+        """For a run that starts afresh: it must not overwrite files that another program wrote."""
+        if self.config.is_file() and self.config.read_bytes().startswith(_CONFIG_HEADING.encode()):
+            return
+        for path in (self.config, self.metrics, self.evaluation, self.final):
+            if path.exists():
+                raise UserError(
+                    f"{path} is not from a run of this trainer, and would be overwritten. "
+                    "Move it, or choose another experiment.output_dir."
+                )
+
+    def write_config(self, resolved: str) -> None:
+        write_text(self.config, _CONFIG_HEADING + resolved)
 
     def rewind(self, step: int) -> None:
         """Make `step` the folder's present. Whatever was saved after it is moved, not deleted."""

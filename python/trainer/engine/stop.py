@@ -1,5 +1,6 @@
 """Stopping early: a signal or the clock on any rank stops all of them at the same step."""
 
+import os
 import signal
 import threading
 import time
@@ -10,6 +11,7 @@ from types import FrameType
 import torch
 
 from trainer.engine.world import World
+from trainer.terminal import log
 
 _SIGNALS = {signal.SIGTERM: "SIGTERM", signal.SIGUSR1: "SIGUSR1", signal.SIGINT: "Ctrl-C"}
 _OUT_OF_TIME = "experiment.time_limit_minutes"
@@ -17,6 +19,18 @@ _SAVE_FAILED = "a failed save"
 _REASONS = [*_SIGNALS.values(), _OUT_OF_TIME, _SAVE_FAILED]
 # A launcher may pass on a Ctrl-C that the terminal has just delivered.
 _ECHO_SECONDS = 1.0
+# torchrun passes a signal on, and by default kills its workers 30 seconds later.
+_GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+
+
+def warn_of_short_grace(world: World) -> None:
+    """On GPUs, a step and a save can take longer than torchrun waits."""
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    if under_torchrun and world.device.type == "cuda" and _GRACE_VARIABLE not in os.environ:
+        log.warning(
+            "After SIGTERM or Ctrl-C, torchrun leaves 30 seconds to finish the step and save. "
+            f"For a large model, start it with {_GRACE_VARIABLE}=600."
+        )
 
 
 class StopVote:

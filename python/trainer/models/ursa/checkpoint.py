@@ -1,6 +1,7 @@
 """A checkpoint folder in upstream's layout, checked whole before any network is loaded."""
 
 import dataclasses
+import hashlib
 import os
 import shutil
 from collections.abc import Callable
@@ -31,6 +32,11 @@ from trainer.models.weights import (
 
 SAMPLING_FILE = "sampling.json"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
+_FILES_THAT_SHAPE_TRAINING = (
+    "transformer/config.json",
+    "scheduler/scheduler_config.json",
+    "scheduler/scheduler_model.pth",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,6 +82,13 @@ class URSACheckpoint:
         weights = StoredWeights(self.folder / "transformer")
         weights.check(URSA(self.config))
         return weights
+
+    def fingerprint(self, with_weights: bool = True) -> str:
+        """Of all that training depends on. Checkpoints store it, so it must never change."""
+        digest = hashlib.sha256(self.weights.fingerprint().encode() if with_weights else b"")
+        for name in _FILES_THAT_SHAPE_TRAINING:
+            digest.update((self.folder / name).read_bytes())
+        return digest.hexdigest()
 
     @cached_property
     def sampling(self) -> SamplingRecord:

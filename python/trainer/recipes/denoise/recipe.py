@@ -19,6 +19,7 @@ from trainer.engine.placement import COMPUTE_DTYPES, Weights
 from trainer.engine.plan import Cluster, Workload, network_size
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.world import World
+from trainer.models.hub import locate_model
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.footprint import Footprint
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
@@ -33,12 +34,13 @@ _PREVIEW_PROMPTS = 4
 
 class Denoise(Recipe[DenoiseSettings]):
     settings_type = DenoiseSettings
+    stream: tokenstream.Stream
 
     def __init__(self, settings: DenoiseSettings, world: World) -> None:
         objective = settings.denoise
         self._settings = settings
         self._base = base = URSACheckpoint(objective.model, world.device)
-        self._inputs = _inputs(settings, base)
+        self._inputs = {"denoise.model": base.fingerprint(not objective.from_scratch)}
         self._previewer = Previewer(base, settings.experiment.sample_every, world.is_leader)
         self.stream = training_stream(
             objective.data,
@@ -123,7 +125,8 @@ class Denoise(Recipe[DenoiseSettings]):
     def workload(cls, settings: DenoiseSettings, cluster: Cluster) -> Workload:
         """For grids like the data's first."""
         objective, training = settings.denoise, settings.training
-        base = URSACheckpoint(objective.model, _CPU)
+        without_weights = locate_model(objective.model, ["*.json", "tokenizer/*", "scheduler/*"])
+        base = URSACheckpoint(without_weights, _CPU)
         _, record = _first_rows(settings, base)
         codes = math.prod(base.decoder.config.grid(record.num_frames, record.height, record.width))
         footprint = Footprint(
@@ -147,11 +150,6 @@ class Denoise(Recipe[DenoiseSettings]):
             backward_passes=samples,
             flops=3 * samples * flops,
         )
-
-
-def _inputs(settings: DenoiseSettings, base: URSACheckpoint) -> dict[str, str]:
-    scratch = settings.denoise.from_scratch
-    return {"denoise.model": repr(base.config) if scratch else base.weights.fingerprint()}
 
 
 def _saved_record(run: SavedRun[DenoiseSettings]) -> SamplingRecord:

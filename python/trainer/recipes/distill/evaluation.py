@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+import tokenstream
 from trainer.draws import Draws
 from trainer.engine.data import open_stream, token_ids
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
+from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import make_sampler, sample_in_batches
 from trainer.models.ursa.prompts import motion_prefix
@@ -74,6 +76,8 @@ def compare_with_teacher(run: SavedRun[DistillSettings], world: World) -> dict[s
             "Give others with evaluation.prompts=FILE."
         )
     teacher = student.open_teacher(run, world.device)
+    if settings.prompt_dataloader.holdout and not options.prompts:
+        _check_same_holdout(run, teacher)
     prompts = prompt_ids(settings, teacher, options.max_prompts)
     groups = torch.arange(len(prompts)).repeat_interleave(options.samples_per_prompt)
     compared = samplers(run, teacher)
@@ -112,6 +116,29 @@ def compare_with_teacher(run: SavedRun[DistillSettings], world: World) -> dict[s
         "samples": len(groups),
         "held_out": has_unseen_prompts(settings),
     }
+
+
+def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> None:
+    """Other data or another filter would hold out rows that the student was trained on."""
+    dimo, loader = run.settings.distill, run.settings.prompt_dataloader
+    with open_stream(
+        dimo.prompt_source,
+        loader,
+        batch_size=1,
+        epochs=None,
+        seed=run.settings.training.seed,
+        shuffle=loader.shuffles,
+        holdout=loader.holdout,
+        prefix=motion_prefix(dimo.motion_score),
+        **teacher.tokenizer.options(dimo.max_prompt_length),
+    ) as stream:
+        try:
+            stream.load_state_dict(run.checkpoint.within("stream").values)
+        except tokenstream.Error as error:
+            raise UserError(
+                f"The prompts that {run.folder.path} held out cannot be found: {error}\n"
+                "Put the data back, or give other prompts with evaluation.prompts=FILE."
+            ) from None
 
 
 def _features(codes: Tensor, vectors: Tensor) -> Tensor:

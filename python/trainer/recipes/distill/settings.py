@@ -98,7 +98,7 @@ class DiMOSettings:
 class PromptLoaderSettings(LoaderSettings):
     shuffle_files: bool = True
     shuffle_buffer: Whole = 0
-    holdout: Whole = 0
+    holdout: Fixed[Whole] = 0
 
     @property
     def shuffles(self) -> bool:

@@ -17,7 +17,7 @@ _CPU = torch.device("cpu")
 
 
 def inputs(teacher: URSACheckpoint) -> dict[str, str]:
-    return {"distill.teacher_ckpt": teacher.weights.fingerprint()}
+    return {"distill.teacher_ckpt": teacher.fingerprint()}
 
 
 def open_teacher(run: SavedRun[DistillSettings], device: torch.device) -> URSACheckpoint:
