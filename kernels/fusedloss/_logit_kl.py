@@ -45,8 +45,12 @@ def guided_kl_from_logits(
     student = _branches(student_logits, student_uncond)
     teacher = _branches(teacher_logits, teacher_uncond)
     needed = any(chunks.needs_gradient(*student))
+    # A reverse gradient grows with the gap between logits, and a mask of −10⁴ overflows fp16.
+    widen = student_logits.dtype == torch.float16 and loss.reverse_weight != 0
     with torch.no_grad():
-        values, gradient = _logit_kl(student, teacher, scales, needed, weights, *loss[:3], backend)
+        values, gradient = _logit_kl(
+            student, teacher, scales, needed, widen, weights, *loss[:3], backend
+        )
 
     tokens = max(values.shape[0], 1)
     value = chunks.weighted_sum(values.clamp_min(0), weights) * (temperature**2 / tokens)
@@ -77,21 +81,23 @@ def _logit_kl(
     teacher: list[Tensor],
     scales: Tensor,
     needs_gradient: bool,
+    widen: bool,
     token_weight: Tensor | None,
     temperature: float,
     forward_weight: float,
     reverse_weight: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    operations = select(backend, *student, *teacher)
+    values, gradient = _outputs(student, teacher, scales, needs_gradient, widen)
+    operations = select(backend, gradient, *student, *teacher)
     loss = Divergence(temperature, forward_weight, reverse_weight)
-    values, gradient = _outputs(student, teacher, scales, needs_gradient)
     tokens, vocabulary = student[0].shape
     step = chunks.chunk_rows(scales.device, vocabulary, 0, _BYTES_PER_LOGIT)
     for start in range(0, tokens, step):
         rows = slice(start, start + step)
+        logits = _guided(scales[rows], *(branch[rows] for branch in student))
         values[rows] = operations.divergence(
-            _guided(scales[rows], *(branch[rows] for branch in student)),
+            logits.to(scales.dtype) if widen else logits,
             _guided(scales[rows], *(branch[rows] for branch in teacher)),
             loss,
             gradient[rows] if needs_gradient else None,
@@ -109,9 +115,11 @@ def _outputs(
     teacher: list[Tensor],
     scales: Tensor,
     needs_gradient: bool,
+    widen: bool,
     *settings: object,
 ) -> tuple[Tensor, Tensor]:
-    gradient = student[0].new_empty(student[0].shape if needs_gradient else (0, 0))
+    shape = student[0].shape if needs_gradient else (0, 0)
+    gradient = student[0].new_empty(shape, dtype=torch.float32 if widen else None)
     return scales.new_empty(scales.shape[0]), gradient
 
 

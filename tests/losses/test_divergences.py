@@ -196,3 +196,16 @@ def test_float64_passes_gradcheck():
         lambda *student: guided_kl(*student, *teacher, temperature=2.0, direction="jeffrey"),
         (hidden.requires_grad_(), weight.requires_grad_()),
     )
+
+
+@pytest.mark.parametrize("direction", ["reverse", "jeffrey"])
+def test_fp16_logits_with_a_finite_mask_have_finite_gradients(backend, direction):
+    student, teacher = randn(2, 3, 17, dtype=torch.float16)
+    teacher[:, 8:] = -1e4
+    student.requires_grad_()
+    loss = guided_kl_from_logits(student, teacher, direction=direction, backend=backend)
+    log_q, log_p = student.double().log_softmax(1), teacher.double().log_softmax(1)
+    mass = log_q.exp() if direction == "reverse" else (log_q.exp() - log_p.exp()) / 2
+    expected = (mass * (log_q - log_p)).sum(1).mean()
+    gradients = [torch.autograd.grad(value, student) for value in (loss, expected)]
+    torch.testing.assert_close(*gradients)
