@@ -88,7 +88,12 @@ class Source:
 
     def _add_glob(self, pattern: str) -> None:
         # Path.glob cannot take an absolute pattern.
-        names = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
+        expanded = Path(pattern).expanduser()
+        names = glob.glob(str(expanded), recursive=True)  # noqa: PTH207
+        if "**" in pattern:
+            # As in a folder, a writer's `_temporary` holds no data, unless it is named.
+            found = {name: set(Path(name).parts) - set(expanded.parts) for name in names}
+            names = [name for name in names if not any(map(_NOT_DATA.fullmatch, found[name]))]
         paths = [Path(name) for name in sorted(names) if not _NOT_DATA.fullmatch(Path(name).name)]
         files = [path for path in paths if not path.is_dir()]
         # `**` lists a folder as well as its files.

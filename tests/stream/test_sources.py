@@ -119,3 +119,9 @@ def test_an_empty_batch_has_the_usual_shapes(tmp_path):
     assert batch.input_ids.shape == batch.attention_mask.shape == (0, 5)
     assert batch.text == []
     assert batch.columns["id"].dtype == batch.row_ids.dtype == "int64"
+
+
+def test_a_recursive_glob_passes_over_the_folders_that_a_folder_does(tmp_path):
+    write(tmp_path / "_raw/day/a.csv", clips(2))
+    write(tmp_path / "_raw/_temporary/0/a.csv", clips(2, 5))
+    assert texts(tmp_path / "_raw/**/*.csv") == captions(clips(2))
