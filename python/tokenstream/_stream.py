@@ -246,10 +246,12 @@ class Stream:
         columns = dict(zip((*options.columns, *options.objects), arrays, strict=True))
         for name in options.objects:
             self._parse_json(name, columns[name], row_ids)
+        input_ids, attention_mask = tokens or (None, None)
         batch = Batch(
             row_ids,
             () if texts is None else LazyTexts(texts),
-            *(tokens or (None, None)),
+            input_ids,
+            attention_mask,
             columns,
             end,
         )

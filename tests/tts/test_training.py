@@ -81,6 +81,15 @@ def test_a_resume_is_exact(tmp_path, baseline):
     assert repeatable_metrics(folder) == repeatable_metrics(baseline)
 
 
+def test_the_starting_checkpoint_may_move_but_not_change(tmp_path, baseline):
+    folder = shutil.copytree(baseline, tmp_path / "run")
+    config = shutil.copytree(CHECKPOINT, tmp_path / "moved") / "config.json"
+    run(folder, {"init_from_checkpoint": config.parent, "steps": 5}, SMALL)
+    config.write_text(config.read_text().replace("1000000.0", "10000.0"))
+    with pytest.raises(UserError, match="init_from_checkpoint or llm_name_or_path now holds"):
+        run(folder, {"init_from_checkpoint": config.parent, "steps": 6}, SMALL)
+
+
 def test_two_ranks_take_over_from_one(tmp_path, baseline):
     folder = shutil.copytree(baseline, tmp_path / "run")
     changes = {"gradient_accumulation_steps": 1, "experiment.resume_iter": 1}

@@ -1,6 +1,8 @@
 """Where a model starts from, and upstream's checkpoint layout."""
 
 import dataclasses
+import hashlib
+import json
 import shutil
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +58,11 @@ class Origin:
     def codec(self) -> Path | None:
         folder = self.weights.folder / CODEC_FOLDER
         return folder if folder.is_dir() else None
+
+    def fingerprint(self) -> str:
+        """Of the weights, the backbone's config and the vocabulary, wherever they lie."""
+        parts = [self.weights.fingerprint(), self._llm_config, self.tokenizer.library.get_vocab()]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def outline(self) -> LibraryNetwork:
         """The network on the meta device, which takes no weights to make."""

@@ -45,7 +45,7 @@ def saved_origin(run: SavedRun[TTSSettings]) -> Origin:
 
 
 def fingerprints(origin: Origin) -> dict[str, str]:
-    return {"model.init_from_checkpoint or llm_name_or_path": origin.weights.fingerprint()}
+    return {"model.init_from_checkpoint or llm_name_or_path": origin.fingerprint()}
 
 
 def codec_folder(model: ModelSettings, origin: Origin) -> Path | None:
