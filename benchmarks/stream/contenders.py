@@ -1,7 +1,10 @@
 """The work that is timed. Each function sets up, and returns a job that gives its row count."""
 
+import sys
 import tempfile
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,6 +12,7 @@ from typing import Any, TypeAlias
 import polars as pl
 
 import tokenstream
+from tokenstream import cli
 
 Job: TypeAlias = Callable[[], int]
 
@@ -56,6 +60,34 @@ def datasets_text(source: Path, rows: int = 100_000) -> Job:
 
 def our_tokens(source: Path, tokenizer: Path) -> Job:
     return our_text(source, strings=False, tokenizer=tokenizer, max_length=LENGTH, pad_id=PAD)
+
+
+def our_tokens_with_pauses(source: list[Path], tokenizer: Path) -> Job:
+    """Lets the prefetch queue fill now and then, as any training step does."""
+
+    def job() -> int:
+        options = {"tokenizer": tokenizer, "max_length": LENGTH, "pad_id": PAD}
+        rows = 0
+        for step, batch in enumerate(tokenstream.Stream(source, batch_size=BATCH, **options)):
+            rows += len(batch)
+            if step % 1000 == 0:
+                time.sleep(0.2)
+        return rows
+
+    return job
+
+
+def our_prepare(source: list[Path], tokenizer: Path) -> Job:
+    def job() -> int:
+        with tempfile.TemporaryDirectory(dir=tokenizer.parent) as output:
+            # The files are copies of one, so de-duplicating would leave nothing more to shuffle.
+            options = ["-o", output, "--no-dedup", "--tokenizer", tokenizer]
+            sys.argv = ["tokenstream", "prepare", *map(str, [*source, *options])]
+            with suppress(SystemExit):
+                cli.main()
+            return pl.scan_parquet(f"{output}/*.parquet").select(pl.len()).collect().item()
+
+    return job
 
 
 def _gigatoken(tokenizer: Path) -> Callable[[pl.Series], Any]:

@@ -140,12 +140,21 @@ def start(corpus: Corpus) -> None:
         print(f"  at row {position:<12,} {warm:.3f} s; from a cold page cache {evicted:.3f} s")
 
 
-def memory(corpus: Corpus) -> None:
-    print("Peak RssAnon over indexing and one epoch of tokens")
-    for gigabytes in (1, 10):
-        outcome = run(partial(work.our_tokens, corpus.copies(gigabytes), corpus.tokenizer()))
+def _peaks(setup: Callable[..., work.Job], corpus: Corpus, sizes: tuple[int, ...]) -> None:
+    for gigabytes in sizes:
+        outcome = run(partial(setup, corpus.copies(gigabytes), corpus.tokenizer()))
         peak = outcome.peak_anonymous_bytes / 1e6
         print(f"  {gigabytes:2} GB, {outcome.rows:,} rows: {peak:.0f} MB", flush=True)
+
+
+def memory(corpus: Corpus) -> None:
+    print("Peak RssAnon over indexing and one epoch of tokens")
+    _peaks(work.our_tokens_with_pauses, corpus, (1, 10))
+
+
+def prepare(corpus: Corpus) -> None:
+    print("Peak RssAnon of the prepare command, shuffling and tokenising")
+    _peaks(work.our_prepare, corpus, (1, 3))
 
 
 def ranks(corpus: Corpus) -> None:
@@ -178,8 +187,8 @@ def quality(corpus: Corpus) -> None:
 
 
 def main() -> None:
-    sections = (text, streaming, tokens, index, parquet, ranks, quality, cold, start, memory)
-    by_name = {section.__name__: section for section in sections}
+    speeds = (text, streaming, tokens, index, parquet, cold, start)
+    by_name = {section.__name__: section for section in (*speeds, ranks, quality, memory, prepare)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(by_name)}; by default all")
     default = Path(tempfile.gettempdir(), "tokenstream-benchmark")

@@ -2,28 +2,22 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
+use super::memo::Memo;
 use super::merges::Piece;
 use super::{Ragged, Tokenizer};
-
-const MEMO_BYTES: usize = 4 << 20;
-const MAX_MEMO_WORD: usize = 256;
 
 pub(super) struct Speller {
     tokenizer: Arc<Tokenizer>,
     pieces: Vec<Piece>,
     /// How many of the pieces are each word's; none if it needs the reference.
     piece_counts: Vec<usize>,
-    /// What the reference has answered, which is too slow to ask again. Emptied when full.
-    memo: FxHashMap<Box<str>, Box<[u32]>>,
-    memo_bytes: usize,
+    memo: Memo,
 }
 
 impl Speller {
     pub fn new(tokenizer: Arc<Tokenizer>) -> Self {
         let (pieces, piece_counts, memo) = Default::default();
-        Self { tokenizer, pieces, piece_counts, memo, memo_bytes: 0 }
+        Self { tokenizer, pieces, piece_counts, memo }
     }
 
     /// Adds the ids of each word to `spelt`.
@@ -56,14 +50,7 @@ impl Speller {
         }
         let encoding = self.tokenizer.reference.encode_fast(word, false)?;
         ids.extend_from_slice(encoding.get_ids());
-        if word.len() <= MAX_MEMO_WORD {
-            if self.memo_bytes > MEMO_BYTES {
-                self.memo.clear();
-                self.memo_bytes = 0;
-            }
-            self.memo_bytes += word.len() + 4 * encoding.len() + 64;
-            self.memo.insert(word.into(), encoding.get_ids().into());
-        }
+        self.memo.insert(word, encoding.get_ids());
         Ok(())
     }
 }
