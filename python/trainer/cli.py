@@ -137,15 +137,19 @@ def export(
 
 @app.command()
 def plan(
-    arguments: Annotated[list[str], Argument(help="config=FILE, and settings to change.")],
-    gpus: Annotated[int, Option(min=1, help="How many GPUs in all.")] = 8,
+    arguments: Annotated[list[str], Argument(help="config=FILE and settings, or verl-omni's.")],
+    gpus: Annotated[int | None, Option(min=1, help="In all. Default: 8, or verl-omni's.")] = None,
     gpu_memory: Annotated[float, Option(min=0.001, help="GiB on each GPU.")] = 80,
     gpus_per_node: Annotated[int, Option(min=1, help="For hybrid sharding.")] = 8,
     json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+    config_name: Annotated[str | None, Option(hidden=True)] = None,
+    config_path: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
     """Work out a run's memory, compute and disk, without allocating any."""
     from trainer.commands.plan import print_plan
 
+    hydra = {"--config-name": config_name, "--config-path": config_path}
+    arguments += [f"{option}={value}" for option, value in hydra.items() if value]
     print_plan(arguments, gpus, gpu_memory, gpus_per_node, json)
 
 

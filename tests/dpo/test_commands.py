@@ -14,6 +14,7 @@ from tests.dpo.support import PAIRS, command, small, tensor
 from tests.training.support import ROOT, load, run
 from trainer.config import schema
 from trainer.draws import Draws
+from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.library import LibraryNetwork
 from trainer.models.peft_lora import add_lora
@@ -51,6 +52,7 @@ def test_data_encodes_as_the_pipeline_does(build, pipeline, tmp_path, name, text
     assert build(name, text) == 0
     table = pq.read_table(tmp_path / "out/pairs.parquet")
     assert table.column_names == pq.read_schema(PAIRS).names
+    assert pq.read_metadata(tmp_path / "out/pairs.parquet").serialized_size < 8000
     (row,) = table.to_pylist()
     assert (row["img_win"], row["win_score"], row["lose_score"]) == ("../a.png", 2.5, 0)
 
@@ -79,6 +81,38 @@ def test_data_names_a_bad_row_and_writes_nothing(build, tmp_path, capsys, row, m
     assert not list(tmp_path.glob("out/*"))
 
 
+def test_data_finds_mistakes_before_it_loads_a_model(build, tmp_path, capsys):
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "b.jpg").read_bytes()[:-8])
+    text, absent = "prompt,img_win,img_lose\na,a.png,cut.jpg\n", f"--model={tmp_path}/absent"
+    assert build("t.csv", text, absent) == 2
+    assert "cut.jpg cannot be read as a picture" in capsys.readouterr().err
+    assert build("t.csv", text, absent, "--output", tmp_path / "pairs") == 2
+    assert "must end in .parquet" in capsys.readouterr().err
+
+
+def test_no_tiny_pipeline_takes_the_name_of_a_real_one(pipeline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(pipeline.parent))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pipeline)
+    for name in ("stabilityai/stable-diffusion-3.5-medium", f"~/{pipeline.name}"):
+        assert command("data", "dpo-dummy", f"--model={name}", "--size=16", "--pairs=1") == 0
+        assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_lora_targets_are_not_silently_ignored_under_full_tuning(model, tmp_path, said):
+    changes = {"dpo.lora_rank": 0, "dpo.lora_alpha": "null", "dpo.lora_targets": "all-linear"}
+    run(tmp_path, changes | {"training.max_train_steps": 1}, small(model))
+    assert "alpha and targets have no effect" in said()
+
+
+def test_compiling_in_16_bits_is_warned_of(model, tmp_path, said):
+    for precision, warnings in (("no", 0), ("bf16", 1)):
+        changes = {"training.compile": True, "training.mixed_precision": precision}
+        recipe, settings = load(tmp_path, changes, small(model))
+        with recipe(settings, World()).stream:
+            assert said().count("may round differently") == warnings
+
+
 def test_dummy_pairs_replace_only_their_own_kind(pipeline, tmp_path):
     output = tmp_path / "pairs.parquet"
     dummy = ("data", "dpo-dummy", "--model", pipeline, "--output", output, "--size=16")
@@ -95,14 +129,15 @@ def test_sample_shows_the_pipeline_without_and_with_the_lora(pipeline, tmp_path)
     run(tmp_path, changes, small(pipeline))
     assert Image.open(tmp_path / "samples/step-000002.png").size == (130, 130)
     options = ("--prompt=a", "--prompt=a cat", "--batch-size=2", "--prompt-length=9", "--width=32")
-    assert command("sample", tmp_path, "--output", tmp_path / "out", *options) == 0
+    final = tmp_path / "checkpoints/final"
+    assert command("sample", final, "--output", tmp_path / "out", *options) == 0
     sheet = np.asarray(Image.open(tmp_path / "out/0001.png")).astype(int)
 
     pipe = StableDiffusion3Pipeline.from_pretrained(pipeline)
     noise = Draws(0, 0, range(1, 2)).normal("sample", 16, 8, 4)
     same = {"num_inference_steps": 2, "guidance_scale": 4, "max_sequence_length": 9}
     before = pipe("a cat", negative_prompt=" ", latents=noise, **same).images[0]
-    pipe.load_lora_weights(tmp_path / "checkpoints/final")
+    pipe.load_lora_weights(final)
     after = pipe("a cat", negative_prompt=" ", latents=noise, **same).images[0]
     assert abs(sheet[:, :32] - before).max() <= 1 and abs(sheet[:, -32:] - after).max() <= 1
     assert abs(sheet[:, :32] - sheet[:, -32:]).max() > 5

@@ -72,6 +72,7 @@ OTHER_SIZE = cell(torch.ones(16, 4, 4))
 FAULTS = [
     ({"win_score": -5.0}, "win_score -5 is below lose_score"),
     ({"img_lose_latents": None}, "column img_lose_latents is missing or null"),
+    ({"img_win_latents": None}, "`python -m trainer data dpo` encodes"),
     ({"negative_prompt_embeds": None}, "Guidance above 1 needs the negatives"),
     ({"img_lose_latents": OTHER_SIZE}, "[16, 4, 4], but img_win_latents has [16, 8, 8]"),
     ({"img_win_latents": OTHER_SIZE, "img_lose_latents": OTHER_SIZE}, "Mixed shapes need"),
@@ -107,6 +108,17 @@ def test_a_missing_column_is_named_before_anything_is_written(model, tmp_path):
     message = refusal(model, tmp_path, without(golden_rows(), ["pooled_prompt_embeds"]))
     assert "bad.parquet, row 1: column pooled_prompt_embeds is missing" in message
     assert not (tmp_path / "run").exists()
+
+
+def test_pairs_without_a_path_are_reported_and_can_be_kept(model, baseline, tmp_path, said):
+    rows = golden_rows()
+    rows[1]["img_win"] = ""
+    path = write_rows(tmp_path / "held.parquet", rows)
+    run(tmp_path / "fewer", {"dpo.validation_data": path}, small(model))
+    assert "held.parquet: pairs whose img_win is empty are left out, 1 in all" in said()
+    kept = {"dpo.data": path, "dataloader.caption_field": "data_source"}
+    run(tmp_path / "all", kept, small(model))
+    assert_identical(lora(tmp_path / "all"), lora(baseline))
 
 
 def test_a_known_layout_is_viewed_as_torch_would_load_it():

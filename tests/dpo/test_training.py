@@ -167,10 +167,10 @@ def test_full_tuning_moves_from_two_ranks_to_one(model, tmp_path):
     assert not torch.equal(transformer(tmp_path / "ema").proj_out.weight, one["proj_out.weight"])
 
 
-@pytest.mark.parametrize(("rank", "sharding"), [(2, "replicated"), (0, "zero3")])
+@pytest.mark.parametrize(("rank", "sharding"), [(2, "replicated"), (2, "zero3"), (0, "zero3")])
 def test_sharded_bf16_starts_at_ln_2(model, tmp_path, rank, sharding):
     changes = {"dpo.lora_rank": rank, "training.mixed_precision": "bf16", "dpo.updates_per_step": 1}
-    changes |= {"parallel.sharding": sharding, "parallel.cpu_offload": bool(rank)}
+    changes |= {"parallel.sharding": sharding, "parallel.cpu_offload": sharding == "replicated"}
     Ranks(arguments(tmp_path, changes, small(model)), 2).succeed()
     first, second = (line["loss"] for line in metrics(tmp_path))
     assert first == pytest.approx(math.log(2), abs=1e-7) != second

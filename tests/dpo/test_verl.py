@@ -1,5 +1,6 @@
 """verl-omni's command line."""
 
+import json
 import math
 import os
 import shutil
@@ -93,6 +94,12 @@ def test_the_three_batch_sizes(theirs, ours):
         ([f"{ACTOR}fsdp_config.param_offload=True"], "parallel.cpu_offload", True),
         (["data.train_files=['a.parquet','b.parquet']"], "dpo.data", ["a.parquet", "b.parquet"]),
         (["trainer.resume_mode=auto"], "experiment.resume", True),
+        ([f"{ACTOR}optim.clip_grad=3", f"{ACTOR}grad_clip=2"], "dpo.grad_clip", 2),
+        (
+            ["trainer.default_local_dir='runs/${trainer.project_name}'"],
+            "experiment.output_dir",
+            "runs/verl-test",
+        ),
     ],
     ids=str,
 )
@@ -129,6 +136,24 @@ def test_a_launcher_must_agree_on_the_ranks():
     assert translate("trainer.nnodes=2", launched=2)["dpo.batch_size_per_gpu"] == 1
     with pytest.raises(UserError, match="not the 2 ranks"):
         translate(launched=2)
+
+
+def test_the_arguments_are_planned_with_or_without_their_data(smoke_files, tmp_path, capsys):
+    line = ["plan", "--config-name", "offline_dpo_trainer", *VERL_ARGUMENTS, "--json"]
+    line += [*batches(4, 4, 2, 2), "trainer.total_training_steps=6", "trainer.save_freq=2"]
+
+    def backward_passes(*more):
+        assert command(*line, *more) == 0
+        plan = json.loads(capsys.readouterr().out)
+        assert plan["disk_gb"] == pytest.approx(3 * plan["checkpoint_gb"])
+        return plan["backward_passes"]
+
+    assert backward_passes() == 8  # Two pairs on each rank, under guidance.
+    assert backward_passes("trainer.nnodes=2") == 4
+    assert backward_passes("data.train_files=later.parquet") == 8
+    assert command(*line, "--gpus=4") == 2
+    assert "not the 4 ranks of --gpus" in capsys.readouterr().err
+    assert not (tmp_path / RUN).exists()
 
 
 def test_the_resume_modes(smoke_files, tmp_path, said):

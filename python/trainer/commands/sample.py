@@ -13,6 +13,9 @@ from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import write_samples
 from trainer.sampling_request import SampleRequest
 
+# These need their run, to find the model that they belong to.
+_BARE_WEIGHTS = ("student.pt", "pytorch_lora_weights.safetensors")
+
 
 def read_prompts(given: list[str], source: str | None, column: str, limit: int | None) -> list[str]:
     if source is None:
@@ -30,8 +33,9 @@ def sample_from(
     model: str, overrides: Sequence[str], step: int | None, ema: bool, request: SampleRequest
 ) -> None:
     path = Path(model).expanduser()
-    if (path / "student.pt").is_file() and path == RunFolder(path.parent.parent).final:
-        path = path.parent.parent  # A bare state dict needs its run, to find the teacher.
+    is_bare = any((path / name).is_file() for name in _BARE_WEIGHTS)
+    if is_bare and path == RunFolder(path.parent.parent).final:
+        path = path.parent.parent
     if RunFolder(path).config.is_file() and not (path / "transformer").is_dir():
         recipe, run = open_run(path, overrides, step, ema)
         recipe.sample(run, request)

@@ -1,9 +1,10 @@
-"""Training from verl-omni's command line."""
+"""Training and planning from verl-omni's command line."""
 
 import os
 import sys
 from collections.abc import Sequence
 
+from tokenstream import FileError
 from trainer.commands.launch import run_ranks
 from trainer.config.load import Request
 from trainer.config.verl import VerlCommand
@@ -24,6 +25,22 @@ def train_as_verl(arguments: Sequence[str]) -> None:
     for warning in command.warnings:
         log.warning(warning)
     train(*load_recipe(request))
+
+
+def request_to_plan(arguments: Sequence[str], gpus: int | None) -> tuple[Request, int]:
+    """The settings, and the number of ranks that their batch is divided among."""
+
+    def count_if_there(request: Request) -> int | None:
+        try:
+            return _count_pairs(request)
+        except FileError:
+            return None
+
+    command = VerlCommand(arguments, gpus, planning=True)
+    request = command.request(count_if_there)
+    for warning in command.warnings:
+        log.warning(warning)
+    return request, command.ranks
 
 
 def _count_pairs(request: Request) -> int:

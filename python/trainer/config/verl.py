@@ -29,7 +29,7 @@ _DEFAULTS: dict[str, Any] = {
     "recipe": "dpo",
     "dpo": {"lora_rank": 0},
     # Upstream logs every step, and keeps every checkpoint.
-    "experiment": {"log_every": 1, "keep_last": 1_000_000},
+    "experiment": {"log_every": 1, "keep_last": 0},
     "optimizer": {"params": {"lr": 1e-4}},
     "lr_scheduler": {"params": dict.fromkeys(("lr_max", "lr_min"), "${optimizer.params.lr}")},
 }
@@ -52,17 +52,20 @@ class _TranslatedRequest(Request):
 class VerlCommand:
     """Every argument is honoured, listed in `warnings` as having no effect, or refused."""
 
-    def __init__(self, arguments: Sequence[str], launched_ranks: int | None = None) -> None:
+    def __init__(
+        self, arguments: Sequence[str], launched_ranks: int | None = None, planning: bool = False
+    ) -> None:
         self._given = _parse(arguments)
         self._read: set[str] = set()
         self._settings: dict[str, str] = {}
         self._origins: dict[str, str] = {}
         self.warnings: list[str] = []
         self._refuse_other_methods()
-        self.ranks = self._count_ranks(launched_ranks)
-        for key, ours in RENAMED.items():
-            if (text := self._text(key)) is not None:
-                self._set(ours, text, key)
+        self.ranks = self._count_ranks(launched_ranks, planning)
+        self._read.update(RENAMED)
+        for key in self._given:  # In their order, since two keys may name one setting.
+            if key in RENAMED and (text := self._text(key)) is not None:
+                self._set(RENAMED[key], text, key)
         self._split_batches()
         self._translate_sharding()
         self._translate_intervals()
@@ -72,9 +75,11 @@ class VerlCommand:
         self._epochs = self._number("trainer.total_epochs") or _EPOCHS
         self._account_for_the_rest()
 
-    def request(self, count_pairs: Callable[[Request], int]) -> Request:
+    def request(self, count_pairs: Callable[[Request], int | None]) -> Request:
         """As upstream does, train for the steps or for the epochs' whole batches, if fewer."""
         pairs = count_pairs(self._request(steps=1))
+        if pairs is None:  # A plan may be made before the data is.
+            return self._request(self._steps or self._epochs)
         if pairs < self._batch:
             raise UserError(
                 f"data.train_batch_size is {self._batch}, but the data has only {pairs} pairs."
@@ -102,19 +107,20 @@ class VerlCommand:
             if self._text(key) is None and RENAMED[key] not in self._given:
                 raise UserError(f"The argument {key}=... is required.")
 
-    def _count_ranks(self, launched: int | None) -> int:
+    def _count_ranks(self, launched: int | None, planning: bool) -> int:
         nodes = self._number("trainer.nnodes") or 1
         per_node = self._number("trainer.n_gpus_per_node")
-        if launched is None and nodes > 1:
+        if launched is None and nodes > 1 and not planning:
             raise self._refusal(
                 "trainer.nnodes", "start this on each node with torchrun --nnodes N ... -m trainer"
             )
         if launched and per_node and nodes * per_node != launched:
+            source = "of --gpus" if planning else "that were launched"
             raise self._refusal(
                 "trainer.n_gpus_per_node",
-                f"with trainer.nnodes={nodes} that is not the {launched} ranks that were launched",
+                f"with trainer.nnodes={nodes} that is not the {launched} ranks {source}",
             )
-        return launched or per_node or 1
+        return launched or nodes * (per_node or 1)
 
     def _split_batches(self) -> None:
         """The first two count pairs over all ranks; the third counts pictures on one."""
@@ -236,9 +242,12 @@ class VerlCommand:
 
     def _text(self, key: str) -> str | None:
         self._read.add(key)
-        text = self._given.get(key, "null")
-        if re.fullmatch(r"""'[^']*'|"[^"]*\"""", text):
-            text = text[1:-1]
+        # References to our own settings, and to the environment, are filled in later.
+        text = re.sub(
+            r"\$\{([\w.]+)\}",
+            lambda reference: _unquoted(self._given.get(reference[1], reference[0])),
+            _unquoted(self._given.get(key, "null")),
+        )
         return None if text in ("null", "None") else text
 
     def _number(self, key: str) -> int | None:
@@ -257,6 +266,10 @@ class VerlCommand:
 
     def _refusal(self, key: str, cause: str) -> UserError:
         return UserError(f"argument {key}={self._given.get(key)}: {cause}.")
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if re.fullmatch(r"""'[^']*'|"[^"]*\"""", text) else text
 
 
 def _parse(arguments: Sequence[str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from trainer.engine.data import open_stream, training_stream
 from trainer.engine.world import World
 from trainer.recipes.dpo.pairs import SCORES, PairReader, Pairs, blaming, checked_scores, rows_of
 from trainer.recipes.dpo.settings import DPOSettings
+from trainer.terminal import log
 
 _ROWS_A_SWEEP = 256
 
@@ -59,6 +60,12 @@ class PairData:
         files = list(source) if isinstance(source, dict) else source
         options = {"batch_size": _ROWS_A_SWEEP, "objects": SCORES, "shuffle": False}
         with open_stream(files, self._settings.dataloader, **options) as stream:
+            if empty := stream.skipped["empty"]:
+                log.warning(
+                    f"{source}: pairs whose {self._settings.dataloader.caption_field} is empty are "
+                    f"left out, {empty:,} in all. To keep them, set dataloader.caption_field to a "
+                    "text column that every row has, such as data_source."
+                )
             for batch in stream:
                 for row_id, row in zip(batch.row_ids, rows_of(batch), strict=True):
                     with blaming(stream, row_id):

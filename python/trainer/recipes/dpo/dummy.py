@@ -18,7 +18,8 @@ _THINGS = ("wall", "sky", "door", "flag", "field", "curtain", "kite")
 
 def write_dummy(model: Path, output: Path, pairs: int, size: int) -> None:
     """A pipeline that is there already is used, and a file of real pairs is left alone."""
-    if not model.exists() or (model.is_dir() and not any(model.iterdir())):
+    model, output = model.expanduser(), output.expanduser()
+    if _is_vacant(model):
         write_tiny_pipeline(model)
         log.info(f"Wrote a tiny random pipeline to {model}")
     if output.exists() and not _holds_dummies(output):
@@ -36,6 +37,13 @@ def write_dummy(model: Path, output: Path, pairs: int, size: int) -> None:
         prompt = f"a plain {shades.choice(_THINGS)}"
         preferences.append(Preference(output.as_posix, prompt, paths[0], paths[1]))
     write_pairs(preferences, output, Encoding(model=str(model), height=size, width=size), _SOURCE)
+
+
+def _is_vacant(model: Path) -> bool:
+    if model.exists():
+        return model.is_dir() and not any(model.iterdir())
+    # A folder with a published model's id as its name would stand in for it in every later run.
+    return model.parent != Path("stabilityai")
 
 
 def _holds_dummies(path: Path) -> bool:

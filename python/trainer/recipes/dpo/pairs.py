@@ -21,6 +21,10 @@ _NEGATIVE = ("negative_prompt_embeds", "negative_pooled_prompt_embeds")
 # Upstream's format requires these, though they never reach the model.
 _UNUSED = ("prompt", "img_lose")
 _MASK = "prompt_embeds_mask"
+_IF_MISSING = {
+    _LATENTS[0]: ". `python -m trainer data dpo` encodes a table of pictures for training",
+    **dict.fromkeys(_NEGATIVE, ". Guidance above 1 needs the negatives"),
+}
 
 
 @dataclass(frozen=True)
@@ -104,8 +108,7 @@ class PairReader:
     def _decode(self, row: dict[str, Any]) -> dict[str, Tensor]:
         for name in self.columns:
             if row[name] is None:
-                advice = ". Guidance above 1 needs the negatives" if name in _NEGATIVE else ""
-                raise ValueError(f"column {name} is missing or null{advice}")
+                raise ValueError(f"column {name} is missing or null{_IF_MISSING.get(name, '')}")
         config = self._config
         winner = self._tensor(row, _LATENTS[0], (config.in_channels, "h", "w"), "the model needs")
         patch, most = config.patch_size, config.patch_size * config.pos_embed_max_size

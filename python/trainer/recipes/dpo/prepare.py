@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,8 +79,11 @@ class Preference:
 
 
 def prepare(table: Path, output: Path, encoding: Encoding, text_encoding: str | None) -> None:
+    table, output = table.expanduser(), output.expanduser()
     if output.exists():
         raise UserError(f"{output} exists. Choose another --output.")
+    if output.suffix.lower() not in (".parquet", ".pq"):
+        raise UserError(f"--output must end in .parquet for training to read it, unlike {output}.")
     write_pairs(_read_table(table, text_encoding), output, encoding, source=table.stem)
 
 
@@ -87,7 +91,11 @@ def write_pairs(
     preferences: Sequence[Preference], output: Path, encoding: Encoding, source: str
 ) -> None:
     rows = _encoded_rows(preferences, output, encoding)
-    with atomically(output) as draft, pq.ParquetWriter(draft, _SCHEMA) as writer:
+    # Statistics would copy whole cells into the footer, which every reader loads.
+    with (
+        atomically(output) as draft,
+        pq.ParquetWriter(draft, _SCHEMA, write_statistics=False) as writer,
+    ):
         while group := [
             {"data_source": source, **row} for row in itertools.islice(rows, _ROWS_A_GROUP)
         ]:
@@ -117,7 +125,11 @@ def _read_table(table: Path, text_encoding: str | None) -> list[Preference]:
             except ValueError as error:
                 raise UserError(f"{place()}: {error}.") from None
             negative = str(row["negative_prompt"] or "") or None
-            preferences.append(Preference(place, prompt, winner, loser, scores, negative))
+            preferences.append(pair := Preference(place, prompt, winner, loser, scores, negative))
+            for path in (winner, loser):
+                # Decoding is quick beside encoding, whose hours one damaged file would waste.
+                with _opened(pair, path) as picture:
+                    picture.load()
     return preferences
 
 
@@ -169,15 +181,21 @@ def _encoded_rows(
             advance()
 
 
+@contextmanager
+def _opened(pair: Preference, path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as picture:
+            yield picture
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"{pair.place()}: {path} cannot be read as a picture: {error}.") from None
+
+
 def _pixels(pair: Preference, path: Path, encoding: Encoding) -> NDArray[np.uint8]:
     """As a viewer shows it: upright, and on white where it is transparent."""
-    try:
-        with Image.open(path) as stored:
-            upright = ImageOps.exif_transpose(stored)
-            if upright.mode.startswith("I;16"):  # Converting would clip it, not scale it.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            picture = upright.convert("RGBA")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{pair.place()}: {path} cannot be read as a picture: {error}.") from None
+    with _opened(pair, path) as stored:
+        upright = ImageOps.exif_transpose(stored)
+        if upright.mode.startswith("I;16"):  # Converting would clip it, not scale it.
+            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        picture = upright.convert("RGBA")
     opaque = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
     return np.asarray(opaque.resize((encoding.width, encoding.height), Image.Resampling.LANCZOS))

@@ -45,9 +45,14 @@ class DPO(Recipe[DPOSettings]):
 
     def __init__(self, settings: DPOSettings, world: World) -> None:
         self._settings, self._dpo = settings, settings.dpo
-        if settings.dpo.lora_alpha and not settings.dpo.lora_rank:
+        if settings.dpo.has_idle_lora_settings:
             log.warning(
                 "The LoRA's alpha and targets have no effect: at rank 0, every weight trains."
+            )
+        if settings.training.compile and settings.training.mixed_precision in ("bf16", "fp16"):
+            log.warning(
+                "Under training.compile, the policy and its reference may round differently, "
+                "which dpo.beta magnifies. Turn it off if their first loss is far from ln 2, 0.693."
             )
         self._base = base = SD3Folder(settings.dpo.model)
         self._scheduler = base.scheduler()

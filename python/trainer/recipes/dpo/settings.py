@@ -56,6 +56,11 @@ class PreferenceSettings:
         return bool(self.validation_data or self.holdout)
 
     @property
+    def has_idle_lora_settings(self) -> bool:
+        is_set = self.lora_alpha is not None or self.lora_targets != _ATTENTION.split()
+        return is_set and not self.lora_rank
+
+    @property
     def branches(self) -> int:
         return 2 if self.guidance_scale > 1 else 1
 
