@@ -1,9 +1,11 @@
 """A distillation run from the outside: its files, its prompts and its warnings."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -15,7 +17,6 @@ from tests.training.ranks import Ranks
 from tests.training.support import (
     GOLDEN,
     PROMPTS,
-    ROOT,
     TEACHER,
     arguments,
     assert_identical,
@@ -29,7 +30,8 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.recipes.distill.update import Distiller
 
-REAL_PROMPTS = ROOT.parent / "shared/data/prompts"
+# Not ours to ship; see tests/stream/test_public_files.py.
+REAL_PROMPTS = Path(os.environ.get("TOKENSTREAM_TEST_FILES", "absent")) / "prompts"
 
 
 def test_the_smoke_run_of_upstreams_file(tmp_path, video_teacher):

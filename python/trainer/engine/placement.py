@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -140,7 +140,7 @@ class Placement:
         # By hand, because the groups of `init_device_mesh` would not get our timeout.
         ranks = torch.arange(world.size).view(-1, shards)
         timeout = timedelta(minutes=self._parallel.timeout_minutes)
-        groups = [
+        groups: list[Any] = [
             dist.new_subgroups_by_enumeration(members.tolist(), timeout)[0]
             for members in (ranks.T, ranks)
         ]
