@@ -47,7 +47,7 @@ def logits_of(network, rows, kernel="sdpa", length=None):
         return network(OmniVoice.logits, inputs, kernel, inputs.document_ids >= 0)
 
 
-def backbone(folder, kind, **changes):
+def backbone(folder, kind, overrides=None, **changes):
     """A language model with a head, whose tokenizer has no markers and no pad token."""
     config = transformers.AutoConfig.for_model(kind, **SIZES | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -57,7 +57,8 @@ def backbone(folder, kind, **changes):
     (folder / "tokenizer.json").write_text(json.dumps(content))
     declared = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(declared))
-    settings = settings_with({"init_from_checkpoint": "null", "llm_name_or_path": folder})
+    fresh = {"init_from_checkpoint": "null", "llm_name_or_path": folder}
+    settings = settings_with(fresh | (overrides or {}))
     origin = networks.open_origin(settings.model)
     return model.eval(), networks.load_network(origin, settings, CPU), origin
 
@@ -99,6 +100,29 @@ def test_backbones_that_would_attend_otherwise_are_refused(tmp_path):
     network = backbone(tmp_path / "capped", "gemma2")[1]
     with pytest.raises(UserError, match="caps or biases"):
         logits_of(network, [random_samples((2, 2))])
+
+
+def test_only_learnt_positions_limit_a_samples_length(tmp_path):
+    learnt = backbone(tmp_path / "learnt", "gpt2", n_positions=16)[1]
+    assert len(logits_of(learnt, [random_samples((6, 10), (6, 10))])) == 32
+    with pytest.raises(UserError, match="17 tokens, but a gpt2 backbone has only 16 positions"):
+        logits_of(learnt, [random_samples((6, 11))])
+    rotary = backbone(tmp_path / "rotary", "llama", max_position_embeddings=16)[1]
+    assert len(logits_of(rotary, [random_samples((6, 11))])) == 17
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(("kind", "stream"), [("qwen3", torch.float32), ("gpt2", torch.bfloat16)])
+def test_weights_in_bf16_keep_the_residual_stream_as_wide_as_their_norms_allow(
+    tmp_path, kind, stream
+):
+    network = backbone(tmp_path, kind, {"mixed_precision": "bf16", "model.lora_rank": 2})[1]
+    # As FSDP gathers it.
+    network.model.audio_embeddings.bfloat16()
+    inputs = collate([random_samples((3, 4))], 0)
+    assert network(OmniVoice.hidden, inputs, "sdpa").dtype == stream
+    network.model.audio_embeddings.float()
+    assert network(OmniVoice.hidden, inputs, "sdpa").dtype == stream
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):

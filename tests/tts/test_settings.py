@@ -82,6 +82,11 @@ def test_mistakes_are_reported(tmp_path, content, message):
         loaded(tmp_path, {"steps": 1, "seed": 1, **content})
 
 
+def test_flex_attention_is_for_packs_only():
+    with pytest.raises(UserError, match=r"flex_attention needs batching\.mode=packed"):
+        settings_with({"batching.mode": "grouped", "tts.attention": "flex_attention"})
+
+
 def test_a_resume_stays_in_its_runs_folder(tmp_path, baseline):
     content = {"resume_from_checkpoint": str(baseline / "checkpoints/step-000002")}
     experiment = loaded(tmp_path, content).experiment
@@ -113,6 +118,7 @@ def test_a_data_config_gives_each_manifests_repeats():
         ({"train": []}, "lists no manifest under train"),
         ({"train": ["a.lst"]}, "train must be a list of"),
         ({"train": [{"manifest_path": ["a.lst"]}]}, "train entry 1: there is no file a.lst"),
+        ({"train": [{"manifest_path": ["/moved/a.lst"]}]}, r"/moved/a.lst\. If the data has moved"),
         ({"train": [{"manifest_path": ["a"], "repeat": 1.5}]}, "repeat must be a whole number"),
         ({"train": [{"manifest_path": ["a"], "repeats": 2}]}, "Did you mean repeat"),
     ],

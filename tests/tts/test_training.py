@@ -21,6 +21,7 @@ from tests.tts.support import (
     golden_network,
     settings_with,
     write_data,
+    write_shard,
 )
 from trainer.commands.runs import open_run
 from trainer.engine.world import World
@@ -151,8 +152,10 @@ def test_the_result_is_in_upstreams_layout(baseline):
         k: (v.shape, v.dtype) for k, v in theirs.items()
     }
     ours, theirs = (json.loads((f / "config.json").read_text()) for f in (final, CHECKPOINT))
-    assert ours.keys() == theirs.keys() - {"transformers_version"}
-    assert all(ours[key] == theirs[key] for key in ours.keys() - {"llm_config"})
+    assert ours.keys() == theirs.keys()
+    assert all(
+        ours[key] == theirs[key] for key in ours.keys() - {"llm_config", "transformers_version"}
+    )
     assert all(
         ours["llm_config"].get(key) == value
         for key, value in theirs["llm_config"].items()
@@ -183,6 +186,40 @@ def test_lora_changes_only_its_targets_and_the_audio_matrices(tmp_path, baseline
     changed = {name.split(".")[-2] for name in before if not before[name].equal(after[name])}
     assert changed == {"q_proj", "up_proj", "audio_embeddings", "audio_heads"}
     check_merged(tmp_path)
+
+
+def test_sharding_costs_bf16_gradients_no_accuracy(tmp_path):
+    codes = np.random.default_rng(0).integers(8, size=(20, 8, 200))
+    data = write_data(tmp_path, {f"s{number}": one for number, one in enumerate(codes)})
+    # With so large an eps, Adam's first update is the gradient.
+    changes = {"learning_rate": 1000, "optimizer.params.eps": 1000, "weight_decay": 0, "steps": 1}
+    changes |= {"data_config": data, "batch_tokens": 4096, "batching.window": 20}
+    changes |= {"gradient_accumulation_steps": 1}
+    run(tmp_path / "exact", changes, SMALL)
+    # Offloading puts a single rank under FSDP.
+    sharded = changes | {"mixed_precision": "bf16", "parallel.cpu_offload": True}
+    run(tmp_path / "sharded", sharded, SMALL)
+    before = load_file(CHECKPOINT / "model.safetensors")
+    wanted, got = (final_weights(tmp_path / name) for name in ("exact", "sharded"))
+    for name in ("audio_embeddings.weight", "audio_heads.weight"):
+        assert (got[name] - wanted[name]).norm() / (wanted[name] - before[name]).norm() < 0.02
+
+
+def test_a_dev_split_that_is_all_dropped_stops_the_run_before_it_trains(tmp_path):
+    for name, frames in (("train", 5), ("dev", 500)):
+        line = write_shard(tmp_path, name, {"a": np.zeros((8, frames), int)})
+        (tmp_path / f"{name}.lst").write_text(line)
+    splits = {name: [{"manifest_path": [f"{name}.lst"]}] for name in ("train", "dev")}
+    (tmp_path / "data.json").write_text(json.dumps(splits))
+    with pytest.raises(UserError, match=r'Every dev sample is dropped.*dev.tar, sample "a" has'):
+        run(tmp_path / "run", {"data_config": tmp_path / "data.json"}, SMALL)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("part", ["", "checkpoints/step-000002"])
+def test_starting_from_a_run_points_to_its_weights(baseline, part):
+    with pytest.raises(UserError, match=f"Give {baseline}/checkpoints/final, or .*export"):
+        golden_network({"init_from_checkpoint": baseline / part})
 
 
 def test_a_step_without_labels_has_no_loss(tmp_path):

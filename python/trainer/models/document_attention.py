@@ -84,7 +84,8 @@ def _flex(document_ids: Tensor) -> Attend:
 
 @functools.cache
 def _compiled_flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention)
+    # Or the trial's other shape would leave training with a kernel for any shape, never tried.
+    return torch.compile(flex_attention, dynamic=False)
 
 
 def _one_call_a_document(counts: Tensor) -> Attend:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 
@@ -110,6 +111,7 @@ class Origin:
             "model_type": MODEL_TYPE,
             "architectures": ["OmniVoice"],
             "dtype": "float32",
+            "transformers_version": transformers.__version__,
             **dataclasses.asdict(self.audio),
             **{role: getattr(tokenizer, role) for role in roles},
             "llm_config": llm.to_dict() | {"_name_or_path": "", "dtype": "float32"},

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from fusedloss import codebook_cross_entropy
 from trainer.config.settings import Backend
+from trainer.errors import UserError
 from trainer.models.document_attention import Kernel, attention_within
 from trainer.models.head import Head
 from trainer.models.omnivoice.config import AudioConfig
@@ -33,13 +34,15 @@ class OmniVoice(nn.Module):
 
     def hidden(self, inputs: Inputs, kernel: Kernel) -> Tensor:
         """[B, L, H], after the final norm."""
+        self._check_length(inputs)
         device = self.codebook_layer_offsets.device
         ids, is_audio = inputs.input_ids.to(device), inputs.audio_mask.to(device)
         text = self.llm.get_input_embeddings()(ids[:, 0].masked_fill(is_audio, 0))
         rows = (ids * is_audio[:, None]).mT + self.codebook_layer_offsets
-        audio = self.audio_embeddings(rows).sum(2)
+        # FSDP gathers weights in the compute type, too narrow to sum a mask row's many gradients.
+        audio = F.embedding(rows, self.audio_embeddings.weight.float()).sum(2)
         return self.llm(
-            inputs_embeds=torch.where(is_audio[..., None], audio, text),
+            inputs_embeds=torch.where(is_audio[..., None], audio, text).to(self._stream_type(text)),
             position_ids=inputs.position_ids.to(device),
             use_cache=False,
             attend=attention_within(inputs.document_ids, kernel, device),
@@ -76,3 +79,19 @@ class OmniVoice(nn.Module):
             loss = F.cross_entropy(logits, labels, reduction="sum")
             columns.append(torch.stack([loss, (logits.argmax(1) == labels).sum(), labelled.sum()]))
         return torch.stack(columns, dim=1).cpu().double()
+
+    def _stream_type(self, text: Tensor) -> torch.dtype:
+        """fp32 as upstream. But off CUDA, a LayerNorm takes no input wider than its weights."""
+        is_bound = not text.is_cuda and any(isinstance(m, nn.LayerNorm) for m in self.llm.modules())
+        return text.dtype if is_bound else torch.float32
+
+    def _check_length(self, inputs: Inputs) -> None:
+        """Rotary positions never run out, but a learnt table does."""
+        config, longest = self.llm.config, int(inputs.position_ids.max()) + 1
+        limit = getattr(config, "max_position_embeddings", None) or longest
+        if longest > limit and not getattr(config, "rope_parameters", None):
+            raise UserError(
+                f"A sample has {longest:,} tokens, but a {config.model_type} backbone has only "
+                f"{limit:,} positions. To drop longer ones from training, set "
+                f"batching.mode=grouped batching.max_sample_tokens={limit}."
+            )

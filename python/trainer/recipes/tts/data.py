@@ -113,6 +113,15 @@ class SpeechData:
             digests = (hashlib.sha256(name.encode()).digest() for name in rows.ids)
             yield self._window(rows, 0, [int.from_bytes(digest[:8]) for digest in digests])
 
+    def check_dev(self) -> None:
+        """Before training, which the first evaluation would otherwise end unsaved."""
+        cause = "It has none."
+        for window in self.dev_windows():
+            if window.batches.members:
+                return
+            cause = window.why_dropped(0)
+        raise UserError(f"Every dev sample is dropped. {cause}")
+
     def first_samples(self, count: int) -> list[tuple[Utterance, Codes]]:
         """Of the dev split if there is one."""
         rows = next(self._open("dev" if self.has_dev else "train", batch_size=count, shuffle=False))

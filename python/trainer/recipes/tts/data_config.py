@@ -53,4 +53,9 @@ def _find(name: str, folder: Path, place: str) -> Path:
     for path in (Path(name).expanduser(), folder / name):
         if path.is_file():
             return path.absolute()
+    if Path(name).is_absolute():
+        raise UserError(
+            f"{place}: there is no file {name}. If the data has moved, change its paths here and "
+            "in the manifests."
+        )
     raise UserError(f"{place}: there is no file {name}, neither here nor beside the data config.")

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from trainer.engine.world import World
-from trainer.errors import UserError
 from trainer.models.document_attention import Kernel
 from trainer.models.library import LibraryNetwork
 from trainer.models.omnivoice.model import OmniVoice
@@ -33,8 +32,6 @@ def masked_scores(
             own = first + world.rank
             inputs = window.load(members[min(own, len(members) - 1)])
             totals += network(OmniVoice.scores, inputs, kernel) * (own < len(members))
-    if not samples:
-        raise UserError(f"Every dev sample is dropped. {window.why_dropped(0)}")
     losses, hits, counts = world.sum(totals)
     weights = torch.tensor(audio.audio_codebook_weights, dtype=torch.float64)
     losses = losses / counts.clamp(min=1)

@@ -12,6 +12,7 @@ from trainer.config.settings import ParallelSettings
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.placement import COMPUTE_DTYPES, Placement
 from trainer.engine.recipe import SavedRun
+from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.files import write_json
@@ -20,7 +21,7 @@ from trainer.models.document_attention import Kernel, fastest_kernel
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.omnivoice.checkpoint import Origin, copy_codec
 from trainer.models.omnivoice.codec import locate_codec
-from trainer.models.omnivoice.config import AudioConfig
+from trainer.models.omnivoice.config import AudioConfig, is_checkpoint
 from trainer.recipes.tts.settings import ModelSettings, TTSSettings
 from trainer.terminal import log
 
@@ -31,11 +32,21 @@ def open_origin(model: ModelSettings) -> Origin:
     asked = {field.name: getattr(model, field.name) for field in dataclasses.fields(AudioConfig)}
     if not model.init_from_checkpoint:
         return Origin(model.llm_name_or_path, AudioConfig(**asked))
+    _refuse_run(Path(model.init_from_checkpoint).expanduser())
     origin = Origin(model.init_from_checkpoint)
     for name, value in asked.items():
         if value not in (own := getattr(origin.audio, name), getattr(AudioConfig(), name)):
             log.warning(f"{name}={value} has no effect: the checkpoint's own, {own}, applies.")
     return origin
+
+
+def _refuse_run(path: Path) -> None:
+    run = RunFolder(path.parent.parent if path.name.startswith("step-") else path)
+    if run.config.is_file() and not is_checkpoint(path):
+        raise UserError(
+            f"init_from_checkpoint: {path} holds a run's state, not a model. Give {run.final}, "
+            f"or the folder that `python -m trainer export {run.path}` writes."
+        )
 
 
 def saved_origin(run: SavedRun[TTSSettings]) -> Origin:

@@ -39,6 +39,8 @@ class TTS(Recipe[TTSSettings]):
         self._origin = origin = networks.open_origin(settings.model)
         self._data = data = SpeechData(settings, origin)
         self.stream = data.training(world)
+        if data.has_dev:
+            data.check_dev()
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = networks.fingerprints(origin)
         # Now, so that a wrong path does not come to light only at the end.
@@ -126,6 +128,7 @@ class TTS(Recipe[TTSSettings]):
         data = SpeechData(settings, origin)
         if not data.has_dev:
             raise UserError(f"Evaluation {_NO_DEV}")
+        data.check_dev()
         network = networks.load_network(
             origin, settings, world.device, run.weights(networks.LEARNER)
         )

@@ -119,3 +119,8 @@ class TTSSettings(Settings):
     dataloader: ShardLoaderSettings
     sampler: SamplerSettings
     speech: SpeechSettings
+
+    def __post_init__(self) -> None:
+        # Its kernel is compiled for one shape, and length groups have many.
+        if self.tts.attention == "flex_attention" and self.batching.mode != "packed":
+            raise SettingError("tts.attention", "set to flex_attention needs batching.mode=packed.")
