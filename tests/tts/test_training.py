@@ -242,7 +242,7 @@ def test_unusable_labels_are_named_once_and_counted(tmp_path, said):
         "a": {"clean_start_token_idx": 6},
         "b": {"instruct": ["x"]},
         "c": {"clean_start_token_idx": "2"},
-        "d": {},
+        "d": dict.fromkeys(("instruct", "clean_start_token_idx"), math.nan),
     }
     labels = [{"id": name, "text": "Hi.", **own} for name, own in fields.items()]
     data = write_data(tmp_path, dict.fromkeys(fields, np.zeros((8, 5), int)), labels)

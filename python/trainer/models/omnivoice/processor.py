@@ -3,6 +3,7 @@
 Conditions decide a sample's length and need no codes, so batches can be planned from them alone.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,8 @@ class Utterance:
     @classmethod
     def from_label(cls, label: Mapping[str, Any], frames: int) -> "Utterance":
         """Raises a ValueError for a field of the wrong kind."""
+        # A table that went through pandas has NaN for what is absent.
+        label = {k: v for k, v in label.items() if not (isinstance(v, float) and math.isnan(v))}
         texts = {key: label.get(key) for key in ("language_id", "instruct", "text_pinyin")}
         for key, value in texts.items():
             if not isinstance(value, str | None):
