@@ -1,12 +1,7 @@
 """These tests run on a GPU if there is one, and otherwise interpret the Triton kernels."""
 
-import os
-
 import pytest
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported.
 
 from fusedloss import _chunks, _heads, _torch_rows
 

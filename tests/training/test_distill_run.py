@@ -1,5 +1,6 @@
 """A distillation run from the outside: its files, its prompts and its warnings."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -176,7 +177,8 @@ def test_num_workers_sets_the_reader_threads(tmp_path, monkeypatch):
     ids=str,
 )
 def test_mistakes_are_found_before_a_model_loads(changes, message, tmp_path, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    if importlib.util.find_spec("triton"):
+        monkeypatch.setattr("fusedloss._triton_rows.INTERPRETED", False)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
     monkeypatch.setattr(Placement, "place", lambda *_: pytest.fail("a model was loaded"))
     with pytest.raises((UserError, tokenstream.Error), match=message):

@@ -61,15 +61,24 @@ def test_lora_on_ranks_matches_one_process(sharding, tmp_path):
     assert_same_training(tmp_path / "many", tmp_path / "one")
 
 
+def test_sgd_on_ranks_matches_one_process(tmp_path):
+    sgd = {"optimizer_student.target": "torch.optim.SGD"}
+    sgd |= {"optimizer_student.params": "{betas: null, eps: null, momentum: 0.9}"}
+    ranks = Ranks(arguments(tmp_path / "two", sgd | split(2)), 2)
+    run(tmp_path / "one", sgd)
+    ranks.succeed()
+    assert_same_training(tmp_path / "two", tmp_path / "one")
+
+
 def test_ranks_on_opposite_sides_of_kd_min_t(tmp_path):
     changes = {
-        "training.max_train_steps": 8,
+        "training.max_train_steps": 11,
         "distill.kd_min_t": 0.6,
         "distill.teacher_cfg_prob": 0.5,
     }
     dimo = load(tmp_path, changes)[1].distill
     path = MetricPath.load(ROOT / "tests/data/ursa/checkpoint/scheduler", torch.device("cpu"))
-    sides = {tuple(Targets.draw(dimo, path, Draws(42, k, range(2))).anchored) for k in range(8)}
+    sides = {tuple(Targets.draw(dimo, path, Draws(42, k, range(2))).anchored) for k in range(11)}
     assert {(True, False), (False, True), (False, False)} <= sides
 
     ranks = Ranks(arguments(tmp_path / "two", changes | {"distill.batch_size_per_gpu": 1}), 2)

@@ -33,6 +33,8 @@ def sample_from(
     model: str, overrides: Sequence[str], step: int | None, ema: bool, request: SampleRequest
 ) -> None:
     path = Path(model).expanduser()
+    if path.parent.name == "checkpoints" and path.name.startswith("step-"):
+        raise UserError(f"Give the run's folder, {path.parent.parent}, and choose with --step N.")
     is_bare = any((path / name).is_file() for name in _BARE_WEIGHTS)
     if is_bare and path == RunFolder(path.parent.parent).final:
         path = path.parent.parent

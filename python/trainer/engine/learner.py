@@ -54,7 +54,8 @@ class Learner:
         options = dataclasses.asdict(spec.optimizer.params)
         self._optimizer = _OPTIMIZERS[spec.optimizer.target](
             self._parameters,
-            fused=not self._parameters[0].is_meta,
+            # Sharded tensors have no fused SGD.
+            fused=spec.optimizer.target != "torch.optim.SGD",
             **{name: value for name, value in options.items() if value is not None},
         )
         self._scales_loss = training.mixed_precision == "fp16"
