@@ -114,7 +114,7 @@ def tokens(corpus: Corpus) -> None:
         for size in (work.BATCH, 8192, ROWS)
     }
     ours = {"tokenstream": partial(work.our_tokens, *files)}
-    race("Shuffled, padded tokens", ours | peers, repeats=3)
+    race("Shuffled, padded tokens", ours | peers, repeats=7)
 
 
 def index(corpus: Corpus) -> None:
