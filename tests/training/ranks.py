@@ -33,6 +33,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def torchrun(ranks):
+    """The start of a command that runs the trainer on so many ranks of this machine."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    return [*launcher, f"--master-port={free_port()}", "-m", "trainer"]
+
+
 def _be_a_rank(arguments, environment, log, prepare):
     os.environ.update(environment)
     with log.open("ab") as file:

@@ -7,14 +7,13 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
 import torch
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tests.training.ranks import Ranks, free_port
+from tests.training.ranks import Ranks, torchrun
 from tests.training.support import (
     arguments,
     assert_identical,
@@ -81,8 +80,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(number, tmp_path):
 
 
 def test_torchrun_passes_sigterm_on(tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += [f"--master-port={free_port()}", "-m", "trainer", "training.device=cpu"]
+    command = [*torchrun(2), "training.device=cpu"]
     with subprocess.Popen([*command, *arguments(tmp_path, ENDLESS)], stdout=subprocess.PIPE) as job:
         next(line for line in job.stdout if b" left " in line)
         job.terminate()

@@ -1,12 +1,11 @@
 """Training on real GPUs, against the same run on the CPU. `make gpu-check` runs these."""
 
 import subprocess
-import sys
 
 import pytest
 import torch
 
-from tests.training.ranks import free_port
+from tests.training.ranks import torchrun
 from tests.training.support import PROMPTS, arguments, metrics
 
 GPUS = torch.cuda.device_count()
@@ -30,12 +29,10 @@ def test_gpus_agree_with_the_cpu(ranks, changes, tolerance, tmp_path, baseline):
         pytest.skip(f"needs {ranks} GPUs")
     changes = changes | {"training.device": "cuda", "distill.batch_size_per_gpu": 4 // ranks}
     changes |= {"training.activation_checkpointing": True, "experiment.sample_every": 2}
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    launcher += [f"--master-port={free_port()}", "-m", "trainer"]
     changes |= {"evaluation.prompts": PROMPTS, "evaluation.teacher_steps": 3}
     for steps in (2, 3):  # The second start resumes.
         settings = arguments(tmp_path, changes | {"training.max_train_steps": steps})
-        subprocess.run([*launcher, *settings], check=True, timeout=300)
+        subprocess.run([*torchrun(ranks), *settings], check=True, timeout=300)
     first, *_, last = metrics(tmp_path)
     assert first["loss_aux"] == pytest.approx(metrics(baseline)[0]["loss_aux"], rel=tolerance)
     assert last["loss"] > 0

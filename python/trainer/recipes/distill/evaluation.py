@@ -15,9 +15,9 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import make_sampler, sample_in_batches
-from trainer.models.ursa.prompts import motion_prefix
 from trainer.models.ursa.sampler import Sampler
 from trainer.recipes.distill import student
+from trainer.recipes.distill.prompts import encoding_options, training_options
 from trainer.recipes.distill.scores import code_entropy, frechet_distance, within_group_variance
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.terminal import log, print_table, progress_bar
@@ -43,8 +43,7 @@ def prompt_ids(settings: DistillSettings, teacher: URSACheckpoint, count: int) -
         loader,
         batch_size=count,
         epochs=None,
-        prefix=motion_prefix(dimo.motion_score),
-        **teacher.tokenizer.options(dimo.max_prompt_length),
+        **encoding_options(settings, teacher),
         **options,
     ) as stream:
         return token_ids(next(stream))[: stream.num_rows]
@@ -127,10 +126,7 @@ def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint)
         batch_size=1,
         epochs=None,
         seed=run.settings.training.seed,
-        shuffle=loader.shuffles,
-        holdout=loader.holdout,
-        prefix=motion_prefix(dimo.motion_score),
-        **teacher.tokenizer.options(dimo.max_prompt_length),
+        **training_options(run.settings, teacher),
     ) as stream:
         try:
             stream.load_state_dict(run.checkpoint.within("stream").values)

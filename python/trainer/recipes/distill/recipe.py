@@ -12,9 +12,9 @@ from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.world import World
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
-from trainer.models.ursa.prompts import motion_prefix
 from trainer.recipes.distill import evaluation, student
 from trainer.recipes.distill.advice import advise
+from trainer.recipes.distill.prompts import training_options
 from trainer.recipes.distill.scores import code_entropy
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.recipes.distill.update import Distiller, Teacher
@@ -42,10 +42,7 @@ class Distill(Recipe[DistillSettings]):
             settings,
             world,
             dimo.batch_size_per_gpu,
-            shuffle=loader.shuffles,
-            holdout=loader.holdout,
-            prefix=motion_prefix(dimo.motion_score),
-            **teacher.tokenizer.options(dimo.max_prompt_length),
+            **training_options(settings, teacher),
         )
         self._preview_ids = evaluation.prompt_ids(settings, teacher, _PREVIEW_PROMPTS)
         self._first_entropy: float | None = None
