@@ -86,7 +86,7 @@ def sample(
     step: Step = None,
     ema: Ema = False,
 ) -> None:
-    """Turn prompts into videos, pictures or speech.
+    """Turn prompts into videos, pictures, speech or text.
 
     Steps, guidance, prompt options and size default to what was recorded with the weights.
     Speech takes settings too: speech.language, speech.seconds, speech.reference_audio and others.
@@ -236,6 +236,26 @@ def tts_tiny(
 ) -> None:
     """Write a generated text-to-codes task and a tiny backbone, for config=tts_tiny."""
     from trainer.recipes.tts.tiny import write_task
+
+    write_task(output)
+
+
+@data.command()
+def pubmedqa(
+    ori_pqal: Annotated[Path, Argument(help="PubMedQA's ori_pqal.json, gzipped or not.")],
+    test_ids: Annotated[Path, Argument(help="Its test_ground_truth.json.")],
+    output: Annotated[Path, Option(help="The folder for the two files.")],
+) -> None:
+    """Convert PubMedQA to pubmedqa_train.jsonl and pubmedqa_test.jsonl."""
+    from trainer.recipes.text_diffusion.pubmedqa import convert
+
+    convert(ori_pqal, test_ids, output)
+
+
+@data.command()
+def qa_tiny(output: Annotated[Path, Option(help="A new folder.")] = Path("data/qa-tiny")) -> None:
+    """Write a generated question-answer task and a tiny model, for config=text_diffusion_tiny."""
+    from trainer.recipes.text_diffusion.tiny import write_task
 
     write_task(output)
 

@@ -59,6 +59,14 @@ def atomically(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, which replaces `path` once it is on disk."""
+    with atomically(path) as draft:
+        draft.mkdir()
+        yield draft
+
+
 def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not empty. Choose another --output.")

@@ -1,7 +1,11 @@
 """The arguments of the `sample` command."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+
+from trainer.errors import UserError
+
+_ALWAYS_USED = ("prompts", "output", "seed", "batch_size", "device")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,3 +27,10 @@ class SampleRequest:
     seed: int = 0
     batch_size: int = 1
     device: str = "auto"
+
+    def refuse_all_but(self, *used: str, making: str = "text") -> None:
+        """Refuse the options that a recipe would otherwise ignore."""
+        for option in fields(self):
+            is_given = getattr(self, option.name) != option.default
+            if is_given and option.name not in (*_ALWAYS_USED, *used):
+                raise UserError(f"--{option.name.replace('_', '-')} does not apply to {making}.")

@@ -13,7 +13,7 @@ from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import atomically, require_unused, write_json
+from trainer.files import new_folder, require_unused, write_json
 from trainer.recipes import load_recipe
 from trainer.terminal import log
 
@@ -57,7 +57,6 @@ def export_run(
     recipe, run = open_run(path, overrides, step, ema)
     output = output or path / "export" / (run.checkpoint.folder.name + "-ema" * ema)
     require_unused(output)
-    with atomically(output.resolve()) as draft:
-        draft.mkdir()
+    with new_folder(output.resolve()) as draft:
         recipe.export(run, draft)
     log.info(f"Wrote {output}")

@@ -5,16 +5,10 @@ from pathlib import Path
 import tokenstream
 from trainer.commands.runs import open_run
 from trainer.engine.run_folder import RunFolder
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.hub import locate_model
-from trainer.models.omnivoice.config import is_checkpoint
-from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generate import write_samples
+from trainer.recipes import recipe_that_recognises
 from trainer.sampling_request import SampleRequest
-
-# These need their run, to find the model that they belong to.
-_BARE_WEIGHTS = ("student.pt", "pytorch_lora_weights.safetensors")
 
 
 def read_prompts(given: list[str], source: str | None, column: str, limit: int | None) -> list[str]:
@@ -35,22 +29,24 @@ def sample_from(
     path = Path(model).expanduser()
     if path.parent.name == "checkpoints" and path.name.startswith("step-"):
         raise UserError(f"Give the run's folder, {path.parent.parent}, and choose with --step N.")
-    is_bare = any((path / name).is_file() for name in _BARE_WEIGHTS)
-    if is_bare and path == RunFolder(path.parent.parent).final:
-        path = path.parent.parent
-    if RunFolder(path).config.is_file() and not (path / "transformer").is_dir():
-        recipe, run = open_run(path, overrides, step, ema)
-        recipe.sample(run, request)
-        return
-    if is_checkpoint(locate_model(model, only=["config.json"])) and not (step or ema):
-        from trainer.recipes.tts.speech import speak_from_checkpoint
+    # Some pipelines have a config.yaml of their own.
+    if not RunFolder(path).config.is_file() or (path / "transformer").is_dir():
+        if owner := recipe_that_recognises(locate_model(model, only=["*config.json"])):
+            if step or ema:
+                raise UserError(f"--step and --ema apply to a run's folder, which {model} is not.")
+            owner.sample_pretrained(model, overrides, request)
+            return
+        path = _run_that_wrote(path)
+    recipe, run = open_run(path, overrides, step, ema)
+    recipe.sample(run, request)
 
-        speak_from_checkpoint(model, overrides, request)
-        return
-    if overrides or step or ema:
+
+def _run_that_wrote(final: Path) -> Path:
+    """Bare weights, such as an adapter's, need their run to find the model that they belong to."""
+    run = RunFolder(final.parent.parent)
+    if final != run.final:
         raise UserError(
-            f"Settings, --step and --ema apply to a run's folder, which {model} is not. "
-            "A prompt is given as --prompt TEXT."
+            f"{final} is neither a run's folder, which has a config.yaml, nor a whole model of a "
+            "kind that can be sampled. Give the experiment.output_dir of a run."
         )
-    checkpoint = URSACheckpoint(model, World.from_environment(request.device).device)
-    write_samples(checkpoint, checkpoint.sampling, request)
+    return run.path

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,10 +35,8 @@ class Request:
         annotations = dict(schema.leaves(section))
         try:
             for key, text in self.overrides.items():
-                nested = _parse_value(key, text, annotations.get(key))
-                for name in reversed(key.split(".")):
-                    nested = {name: nested}
-                data = _merged(data, nested, replace=key if key in annotations else "")
+                update = nested({key: _parse_value(key, text, annotations.get(key))})
+                data = _merged(data, update, replace=key if key in annotations else "")
             # First, or a mistyped key would be reported as a broken reference to it.
             schema.refuse_unknown_keys(section, data)
             return schema.build(section, _resolved(data))
@@ -85,6 +83,18 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, str]:
             raise UserError(f"{argument!r} is neither a command nor a setting, a.b=value. {advice}")
         overrides[key.lstrip("+")] = text  # Hydra's users add keys with a plus sign.
     return overrides
+
+
+def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """{"a.b": 1} as {"a": {"b": 1}}."""
+    data: dict[str, Any] = {}
+    for key, value in dotted.items():
+        *groups, name = key.split(".")
+        place = data
+        for group in groups:
+            place = place.setdefault(group, {})
+        place[name] = value
+    return data
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainer.config import schema
-from trainer.config.load import Request
+from trainer.config.load import Request, nested
 from trainer.config.schema import Count, Fraction, Location, NonNegative, Positive, Text, Whole
 from trainer.config.settings import Precision, Seed, Settings
 from trainer.errors import UserError
@@ -115,15 +115,7 @@ def translate(request: Request) -> Request:
             Path(config.resume_from_checkpoint).expanduser(),
             ours.get("experiment.output_dir", config.output_dir),
         )
-
-    data: dict[str, Any] = {}
-    for key, value in values.items():
-        *groups, name = key.split(".")
-        place = data
-        for group in groups:
-            place = place.setdefault(group, {})
-        if value is not None:
-            place[name] = value
+    data = nested({key: value for key, value in values.items() if value is not None})
     return Request(request.path, data, ours)
 
 

@@ -32,6 +32,7 @@ class ExperimentSettings:
     save_every: Whole = 1000
     # Zero keeps all.
     keep_last: Whole = 3
+    export_checkpoints: bool = False
     resume: bool = True
     resume_iter: Whole = 0
     sample_every: Whole | None = None

@@ -1,7 +1,7 @@
 """A run's checkpoints: saving in the background, choosing one to resume, keeping the last few."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -56,8 +56,15 @@ def _open_verified(path: Path, world: World) -> Checkpoint:
 class CheckpointWriter:
     """Writes one checkpoint at a time, on a thread and a process group of its own."""
 
-    def __init__(self, folder: Path, keep_last: int, side_channel: World) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        keep_last: int,
+        side_channel: World,
+        when_saved: Callable[[Path], None] = lambda checkpoint: None,
+    ) -> None:
         self._folder, self._keep_last, self._world = folder, keep_last, side_channel
+        self._when_saved = when_saved
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
@@ -93,6 +100,7 @@ class CheckpointWriter:
                 f"Step {step} was not saved: {error} Earlier checkpoints are intact. "
                 "Once that is put right, the same command continues from the newest."
             ) from None
+        self._world.on_leader(partial(self._when_saved, path))
 
     def _commit(self, path: Path, content: dict[str, Any]) -> None:
         draft = draft_of(path)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from trainer.engine.run_folder import RunFolder
 from trainer.engine.stop import StopVote, warn_of_short_grace
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import atomically, write_json, write_text
+from trainer.files import new_folder, write_json, write_text
 from trainer.terminal import log, progress_bar
 
 
@@ -82,9 +83,10 @@ class _Run:
             resume.restore(saved, self._engine, recipe)
         self._step = self._saved_step = saved.step if saved else 0
         world.on_leader(self._prepare_folder)
-        self._writer = CheckpointWriter(
-            folder.checkpoints, settings.experiment.keep_last, world.side_channel(timeout)
-        )
+        if saved:  # A kill may have come between a save and its export.
+            world.on_leader(lambda: self._export(saved.folder))
+        channel, keep_last = world.side_channel(timeout), settings.experiment.keep_last
+        self._writer = CheckpointWriter(folder.checkpoints, keep_last, channel, self._export)
 
     def train(self, stop: StopVote) -> bool:
         """Step until the end or a reason to stop, and save there. True if it is the end."""
@@ -146,6 +148,17 @@ class _Run:
             )
             self._saved_step = self._step
 
+    def _export(self, checkpoint: Path) -> None:
+        destination = checkpoint / "export"
+        if not self._settings.experiment.export_checkpoints or destination.exists():
+            return
+        run = SavedRun(self._folder, self._settings, Checkpoint.open(checkpoint))
+        try:
+            with new_folder(destination) as draft:
+                self._recipe.export(run, draft)
+        except UserError as error:  # The checkpoint is whole, so `export` can make up for it.
+            log.warning(f"Step {run.checkpoint.step} was saved but not exported: {error}")
+
     def _prepare_folder(self) -> None:
         is_done = self._step == self._settings.training.max_train_steps
         if is_done:
@@ -173,8 +186,7 @@ def _finish(
     run = SavedRun(folder, settings, Checkpoint.open(last[settings.training.max_train_steps]))
 
     def write_final() -> None:
-        with atomically(folder.final) as draft:
-            draft.mkdir()
+        with new_folder(folder.final) as draft:
             recipe_type.write_final(run, draft)
 
     world.on_leader(write_final)

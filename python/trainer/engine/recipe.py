@@ -1,6 +1,7 @@
 """The seam between the engine and a recipe."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -97,6 +98,16 @@ class Recipe(ABC, Generic[S]):
     @classmethod
     def sample(cls, run: SavedRun[S], request: SampleRequest) -> None:
         raise UserError(f"The {run.settings.recipe} recipe cannot sample.")
+
+    @classmethod
+    def recognises(cls, folder: Path) -> bool:
+        """Whether `sample_pretrained` can read this model. Only its configs may be there yet."""
+        return False
+
+    @classmethod
+    def sample_pretrained(cls, model: str, arguments: Sequence[str], request: SampleRequest) -> None:
+        """Sample a model that stands alone, such as an export. `arguments` are `a.b=value`."""
+        raise NotImplementedError
 
     @classmethod
     def workload(cls, settings: S, cluster: Cluster) -> Workload:

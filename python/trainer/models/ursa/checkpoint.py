@@ -13,7 +13,7 @@ import torch
 
 from trainer.config.schema import Count, NonNegative, Positive
 from trainer.errors import UserError
-from trainer.files import write_json
+from trainer.files import read_json, write_json
 from trainer.models.config_file import read_config
 from trainer.models.hub import locate_model
 from trainer.models.ursa.config import TransformerConfig
@@ -58,6 +58,12 @@ class SamplingRecord:
 
     def write(self, folder: Path) -> None:
         write_json(folder / SAMPLING_FILE, dataclasses.asdict(self))
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Other diffusers pipelines have a transformer/ too, and name its class."""
+    config = folder / "transformer/config.json"
+    return config.is_file() and "URSA" in str(read_json(config).get("_class_name", "URSA"))
 
 
 class URSACheckpoint:

@@ -1,5 +1,6 @@
 """Distillation as the engine sees it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.world import World
-from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.errors import UserError
+from trainer.models.ursa.checkpoint import URSACheckpoint, is_checkpoint
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
 from trainer.recipes.distill import evaluation, student
 from trainer.recipes.distill.advice import advise
@@ -106,6 +108,20 @@ class Distill(Recipe[DistillSettings]):
         teacher = student.open_teacher(run, World.from_environment(request.device).device)
         record = student.sampling_record(run.settings)
         write_samples(teacher, record, request, student.reader(run, teacher))
+
+    @classmethod
+    def recognises(cls, folder: Path) -> bool:
+        return is_checkpoint(folder)
+
+    @classmethod
+    def sample_pretrained(cls, model: str, arguments: Sequence[str], request: SampleRequest) -> None:
+        if arguments:
+            raise UserError(
+                f"Settings apply to a run's folder, which {model} is not. "
+                "A prompt is given as --prompt TEXT."
+            )
+        checkpoint = URSACheckpoint(model, World.from_environment(request.device).device)
+        write_samples(checkpoint, checkpoint.sampling, request)
 
     @classmethod
     def workload(cls, settings: DistillSettings, cluster: Cluster) -> Workload:

@@ -1,6 +1,7 @@
 """Mask some of an utterance's codes, and predict them from its text and the rest."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainer.engine.planned_stream import Step
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.models.omnivoice.config import is_checkpoint
 from trainer.models.omnivoice.inputs import Inputs
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.sampler import Sampler
@@ -145,6 +147,14 @@ class TTS(Recipe[TTSSettings]):
     def sample(cls, run: SavedRun[TTSSettings], request: SampleRequest) -> None:
         origin = networks.saved_origin(run)
         speech.speak(origin, run.settings, request, run.weights(networks.LEARNER))
+
+    @classmethod
+    def recognises(cls, folder: Path) -> bool:
+        return is_checkpoint(folder)
+
+    @classmethod
+    def sample_pretrained(cls, model: str, arguments: Sequence[str], request: SampleRequest) -> None:
+        speech.speak_from_checkpoint(model, arguments, request)
 
     @classmethod
     def workload(cls, settings: TTSSettings, cluster: Cluster) -> Workload:

@@ -25,7 +25,6 @@ from trainer.sampling_request import SampleRequest
 from trainer.terminal import log, progress_bar
 
 _USUAL_FRAME_RATE = 25
-_FOR_PICTURES = ("negative_prompt", "motion", "height", "width", "prompt_length", "format", "fps")
 _FOR_CHECKPOINTS = ("speech.", "sampler.", "model.codec", "training.mixed_precision")
 
 
@@ -50,9 +49,7 @@ def speak_from_checkpoint(name: str, arguments: Sequence[str], request: SampleRe
 def speak(
     origin: Origin, settings: TTSSettings, request: SampleRequest, trained: Checkpoint | None = None
 ) -> None:
-    for name in _FOR_PICTURES:
-        if getattr(request, name) != getattr(SampleRequest, name):
-            raise UserError(f"--{name.replace('_', '-')} does not apply to speech.")
+    request.refuse_all_but("steps", "guidance", "frames", making="speech")
     device, options = World.from_environment(request.device).device, settings.sampler
     if request.steps:
         options = dataclasses.replace(options, num_step=request.steps)
