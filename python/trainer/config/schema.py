@@ -70,7 +70,8 @@ def flatten(settings: Any) -> dict[str, Any]:
         value = settings
         for name in key.split("."):
             value = getattr(value, name)
-        values[key] = value
+        is_groups = isinstance(value, list) and any(map(dataclasses.is_dataclass, value))
+        values[key] = [flatten(group) for group in value] if is_groups else value
     return values
 
 
@@ -140,12 +141,30 @@ def _suggestion(key: str, siblings: list[str], everywhere: list[str]) -> str:
 
 
 def _checked(annotation: Any, value: Any, key: str) -> Any:
+    kind, _ = _unwrap(annotation)
+    if get_origin(kind) is list and _is_group(group := get_args(kind)[0]):
+        return _groups(group, value, key)
     try:
         return _convert(annotation, value)
     except ValueError:
         quotable = str in accepted_types(annotation) and isinstance(value, int | float)
         advice = " Put it in quotes if it is meant as text." if quotable else ""
         raise SettingError(key, f"must be {describe(annotation)}, not {value!r}.{advice}") from None
+
+
+def _groups(group: type[T], entries: object, key: str) -> list[T]:
+    """A list of groups is one setting, which is only ever replaced whole."""
+    if not isinstance(entries, list) or not entries:
+        names = ", ".join(_fields(group))
+        raise SettingError(key, f"must be a list of groups of {names}, not {entries!r}.")
+    groups = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            groups.append(build(group, entry))
+        except SettingError as error:
+            problem = str(error).strip().partition(" Add it to the file")[0]
+            raise SettingError(key, f"has a mistake in entry {number}: {problem}") from None
+    return groups
 
 
 def _convert(annotation: Any, value: Any) -> Any:

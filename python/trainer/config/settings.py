@@ -33,6 +33,11 @@ class ExperimentSettings:
     # Zero keeps all.
     keep_last: Whole = 3
     export_checkpoints: bool = False
+    save_optimizer_state: bool = True
+    save_scheduler_state: bool = True
+    # These two are absolute, or within the run's folder.
+    checkpoint_dir: Text = "checkpoints"
+    tensorboard_dir: Text = "tensorboard"
     resume: bool = True
     resume_iter: Whole = 0
     sample_every: Whole | None = None
@@ -60,6 +65,7 @@ class TrainingSettings:
     loss_backend: Backend = "auto"
     activation_checkpointing: bool = True
     compile: bool = False
+    fused_optimizer: bool = True
     ema_decay: Fixed[Decay] = 0.0
     max_skipped_updates: Count = 10
 

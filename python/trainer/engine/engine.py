@@ -10,6 +10,7 @@ from trainer.engine.meter import Meter
 from trainer.engine.placement import COMPUTE_DTYPES, Placement
 from trainer.engine.schedule import cosine_rate
 from trainer.engine.world import World
+from trainer.terminal import log
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,17 @@ class Engine:
         self.place = Placement(world, settings.parallel, settings.training).place
         self.learners: dict[str, Learner] = {}
         self._training = settings.training
+        experiment = settings.experiment
+        if not experiment.save_optimizer_state:
+            log.warning(
+                "save_optimizer_state is off, so a resume will be inexact: "
+                "the optimiser will start afresh."
+            )
+        if not experiment.save_scheduler_state:
+            log.warning(
+                "save_scheduler_state is off, so a resume will be inexact: "
+                "the learning rate's schedule will start again, with its warm-up."
+            )
 
     def add_learner(self, spec: LearnerSpec) -> Learner:
         """The engine saves and restores every learner, under its name."""

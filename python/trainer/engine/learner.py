@@ -55,11 +55,13 @@ class Learner:
         self._optimizer = _OPTIMIZERS[spec.optimizer.target](
             self._parameters,
             # Sharded tensors have no fused SGD.
-            fused=spec.optimizer.target != "torch.optim.SGD",
+            fused=training.fused_optimizer and spec.optimizer.target != "torch.optim.SGD",
             **{name: value for name, value in options.items() if value is not None},
         )
         self._scales_loss = training.mixed_precision == "fp16"
         self._health = _Health(_FIRST_FP16_SCALE if self._scales_loss else 1.0)
+        # Above zero after a resume from a checkpoint that was saved without its schedule.
+        self._schedule_start = 0
         self._average = (
             {name: weight.detach().clone() for name, weight in spec.parameters.items()}
             if spec.ema_decay
@@ -76,7 +78,7 @@ class Learner:
         release_gathered(spec.network)
         gradients = [weight.grad for weight in self._parameters if weight.grad is not None]
         norm = self._global_norm(gradients) / self._health.loss_scale
-        rate = spec.optimizer.params.lr * spec.schedule(completed)
+        rate = spec.optimizer.params.lr * spec.schedule(completed - self._schedule_start)
         if math.isfinite(norm):
             clipping = min(1.0, spec.max_grad_norm / (norm + 1e-6)) if spec.max_grad_norm else 1.0
             if gradients and (factor := clipping / self._health.loss_scale) != 1:
@@ -94,14 +96,17 @@ class Learner:
         if self._scales_loss:
             self._meter.set(f"{spec.name}_loss_scale", self._health.loss_scale)
 
-    def state(self) -> State:
+    def state(self, *, optimizer: bool = True, schedule: bool = True) -> State:
         tensors: dict[str, torch.Tensor] = {}
         for name, weight in self._spec.parameters.items():
             tensors[f"weights/{name}"] = weight
-            for slot, value in self._optimizer.state.get(weight, {}).items():
+            for slot, value in self._optimizer.state.get(weight, {}).items() if optimizer else ():
                 tensors[f"optimizer/{name}/{slot}"] = value
         tensors |= {f"ema/{name}": average for name, average in self._average.items()}
-        return State(tensors, dataclasses.asdict(self._health))
+        values = dataclasses.asdict(self._health)
+        if self._schedule_start or not schedule:
+            values["schedule_start"] = self._schedule_start if schedule else None
+        return State(tensors, values)
 
     def restore(self, saved: Checkpoint) -> None:
         """Tensors come from the checkpoint; rates and other options from today's settings."""
@@ -115,7 +120,10 @@ class Learner:
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": slots})
         for name, average in self._average.items():
             saved.read_into(f"ema/{name}", average)
-        self._health = _Health(**saved.values)
+        values = dict(saved.values)
+        start = values.pop("schedule_start", 0)
+        self._schedule_start = saved.step if start is None else start
+        self._health = _Health(**values)
         if not self._scales_loss:  # The run may have been in fp16 until now.
             self._health.loss_scale = 1.0
 

@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from trainer.config.settings import Settings
@@ -27,7 +28,8 @@ def metrics_log(settings: Settings, folder: RunFolder, resumed_step: int) -> Ite
     with ExitStack() as opened:
         sinks = {str(folder.metrics): _json_lines(folder)}
         if settings.experiment.tensorboard:
-            sinks["TensorBoard"] = opened.enter_context(_tensorboard(folder, resumed_step))
+            place = folder.within(settings.experiment.tensorboard_dir)
+            sinks["TensorBoard"] = opened.enter_context(_tensorboard(place, resumed_step))
         if settings.experiment.wandb_project:
             sinks["wandb"] = opened.enter_context(_wandb(settings, folder))
 
@@ -52,10 +54,13 @@ def _json_lines(folder: RunFolder) -> Sink:
 
 
 @contextmanager
-def _tensorboard(folder: RunFolder, resumed_step: int) -> Iterator[Sink]:
+def _tensorboard(place: Path, resumed_step: int) -> Iterator[Sink]:
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=resumed_step + 1)
+    try:
+        writer = SummaryWriter(str(place), purge_step=resumed_step + 1)
+    except OSError as error:
+        raise UserError(f"TensorBoard cannot log to {place}: {error.strerror}.") from None
 
     def write(step: int, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():

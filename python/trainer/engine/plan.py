@@ -101,7 +101,9 @@ def make_plan(settings: Settings, cluster: Cluster, workload: Workload) -> Plan:
     stored["optimiser state"] = _FP32 * sum(n.trained * n.optimizer_slots for n in networks)
     stored["EMA"] = _FP32 * sum(n.averaged for n in networks)
     stored = {name: size // shards for name, size in stored.items() if size}
-    checkpoint = _FP32 * sum(n.trained * (1 + n.optimizer_slots) + n.averaged for n in networks)
+    checkpoint = _FP32 * sum(n.trained + n.averaged for n in networks)
+    if settings.experiment.save_optimizer_state:
+        checkpoint += _FP32 * sum(n.trained * n.optimizer_slots for n in networks)
 
     memory = {} if parallel.cpu_offload else dict(stored)
     if cluster.gpus > 1 or parallel.cpu_offload:

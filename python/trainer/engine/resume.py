@@ -21,11 +21,16 @@ def capture(settings: Settings, engine: Engine, recipe: Recipe[Any]) -> dict[str
         "inputs": recipe.inputs(),
         "world_size": engine.world.size,
     }
+    experiment = settings.experiment
+    kept = {
+        "optimizer": experiment.save_optimizer_state,
+        "schedule": experiment.save_scheduler_state,
+    }
     return {
         "run": State(values=run),
         "stream": State(values=recipe.stream.state_dict()),
         "recipe": recipe.state(),
-        **{name: learner.state() for name, learner in engine.learners.items()},
+        **{name: learner.state(**kept) for name, learner in engine.learners.items()},
     }
 
 
@@ -51,6 +56,9 @@ def check_and_seek(run: SavedRun[Any], recipe: Recipe[Any], world_size: int) -> 
     for key, change in _changes(run).items():
         if not key.startswith("experiment."):
             log.warning(f"{change}.")
+    for name in ("save_optimizer_state", "save_scheduler_state"):
+        if not record["settings"].get(f"experiment.{name}", True):
+            log.warning(f"This resume is inexact: the checkpoint was written with {name} off.")
     if record["world_size"] != world_size:
         log.warning(
             f"The run had {record['world_size']} ranks and now has {world_size}. The global "

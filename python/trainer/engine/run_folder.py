@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import json
 import os
+import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ from pathlib import Path
 from trainer.engine.checkpoints import saved_steps
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import remove, write_text
+from trainer.files import read_text, remove, write_text
 from trainer.terminal import log
 
 _CONFIG_HEADING = "# The resolved settings of this run, written by the trainer.\n"
@@ -52,12 +53,54 @@ class RunFolder:
         """Tells a job script that there is no need to requeue."""
         return self.path / "finished"
 
+    def within(self, place: str) -> Path:
+        """A setting that is an absolute path, or one within this folder."""
+        return self.path / Path(place).expanduser()
+
     @contextmanager
     def claimed(self, world: World) -> Iterator[None]:
         """Hold the folder's lock, which the system releases however the process ends."""
         with ExitStack() as held:
             world.on_leader(lambda: self._lock(held))
             yield
+
+    def keep_checkpoints_in(self, place: str) -> None:
+        """Make `checkpoints` a link to another folder, so that every reader still finds them."""
+        link, target = self.checkpoints, self.within(place)
+        if target == link:
+            return
+        setting = f"experiment.checkpoint_dir: {target}"
+        try:
+            is_linked = target.resolve() == link.resolve()
+            if not is_linked and _holds_files(link):
+                raise UserError(
+                    f"{setting} is not where this run's checkpoints are. "
+                    f"Move them there from {link.resolve()}, or put the setting back."
+                )
+            if not is_linked and not self.config.is_file() and _holds_files(target):
+                raise UserError(f"{setting} is not empty. Each run needs a folder of its own.")
+            self._own(target)
+            if not is_linked:
+                if link.is_symlink():
+                    link.unlink()
+                remove(link)
+                link.symlink_to(Path(place).expanduser())
+        except OSError as error:
+            raise UserError(f"{setting} cannot be used: {error.strerror}.") from None
+
+    def _own(self, checkpoints: Path) -> None:
+        """Two runs that shared a folder would resume from, and prune, each other's checkpoints."""
+        checkpoints.mkdir(parents=True, exist_ok=True)
+        mark = checkpoints / ".run"
+        if mark.is_file():
+            owner = RunFolder(Path(read_text(mark)))
+            is_in_use = owner.checkpoints.resolve() == checkpoints.resolve()
+            if is_in_use and owner.path != self.path.resolve():
+                raise UserError(
+                    f"experiment.checkpoint_dir: {checkpoints} belongs to the run {owner.path}. "
+                    "Each run needs a folder of its own."
+                )
+        write_text(mark, str(self.path.resolve()))
 
     def refuse_foreign_files(self) -> None:
         """For a run that starts afresh: it must not overwrite files that another program wrote."""
@@ -86,7 +129,7 @@ class RunFolder:
             write_text(aside / self.metrics.name, lines)
             for path in (*reversed(later), self.final, self.evaluation):
                 if path.exists():
-                    path.rename(aside / path.name)
+                    shutil.move(path, aside / path.name)  # Checkpoints may be on another disk.
             log.warning(f"What was saved after step {step} has been moved to {aside}.")
         kept = (line for line in lines.splitlines(keepends=True) if _is_logged_by(line, step))
         write_text(self.metrics, "".join(kept))
@@ -111,6 +154,10 @@ class RunFolder:
             ) from None
         except OSError as error:
             log.warning(f"{self.path} cannot be locked ({error.strerror}): keep other runs out.")
+
+
+def _holds_files(folder: Path) -> bool:
+    return any(folder.glob("[!.]*"))
 
 
 def _is_logged_by(line: str, step: int) -> bool:

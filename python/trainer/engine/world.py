@@ -27,6 +27,8 @@ class World:
     def from_environment(cls, device: str = "auto") -> "World":
         """Read what torchrun or accelerate set. Nothing connects yet."""
         size = int(os.environ.get("WORLD_SIZE", 1))
+        if device == "mps" and size > 1:
+            raise UserError(f"The mps device takes one process, not {size}. Leave out torchrun.")
         return cls(
             rank=int(os.environ.get("RANK", 0)),
             size=size,

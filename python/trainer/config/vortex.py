@@ -1,0 +1,161 @@
+"""Vortex's flat training configuration as the science_lm recipe's settings."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from trainer.config import schema
+from trainer.config.load import Request, nested
+from trainer.config.schema import Count, Decay, Location, NonNegative, Positive, Rule, Text, Whole
+from trainer.config.science import Corpus, LossWeights, Stage, check_stages, usual_stages
+from trainer.config.settings import Device
+from trainer.terminal import log
+
+_PRECISIONS = {
+    **dict.fromkeys(("bfloat16", "bf16"), "bf16"),
+    **dict.fromkeys(("float16", "fp16", "half"), "fp16"),
+    **dict.fromkeys(("float32", "fp32"), "no"),
+}
+_OPTIMIZERS = {"adamw": "torch.optim.AdamW", "adam": "torch.optim.Adam"}
+
+_Dtype = Annotated[
+    str,
+    Rule(lambda name: name.removeprefix("torch.") in _PRECISIONS, "bfloat16, float16 or float32"),
+]
+_Optimizer = Annotated[str, Rule(lambda name: name.lower() in _OPTIMIZERS, "AdamW or Adam")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    """Upstream's keys and values, so that a mistake is reported under the name it was made."""
+
+    # Upstream has no keys for these four.
+    model_name_or_path: Location
+    train_files: Corpus
+    eval_files: Corpus | None = None
+    sequence_length: Count | None = None
+
+    learning_rate: Positive = 3e-4
+    weight_decay: NonNegative = 0.1
+    beta1: Decay = 0.9
+    beta2: Decay = 0.95
+    clip_grad_norm: NonNegative = 1.0
+    global_batch_size: Count | None = None
+    micro_batch_size: Count = 8
+    gradient_accumulation_steps: Count = 4
+    max_steps: Count = 100_000
+    warmup_steps: Whole = 2000
+    save_interval: Whole = 5000
+    eval_interval: Whole = 1000
+    log_interval: Count = 100
+    use_amp: bool = True
+    amp_dtype: _Dtype = "torch.bfloat16"
+    optimizer: _Optimizer = "AdamW"
+    use_fused: bool = True
+    curriculum_stages: list[Stage] = field(default_factory=usual_stages)
+    loss_weights: LossWeights
+    checkpoint_dir: Text = "checkpoints"
+    save_optimizer_state: bool = True
+    save_scheduler_state: bool = True
+    log_dir: Text = "logs"
+    use_wandb: bool = False
+    wandb_project: Text = "vortex-scientific"
+    num_workers: Whole = 8
+    prefetch_factor: Whole | None = 2
+    pin_memory: bool = True
+    device: Device = "cuda"
+    use_mps: bool = False
+    quantization: Literal["int8", "int4"] | None = None
+
+    def __post_init__(self) -> None:
+        check_stages(self.curriculum_stages)
+
+
+_FIELDS = {entry.name for entry in dataclasses.fields(TrainingConfig)}
+# No other program's file that we read has any of these.
+_TELLTALES = {"curriculum_stages", "loss_weights", "model_name_or_path", "train_files", "use_mps"}
+_SAME_NAME = {
+    "science_lm": "train_files eval_files sequence_length micro_batch_size global_batch_size",
+    "model": "quantization",
+    "training": "gradient_accumulation_steps",
+    "lr_scheduler": "warmup_steps",
+    "experiment": "checkpoint_dir save_optimizer_state save_scheduler_state",
+    "dataloader": "num_workers pin_memory",
+}
+_KEYS = {
+    **{name: f"{group}.{name}" for group, names in _SAME_NAME.items() for name in names.split()},
+    "model_name_or_path": "model.name_or_path",
+    "learning_rate": "optimizer.params.lr",
+    "weight_decay": "optimizer.params.weight_decay",
+    "clip_grad_norm": "science_lm.grad_clip",
+    "max_steps": "training.max_train_steps",
+    "save_interval": "experiment.save_every",
+    "eval_interval": "science_lm.eval_every",
+    "log_interval": "experiment.log_every",
+    "log_dir": "experiment.tensorboard_dir",
+    "use_fused": "training.fused_optimizer",
+}
+
+
+def is_training_config(request: Request) -> bool:
+    """Users' files give any subset of the keys. Ours have groups, which upstream's lack."""
+    if {"recipe", "experiment", "training"} & request.data.keys():
+        return False
+    return bool(_TELLTALES & (request.data.keys() | request.overrides.keys()))
+
+
+def translate(request: Request) -> Request:
+    """The file and the arguments may name upstream's keys, or with a dot our own settings."""
+    ours_in_file, theirs_in_file = _split(request.data)
+    ours, theirs = _split(request.overrides)
+    # Whatever is required may be given under either name.
+    given = {name: "given" for name, key in _KEYS.items() if key in ours | ours_in_file}
+    required = {name: given[name] for name in given.keys() & {"model_name_or_path", "train_files"}}
+    config = Request(request.path, theirs_in_file, theirs).settings(TrainingConfig, **required)
+
+    device = (ours_in_file | ours).get("training.device") or _device(config)
+    values = {key: getattr(config, name) for name, key in _KEYS.items()} | {
+        "experiment.name": "vortex",
+        "experiment.wandb_project": config.wandb_project if config.use_wandb else None,
+        "training.device": device,
+        "training.mixed_precision": _precision(config, device),
+        "training.loss_backend": "torch" if device == "mps" else "auto",
+        "optimizer.target": _OPTIMIZERS[config.optimizer.lower()],
+        "optimizer.params.betas": [config.beta1, config.beta2],
+        "dataloader.prefetch_steps": config.prefetch_factor or 0,
+        "curriculum_stages": schema.flatten(config)["curriculum_stages"],
+        "loss_weights": dataclasses.asdict(config.loss_weights),
+    }
+    if config.quantization and not any(key.startswith("parallel.") for key in ours | ours_in_file):
+        # What is left to shard is too small to be worth gathering.
+        values["parallel.sharding"] = "replicated"
+    if "wandb_project" in theirs and not config.use_wandb:
+        log.warning("wandb_project has no effect without use_wandb=true.")
+    overridden = {_KEYS.get(name) for name in theirs}
+    values |= {key: value for key, value in ours_in_file.items() if key not in overridden}
+    return Request(request.path, nested(values), ours)
+
+
+def _split(entries: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Our settings, and upstream's keys."""
+
+    def is_ours(key: object) -> bool:
+        group, dot, _ = str(key).partition(".")
+        return bool(dot) and group not in ("loss_weights", "train_files", "eval_files")
+
+    ours = {key: value for key, value in entries.items() if is_ours(key)}
+    return ours, {key: value for key, value in entries.items() if key not in ours}
+
+
+def _device(config: TrainingConfig) -> str:
+    if config.use_mps and config.device == "cpu":
+        log.warning("use_mps has no effect with device=cpu.")
+        return "cpu"
+    return "mps" if config.use_mps else config.device
+
+
+def _precision(config: TrainingConfig, device: str) -> str:
+    if config.use_amp and device == "mps":
+        log.warning("use_amp has no effect on the mps device, which trains in fp32.")
+        return "no"
+    return _PRECISIONS[config.amp_dtype.removeprefix("torch.")] if config.use_amp else "no"

@@ -1,0 +1,1 @@
+"""Any causal language model of transformers, on packed documents and with a fused head."""

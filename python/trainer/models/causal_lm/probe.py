@@ -1,0 +1,98 @@
+"""Finding out how a model behaves by running a few tokens, since configs do not say reliably."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import UserError
+from trainer.models.causal_lm.passes import LogitRule, final_states
+from trainer.models.library import LibraryNetwork
+
+_LENGTH, _SECOND_DOCUMENT, _WATCHED = 8, 3, 5
+# Logits small enough that no cap bends them, and so large that any cap stops them.
+_TINY, _HUGE = 2.0**-10, 2.0**20
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    logits: LogitRule
+    #: Whether documents in one row neither see each other nor depend on where they lie.
+    packs: bool
+
+
+def probe(network: LibraryNetwork, device: torch.device, exact: bool, name: object) -> Behaviour:
+    """Every rank must call it. `exact` is for a network that computes in fp32 throughout."""
+    rows = network.model.get_output_embeddings().out_features
+    ids = (torch.arange(_LENGTH, device=device)[None] * 7 + 11) % rows
+    try:
+        logits = _logit_rule(network, ids)
+        is_causal = not _influence(network, ids, None)[_WATCHED + 1 :].any()
+    except Exception as error:  # Whatever the model's own code raises.
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(f"{name} cannot be trained here: {type(error).__name__}: {cause}") from None
+    if not is_causal:
+        raise UserError(f"{name} is not causal: its tokens see later ones.")
+    if logits is None:
+        raise UserError(
+            f"{name} does more to its logits than add a bias, scale and soft-cap them, "
+            "which the fused loss cannot follow."
+        )
+    return Behaviour(logits, _packs(network, ids, 1e-3 if exact else 0.1))
+
+
+@torch.no_grad()
+def _logit_rule(network: LibraryNetwork, ids: Tensor) -> LogitRule | None:
+    """Put known values in place of the output layer's, and see what the model makes of them."""
+    head = network.model.get_output_embeddings()
+    given = torch.linspace(-60, 60, head.out_features, device=ids.device).repeat(1, 3, 1)
+    given[:, 0], given[:, 1] = _TINY, _HUGE
+    with head.register_forward_hook(lambda *_: given.clone()):
+        logits = network(lambda model: model(input_ids=ids[:, :3], use_cache=False).logits).float()
+    if logits.shape != given.shape:
+        return None
+    scale, largest = _rounded(logits[0, 0, 0] / _TINY), _rounded(logits[0, 1, 0])
+    rule = LogitRule(scale, largest if largest < scale * _HUGE / 2 else None)
+    return rule if torch.allclose(logits, rule.capped(scale * given), 1e-4, 1e-6) else None
+
+
+def _rounded(value: Tensor) -> float:
+    return float(f"{value.item():.6g}")
+
+
+def _packs(network: LibraryNetwork, ids: Tensor, tolerance: float) -> bool:
+    model = network.model
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    # A recurrent layer may start at zero, and carry state across only once it has trained.
+    if kinds - _ATTENTION_LAYERS or getattr(model, "_is_stateful", False):
+        return False
+    counts = (_SECOND_DOCUMENT, _LENGTH - _SECOND_DOCUMENT)
+    positions = torch.cat([torch.arange(count, device=ids.device) for count in counts])[None]
+    try:
+        influence = _influence(network, ids, positions)
+    except (TypeError, ValueError):  # It takes no positions.
+        return False
+    if influence[:_SECOND_DOCUMENT].any() or influence[_WATCHED + 1 :].any():
+        return False
+    with torch.no_grad():
+        states = network(final_states, ids, positions).float().roll(-_SECOND_DOCUMENT, 1)
+        swapped = network(final_states, *(t.roll(-_SECOND_DOCUMENT, 1) for t in (ids, positions)))
+    return bool((states - swapped).norm() <= tolerance * states.norm())
+
+
+def _influence(network: LibraryNetwork, ids: Tensor, positions: Tensor | None) -> Tensor:
+    """Which tokens the watched one depends on. A gradient is exactly zero in any precision."""
+    nudges: list[Tensor] = []
+
+    def nudge(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+        nudges.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + nudges[-1]
+
+    with torch.enable_grad(), network.model.get_input_embeddings().register_forward_hook(nudge):
+        watched = network(final_states, ids, positions)[0, _WATCHED].float()
+        (watched * torch.linspace(-1, 1, len(watched), device=ids.device)).mean().backward()
+    network.zero_grad()
+    assert nudges[0].grad is not None
+    return nudges[0].grad.reshape(_LENGTH, -1).nan_to_num().any(-1)

@@ -1,0 +1,124 @@
+"""The files of a run, as a stream for training and as batches for evaluation."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+
+import tokenstream
+from trainer.config.science import Corpus, Files
+from trainer.engine.batching import pack
+from trainer.engine.data import open_stream
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.models.causal_lm.tokenizer import TextTokenizer
+from trainer.recipes.science_lm.curriculum import Curriculum
+from trainer.recipes.science_lm.documents import ANNOTATIONS, Document, DocumentReader, Piece
+from trainer.recipes.science_lm.inputs import Inputs, collate
+from trainer.recipes.science_lm.settings import ScienceSettings
+from trainer.recipes.science_lm.stream import CurriculumStream, Layout, Source
+from trainer.terminal import log
+
+_WINDOW = 256
+_OPEN_PACKS = 16
+# One document in so many is held out, up to a number that is quick to evaluate.
+_HELD_ONE_IN, _MOST_HELD = 20, 256
+_ONLY_SOURCE = "corpus"
+
+
+class ScienceData:
+    def __init__(self, settings: ScienceSettings, tokenizer: TextTokenizer, length: int) -> None:
+        self._settings, self._length, self._digits = settings, length, tokenizer.digits
+        self._reader = DocumentReader(tokenizer, settings.science_lm.domains)
+        self._sources = _by_name(settings.science_lm.train_files)
+        self._held: dict[str, int] = {}
+
+    def training(self, world: World) -> CurriculumStream[list[Inputs]]:
+        settings, training = self._settings, self._settings.training
+        curriculum = Curriculum(settings.curriculum_stages, self._sources, training.max_train_steps)
+        size, rounds = settings.science_lm.micro_batch_size, training.gradient_accumulation_steps
+        pins = settings.dataloader.pin_memory and world.device.type == "cuda"
+
+        def load(sequences: Sequence[list[Piece]]) -> list[Inputs]:
+            starts = range(world.rank * rounds * size, (world.rank + 1) * rounds * size, size)
+            batches = [self.inputs(sequences[s : s + size], stream.layout.packs) for s in starts]
+            if not pins:
+                return batches
+            with torch.cuda.device(world.device):  # Or this thread would start the first GPU too.
+                return [inputs.map(torch.Tensor.pin_memory) for inputs in batches]
+
+        stream = CurriculumStream(
+            {name: self._source(name) for name in self._sources},
+            curriculum,
+            Layout(sequences=size * rounds * world.size, length=self._length, packs=True),
+            load,
+            settings.dataloader.prefetch_steps,
+        )
+        return stream
+
+    def inputs(self, sequences: Sequence[list[Piece]], packs: bool) -> Inputs:
+        return collate(sequences, self._digits, packs)
+
+    def held_out(self) -> Iterator[tuple[str, list[Document | None]]]:
+        """Windows of documents with their source's name: the same ones at every evaluation."""
+        objective = self._settings.science_lm
+        for name, files in _by_name(objective.eval_files or objective.train_files).items():
+            held = (
+                {} if objective.eval_files else {"split": "holdout", "holdout": self._holdout(name)}
+            )
+            with self._open(files, shuffle=False, **held) as rows:
+                for window in rows:
+                    yield name, self._reader.read(window, rows.locate)
+
+    def sequences(self, documents: Sequence[Document], packs: bool) -> list[list[Piece]]:
+        pieces = [piece for document in documents for piece in document.pieces(self._length)]
+        if not packs:
+            return [[piece] for piece in pieces]
+        members = pack(map(len, pieces), self._length, _OPEN_PACKS).members
+        return [[pieces[number] for number in sequence] for sequence in members]
+
+    def first_documents(self, count: int) -> list[Document]:
+        """Held-out ones if there are any, which shows before training that they can be read."""
+        if self._settings.science_lm.is_evaluated:
+            usable = (document for _, window in self.held_out() for document in window if document)
+            if not (documents := list(islice(usable, count))):
+                raise UserError("Every held-out record is bad, so nothing could be evaluated.")
+            return documents
+        with self._open(next(iter(self._sources.values())), shuffle=False) as rows:
+            return [d for d in self._reader.read(next(rows), rows.locate) if d][:count]
+
+    def _source(self, name: str) -> Source:
+        # Sources that hold the same documents must not give them in the same order.
+        seed = self._settings.training.seed ^ zlib.crc32(name.encode())
+        held = self._holdout(name)
+        rows = self._open(self._sources[name], seed=seed, epochs=None, holdout=held)
+        skipped = "".join(
+            f", {count:,} {why} skipped" for why, count in rows.skipped.items() if count
+        )
+        log.info(f"Source {name}: {rows.num_rows:,} documents, {held:,} more held out{skipped}.")
+        return Source(rows, self._reader)
+
+    def _holdout(self, name: str) -> int:
+        objective = self._settings.science_lm
+        if objective.eval_files or objective.holdout == 0:
+            return 0
+        if name not in self._held:
+            with self._open(self._sources[name]) as rows:
+                held = objective.holdout or max(1, min(_MOST_HELD, rows.num_rows // _HELD_ONE_IN))
+                if held >= rows.num_rows:
+                    raise UserError(
+                        f"train_files: holding out {held:,} of the {rows.num_rows:,} documents of "
+                        f"{name} leaves none. Lower science_lm.holdout; 0 skips the evaluation."
+                    )
+            self._held[name] = held
+        return self._held[name]
+
+    def _open(self, files: Files, **options: Any) -> tokenstream.Stream:
+        loader = self._settings.dataloader
+        return open_stream(files, loader, batch_size=_WINDOW, objects=ANNOTATIONS, **options)
+
+
+def _by_name(corpus: Corpus) -> dict[str, Files]:
+    return corpus if isinstance(corpus, dict) else {_ONLY_SOURCE: corpus}

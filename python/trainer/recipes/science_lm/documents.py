@@ -1,0 +1,156 @@
+"""Records as documents: checked, tokenised, annotated, and cut into pieces that fit."""
+
+import json
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tokenstream
+from trainer.models.causal_lm.tokenizer import TextTokenizer
+from trainer.recipes.science_lm.spans import Span, find_citations, find_equations, overlapping
+from trainer.terminal import log
+
+ANNOTATIONS = ("domain", "equation_spans", "citation_spans")
+UNLABELLED = -1
+_FAULTS_TO_NAME = 20
+
+
+class Tokens(NamedTuple):
+    ids: NDArray[np.int64]
+    in_equation: NDArray[np.bool_]
+    in_citation: NDArray[np.bool_]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Document:
+    """Every rank needs its length. Only the rank that trains on it asks for its tokens."""
+
+    text: str
+    length: int
+    tokenizer: TextTokenizer
+    domain: int = UNLABELLED
+    has_unknown_domain: bool = False
+    # None leaves them to be detected.
+    equations: list[Span] | None = None
+    citations: list[Span] | None = None
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        text, equations, citations = self.text, self.equations, self.citations
+        equations = find_equations(text) if equations is None else equations
+        citations = find_citations(text, equations) if citations is None else citations
+        ids, offsets = self.tokenizer.document(text)
+        return Tokens(ids, *(overlapping(offsets, s, len(text)) for s in (equations, citations)))
+
+    def pieces(self, capacity: int, start: int = 0) -> Iterator["Piece"]:
+        """A piece begins with the last token of the one before, so that no target is lost."""
+        for first in range(start, self.length - 1, capacity - 1):
+            yield Piece(self, first, min(first + capacity, self.length))
+
+
+@dataclass(frozen=True)
+class Piece:
+    document: Document
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == self.document.length
+
+
+class DocumentReader:
+    """A bad record does not stop a run: mending it would change the data, and bar a resume."""
+
+    def __init__(self, tokenizer: TextTokenizer, domains: Sequence[str]) -> None:
+        self._tokenizer, self._domains = tokenizer, domains
+        self._classes = {name.strip().casefold(): number for number, name in enumerate(domains)}
+        self._told: set[object] = set()
+
+    def read(self, rows: tokenstream.Batch, locate: Callable[[int], str]) -> list[Document | None]:
+        """None stands for a bad record."""
+        documents: list[Document | None] = []
+        for row, length in enumerate(self._tokenizer.lengths(rows.text)):
+            notes = {name: _present(rows.columns[name][row]) for name in ANNOTATIONS}
+            try:
+                documents.append(document := self._document(rows.text[row], length, notes))
+            except ValueError as error:
+                documents.append(None)
+                place = locate(int(rows.row_ids[row]))
+                self._tell(place, f"{place} is dropped, and counted in bad_records: {error}.")
+                continue
+            if document.has_unknown_domain:
+                label = reprlib.repr(notes["domain"])
+                self._tell(
+                    label,
+                    f"{locate(int(rows.row_ids[row]))}: the domain {label} is none of "
+                    f"science_lm.domains ({', '.join(self._domains)}). Such documents train "
+                    "without a label, and are counted in unknown_domains.",
+                )
+        return documents
+
+    def _document(self, text: str, length: int, notes: dict[str, Any]) -> Document:
+        if length < 2:
+            raise ValueError("its text has no tokens")
+        domain = self._class_of(notes["domain"])
+        return Document(
+            text=text,
+            length=length,
+            tokenizer=self._tokenizer,
+            domain=domain,
+            has_unknown_domain=domain == UNLABELLED and notes["domain"] is not None,
+            equations=_spans("equation_spans", notes["equation_spans"], len(text)),
+            citations=_spans("citation_spans", notes["citation_spans"], len(text)),
+        )
+
+    def _class_of(self, label: object) -> int:
+        name = str(int(label) if _is_whole(label) else label)  # type: ignore[call-overload]
+        return self._classes.get(name.strip().casefold(), UNLABELLED)
+
+    def _tell(self, subject: object, message: str) -> None:
+        if subject not in self._told and len(self._told) < _FAULTS_TO_NAME:
+            self._told.add(subject)
+            log.warning(message)
+
+
+def _present(value: Any) -> Any:
+    """Tables write an absent field as an empty cell, or as NaN."""
+    is_blank = isinstance(value, str) and not value.strip()
+    return None if is_blank or (isinstance(value, float) and np.isnan(value)) else value
+
+
+def _is_whole(value: object) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
+def _spans(name: str, value: Any, characters: int) -> list[Span] | None:
+    if value is None:
+        return None
+    fault = ValueError(f"{name} must be a list of [start, end] pairs, not {reprlib.repr(value)}")
+    if isinstance(value, str):  # A table's cell, which pandas fills with Python's tuples.
+        try:
+            value = json.loads(value.replace("(", "[").replace(")", "]"))
+        except (ValueError, RecursionError):
+            raise fault from None
+    if not isinstance(value, list):
+        raise fault
+    spans = []
+    for entry in value:
+        pair = [entry.get("start"), entry.get("end")] if isinstance(entry, dict) else entry
+        if not (isinstance(pair, list) and len(pair) == 2 and all(map(_is_whole, pair))):
+            raise fault
+        start, end = map(int, pair)
+        if not 0 <= start <= end <= characters:
+            raise ValueError(
+                f"{name} has [{start}, {end}], which is no range of its {characters:,} characters"
+            )
+        spans.append((start, end))
+    return spans

@@ -1,0 +1,85 @@
+"""The loss terms on the held-out documents."""
+
+import dataclasses
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.engine.world import World
+from trainer.recipes.science_lm.data import ScienceData
+from trainer.recipes.science_lm.documents import Document
+from trainer.recipes.science_lm.networks import ScienceNetwork
+from trainer.recipes.science_lm.objective import COUNT_NAMES, TERMS, Objective
+from trainer.recipes.science_lm.settings import ScienceSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluator:
+    settings: ScienceSettings
+    data: ScienceData
+    network: ScienceNetwork
+    objective: Objective
+    world: World
+    packs: bool
+
+    @torch.no_grad()
+    def scores(self) -> dict[str, Any]:
+        """Sums and counts are over all documents, so batching and ranks do not change them."""
+        by_source: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
+        records = Counter(documents=0, bad_records=0)
+        for name, window in self.data.held_out():
+            documents = [document for document in window if document]
+            records.update(documents=len(documents), bad_records=len(window) - len(documents))
+            by_source[name] = by_source[name] + self.world.sum(self._totals(documents))
+        scores = {**records, **self._means(torch.stack(list(by_source.values())).sum(0))}
+        if len(by_source) > 1:
+            scores["sources"] = {name: self._means(totals) for name, totals in by_source.items()}
+        return scores
+
+    def _totals(self, documents: Sequence[Document]) -> torch.Tensor:
+        """This rank's sums and counts, [2, terms]."""
+        sequences, size = self.data.sequences(documents, self.packs), self._batch_size
+        starts, totals = range(0, len(sequences), size), torch.zeros(2, len(TERMS)).double()
+        # A rank with no batch left still runs a pass, since the others need its weights.
+        for first in range(0, len(starts), self.world.size):
+            own = first + self.world.rank
+            start = starts[min(own, len(starts) - 1)]
+            inputs = self.data.inputs(sequences[start : start + size], self.packs)
+            sums = self.network(self.objective, inputs.to(self.world.device))
+            if own < len(starts):
+                totals[0] += sums.cpu()
+                totals[1] += torch.tensor([inputs.counts[term] for term in TERMS])
+        return totals
+
+    @property
+    def _batch_size(self) -> int:
+        return self.settings.science_lm.micro_batch_size
+
+    def _means(self, totals: torch.Tensor) -> dict[str, float]:
+        means = dict(zip(TERMS, (totals[0] / totals[1].clamp(min=1)).tolist(), strict=True))
+        counts = dict(zip(TERMS, totals[1].long().tolist(), strict=True))
+        weights = dataclasses.asdict(self.settings.loss_weights)
+        return {
+            "loss": sum(weights[term] * means[term] for term in TERMS),
+            **means,
+            "perplexity": math.exp(min(means["lm_loss"], 700)),
+            **{name: counts[term] for term, name in COUNT_NAMES.items()},
+        }
+
+
+def as_metrics(scores: dict[str, Any]) -> dict[str, float]:
+    metrics = {f"eval/{name}": scores[name] for name in ("loss", *TERMS, "perplexity")}
+    sources = scores.get("sources", {})
+    return metrics | {f"eval/lm_loss/{name}": own["lm_loss"] for name, own in sources.items()}
+
+
+def digit_coverage(documents: Sequence[Document], digits: Sequence[int]) -> float | None:
+    """The share of the texts' digits that are tokens of their own. None if they have none."""
+    written = sum(len(re.findall("[0-9]", document.text)) for document in documents)
+    alone = sum(int(np.isin(document.tokens.ids, digits).sum()) for document in documents)
+    return alone / written if written else None

@@ -1,0 +1,236 @@
+"""Predict the next token of packed documents, with four more terms for scientific text."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.config.settings import ScheduleParameters, ScheduleSettings
+from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.engine.engine import Engine
+from trainer.engine.learner import LearnerSpec
+from trainer.engine.plan import GIB, Cluster, Workload
+from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.files import write_json
+from trainer.models.causal_lm.generate import continuations, position_limit
+from trainer.models.causal_lm.origin import Origin, is_causal_lm
+from trainer.models.quantized import require_bitsandbytes
+from trainer.recipes.science_lm import networks, sampling
+from trainer.recipes.science_lm.data import ScienceData
+from trainer.recipes.science_lm.evaluation import Evaluator, as_metrics, digit_coverage
+from trainer.recipes.science_lm.inputs import Inputs
+from trainer.recipes.science_lm.networks import ScienceNetwork
+from trainer.recipes.science_lm.objective import COUNT_NAMES, TERMS, Objective
+from trainer.recipes.science_lm.settings import ScienceSettings
+from trainer.recipes.science_lm.stream import Step
+from trainer.recipes.science_lm.workload import Footprint, make_workload
+from trainer.sampling_request import SampleRequest
+from trainer.terminal import log
+
+_DOCUMENTS_TO_SURVEY = 64
+_PREVIEW_PROMPT_TOKENS = 16
+
+
+class ScienceLM(Recipe[ScienceSettings]):
+    settings_type = ScienceSettings
+
+    def __init__(self, settings: ScienceSettings, world: World) -> None:
+        self._settings, self._world = settings, world
+        if settings.model.quantization:
+            require_bitsandbytes()
+        self._origin = origin = networks.open_origin(settings.model)
+        outline = origin.outline()
+        origin.check_vocabulary(outline)
+        self._length = networks.sequence_length(settings, outline)
+        self._data = ScienceData(settings, origin.tokenizer, self._length)
+        self.stream = self._steps = self._data.training(world)
+        self._examples = self._data.first_documents(_DOCUMENTS_TO_SURVEY)
+        self._inputs = networks.fingerprints(origin)
+        self._before_training: dict[str, Any] | None = None
+        self._stage: int | None = None
+        self._describe(outline)
+
+    def _describe(self, outline: Any) -> None:
+        settings, world, sequences = self._settings, self._world, self._steps.layout.sequences
+        log.info(
+            f"Training on {sequences:,} × {self._length:,} tokens a step, "
+            f"on {world.size} × {world.device.type}."
+        )
+        stated = settings.science_lm.global_batch_size
+        if stated not in (None, sequences, sequences * self._length):
+            log.warning(
+                f"global_batch_size={stated} has no effect. A step is micro_batch_size × "
+                f"gradient_accumulation_steps × ranks = {sequences:,} sequences."
+            )
+        if (warmup := settings.lr_scheduler.warmup_steps) > settings.training.max_train_steps:
+            log.warning(f"warmup_steps={warmup} outlasts the run: the rate never reaches its peak.")
+        if getattr(outline.config.get_text_config(), "router_aux_loss_coef", None):
+            log.warning("The experts' load-balancing loss is not among the terms that train.")
+        coverage = digit_coverage(self._examples, list(self._origin.tokenizer.digits))
+        if coverage is not None and settings.loss_weights.numerical_loss:
+            say = log.warning if coverage < 0.5 else log.info
+            say(f"numerical_loss covers the {coverage:.0%} of digits that are tokens of their own.")
+
+    def build(self, engine: Engine) -> None:
+        settings, world = self._settings, self._world
+        network = networks.place_network(engine.place, self._origin, settings, world.device)
+        if layers := network.quantized.values():
+            log.info(
+                f"{sum(layer.count for layer in layers):,} weights are frozen in "
+                f"{settings.model.quantization}: {sum(layer.bytes for layer in layers) / GIB:.2f} "
+                f"GiB on every rank. LoRA of rank {settings.model.rank} trains."
+            )
+        self._evaluator = evaluator = _evaluator(settings, self._origin, self._data, network, world)
+        self._network, self._objective = network, evaluator.objective
+        if not evaluator.packs:
+            log.warning("This model cannot keep packed documents apart, so each gets a sequence.")
+            self._steps.layout = dataclasses.replace(self._steps.layout, packs=False)
+        self._meter, self._footprint = engine.meter, Footprint(network)
+        warmup, floor = settings.lr_scheduler.warmup_steps, settings.lr_scheduler.final_ratio
+        rates = ScheduleParameters(lr_max=1.0, lr_min=floor, warmup_steps=warmup)
+        self._learner = engine.add_learner(
+            LearnerSpec(
+                name=networks.LEARNER,
+                network=network,
+                parameters=network.trained(),
+                optimizer=settings.optimizer,
+                schedule=engine.schedule(ScheduleSettings(params=rates)),
+                max_grad_norm=settings.science_lm.grad_clip,
+                ema_decay=settings.training.ema_decay,
+            )
+        )
+
+    def update(self, completed: int, batch: Step[list[Inputs]]) -> None:
+        objective, world = self._settings.science_lm, self._world
+        every = objective.eval_every if objective.is_evaluated else 0
+        if every and completed == 0:
+            self._before_training = self._validate("Before training")
+        if batch.phase.number != self._stage:
+            self._stage = batch.phase.number
+            log.info(str(batch.phase))
+
+        own = torch.tensor([[inputs.counts[term] for term in TERMS] for inputs in batch.inputs])
+        counts = world.sum(own.sum(0))
+        # The engine averages micro-batches and ranks, which makes these the whole step's means.
+        factors = (len(batch.inputs) * world.size / counts.clamp(min=1)).to(world.device)
+        weights = factors.new_tensor(dataclasses.astuple(self._settings.loss_weights))
+        for inputs in batch.inputs:
+            terms = self._network(self._objective, inputs.to(world.device)) * factors
+            loss = (terms * weights).sum()
+            self._learner.backward(loss)
+            self._record(inputs, loss, terms)
+        self._learner.step(completed)
+
+        totals = {name: int(counts[TERMS.index(term)]) for term, name in COUNT_NAMES.items()}
+        totals |= {"stage": batch.phase.number, **batch.counts}
+        if every and (completed + 1) % every == 0:
+            totals |= as_metrics(self._validate(f"Step {completed + 1}"))  # type: ignore[arg-type]
+            self._meter.must_log = True
+        for name, value in totals.items():
+            self._meter.set(name, value)
+
+    def _record(self, inputs: Inputs, loss: torch.Tensor, terms: torch.Tensor) -> None:
+        meter, tokens = self._meter, sum(inputs.lengths)
+        for name, value in zip(("loss", *TERMS), (loss, *terms), strict=True):
+            meter.record(name, value)
+        meter.record("packing_efficiency", tokens / (len(inputs.input_ids) * self._length))
+        meter.count(tokens=tokens, passes=1, flops=self._footprint.flops(inputs.lengths))
+
+    def _validate(self, when: str) -> dict[str, Any]:
+        scores = self._evaluator.scores()
+        _report(when, scores)
+        return scores
+
+    def inputs(self) -> dict[str, str]:
+        return self._inputs
+
+    def state(self) -> State:
+        return State(values={"before_training": self._before_training})
+
+    def restore(self, saved: Checkpoint) -> None:
+        self._before_training = saved.values["before_training"]
+
+    def preview(self, stem: Path) -> None:
+        """The likeliest continuation of the start of one document."""
+        tokenizer, sampler = self._origin.tokenizer, self._settings.sampler
+        limit = position_limit(self._network.model) or 2 * sampler.max_new_tokens
+        for document in self._examples[:1]:
+            kept = min(_PREVIEW_PROMPT_TOKENS, document.length // 2, limit // 2)
+            prompt = document.tokens.ids[:kept].tolist()
+            room = min(sampler.max_new_tokens, limit - kept)
+            greedy = dataclasses.replace(sampler, temperature=0.0, max_new_tokens=room)
+            [text] = self._network(continuations, tokenizer, [prompt], greedy, self._world.device)
+            sample = {"prompt": tokenizer.decode(prompt), "text": text}
+            self._world.on_leader(functools.partial(write_json, stem.with_suffix(".json"), sample))
+
+    @classmethod
+    def write_final(cls, run: SavedRun[ScienceSettings], folder: Path) -> None:
+        networks.export(run, folder)
+
+    @classmethod
+    def evaluates_when_finished(cls, settings: ScienceSettings) -> bool:
+        return settings.science_lm.is_evaluated
+
+    @classmethod
+    def evaluate(cls, run: SavedRun[ScienceSettings], world: World) -> dict[str, Any]:
+        settings, origin = run.settings, networks.saved_origin(run)
+        if not settings.science_lm.is_evaluated:
+            raise UserError("This run held no documents out. Give science_lm.eval_files=FILES.")
+        network = networks.load_network(
+            origin, settings, world.device, run.weights(networks.LEARNER)
+        )
+        length = networks.sequence_length(settings, network.model)
+        data = ScienceData(settings, origin.tokenizer, length)
+        examples = data.first_documents(_DOCUMENTS_TO_SURVEY)
+        scores = _evaluator(settings, origin, data, network, world).scores()
+        _report(f"Step {run.checkpoint.step}", scores)
+        scores["digit_coverage"] = digit_coverage(examples, list(origin.tokenizer.digits))
+        before = run.checkpoint.within("recipe").values["before_training"]
+        # Other eval_files or another length would make the two incomparable.
+        if before and before["targets"] == scores["targets"]:
+            scores["before_training"] = before
+        return {"step": run.checkpoint.step, **scores}
+
+    @classmethod
+    def sample(cls, run: SavedRun[ScienceSettings], request: SampleRequest) -> None:
+        origin = networks.saved_origin(run)
+        sampling.continue_prompts(origin, run.settings, request, run.weights(networks.LEARNER))
+
+    @classmethod
+    def recognises(cls, folder: Path) -> bool:
+        return is_causal_lm(folder)
+
+    @classmethod
+    def sample_pretrained(
+        cls, model: str, arguments: Sequence[str], request: SampleRequest
+    ) -> None:
+        sampling.continue_from_model(model, arguments, request)
+
+    @classmethod
+    def workload(cls, settings: ScienceSettings, cluster: Cluster) -> Workload:
+        return make_workload(settings)
+
+
+def _evaluator(
+    settings: ScienceSettings,
+    origin: Origin,
+    data: ScienceData,
+    network: ScienceNetwork,
+    world: World,
+) -> Evaluator:
+    behaviour = networks.behaviour_of(network, settings, world)
+    digits, backend = origin.tokenizer.digits, settings.training.loss_backend
+    objective = Objective(network.heads, behaviour.logits, digits, backend, world.device)
+    return Evaluator(settings, data, network, objective, world, behaviour.packs)
+
+
+def _report(when: str, scores: dict[str, Any]) -> None:
+    log.info(
+        f"{when}, held out: loss {scores['loss']:.4f}, lm_loss {scores['lm_loss']:.4f}, "
+        f"perplexity {scores['perplexity']:.4g}"
+    )

@@ -1,0 +1,57 @@
+"""The `sample` command, on a run or on any causal language model."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from trainer.config.load import Request, parse_overrides
+from trainer.engine.checkpoint_format import Checkpoint
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.models.causal_lm.generate import continuations
+from trainer.models.causal_lm.origin import Origin
+from trainer.models.completions import write_completions
+from trainer.recipes.science_lm import networks
+from trainer.recipes.science_lm.settings import ScienceSettings
+from trainer.sampling_request import SampleRequest
+
+_FOR_MODELS = ("sampler.", "training.mixed_precision")
+
+
+def continue_from_model(name: str, arguments: Sequence[str], request: SampleRequest) -> None:
+    overrides = parse_overrides(arguments)
+    for key in overrides:
+        if not key.startswith(_FOR_MODELS):
+            raise UserError(
+                f"{key} does not apply to sampling from a model. These do: {', '.join(_FOR_MODELS)}."
+            )
+    data = {
+        "model": {"name_or_path": name},
+        # Required of any run, and unused here.
+        "science_lm": {"train_files": "none"},
+        "training": {"max_train_steps": 1},
+        "optimizer": {"params": {"lr": 1}},
+    }
+    settings = Request(Path(name), data, overrides).settings(ScienceSettings, recipe="science_lm")
+    continue_prompts(networks.open_origin(settings.model), settings, request)
+
+
+def continue_prompts(
+    origin: Origin,
+    settings: ScienceSettings,
+    request: SampleRequest,
+    trained: Checkpoint | None = None,
+) -> None:
+    request.refuse_all_but()
+    device, tokenizer = World.from_environment(request.device).device, origin.tokenizer
+    network = networks.load_network(origin, settings, device, trained)
+    prompts, size = [tokenizer.prompt(text) for text in request.prompts], request.batch_size
+    torch.manual_seed(request.seed)
+
+    def texts() -> Iterator[str]:
+        for start in range(0, len(prompts), size):
+            batch = prompts[start : start + size]
+            yield from network(continuations, tokenizer, batch, settings.sampler, device)
+
+    write_completions(request.output, request.prompts, texts())

@@ -1,0 +1,198 @@
+"""Each step's documents, drawn by its stage's mixture and packed into its sequences.
+
+Every source is a tokenstream with one cursor for the whole run. A step takes documents until the
+next has no room, and that one stays at the head of its source. Nothing is therefore in flight
+between steps: a stage changes at its exact step, and the state is one place in each source.
+Every rank plans the whole step from lengths, and then builds only its own sequences.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+import tokenstream
+from trainer.errors import UserError
+from trainer.recipes.science_lm.curriculum import Curriculum, Phase
+from trainer.recipes.science_lm.documents import Document, DocumentReader, Piece
+from trainer.terminal import log
+
+VERSION = 1
+_COUNTS = ("documents", "split_documents", "bad_records", "unknown_domains")
+
+T = TypeVar("T")
+
+
+class Source:
+    """A place in an endless stream: a window of rows, a document in it, and a token in that."""
+
+    def __init__(self, rows: tokenstream.Stream, reader: DocumentReader) -> None:
+        self.rows, self._reader = rows, reader
+        self.seek(
+            {"window": rows.state_dict(), "row": 0, "token": 0, "counts": dict.fromkeys(_COUNTS, 0)}
+        )
+
+    def place(self) -> dict[str, Any]:
+        where = {"window": self._window_start, "row": self._row, "token": self._token}
+        return where | {"counts": dict(self.counts)}
+
+    def seek(self, place: Mapping[str, Any]) -> None:
+        self.rows.load_state_dict(place["window"])
+        self._window_start, self._row, self._token = place["window"], place["row"], place["token"]
+        self._window: list[Document | None] = []
+        #: Since the run began.
+        self.counts: dict[str, int] = dict(place["counts"])
+
+    def peek(self, capacity: int) -> Piece:
+        for _ in range(2 * self.rows.num_rows):
+            while self._row >= len(self._window):
+                self._row -= len(self._window)
+                self._window_start = self.rows.state_dict()
+                self._window = self._reader.read(next(self.rows), self.rows.locate)
+            if document := self._window[self._row]:
+                return next(document.pieces(capacity, self._token))
+            self.counts["bad_records"] += 1
+            self._row += 1
+        raise UserError("Every record of a source in train_files is bad.")
+
+    def take(self, piece: Piece) -> None:
+        if not piece.is_last:
+            self.counts["split_documents"] += piece.start == 0
+            self._token = piece.stop - 1
+            return
+        self.counts["documents"] += 1
+        self.counts["unknown_domains"] += piece.document.has_unknown_domain
+        self._row, self._token = self._row + 1, 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    #: Of a step, on all ranks.
+    sequences: int
+    length: int
+    #: False gives each piece a sequence of its own.
+    packs: bool
+
+
+@dataclass(frozen=True)
+class Step(Generic[T]):
+    phase: Phase
+    inputs: T
+    #: Of all ranks, since the run began.
+    counts: dict[str, int]
+
+
+class CurriculumStream(Generic[T]):
+    """`load` turns all of a step's sequences into this rank's inputs, on the planner's thread."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        curriculum: Curriculum,
+        layout: Layout,
+        load: Callable[[Sequence[list[Piece]]], T],
+        prefetch: int,
+    ) -> None:
+        #: May be replaced until the first step is asked for.
+        self.layout = layout
+        self._sources, self._curriculum, self._load = sources, curriculum, load
+        self._step = 0
+        # The mixture in force, and the documents that each source has given under it.
+        self._shares: dict[str, float] = {}
+        self._drawn: dict[str, int] = {}
+        self._delivered = self._state()
+        self._prefetch, self._thread = prefetch, ThreadPoolExecutor(1, "planner")
+        self._ahead: deque[Future[tuple[Step[T], dict[str, Any]]]] = deque()
+        self._has_split = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step[T]:
+        while len(self._ahead) <= self._prefetch:
+            self._ahead.append(self._thread.submit(self._prepare))
+        step, self._delivered = self._ahead.popleft().result()
+        return step
+
+    def state_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._delivered)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != VERSION or "sources" not in state:
+            raise tokenstream.StateError(
+                f"this is not a state of version {VERSION} of a curriculum"
+            )
+        if state["sources"].keys() != self._sources.keys():
+            then, now = (", ".join(sorted(names)) for names in (state["sources"], self._sources))
+            raise tokenstream.StateError(f"the sources were {then}, and are now {now}")
+        while self._ahead:
+            self._ahead.popleft().exception()
+        for name, source in self._sources.items():
+            source.seek(state["sources"][name])
+        self._step, self._shares, self._drawn = state["step"], state["shares"], {**state["drawn"]}
+        self._delivered = self._state()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        for source in self._sources.values():
+            source.rows.close()
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "step": self._step,
+            "shares": self._shares,
+            "drawn": dict(self._drawn),
+            "sources": {name: source.place() for name, source in self._sources.items()},
+        }
+
+    def _prepare(self) -> tuple[Step[T], dict[str, Any]]:
+        phase = self._curriculum.at(self._step)
+        if phase.shares != self._shares:
+            self._shares, self._drawn = phase.shares, dict.fromkeys(phase.shares, 0)
+        inputs = self._load(self._pack())
+        self._step += 1
+        return Step(phase, inputs, self._counts()), self._state()
+
+    def _pack(self) -> list[list[Piece]]:
+        """Each piece goes to the first sequence with room, so that short ones fill the gaps."""
+        layout = self.layout
+        sequences: list[list[Piece]] = [[] for _ in range(layout.sequences)]
+        room = dict.fromkeys(range(layout.sequences), layout.length)
+        while True:
+            # The source that is furthest behind its share, which interleaves them evenly.
+            name = min(self._shares, key=lambda n: ((self._drawn[n] + 0.5) / self._shares[n], n))
+            piece = self._sources[name].peek(layout.length)
+            length = len(piece)
+            chosen = next((number for number, left in room.items() if left >= length), None)
+            if chosen is None:
+                return sequences
+            sequences[chosen].append(piece)
+            room[chosen] -= length
+            if room[chosen] < 2 or not layout.packs:
+                del room[chosen]
+            self._sources[name].take(piece)
+            self._drawn[name] += piece.is_last
+            if not piece.is_last:
+                self._mention_split(piece.document)
+
+    def _mention_split(self, document: Document) -> None:
+        if not self._has_split:
+            self._has_split = True
+            log.warning(
+                f"A document of {document.length:,} tokens is longer than sequence_length="
+                f"{self.layout.length}. All its tokens train, in pieces that do not see each "
+                "other; split_documents in the metrics keeps count."
+            )
+
+    def _counts(self) -> dict[str, int]:
+        sources = self._sources
+        counts = {name: sum(source.counts[name] for source in sources.values()) for name in _COUNTS}
+        if len(sources) > 1:
+            counts |= {f"documents/{name}": s.counts["documents"] for name, s in sources.items()}
+        return counts
