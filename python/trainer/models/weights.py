@@ -1,7 +1,7 @@
 """A model's safetensors weights, in one file or in shards, read a slice at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,11 +12,12 @@ from safetensors.torch import save_file
 from torch import nn
 
 from trainer.errors import UserError
-from trainer.files import read_json
+from trainer.files import read_json, write_json
 
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 TRANSFORMERS_FILE = "model.safetensors"
+SHARD_BYTES = 4 * 10**9
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -78,6 +79,35 @@ def write_safetensors(path: Path, weights: dict[str, torch.Tensor]) -> None:
         save_file(weights, path, {"format": "pt"})
     except SafetensorError as error:
         raise UserError(f"{path} cannot be written: {error}.") from None
+
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Write weights as transformers lays them out, holding only one shard of them at a time."""
+    shards: list[list[str]] = []
+    held: dict[str, torch.Tensor] = {}
+    total = 0
+
+    def write_held() -> None:
+        write_safetensors(folder / f"shard-{len(shards)}", held)
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and sum(part.nbytes for part in held.values()) + tensor.nbytes > SHARD_BYTES:
+            write_held()
+        held[name] = tensor.contiguous()
+        total += tensor.nbytes
+    write_held()
+    if len(shards) == 1:
+        (folder / "shard-0").rename(folder / TRANSFORMERS_FILE)
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file_name = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
+        (folder / f"shard-{number}").rename(folder / file_name)
+        weight_map |= dict.fromkeys(names, file_name)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    write_json(folder / f"{TRANSFORMERS_FILE}.index.json", index)
 
 
 def _weight_files(folder: Path, file_name: str) -> list[Path]:

@@ -1,0 +1,1 @@
+"""DiffusionGemma: a causal encoder and a canvas denoiser that share their weights."""

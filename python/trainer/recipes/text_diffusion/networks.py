@@ -1,0 +1,71 @@
+"""The model of a run: as it starts, as of a checkpoint, and merged for transformers."""
+
+import dataclasses
+from pathlib import Path
+
+from torch import Tensor
+
+from trainer.config.settings import ParallelSettings
+from trainer.engine.checkpoint_format import Checkpoint
+from trainer.engine.placement import Placement
+from trainer.engine.recipe import SavedRun
+from trainer.engine.world import World
+from trainer.models.diffusion_gemma import adapter
+from trainer.models.diffusion_gemma.checkpoint import Pretrained
+from trainer.models.library import LibraryNetwork, Reader
+from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
+
+LEARNER = "model"
+
+
+def fingerprints(base: Pretrained) -> dict[str, str]:
+    return {"text_diffusion.model": base.fingerprint()}
+
+
+def saved_base(run: SavedRun[TextDiffusionSettings]) -> Pretrained:
+    base = Pretrained(run.settings.text_diffusion.model)
+    run.check_inputs(fingerprints(base))
+    return base
+
+
+def starting_network(
+    base: Pretrained, settings: TextDiffusionSettings
+) -> tuple[LibraryNetwork, Reader]:
+    """On the meta device, with the weights to place it with."""
+    objective, network = settings.text_diffusion, base.outline()
+    read = base.reader(network)
+    if objective.lora_rank:
+        adapter.add_adapter(network, objective.lora_rank, objective.lora_scale)
+        read = adapter.with_fresh_adapter(network, read, settings.training.seed)
+    return network, read
+
+
+def frozen_network(
+    base: Pretrained,
+    settings: TextDiffusionSettings,
+    trained: Checkpoint | None,
+    world: World,
+    parallel: ParallelSettings,
+) -> LibraryNetwork:
+    """For sampling, in the precision of training."""
+    network, initial = starting_network(base, settings)
+    names = {f"model.{name}": name for name in trained.names()} if trained else {}
+
+    def read(name: str, rows: slice) -> Tensor:
+        return trained.read(names[name], rows) if trained and name in names else initial(name, rows)
+
+    training = dataclasses.replace(settings.training, activation_checkpointing=False, compile=False)
+    return Placement(world, parallel, training).place(network.requires_grad_(False), read)
+
+
+def write_merged(run: SavedRun[TextDiffusionSettings], folder: Path) -> None:
+    """From files to files, a tensor at a time. No network is built."""
+    objective, trained = run.settings.text_diffusion, run.weights(LEARNER)
+    names = set(trained.names())
+
+    def tuned(name: str, stored: Tensor) -> Tensor:
+        if adapter.is_adapted(name, names):
+            return adapter.merged(name, stored, objective.lora_scale, trained.read)
+        return trained.read(name) if name in names else stored
+
+    saved_base(run).write(folder, tuned, canvas_length=objective.canvas_length)

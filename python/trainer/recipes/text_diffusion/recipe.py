@@ -1,0 +1,151 @@
+"""Corrupt one canvas of a response, and restore it from the prompt and the canvases before it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.engine.engine import Engine
+from trainer.engine.learner import LearnerSpec
+from trainer.engine.plan import Cluster, Workload
+from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.world import World
+from trainer.models.diffusion_gemma.checkpoint import Pretrained, is_checkpoint
+from trainer.models.diffusion_gemma.footprint import Footprint
+from trainer.recipes.text_diffusion import evaluation, networks, sampling
+from trainer.recipes.text_diffusion.examples import Encoder, Example, Truncations
+from trainer.recipes.text_diffusion.objective import Inputs, losses, make_inputs, self_conditioned
+from trainer.recipes.text_diffusion.records import Record, Records
+from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
+from trainer.recipes.text_diffusion.workload import make_workload
+from trainer.sampling_request import SampleRequest
+from trainer.terminal import log
+
+Run = SavedRun[TextDiffusionSettings]
+
+
+class TextDiffusion(Recipe[TextDiffusionSettings]):
+    settings_type = TextDiffusionSettings
+
+    def __init__(self, settings: TextDiffusionSettings, world: World) -> None:
+        self._settings, self._world = settings, world
+        self._objective = objective = settings.text_diffusion
+        self._micro_batch = settings.micro_batch(world.size)
+        self._records = records = Records(objective.data, settings, objective.holdout)
+        # Now, so that a bad file does not come to light only at the end.
+        test = Records(objective.test_data, settings) if objective.test_data else None
+        shown = settings.evaluation.batch_size
+        self._previews = records.held_out[:shown] or (test or records).first(shown)
+        self._base = base = Pretrained(objective.model)
+        self._encode = Encoder(base.tokenizer, objective, objective.system_text)
+        self._truncations, self._inputs = Truncations(), networks.fingerprints(base)
+        self.stream = records.shuffled(world)
+        log.info(
+            f"Training on {records.count:,} records, with {objective.holdout:,} held out, "
+            f"{objective.batch_size} a step, on {world.size} × {world.device.type}."
+        )
+
+    def build(self, engine: Engine) -> None:
+        settings = self._settings
+        self._network = network = engine.place(*networks.starting_network(self._base, settings))
+        self._engine, self._footprint = engine, Footprint(network)
+        self._learner = engine.add_learner(
+            LearnerSpec(
+                name=networks.LEARNER,
+                network=network,
+                parameters=network.trained(),
+                optimizer=settings.optimizer,
+                schedule=self._schedule(),
+                max_grad_norm=self._objective.grad_clip,
+                ema_decay=settings.training.ema_decay,
+            )
+        )
+
+    def _schedule(self) -> Callable[[int], float]:
+        """The engine's cosine, after upstream's warm-up, which starts from 0."""
+        cosine = self._engine.schedule(self._settings.lr_scheduler)
+        warmup = self._settings.lr_scheduler.params.warmup_steps
+        return lambda completed: completed / warmup if completed < warmup else cosine(completed)
+
+    def update(self, completed: int, batch: list[Record]) -> None:
+        engine, objective, examples = self._engine, self._objective, self._tokenised(batch)
+        eos_id, vocabulary = self._base.tokenizer.eos_id, len(self._network.model.table)
+        looks_twice = self_conditioned(engine.global_draws(completed, self._micro_batch), objective)
+        for micro in engine.micro_batches(completed, self._micro_batch):
+            inputs = make_inputs(examples[micro.rows], micro.draws, objective, eos_id, vocabulary)
+            self._accumulate(inputs, first_pass=bool(looks_twice[micro.round_slots].any()))
+        self._learner.step(completed)
+
+    def _tokenised(self, records: list[Record]) -> list[Example]:
+        examples = [self._encode(record.prompt, record.response) for record in records]
+        pairs = zip(records, examples, strict=True)
+        own = [(self._records.locate(record), ex.cuts) for record, ex in pairs if ex.cuts]
+        for part in self._world.gather(own):
+            for place, cuts in part:
+                self._truncations.add(place, cuts)
+        for name, count in self._truncations.counts.items():
+            self._engine.meter.set(name, count)
+        return examples
+
+    def _accumulate(self, inputs: Inputs, first_pass: bool) -> None:
+        objective, meter = self._objective, self._engine.meter
+        backend = self._settings.training.loss_backend
+        decoder, encoder = self._network(
+            losses, inputs.to(self._world.device), objective, backend, first_pass
+        )
+        loss = objective.decoder_loss_weight * decoder + objective.encoder_loss_weight * encoder
+        self._learner.backward(loss)
+        for name, value in {"loss": loss, "loss_decoder": decoder, "loss_encoder": encoder}.items():
+            meter.record(name, value)
+        for length in inputs.lengths.tolist():
+            flops = self._footprint.flops(length, objective.canvas_length, first_pass)
+            meter.count(tokens=length, passes=2 + first_pass, flops=flops)
+
+    def inputs(self) -> dict[str, str]:
+        return self._inputs
+
+    def state(self) -> State:
+        return State(values=self._truncations.counts)
+
+    def restore(self, saved: Checkpoint) -> None:
+        self._truncations.counts |= saved.values
+
+    def preview(self, stem: Path) -> None:
+        tokenizer, world = self._base.tokenizer, self._world
+        examiner = evaluation.Examiner(self._network, tokenizer, self._settings, world)
+        answers = examiner.answers(self._previews)
+        world.on_leader(lambda: evaluation.write_answers(stem.with_suffix(".jsonl"), answers))
+
+    @classmethod
+    def write_final(cls, run: Run, folder: Path) -> None:
+        networks.write_merged(run, folder)
+        sampling.write_record(folder, run.settings)
+
+    @classmethod
+    def evaluates_when_finished(cls, settings: TextDiffusionSettings) -> bool:
+        has_splits = settings.text_diffusion.test_data or settings.text_diffusion.holdout
+        return settings.evaluation.when_finished and bool(has_splits)
+
+    @classmethod
+    def evaluate(cls, run: Run, world: World) -> dict[str, Any]:
+        return evaluation.evaluate(run, world)
+
+    @classmethod
+    def sample(cls, run: Run, request: SampleRequest) -> None:
+        trained = run.weights(networks.LEARNER)
+        sampling.complete(networks.saved_base(run), run.settings, request, trained)
+
+    @classmethod
+    def recognises(cls, folder: Path) -> bool:
+        return is_checkpoint(folder)
+
+    @classmethod
+    def sample_pretrained(
+        cls, model: str, arguments: Sequence[str], request: SampleRequest
+    ) -> None:
+        base = Pretrained(model)
+        sampling.complete(base, sampling.standalone_settings(base, arguments), request)
+
+    @classmethod
+    def workload(cls, settings: TextDiffusionSettings, cluster: Cluster) -> Workload:
+        return make_workload(settings, cluster)

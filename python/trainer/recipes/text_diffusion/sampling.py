@@ -1,0 +1,113 @@
+"""The `sample` command, for a run or for a model that stands alone."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.config import schema
+from trainer.config.load import Request, nested, parse_overrides
+from trainer.config.settings import ParallelSettings
+from trainer.engine.checkpoint_format import Checkpoint
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.files import read_json, write_json
+from trainer.models.completions import write_completions
+from trainer.models.diffusion_gemma.checkpoint import Pretrained
+from trainer.models.diffusion_gemma.sampler import Sampler, SamplerSettings
+from trainer.recipes.text_diffusion import networks
+from trainer.recipes.text_diffusion.examples import Encoder
+from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
+from trainer.sampling_request import SampleRequest
+from trainer.terminal import log
+
+# How an export was trained to be asked, which transformers' files have no place for.
+RECORD = "sampling.json"
+_VERSION = 1
+_RECORDED = (
+    "text_diffusion.instructions",
+    "text_diffusion.prompt_length",
+    "text_diffusion.canvas_length",
+    "text_diffusion.canvases",
+    "training.mixed_precision",
+    *(key for key, _ in schema.leaves(SamplerSettings, "sampler.")),
+)
+
+
+def write_record(folder: Path, settings: TextDiffusionSettings) -> None:
+    values = schema.flatten(settings)
+    values["text_diffusion.instructions"] = settings.text_diffusion.system_text
+    write_json(folder / RECORD, {"version": _VERSION, **{key: values[key] for key in _RECORDED}})
+
+
+def standalone_settings(base: Pretrained, arguments: Sequence[str]) -> TextDiffusionSettings:
+    """The arguments, over what an export recorded, over what the model's config says."""
+    path, overrides = base.folder / RECORD, parse_overrides(arguments)
+    recorded = _read_record(path) if path.exists() else {}
+    for key in (*recorded, *overrides):
+        if key not in _RECORDED:
+            origin = f"argument {key}={overrides[key]}" if key in overrides else path
+            raise UserError(
+                f"{origin}: {key} does not apply to sampling a model without its run. "
+                f"These do: {', '.join(_RECORDED)}."
+            )
+    values = {
+        "text_diffusion.canvas_length": base.canvas_length,
+        "training.mixed_precision": "bf16" if base.is_bfloat16 else "no",
+        **{key: _literal(value) for key, value in recorded.items()},
+        "text_diffusion.lora_rank": 0,
+        # Required of any run, and unused here.
+        "text_diffusion.model": "unused",
+        "text_diffusion.data": "unused",
+        "training.max_train_steps": 1,
+        "optimizer.params.lr": 1,
+        "lr_scheduler.params.lr_max": 1,
+    }
+    request = Request(path, nested(values), overrides)
+    return request.settings(TextDiffusionSettings, recipe="text_diffusion")
+
+
+def _literal(value: Any) -> Any:
+    """Recorded text is final: a `${` in it refers to no setting."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    recorded = read_json(path)
+    if (version := recorded.pop("version", None)) != _VERSION:
+        raise UserError(f"{path} has version {version}, and this release reads {_VERSION}.")
+    return recorded
+
+
+def complete(
+    base: Pretrained,
+    settings: TextDiffusionSettings,
+    request: SampleRequest,
+    trained: Checkpoint | None = None,
+) -> None:
+    request.refuse_all_but("steps", "prompt_length")
+    if request.steps == 1:
+        raise UserError("--steps counts the times from noise to text, so it must be at least 2.")
+    objective, tokenizer = settings.text_diffusion, base.tokenizer
+    lengths = dataclasses.replace(
+        objective, prompt_length=request.prompt_length or objective.prompt_length
+    )
+    examples = list(map(Encoder(tokenizer, lengths, objective.system_text), request.prompts))
+    if cut := [number for number, example in enumerate(examples, 1) if example.cuts]:
+        log.warning(
+            f"{len(cut):,} of the prompts, first number {cut[0]}, lose their end beyond "
+            f"{lengths.prompt_length} tokens. Raise --prompt-length."
+        )
+    alone = World(device=World.from_environment(request.device).device)
+    network = networks.frozen_network(base, settings, trained, alone, ParallelSettings())
+    options = dataclasses.replace(settings.sampler, steps=request.steps or settings.sampler.steps)
+    sampler = Sampler(network, options, lengths, tokenizer.stop_ids)
+
+    def texts() -> Iterator[str]:
+        for first in range(0, len(examples), request.batch_size):
+            prompts = [example.prompt for example in examples[first : first + request.batch_size]]
+            for generation in sampler(prompts, request.seed, first):
+                yield tokenizer.decode(generation.ids)
+
+    write_completions(request.output, request.prompts, texts())

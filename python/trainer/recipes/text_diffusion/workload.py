@@ -1,0 +1,57 @@
+"""The sizes of a step, for `plan`."""
+
+import dataclasses
+
+from trainer.engine.placement import COMPUTE_DTYPES
+from trainer.engine.plan import Cluster, Workload, network_size
+from trainer.errors import UserError
+from trainer.models.diffusion_gemma.adapter import add_adapter
+from trainer.models.diffusion_gemma.checkpoint import Pretrained, outline, text_config
+from trainer.models.diffusion_gemma.footprint import PUBLISHED_CONFIGS, Footprint
+from trainer.recipes.text_diffusion.networks import LEARNER
+from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
+from trainer.terminal import log
+
+
+def make_workload(settings: TextDiffusionSettings, cluster: Cluster) -> Workload:
+    objective, training = settings.text_diffusion, settings.training
+    if published := PUBLISHED_CONFIGS.get(objective.model):
+        network = outline(text_config(published))
+    else:
+        network = Pretrained(objective.model).outline()
+    if objective.lora_rank:
+        add_adapter(network, objective.lora_rank, objective.lora_scale)
+    footprint, rounds = Footprint(network), training.gradient_accumulation_steps
+    size = _micro_batch(settings, cluster.gpus)
+    length, canvas = objective.prompt_length + objective.response_length, objective.canvas_length
+    itemsize = COMPUTE_DTYPES[training.mixed_precision].itemsize
+    first_pass = objective.self_conditioning > 0
+    kept = footprint.activation_bytes(length, canvas, itemsize, training.activation_checkpointing)
+    return Workload(
+        networks=[network_size(LEARNER, network, settings.optimizer, training.ema_decay > 0)],
+        transient={
+            "activations": size * kept,
+            "losses": footprint.head_bytes(size * length, cluster.device == "cuda"),
+        },
+        forward_passes=rounds * size * (2 + first_pass),
+        backward_passes=rounds * size * 2,
+        flops=rounds * size * footprint.flops(length, canvas, first_pass),
+        savings=_one_at_a_time(settings, size) if size > 1 else {},
+    )
+
+
+def _micro_batch(settings: TextDiffusionSettings, gpus: int) -> int:
+    """A plan is for trying out numbers of GPUs, so it rounds up where a run would refuse."""
+    try:
+        return settings.micro_batch(gpus)
+    except UserError as error:
+        log.warning(f"{error} The plan is for that.")
+        parts = gpus * settings.training.gradient_accumulation_steps
+        return -(-settings.text_diffusion.batch_size // parts)
+
+
+def _one_at_a_time(settings: TextDiffusionSettings, size: int) -> dict[str, TextDiffusionSettings]:
+    rounds = size * settings.training.gradient_accumulation_steps
+    training = dataclasses.replace(settings.training, gradient_accumulation_steps=rounds)
+    change = f"training.gradient_accumulation_steps={rounds}"
+    return {change: dataclasses.replace(settings, training=training)}
