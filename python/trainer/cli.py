@@ -2,6 +2,7 @@
 
 import enum
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 import tokenstream
+from trainer.config.load import shipped_configs
 from trainer.config.verl import is_verl_command
 from trainer.errors import UserError
 from trainer.sampling_request import SampleRequest
@@ -18,10 +20,11 @@ _HELP = """Post-train generative models.
 
 \b
 python -m trainer [a.b=value ...]               run the built-in demo
-python -m trainer config=FILE [a.b=value ...]   train; also under torchrun
+python -m trainer config=FILE [a.b=value ...]   train; on N GPUs, torchrun --nproc-per-node N -m ...
 python -m trainer VERL_OMNI_ARGUMENTS           offline DPO, from verl-omni's command line
 
-FILE may be the name of a shipped config. The same command again continues a stopped run.
+FILE may be the name of a shipped config; `configs` lists those of every recipe. The same command
+again continues a stopped run.
 """
 
 app = typer.Typer(
@@ -29,7 +32,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "terminal_width": 100},
 )
 data = typer.Typer(help="Prepare a recipe's data.", no_args_is_help=True)
 app.add_typer(data, name="data")
@@ -53,7 +56,22 @@ class Device(enum.StrEnum):
     mps = "mps"
 
 
-@app.command()
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(version("tokenstream-trainer"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
 def train(overrides: Overrides = None) -> None:
     """Train with config=FILE, or else run the demo. The word `train` is optional."""
     from trainer.commands.train import train_or_demo
@@ -63,7 +81,7 @@ def train(overrides: Overrides = None) -> None:
 
 @app.command()
 def sample(
-    model: Annotated[str, Argument(help="A run, an export, or a teacher's folder or hub id.")],
+    model: Annotated[str, Argument(help="A run, or a model's folder or hub id.")],
     overrides: Overrides = None,
     prompt: Annotated[list[str] | None, Option(help="A prompt. May be repeated.")] = None,
     prompts: Annotated[str | None, Option(help="A text, CSV or parquet file of prompts.")] = None,
@@ -129,7 +147,7 @@ def export(
     step: Step = None,
     ema: Ema = False,
 ) -> None:
-    """Write a run's weights in the layout that upstream's pipeline loads."""
+    """Write a run's weights in the layout that the model's own library loads."""
     from trainer.commands.runs import export_run
 
     export_run(run, overrides or [], step, ema, output)
@@ -163,7 +181,7 @@ def configs(name: Annotated[str | None, Argument(help="The config to print.")] =
 
 @data.command()
 def digits(output: Annotated[Path, Option(help="A new folder.")] = Path("data/digits")) -> None:
-    """Write the demo's digits as parquet, and an untrained model for the denoise recipe."""
+    """Write the demo's digits and an untrained model, for config=demo_teacher."""
     from trainer.demo.digits import write_training_files
 
     write_training_files(output)
@@ -234,7 +252,7 @@ def tts_shards(
 def tts_tiny(
     output: Annotated[Path, Option(help="A new folder.")] = Path("data/tts-tiny"),
 ) -> None:
-    """Write a generated text-to-codes task and a tiny backbone, for config=tts_tiny."""
+    """Write a toy text-to-codes task and a tiny backbone, for config=tts_tiny."""
     from trainer.recipes.tts.tiny import write_task
 
     write_task(output)
@@ -254,26 +272,31 @@ def pubmedqa(
 
 @data.command()
 def qa_tiny(output: Annotated[Path, Option(help="A new folder.")] = Path("data/qa-tiny")) -> None:
-    """Write a generated question-answer task and a tiny model, for config=text_diffusion_tiny."""
+    """Write a toy question-answer task and a tiny model, for config=text_diffusion_tiny."""
     from trainer.recipes.text_diffusion.tiny import write_task
 
     write_task(output)
 
 
+def _with_command(arguments: list[str]) -> list[str]:
+    """Training needs no command. Its parser also has the best advice for near misses."""
+    first = arguments[0] if arguments else "="
+    if first == "help":
+        return [*arguments[1:], "--help"]
+    is_option = first.startswith("-") and first not in ("-h", "--help", "--version")
+    is_config = first.endswith((".yaml", ".yml", ".json")) or first in shipped_configs()
+    is_training = "=" in first or is_option or is_config or first == "config"
+    return ["train", *arguments] if is_training else arguments
+
+
 def main() -> None:
-    arguments = sys.argv[1:]
-    if not arguments or "=" in arguments[0] or arguments[0].endswith((".yaml", ".yml", ".json")):
-        arguments.insert(0, "train")
+    arguments = _with_command(sys.argv[1:])
     start_logging()
     try:
-        if is_verl_command(arguments) and arguments[0] in (
-            "train",
-            "--config-name",
-            "--config-path",
-        ):
+        if arguments[0] == "train" and is_verl_command(arguments):
             from trainer.commands.verl import train_as_verl
 
-            train_as_verl(arguments[arguments[0] == "train" :])
+            train_as_verl(arguments[1:])
         else:
             app(arguments, prog_name="python -m trainer")
     except (UserError, tokenstream.Error) as error:

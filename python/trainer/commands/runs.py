@@ -21,8 +21,9 @@ from trainer.terminal import log
 def _read_settings(path: Path, overrides: Sequence[str]) -> tuple[type[Recipe[Any]], Settings]:
     config = RunFolder(path).config
     if not config.is_file():
-        advice = f" Give {path.parent.parent}." if path.parent.name == "checkpoints" else ""
-        raise UserError(f"{path} is not a run's folder: it has no {config.name}.{advice}")
+        is_checkpoint = path.parent.name == "checkpoints"
+        run = path.parent.parent if is_checkpoint else "the run's experiment.output_dir"
+        raise UserError(f"{path} is not a run's folder: it has no {config.name}. Give {run}.")
     return load_recipe(read_request(config, overrides))
 
 
@@ -54,6 +55,8 @@ def evaluate_run(path: Path, overrides: Sequence[str], step: int | None, ema: bo
 def export_run(
     path: Path, overrides: Sequence[str], step: int | None, ema: bool, output: Path | None
 ) -> None:
+    if overrides and "=" not in overrides[0]:
+        raise UserError(f"Give the folder to write as --output {overrides[0]}.")
     recipe, run = open_run(path, overrides, step, ema)
     output = output or path / "export" / (run.checkpoint.folder.name + "-ema" * ema)
     require_unused(output)

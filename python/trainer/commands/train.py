@@ -1,14 +1,28 @@
 from collections.abc import Sequence
+from typing import Any
 
-from trainer.config.load import request_from_arguments
+from trainer.commands.advice import advising
+from trainer.config.load import Request, request_from_arguments
 from trainer.engine.loop import train
+from trainer.engine.recipe import SavedRun
 from trainer.recipes import load_recipe
+from trainer.terminal import log
 
 
 def train_or_demo(arguments: Sequence[str]) -> None:
-    request = request_from_arguments(arguments, default="demo")
-    run = train(*load_recipe(request))
-    if run and not any(argument.startswith("config=") for argument in arguments):
+    is_demo = not any(argument.startswith("config=") for argument in arguments)
+    other_recipe = any(a.startswith("recipe=") and a != "recipe=distill" for a in arguments)
+    request = request_from_arguments(arguments, default=None if other_recipe else "demo")
+    if is_demo:
+        log.info("Running the demo. For a run of your own, give config=FILE; see --help.")
+    run = train_as_requested(request)
+    if run and is_demo:
         from trainer.demo.report import report
 
         report(run)
+
+
+def train_as_requested(request: Request) -> SavedRun[Any] | None:
+    recipe, settings = load_recipe(request)
+    with advising(settings):
+        return train(recipe, settings)

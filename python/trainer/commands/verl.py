@@ -18,13 +18,12 @@ def train_as_verl(arguments: Sequence[str]) -> None:
         sys.exit(run_ranks(arguments, command.ranks))
 
     # Only now, since a process that merely starts the ranks needs no torch.
-    from trainer.engine.loop import train
-    from trainer.recipes import load_recipe
+    from trainer.commands.train import train_as_requested
 
     request = command.request(_count_pairs)
     for warning in command.warnings:
         log.warning(warning)
-    train(*load_recipe(request))
+    train_as_requested(request)
 
 
 def request_to_plan(arguments: Sequence[str], gpus: int | None) -> tuple[Request, int]:

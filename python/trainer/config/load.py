@@ -5,6 +5,7 @@ import re
 import types
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -77,9 +78,16 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, str]:
     overrides = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
+        if argument.startswith("-"):
+            raise UserError(
+                f"{key} is not an option of this command. A setting has no dashes and no spaces: "
+                f"{key.lstrip('-')}={text or 'VALUE'}."
+            )
         if not equals or not key:
             is_file = Path(argument).suffix in (".yaml", ".yml", ".json")
-            advice = f"Did you mean config={argument}?" if is_file else "Try --help."
+            advice = "Put no spaces around the =, and quote a value that has some."
+            if is_file or argument in shipped_configs():
+                advice = f"Did you mean config={argument}?"
             raise UserError(f"{argument!r} is neither a command nor a setting, a.b=value. {advice}")
         overrides[key.lstrip("+")] = text  # Hydra's users add keys with a plus sign.
     return overrides
@@ -109,6 +117,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " It has no-break spaces: retype them." if "\xa0" in text else ""
+        hint += " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
         raise UserError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{path}: not valid settings: {' '.join(str(error).split())}") from None
@@ -130,12 +139,19 @@ def to_yaml(settings: Any) -> str:
 
 def find_config(config: str | Path) -> Path:
     path = Path(config).expanduser()
-    shipped = shipped_configs()
     if path.is_file():
         return path
+    foreign = {file.stem: file for file in sorted((PACKAGE / "configs").glob("*.json"))}
+    shipped = shipped_configs() | foreign
     if str(config) in shipped:
         return shipped[str(config)]
-    raise UserError(f"{config} is not a file, nor a shipped config ({', '.join(shipped)}).")
+    if (path / "config.yaml").is_file():
+        raise UserError(f"{config} is a folder. Did you mean config={path / 'config.yaml'}?")
+    # Not taken for the shipped one, since the user may mean an edited copy of it.
+    advice = [f" Did you mean {name}?" for name in get_close_matches(path.name, shipped, 1)]
+    raise UserError(
+        f"{config} is not a file, nor a shipped config ({', '.join(shipped)}).{''.join(advice)}"
+    )
 
 
 def _parse_value(key: str, text: str, annotation: Any) -> Any:

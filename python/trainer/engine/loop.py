@@ -51,6 +51,7 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
         folder.claimed(world),
         stop.listening(),
     ):
+        world.on_leader(lambda: folder.keep_checkpoints_in(settings.experiment.checkpoint_dir))
         saved = None
         if settings.experiment.resume:
             saved = find_checkpoint(folder.checkpoints, settings.experiment.resume_iter, world)

@@ -105,7 +105,9 @@ class Recipe(ABC, Generic[S]):
         return False
 
     @classmethod
-    def sample_pretrained(cls, model: str, arguments: Sequence[str], request: SampleRequest) -> None:
+    def sample_pretrained(
+        cls, model: str, arguments: Sequence[str], request: SampleRequest
+    ) -> None:
         """Sample a model that stands alone, such as an export. `arguments` are `a.b=value`."""
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from trainer.config import omnivoice
+from trainer.config import omnivoice, vortex
 from trainer.config.load import Request
 from trainer.config.settings import Settings
 from trainer.errors import UserError
@@ -31,7 +31,7 @@ _BUILT_IN = {
     "text_diffusion": "trainer.recipes.text_diffusion.recipe:TextDiffusion",
     "science_lm": "trainer.recipes.science_lm.recipe:ScienceLM",
 }
-_FOREIGN: dict[str, _ForeignSettings] = {"tts": omnivoice}
+_FOREIGN: dict[str, _ForeignSettings] = {"science_lm": vortex, "tts": omnivoice}
 
 
 def load_recipe(request: Request) -> tuple[type["Recipe[Any]"], Settings]:

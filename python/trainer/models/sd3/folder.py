@@ -1,5 +1,7 @@
 """A diffusers pipeline's folder. Each component is fetched and read only once it is needed."""
 
+import hashlib
+import json
 import shutil
 from functools import cached_property
 from pathlib import Path
@@ -52,6 +54,12 @@ class SD3Folder:
     @cached_property
     def weights(self) -> StoredWeights:
         return StoredWeights(self.component("transformer"))
+
+    def config_fingerprint(self) -> str:
+        """Of the two configs that training reads, but not of notes such as `_name_or_path`."""
+        configs = [read_json(self.file(name)) for name in (_TRANSFORMER_CONFIG, _SCHEDULER_CONFIG)]
+        values = [{k: v for k, v in config.items() if not k.startswith("_")} for config in configs]
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
     def scheduler(self) -> Any:
         """A new one, since sampling overwrites the table that training reads."""

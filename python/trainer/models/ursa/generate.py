@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from trainer.config.settings import Backend
 from trainer.draws import Draws
-from trainer.errors import UserError
 from trainer.files import write_json
 from trainer.models.media import first_free_number, write_clip, write_preview
+from trainer.models.previews import can_preview, forgiving
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.prompts import motion_prefix
 from trainer.models.ursa.sampler import Sampler
@@ -86,15 +85,7 @@ class Previewer:
 
     def __init__(self, checkpoint: URSACheckpoint, sample_every: int | None, is_leader: bool):
         self._checkpoint, self._is_leader = checkpoint, is_leader
-        self._enabled = sample_every != 0
-        try:
-            if self._enabled:
-                checkpoint.decoder.check_weights()
-        except UserError as error:
-            if sample_every:
-                raise UserError(f"experiment.sample_every needs a decoder: {error}") from None
-            log.warning(f"There will be no sample pictures: {error}")
-            self._enabled = False
+        self._enabled = can_preview(sample_every, checkpoint.decoder.check_weights)
 
     def write(self, stem: Path, sampler: Sampler, prompt_ids: Tensor, seed: int) -> None:
         """Every rank samples, since the network may be sharded; the first one decodes."""
@@ -104,11 +95,9 @@ class Previewer:
         grids = list(sample_in_batches(sampler, prompt_ids, draws, batch_size=1))
         if not self._is_leader:
             return
-        try:
+        with forgiving(stem):
             decoder = self._checkpoint.decoder.load(self._checkpoint.device)
             write_preview(stem.with_suffix(".png"), [decoder.clip(codes) for codes in grids])
-        except (UserError, torch.OutOfMemoryError) as error:  # Not worth losing the run for.
-            log.warning(f"No sample picture for {stem.name}: {error}")
 
 
 def _as_requested(record: SamplingRecord, request: SampleRequest) -> SamplingRecord:

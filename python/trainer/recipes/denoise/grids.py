@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import tokenstream
-from trainer.errors import UserError
+from trainer.engine.rows import blaming
 
 COLUMNS = ("codes", "shape")
 
@@ -17,15 +17,13 @@ def read_grids(
     """[rows, F, H, W]. A shape of two numbers is that of an image."""
     grids: list[np.ndarray] = []
     for row in range(rows.start, rows.stop):
-        try:
+        with blaming(stream, batch.row_ids[row]):
             grid = _grid(batch.columns["codes"][row], batch.columns["shape"][row], vocabulary)
             if grids and grid.shape != grids[0].shape:
                 raise ValueError(
                     f"its shape is {list(grid.shape)}, but another row of the batch has "
                     f"{list(grids[0].shape)}. Mixed shapes need denoise.batch_size_per_gpu=1"
                 )
-        except ValueError as error:
-            raise UserError(f"{stream.locate(int(batch.row_ids[row]))}: {error}.") from None
         grids.append(grid)
     return torch.from_numpy(np.stack(grids))
 

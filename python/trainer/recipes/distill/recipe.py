@@ -114,7 +114,9 @@ class Distill(Recipe[DistillSettings]):
         return is_checkpoint(folder)
 
     @classmethod
-    def sample_pretrained(cls, model: str, arguments: Sequence[str], request: SampleRequest) -> None:
+    def sample_pretrained(
+        cls, model: str, arguments: Sequence[str], request: SampleRequest
+    ) -> None:
         if arguments:
             raise UserError(
                 f"Settings apply to a run's folder, which {model} is not. "

@@ -80,7 +80,10 @@ def saved_base(run: SavedRun[DPOSettings]) -> SD3Folder:
 
 
 def fingerprints(base: SD3Folder) -> dict[str, str]:
-    return {"dpo.model": base.weights.fingerprint()}
+    return {
+        "dpo.model": base.weights.fingerprint(),
+        "dpo.model's folder": base.config_fingerprint(),
+    }
 
 
 def load_networks(run: SavedRun[DPOSettings], base: SD3Folder, device: torch.device) -> Networks:

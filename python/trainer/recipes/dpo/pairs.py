@@ -1,8 +1,7 @@
 """Rows of upstream's preference table, as checked tensors."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 import tokenstream
-from trainer.errors import UserError
+from trainer.engine.rows import blaming, rows_of
 from trainer.models.sd3.flow import Prompts
 from trainer.recipes.dpo.cells import TensorDecoder
 
@@ -37,20 +36,6 @@ class Pairs:
 
     def __len__(self) -> int:
         return len(self.latents) // 2
-
-
-@contextmanager
-def blaming(stream: tokenstream.Stream, row_id: int) -> Iterator[None]:
-    """Turn a ValueError into a message that names the row."""
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(f"{stream.locate(int(row_id))}: {error}.") from None
-
-
-def rows_of(batch: tokenstream.Batch) -> list[dict[str, Any]]:
-    columns = batch.columns
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def checked_scores(row: dict[str, Any]) -> tuple[float, float]:

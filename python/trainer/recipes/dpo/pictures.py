@@ -14,6 +14,7 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.files import atomically, write_json
 from trainer.models.media import first_free_number, tile
+from trainer.models.previews import can_preview, forgiving
 from trainer.models.sd3.encoders import CLIP_POSITIONS, Autoencoder, PromptEncoder
 from trainer.models.sd3.flow import Prompts, denoise
 from trainer.models.sd3.folder import SD3Folder
@@ -47,40 +48,22 @@ class Previewer:
 
     def __init__(self, settings: DPOSettings, base: SD3Folder, world: World, pairs: list[Pairs]):
         self._settings, self._base, self._world, self._pairs = settings, base, world, pairs
-        every = settings.experiment.sample_every
-        self._enabled = every != 0
-        try:
-            if self._enabled:
-                base.component("vae")
-        except UserError as error:
-            if every:
-                raise UserError(f"experiment.sample_every needs a decoder: {error}") from None
-            log.warning(f"There will be no sample pictures: {error}")
-            self._enabled = False
+        self._enabled = can_preview(settings.experiment.sample_every, lambda: base.component("vae"))
 
     def write(self, stem: Path, networks: Networks) -> None:
         """Every rank samples, since the network may be sharded; the first one decodes."""
         if not self._enabled:
             return
-        settings, device, shape = (
-            self._settings,
-            self._world.device,
-            self._pairs[0].latents.shape[1:],
-        )
-        noises = Draws(settings.training.seed, 0, range(len(self._pairs))).normal(
-            "sample", 1, *shape
-        )
+        seed, steps = self._settings.training.seed, self._settings.dpo.sample_steps
+        device, shape = self._world.device, self._pairs[0].latents.shape[1:]
+        noises = Draws(seed, 0, range(len(self._pairs))).normal("sample", 1, *shape)
         rows = [
-            before_and_after(networks, self._base, settings.dpo.sample_steps, noise, pair.prompts)[
-                0
-            ]
+            before_and_after(networks, self._base, steps, noise, pair.prompts)[0]
             for noise, pair in zip(noises.to(device), self._pairs, strict=True)
         ]
-        try:
-            if self._world.is_leader:
+        if self._world.is_leader:
+            with forgiving(stem):
                 write_sheet(stem.with_suffix(".png"), Autoencoder(self._base, device), rows)
-        except (UserError, torch.OutOfMemoryError) as error:  # Not worth losing the run for.
-            log.warning(f"No sample picture for {stem.name}: {error}")
 
 
 def write_samples(run: SavedRun[DPOSettings], request: SampleRequest) -> None:

@@ -16,14 +16,14 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-import tokenstream
+from trainer.engine.rows import blaming_place, read_table
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.files import atomically
 from trainer.models.sd3.encoders import Autoencoder, PromptEncoder
 from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo.cells import encode_tensor
-from trainer.recipes.dpo.pairs import SCORES, checked_scores, rows_of
+from trainer.recipes.dpo.pairs import SCORES, checked_scores
 from trainer.recipes.dpo.pictures import latent_side
 from trainer.terminal import log, progress_bar
 
@@ -105,44 +105,19 @@ def write_pairs(
 
 def _read_table(table: Path, text_encoding: str | None) -> list[Preference]:
     """Every row, checked before any model loads. Pictures are relative to the table."""
-    if table.is_dir():
-        raise UserError(f"{table} is a folder; name the CSV or JSON Lines file in it.")
-    names = [*itertools.chain(*_SPELLINGS.values()), *SCORES, "negative_prompt"]
-    stream = tokenstream.Stream(
-        table, batch_size=256, column="prompt", objects=names, shuffle=False, encoding=text_encoding
-    )
-    if empty := stream.skipped["empty"]:
-        log.warning(f"{table}: rows without a prompt are left out, {empty:,} in all.")
+    columns = [*itertools.chain(*_SPELLINGS.values()), *SCORES, "negative_prompt"]
     preferences = []
-    for batch in stream:
-        for row_id, prompt, row in zip(
-            batch.row_ids.tolist(), batch.text, rows_of(batch), strict=True
-        ):
-            place = functools.partial(stream.locate, row_id)
-            try:
-                winner, loser = (_picture_path(row, name, table.parent) for name in _SPELLINGS)
-                scores = checked_scores(row)
-            except ValueError as error:
-                raise UserError(f"{place()}: {error}.") from None
-            negative = str(row["negative_prompt"] or "") or None
-            preferences.append(pair := Preference(place, prompt, winner, loser, scores, negative))
-            for path in (winner, loser):
-                # Decoding is quick beside encoding, whose hours one damaged file would waste.
-                with _opened(pair, path) as picture:
-                    picture.load()
+    for row in read_table(table, "prompt", columns, text_encoding):
+        with blaming_place(row.place):
+            winner, loser = (row.file(names, "picture") for names in _SPELLINGS.values())
+            scores = checked_scores(row.cells)
+        negative = str(row.cells["negative_prompt"] or "") or None
+        preferences.append(pair := Preference(row.place, row.text, winner, loser, scores, negative))
+        for path in (winner, loser):
+            # Decoding is quick beside encoding, whose hours one damaged file would waste.
+            with _opened(pair, path) as picture:
+                picture.load()
     return preferences
-
-
-def _picture_path(row: dict[str, Any], column: str, folder: Path) -> Path:
-    spellings = _SPELLINGS[column]
-    name = next((str(row[name]).strip() for name in spellings if row[name]), None)
-    if not name:
-        raise ValueError(f"no picture under any of the columns {', '.join(spellings)}")
-    # The second is for a table that was written on Windows.
-    for path in (folder / os.path.expanduser(name), folder / name.replace("\\", "/")):  # noqa: PTH111
-        if os.path.isfile(path):  # noqa: PTH113
-            return path
-    raise ValueError(f"there is no picture {folder / name}")
 
 
 def _encoded_rows(

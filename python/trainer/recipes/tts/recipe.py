@@ -153,7 +153,9 @@ class TTS(Recipe[TTSSettings]):
         return is_checkpoint(folder)
 
     @classmethod
-    def sample_pretrained(cls, model: str, arguments: Sequence[str], request: SampleRequest) -> None:
+    def sample_pretrained(
+        cls, model: str, arguments: Sequence[str], request: SampleRequest
+    ) -> None:
         speech.speak_from_checkpoint(model, arguments, request)
 
     @classmethod

@@ -1,0 +1,71 @@
+"""Single rows of users' tables, and messages that name them."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenstream
+from trainer.errors import UserError
+from trainer.terminal import log
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    text: str
+    cells: dict[str, Any]
+    # Its file and line. A function, since finding a line takes a scan.
+    place: Callable[[], str]
+    folder: Path
+
+    def file(self, columns: Sequence[str], kind: str) -> Path:
+        """The file that the first filled one of `columns` names, or else a ValueError."""
+        name = next((str(self.cells[key]).strip() for key in columns if self.cells[key]), None)
+        if not name:
+            raise ValueError(f"no {kind} under any of the columns {', '.join(columns)}")
+        # The table may have been written on Windows. Unlike Path's, these two never raise.
+        portable = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
+        for path in (self.folder / name, self.folder / portable, Path(portable)):
+            if os.path.isfile(path):  # noqa: PTH113
+                return path
+        raise ValueError(f"there is no {kind} {self.folder / name}")
+
+
+def read_table(
+    table: Path, text_column: str, columns: Sequence[str], encoding: str | None
+) -> Iterator[Row]:
+    """The rows of one file, in order. A column that the file lacks is None."""
+    if table.is_dir():
+        raise UserError(f"{table} is a folder; name the CSV or JSON Lines file in it.")
+    stream = tokenstream.Stream(
+        table, batch_size=256, column=text_column, objects=columns, shuffle=False, encoding=encoding
+    )
+    if empty := stream.skipped["empty"]:
+        log.warning(f"{table}: rows without a {text_column} are left out, {empty:,} in all.")
+    for batch in stream:
+        for number, text, cells in zip(
+            batch.row_ids.tolist(), batch.text, rows_of(batch), strict=True
+        ):
+            yield Row(number, text, cells, functools.partial(stream.locate, number), table.parent)
+
+
+def rows_of(batch: tokenstream.Batch) -> list[dict[str, Any]]:
+    columns = batch.columns
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+@contextmanager
+def blaming_place(place: Callable[[], str]) -> Iterator[None]:
+    """Turn a ValueError into a message that names the row."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{place()}: {error}.") from None
+
+
+def blaming(stream: tokenstream.Stream, row_id: int) -> AbstractContextManager[None]:
+    return blaming_place(lambda: stream.locate(int(row_id)))

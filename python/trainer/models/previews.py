@@ -1,0 +1,32 @@
+"""Sample pictures during training, which are never worth losing the run for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from trainer.errors import UserError
+from trainer.terminal import log
+
+
+def can_preview(sample_every: int | None, find_decoder: Callable[[], object]) -> bool:
+    """A missing decoder is an error only if pictures were asked for."""
+    if sample_every == 0:
+        return False
+    try:
+        find_decoder()
+    except UserError as error:
+        if sample_every:
+            raise UserError(f"experiment.sample_every needs a decoder: {error}") from None
+        log.warning(f"There will be no sample pictures: {error}")
+        return False
+    return True
+
+
+@contextmanager
+def forgiving(stem: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError) as error:
+        log.warning(f"No sample picture for {stem.name}: {error}")
