@@ -1,4 +1,5 @@
-# accelerate launch --config_file configs/launch/accelerate.yaml -m trainer config=FILE
+# For accelerate: eight GPUs of one node.
+# accelerate launch --config_file accelerate.yaml -m trainer config=FILE
 # accelerate only starts the processes. Sharding and precision are the trainer's own settings.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU

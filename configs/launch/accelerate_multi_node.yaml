@@ -1,3 +1,4 @@
+# For accelerate: eight nodes of eight GPUs.
 # On each node, add --machine_rank N --main_process_ip HOST to `accelerate launch`.
 # num_processes counts the GPUs of all nodes.
 compute_environment: LOCAL_MACHINE

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# sbatch configs/launch/slurm.sbatch OUTPUT_DIR config=FILE [a.b=value ...]
-# Trains until the run finishes, going back into the queue whenever its time is up.
+# For Slurm: trains until the run finishes, going back into the queue when its time is up.
+# sbatch slurm.sbatch OUTPUT_DIR config=FILE [a.b=value ...]
 #SBATCH --job-name=trainer
 #SBATCH --nodes=8
 #SBATCH --ntasks-per-node=8

@@ -32,6 +32,8 @@ def start_logging() -> None:
     log.handlers = [_ConsoleHandler()]
     log.propagate = False
     log.setLevel(logging.INFO)
+    # peft imports bitsandbytes if it is there, which then misses a CPU kernel that we never use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 @contextmanager

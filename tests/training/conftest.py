@@ -1,11 +1,14 @@
 import logging
 import shutil
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.training.support import GOLDEN, TEACHER, run
+from trainer import cli
+from trainer.terminal import log
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -24,6 +27,23 @@ def said(caplog):
     """The trainer's log so far."""
     caplog.set_level(logging.INFO, "trainer")
     return lambda: caplog.text
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """`python -m trainer ...` in this process. Returns what it printed."""
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["trainer", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        output = "".join(capsys.readouterr())
+        assert stopped.value.code == status, output
+        return output
+
+    return call
 
 
 @pytest.fixture(scope="package")

@@ -1,14 +1,10 @@
-import sys
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.training.conftest import private_cache_and_one_thread, said  # noqa: F401
+from tests.training.conftest import command, private_cache_and_one_thread, said  # noqa: F401
 from tests.training.support import run
 from tests.tts.support import GOLDEN, SMALL
-from trainer import cli
-from trainer.terminal import log
 
 
 @pytest.fixture(scope="package")
@@ -64,20 +60,3 @@ def codec(tmp_path_factory):
     folder = tmp_path_factory.mktemp("codec")
     model.save_pretrained(folder)
     return folder
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """`python -m trainer ...` in this process. Returns what it printed."""
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(log, name, getattr(log, name))
-
-    def call(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["trainer", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        output = "".join(capsys.readouterr())
-        assert stopped.value.code == status, output
-        return output
-
-    return call
