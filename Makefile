@@ -5,7 +5,7 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: demo test test-learning lint setup gpu-check dpo-smoke
+.PHONY: demo test test-long test-learning dist check-wheel lint setup gpu-check dpo-smoke
 
 demo: setup
 	$(BIN)/python -m trainer
@@ -27,7 +27,10 @@ dpo-smoke: setup
 
 test: setup
 	cargo test --release --workspace
-	$(PYTEST) -m "not learning"
+	$(PYTEST) -m "not learning and not slow"
+
+test-long: setup
+	$(PYTEST) -m "learning or slow"
 
 test-learning: setup
 	$(PYTEST) -m learning
@@ -38,6 +41,14 @@ lint: setup
 	$(BIN)/mypy
 	cargo fmt --check
 	cargo clippy --workspace --all-targets -- -D warnings
+
+dist: setup
+	rm -rf dist
+	$(BIN)/maturin build --out dist
+	$(BIN)/maturin sdist --out dist
+
+check-wheel: dist
+	PYTHON=$(PYTHON) .ci/check-install dist/*.whl
 
 # Builds nothing, so that it runs on any GPU machine with torch, triton and pytest.
 gpu-check:
