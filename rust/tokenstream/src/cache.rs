@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{IoContext, Result};
@@ -86,7 +87,7 @@ impl Entry {
         fs::create_dir_all(&self.folder).caching(&self.folder)?;
         let path = self.path("lock");
         let lock = File::options().append(true).create(true).open(&path).caching(&path)?;
-        let _lock = match lock.try_lock() {
+        let held = match lock.try_lock() {
             Ok(()) => Some(Lock(lock)),
             Err(TryLockError::WouldBlock) => return Ok(None),
             Err(TryLockError::Error(_)) => None,
@@ -95,7 +96,7 @@ impl Entry {
             return Ok(Some(found));
         }
         // Tidying is best effort: in a shared cache, the files may be someone else's.
-        let _ = self.tidy(_lock.is_some());
+        let _ = self.tidy(held.is_some());
         build()?;
         let unreadable = || io::Error::other("a new index could not be read back");
         load().ok_or_else(unreadable).caching(&self.folder).map(Some)
@@ -167,6 +168,26 @@ impl Draft {
     pub fn publish(mut self) -> Result<()> {
         self.file.flush().and_then(|()| fs::rename(&self.path, &self.target)).caching(&self.target)
     }
+
+    /// Publishes an index, which ends in `summary` as JSON, its length and checksum, and `magic`.
+    pub fn publish_with(mut self, summary: &impl Serialize, magic: &str) -> Result<()> {
+        let json = serde_json::to_vec(summary).expect("a summary is plain data");
+        let seal = [json.len() as u64, xxh3_64(&json)].map(u64::to_le_bytes);
+        for part in [&json, seal.as_flattened(), magic.as_bytes()] {
+            self.write(part)?;
+        }
+        self.publish()
+    }
+}
+
+/// The summary that [`Draft::publish_with`] put at the end of `file`, and how many bytes precede it.
+pub(crate) fn read_summary<T: DeserializeOwned>(file: &[u8], magic: &str) -> Option<(T, usize)> {
+    let (rest, checksum) = file.strip_suffix(magic.as_bytes())?.split_last_chunk()?;
+    let (rest, length) = rest.split_last_chunk()?;
+    let start = rest.len().checked_sub(usize::try_from(u64::from_le_bytes(*length)).ok()?)?;
+    let json =
+        Some(&rest[start..]).filter(|json| xxh3_64(json) == u64::from_le_bytes(*checksum))?;
+    Some((serde_json::from_slice(json).ok()?, start))
 }
 
 impl Drop for Draft {

@@ -12,7 +12,7 @@ use memmap2::{Advice, Mmap};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::cache::{Draft, Entry};
+use crate::cache::{Draft, Entry, read_summary};
 use crate::error::Result;
 use crate::format::Layout;
 use crate::order::mix;
@@ -101,12 +101,7 @@ impl IndexWriter {
         self.draft.write(&bytes)
     }
 
-    pub fn finish(
-        mut self,
-        layout: Layout,
-        copy_bytes: Option<u64>,
-        skipped: Skipped,
-    ) -> Result<()> {
+    pub fn finish(self, layout: Layout, copy_bytes: Option<u64>, skipped: Skipped) -> Result<()> {
         let header = Header {
             layout,
             copy_bytes,
@@ -117,12 +112,7 @@ impl IndexWriter {
             longest_row: self.longest_row,
             spans_checksum: self.spans.digest(),
         };
-        let json = serde_json::to_vec(&header).expect("a header is plain data");
-        self.draft.write(&json)?;
-        self.draft.write(&(json.len() as u64).to_le_bytes())?;
-        self.draft.write(&xxh3_64(&json).to_le_bytes())?;
-        self.draft.write(MAGIC.as_bytes())?;
-        self.draft.publish()
+        self.draft.publish_with(&header, MAGIC)
     }
 }
 
@@ -141,24 +131,12 @@ impl Index {
         let file = File::open(&path).ok()?;
         // SAFETY: an index is never written to once it has its name, only replaced or removed.
         let map = unsafe { Mmap::map(&file) }.ok()?;
-        let (rest, checksum) = map.strip_suffix(MAGIC.as_bytes())?.split_last_chunk()?;
-        let (rest, json_len) = rest.split_last_chunk()?;
-        let json_len = usize::try_from(u64::from_le_bytes(*json_len)).ok()?;
-        let (spans, json) = rest.split_at(rest.len().checked_sub(json_len)?);
-        if xxh3_64(json) != u64::from_le_bytes(*checksum) {
-            return None;
-        }
-        let header: Header = serde_json::from_slice(json).ok()?;
+        let (header, span_bytes): (Header, _) = read_summary(&map, MAGIC)?;
         let Skipped { empty, bad, filtered } = header.skipped;
         let len = header.rows - empty - bad - filtered;
         let inode = file.metadata().ok()?.ino();
-        (spans.len() as u64 == len * SPAN_BYTES as u64).then_some(Self {
-            header,
-            map,
-            len,
-            path,
-            inode,
-        })
+        let is_whole = span_bytes as u64 == len * SPAN_BYTES as u64;
+        is_whole.then_some(Self { header, map, len, path, inode })
     }
 
     pub fn len(&self) -> u64 {

@@ -8,10 +8,10 @@ use std::path::PathBuf;
 
 use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Codes;
-use crate::cache::{Draft, Entry};
+use crate::cache::{Draft, Entry, read_summary};
 use crate::error::{Error, Result};
 
 /// Ends every index and is part of its key. A change to the layout needs a new number.
@@ -96,12 +96,8 @@ impl IndexWriter {
 
     pub fn finish(mut self, labels: u64) -> Result<()> {
         self.summary.unused_labels = labels.saturating_sub(self.summary.samples);
-        let json = serde_json::to_vec(&self.summary).expect("a summary is plain data");
-        let seal = [json.len() as u64, xxh3_64(&json)].map(u64::to_le_bytes);
-        for part in [self.ends.as_flattened(), &json, seal.as_flattened(), MAGIC.as_bytes()] {
-            self.draft.write(part)?;
-        }
-        self.draft.publish()
+        self.draft.write(self.ends.as_flattened())?;
+        self.draft.publish_with(&self.summary, MAGIC)
     }
 }
 
@@ -119,15 +115,8 @@ impl ShardIndex {
         let path = entry.path(EXTENSION);
         // SAFETY: an index is never written to once it has its name, only replaced or removed.
         let map = unsafe { Mmap::map(&File::open(&path).ok()?) }.ok()?;
-        let (rest, checksum) = map.strip_suffix(MAGIC.as_bytes())?.split_last_chunk()?;
-        let (rest, length) = rest.split_last_chunk()?;
-        let (rest, json) =
-            rest.split_at(rest.len().checked_sub(u64::from_le_bytes(*length) as usize)?);
-        if xxh3_64(json) != u64::from_le_bytes(*checksum) {
-            return None;
-        }
-        let summary: Summary = serde_json::from_slice(json).ok()?;
-        let ends = rest.len().checked_sub(8 * summary.samples as usize)?;
+        let (summary, body_bytes): (Summary, _) = read_summary(&map, MAGIC)?;
+        let ends = body_bytes.checked_sub(8 * summary.samples as usize)?;
         Some(Self { summary, map, ends, path })
     }
 

@@ -20,9 +20,9 @@ pub(super) fn read(path: &Path, root: Option<&Path>) -> Result<Vec<ShardPaths>> 
     for (line, number) in read_text(path)?.lines().zip(1..) {
         let refuse = |cause| Error::data(path, Place::Line(number), cause);
         let find = |name: &str| {
-            let mut places = folders.iter().flatten().map(|folder| folder.join(name));
-            let found = places.find(|place| place.is_file());
-            let found = found.ok_or_else(|| refuse(format!("there is no file {name}")))?;
+            let places = folders.iter().flatten().map(|folder| folder.join(name));
+            let found = places.clone().find(|place| place.is_file());
+            let found = found.ok_or_else(|| refuse(missing(name, places)))?;
             std::path::absolute(&found).reading(&found)
         };
         match line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -37,6 +37,16 @@ pub(super) fn read(path: &Path, root: Option<&Path>) -> Result<Vec<ShardPaths>> 
         }
     }
     Ok(shards)
+}
+
+fn missing(name: &str, places: impl Iterator<Item = PathBuf>) -> String {
+    if Path::new(name).is_absolute() {
+        return format!("there is no file {name}");
+    }
+    let absolute = |place| std::path::absolute(&place).unwrap_or(place).display().to_string();
+    let mut tried: Vec<_> = places.map(absolute).collect();
+    tried.dedup();
+    format!("there is no file {name}; it was sought at {}", tried.join(" and "))
 }
 
 /// UTF-8, or UTF-16 with its mark.

@@ -43,7 +43,8 @@ fn encoding_of(path: &Path, head: &[u8], options: &ReadOptions) -> Result<&'stat
     let named = options.encoding.as_ref().map(|label| {
         let lookup = |label: &str| Encoding::for_label_no_replacement(label.as_bytes());
         let known = lookup(label).or_else(|| lookup(&label.replace(['-', '_'], "")));
-        known.ok_or_else(|| Error::Settings(format!("unknown encoding {label:?}")))
+        let hint = "use a name such as \"cp1252\", \"gbk\" or \"shift_jis\"";
+        known.ok_or_else(|| Error::Settings(format!("unknown encoding {label:?}; {hint}")))
     });
     // UTF-16 without a mark shows in the zero halves of its Latin letters.
     let zeros = |first| head.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();

@@ -197,6 +197,5 @@ fn uses_quoting(
     }
     let cause = "a field is in quotes that may or may not be part of it; set quoting=True to \
                  remove them, or quoting=False to keep them";
-
     Err(Error::data(path, line_at(file, start, dialect.newline), cause))
 }
