@@ -12,7 +12,8 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+        hint = "; pass its .weight" if isinstance(value, torch.nn.Module) else ""
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}{hint}")
     if type(value).__name__ == "DTensor":  # By name, since not every build has torch.distributed.
         raise TypeError(
             f"{name} is a DTensor. With FSDP2, call the loss inside the forward of the module that "
@@ -36,9 +37,21 @@ def check_labels(labels: Tensor, shape: tuple[int, ...], device: torch.device) -
         raise ValueError(f"labels has shape {list(labels.shape)}; expected {list(shape)}")
 
 
+def check_number(name: str, value: object, expected: str = "a number") -> None:
+    if value is None or isinstance(value, (str, list, tuple)):
+        raise TypeError(f"{name} must be {expected}, not {value!r}")
+
+
+def check_finite(name: str, value: float, expected: str = "a number") -> None:
+    check_number(name, value, expected)
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, not {value}")
+
+
 def check_positive(name: str, value: float) -> None:
     if isinstance(value, Tensor):
         raise TypeError(f"{name} must be a number, not a tensor; it gets no gradient")
+    check_number(name, value)
     if not 0 < value < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {value}")
 
@@ -85,7 +98,8 @@ def check_head(
     if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1] or weight.shape[0] == 0:
         raise ValueError(
             f"{prefix}weight has shape {list(weight.shape)}; expected "
-            f"[vocabulary, {hidden.shape[-1]}] to match the width of {prefix}hidden"
+            f"[vocabulary, {hidden.shape[-1]}] to match the width of {prefix}hidden. Pass the "
+            "hidden states first, and then the head's weight as nn.Linear stores it"
         )
     if student is not None:
         check_vocabulary(f"{prefix}weight", weight.shape[0], student[1].shape[0])
@@ -96,17 +110,16 @@ def check_vocabulary(name: str, size: int, student_size: int) -> None:
         raise ValueError(f"{name} has a vocabulary of {size}, but the student's is {student_size}")
 
 
-def check_guided(name: str, scale: float | Tensor, needs: str, *unconds: Tensor | None) -> None:
+def check_guided(name: str, scale: float | Tensor, **unconds: Tensor | None) -> None:
     """Warn of a scale that nothing would use. A tensor's values cannot be read, so it passes."""
-    if not isinstance(scale, Tensor) and scale != 1 and all(u is None for u in unconds):
-        warnings.warn(f"{name}={scale} has no effect without {needs}", stacklevel=2)
+    if not isinstance(scale, Tensor) and scale != 1 and all(u is None for u in unconds.values()):
+        warnings.warn(f"{name}={scale} has no effect without {' or '.join(unconds)}", stacklevel=3)
 
 
 def sample_scale(name: str, scale: float | Tensor, rows: Tensor) -> float | Tensor:
     """Return a guidance scale that broadcasts against `rows`."""
     if not isinstance(scale, Tensor):
-        if not -math.inf < scale < math.inf:
-            raise ValueError(f"{name} must be finite, not {scale}")
+        check_finite(name, scale, "a number, or a tensor with one for each sample")
         return float(scale)
     check_tensor(name, scale, rows.device if scale.ndim else None)
     if scale.shape not in ((), (1,), rows.shape[:1]):

@@ -15,6 +15,7 @@ from fusedloss._rows import CrossEntropy
 
 # A CUDA graph cannot replay an operator that reads values on the host.
 _READS_ON_HOST = (torch.Tag.cudagraph_unsafe,)
+_UNLABELLED = -100
 
 
 class CodebookLoss(NamedTuple):
@@ -61,6 +62,8 @@ def cross_entropy(
     arguments.check_head("", hidden, weight)
     arguments.check_labels(labels, hidden.shape[:-1], hidden.device)
     check_backend(backend)
+    arguments.check_number("ignore_index", ignore_index, "an integer")
+    arguments.check_number("label_smoothing", label_smoothing)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
     if softcap is not None:
@@ -148,7 +151,7 @@ def codebook_cross_entropy(
         )
     arguments.check_labels(labels, (hidden.shape[0], codebooks, hidden.shape[1]), hidden.device)
     labels = labels.long().transpose(0, 1)
-    own_counts = (labels != -100).sum((1, 2))
+    own_counts = (labels != _UNLABELLED).sum((1, 2))
     if counts is None:
         counts = own_counts
     arguments.check_tensor("counts", counts, hidden.device)
@@ -156,8 +159,8 @@ def codebook_cross_entropy(
         raise ValueError(f"counts has shape {list(counts.shape)}; expected [{codebooks}]")
     head = guided_head(hidden, weight)
     factors = shares / torch.where(counts > 0, counts, 1).to(shares.dtype)
-    weights = _zero_where_ignored(factors[:, None], labels, -100)
-    loss, values = _summed(head, labels, weights, _Settings(-100, 0.0, None, backend))
+    weights = _zero_where_ignored(factors[:, None], labels, _UNLABELLED)
+    loss, values = _summed(head, labels, weights, _Settings(_UNLABELLED, 0.0, None, backend))
     return CodebookLoss(loss, values.sum(1), own_counts) if return_stats else loss
 
 

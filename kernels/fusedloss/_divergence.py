@@ -1,6 +1,5 @@
 """Divergences between a teacher and a student: the guided KL and the DiMO bridge."""
 
-import math
 from typing import Literal
 
 import torch
@@ -47,7 +46,10 @@ def guided_kl(
     student = (student_hidden, student_weight)
     arguments.check_head("student_", *student, student_uncond)
     arguments.check_head("teacher_", teacher_hidden, teacher_weight, teacher_uncond, student)
-    loss = kl_settings(direction, temperature, scale, teacher_uncond, student_uncond)
+    arguments.check_guided(
+        "scale", scale, teacher_uncond=teacher_uncond, student_uncond=student_uncond
+    )
+    loss = kl_settings(direction, temperature)
     return _mean_divergence(
         guided_head(*student, student_uncond, scale),
         operand_dtype(*student),
@@ -90,12 +92,11 @@ def dimo_bridge(
     arguments.check_head("student_", *student, student_uncond)
     arguments.check_head("teacher_", teacher_hidden, teacher_weight, teacher_uncond, student)
     arguments.check_head("aux_", aux_hidden, aux_weight, None, student)
-    arguments.check_guided("student_scale", student_scale, "student_uncond", student_uncond)
-    arguments.check_guided("teacher_scale", teacher_scale, "teacher_uncond", teacher_uncond)
+    arguments.check_guided("student_scale", student_scale, student_uncond=student_uncond)
+    arguments.check_guided("teacher_scale", teacher_scale, teacher_uncond=teacher_uncond)
     arguments.check_positive("temperature", temperature)
-    for name, value in (("forward_weight", forward_weight), ("reverse_weight", reverse_weight)):
-        if not -math.inf < value < math.inf:
-            raise ValueError(f"{name} must be finite, not {value}")
+    arguments.check_finite("forward_weight", forward_weight)
+    arguments.check_finite("reverse_weight", reverse_weight)
     return _mean_divergence(
         guided_head(*student, student_uncond, student_scale, "student_scale"),
         operand_dtype(*student),
@@ -107,10 +108,7 @@ def dimo_bridge(
     )
 
 
-def kl_settings(
-    direction: str, temperature: float, scale: float | Tensor, *unconds: Tensor | None
-) -> Divergence:
-    arguments.check_guided("scale", scale, "teacher_uncond or student_uncond", *unconds)
+def kl_settings(direction: str, temperature: float) -> Divergence:
     arguments.check_positive("temperature", temperature)
     reverse_shares = {"forward": 0.0, "reverse": 1.0, "jeffrey": 0.5}
     if direction not in reverse_shares:

@@ -38,7 +38,10 @@ def guided_kl_from_logits(
     )
     arguments.check_vocabulary("teacher_logits", teacher_logits.shape[-1], student_logits.shape[-1])
     check_backend(backend)
-    loss = kl_settings(direction, temperature, scale, teacher_uncond, student_uncond)
+    arguments.check_guided(
+        "scale", scale, teacher_uncond=teacher_uncond, student_uncond=student_uncond
+    )
+    loss = kl_settings(direction, temperature)
     weights = arguments.token_weights(token_weight, student_logits)
     dtype = arguments.wide_dtype(student_logits, teacher_logits)
     scales = _token_scales(scale, student_logits, dtype)

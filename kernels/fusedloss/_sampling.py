@@ -38,11 +38,13 @@ def guided_sample(
         backend: "auto", "triton" or "torch".
     """
     arguments.check_head("", hidden, weight, uncond)
-    arguments.check_guided("scale", scale, "uncond", uncond)
+    arguments.check_guided("scale", scale, uncond=uncond)
     arguments.check_positive("temperature", temperature)
     check_backend(backend)
     if not isinstance(key, NoiseKey):
-        raise TypeError(f"key must be a fusedloss.NoiseKey, not {type(key).__name__}")
+        raise TypeError(
+            f"key must be a fusedloss.NoiseKey, not {type(key).__name__}; pass NoiseKey(seed, step)"
+        )
     with torch.no_grad():
         head = operands(guided_head(hidden, weight, uncond, scale), operand_dtype(hidden, weight))
     samples = hidden.shape[0] if hidden.ndim == 3 else 1

@@ -18,6 +18,10 @@ MISTAKES = [
     ("guided_kl", "teacher_hidden", randn(4, 8), "teacher_hidden has tokens of shape [4]"),
     ("guided_kl", "teacher_uncond", randn(2, 1, 8), "teacher_uncond has shape [2, 1, 8]"),
     ("guided_kl", "scale", randn(3), "expected a number or [2]"),
+    ("guided_kl", "scale", [7, 1], "or a tensor with one for each sample, not [7, 1]"),
+    ("guided_kl", "temperature", None, "temperature must be a number, not None"),
+    ("cross_entropy", "weight", torch.nn.Linear(8, 40), "not Linear; pass its .weight"),
+    ("cross_entropy", "ignore_index", None, "ignore_index must be an integer"),
     ("guided_kl", "scale", float("nan"), "scale must be finite"),
     ("guided_kl", "temperature", 0, "temperature must be positive"),
     ("guided_kl", "temperature", tensor(2.0).requires_grad_(), "temperature must be a number"),
@@ -57,10 +61,13 @@ def test_a_mistake_is_named(name, argument, value, message):
         operation(**inputs | {argument: value})
 
 
-def test_a_scale_with_nothing_to_guide_is_reported():
-    operation, inputs = case("guided_sample")
-    with pytest.warns(UserWarning, match="scale=7.0 has no effect without uncond"):
-        operation(**inputs | {"uncond": None, "scale": 7.0})
+@pytest.mark.parametrize("name", ["guided_sample", "guided_kl", "guided_kl_from_logits"])
+def test_a_scale_with_nothing_to_guide_is_reported_at_the_callers_line(name):
+    operation, inputs = case(name)
+    inputs = {key: value for key, value in inputs.items() if not key.endswith("uncond")}
+    with pytest.warns(UserWarning, match="scale=7.0 has no effect without .*uncond") as caught:
+        operation(**inputs | {"scale": 7.0})
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("fields", [{"seed": -1}, {"seed": 0.5}, {"seed": 0, "step": 2**63}])
