@@ -1,7 +1,7 @@
 """Checks of arguments, each raising a `SettingsError` that names the argument."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tokenstream._errors import SettingsError
@@ -34,8 +34,16 @@ def text(name: str, value: Any) -> str:
 
 def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
     if value not in allowed:
-        raise SettingsError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+        listed = ", ".join(repr(one) for one in allowed if one is not None)
+        raise SettingsError(f"{name} must be one of {listed}, not {value!r}")
     return value
+
+
+def progress(value: Any) -> Callable[[int, int], object]:
+    """Checked at once, since a call comes only when indexing is slow."""
+    if value and not callable(value):
+        raise SettingsError(f"progress must be a function of (done, total), not {value!r}")
+    return value or (lambda done, total: None)
 
 
 def order(shuffle: Any, seed: Any) -> dict[str, Any]:
@@ -48,11 +56,20 @@ def order(shuffle: Any, seed: Any) -> dict[str, Any]:
 def schedule(
     batch_size: Any, rank: Any, world_size: Any, epochs: Any, drop_last: Any
 ) -> dict[str, Any]:
-    world_size = integer("world_size", world_size)
+    world_size, rank = integer("world_size", world_size), integer("rank", rank, 0)
+    if rank >= world_size:
+        raise SettingsError(
+            f"rank must be at most {world_size - 1}, not {rank}; "
+            "set world_size to the number of ranks"
+        )
+    try:
+        epochs = optional_integer("epochs", epochs)
+    except SettingsError as error:
+        raise SettingsError(f"{error}; epochs=None never ends") from None
     return {
         "batch_size": integer("batch_size", batch_size),
-        "rank": integer("rank", rank, 0, world_size - 1),
+        "rank": rank,
         "world_size": world_size,
-        "epochs": optional_integer("epochs", epochs),
+        "epochs": epochs,
         "drop_last": flag("drop_last", drop_last),
     }

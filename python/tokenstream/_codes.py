@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tokenstream import _checks as check
 from tokenstream import _native
 from tokenstream._data import Progress, cache_folder, thread_count
-from tokenstream._errors import DamagedIndexError, SettingsError
+from tokenstream._errors import DamagedIndexError, FileError, SettingsError
 from tokenstream._sources import PathLike
 from tokenstream._state import Identity
 
@@ -53,7 +54,7 @@ class CodeStream:
     not listed here mean what they do for `Stream`.
 
     Args:
-        manifests: A manifest, or `{manifest: repeat}`.
+        manifests: A manifest, a list of them, or `{manifest: repeat}`.
         root: Where else to look for the manifests' relative paths.
         codebooks: The rows that every array must have.
         codebook_size: What every code must be below. None may then be negative.
@@ -61,7 +62,7 @@ class CodeStream:
 
     def __init__(
         self,
-        manifests: PathLike | Mapping[Any, int],
+        manifests: PathLike | Sequence[PathLike] | Mapping[Any, int],
         *,
         batch_size: int,
         shuffle: bool = True,
@@ -77,11 +78,15 @@ class CodeStream:
         cache_dir: PathLike | None = None,
         progress: Progress | None = None,
     ) -> None:
-        repeats = manifests if isinstance(manifests, Mapping) else {manifests: 1}
+        if isinstance(manifests, Mapping):
+            repeats = list(manifests.items())
+        else:
+            listed = manifests if isinstance(manifests, list | tuple) else [manifests]
+            repeats = [(path, 1) for path in listed]
         if not repeats:
             raise SettingsError("manifests is empty")
-        self._repeats = [check.integer("each repeat", repeat) for repeat in repeats.values()]
-        paths = [_absolute("each manifest", path) for path in repeats]
+        self._repeats = [check.integer("each repeat", repeat) for _, repeat in repeats]
+        paths = [_manifest_path(path) for path, _ in repeats]
         self._order = check.order(shuffle, seed)
         options = {
             **self._order,
@@ -145,14 +150,21 @@ class CodeStream:
         return CodeBatch(row_ids, positions, ids, parsed, lengths, self._archive)
 
     def _open(self, progress: Progress | None) -> tuple[_native.Archive, Identity]:
-        archive = _native.Archive(*self._arguments, progress or (lambda done, total: None))
+        archive = _native.Archive(*self._arguments, check.progress(progress))
         shards = archive.shards()
         settings = {**self._order, "repeats": self._repeats}
         marks = [(manifest, fingerprint) for _, manifest, _, fingerprint in shards]
         return archive, Identity.of_files(settings, [tar.name for tar, *_ in shards], marks)
 
 
+def _manifest_path(given: Any) -> str:
+    path = _absolute("each manifest", given)
+    if Path(path).is_dir() or path.endswith(".tar"):
+        raise FileError(f"{path} is not a manifest; pass the file that lists the tars and labels")
+    return path
+
+
 def _absolute(name: str, path: Any) -> str:
-    if not isinstance(path, str | Path):
+    if not isinstance(path, str | os.PathLike):
         raise SettingsError(f"{name} must be a path, not {path!r}")
     return str(Path(path).expanduser().absolute())

@@ -26,6 +26,7 @@ _ACROSS_ROWS = re.compile(
     r"|(stdd?ev|var|variance|covar|quantile|percentile|approx)(_\w+)?",
     re.IGNORECASE,
 )
+_EXAMPLE = "`score > 4.5 AND language = 'en'`"
 
 _polars_was_forked = False
 
@@ -90,7 +91,7 @@ class SqlFilter:
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
             raise self._explain(error) from None
         if verdicts.dtype not in (pl.Boolean, pl.Null) or len(verdicts) != len(batch):
-            raise self._error("it must be true or false for each row")
+            raise self._error(f"it must be true or false for each row, as {_EXAMPLE} is")
         return verdicts.cast(pl.Boolean).fill_null(False).to_numpy()
 
     def _explain(self, error: BaseException) -> SettingsError:
@@ -101,6 +102,10 @@ class SqlFilter:
             except SettingsError as unknown:
                 hint = "text goes in 'single quotes', and unusual names in \"double quotes\""
                 return self._error(f"{unknown} ({hint})")
+        if re.search(r"sql parser error|operator .* supported", cause):
+            # The parser's line and column are those of the query around the filter.
+            cause = re.sub(r" at Line: \d+, Column: \d+", "", cause)
+            return self._error(f"{cause}; write an SQL condition, such as {_EXAMPLE}")
         if re.search(r"\bstr(ing)?\b", cause, re.IGNORECASE):
             for name in self.columns():
                 if example := self._dataset.first_text(name):

@@ -61,7 +61,7 @@ def prepare(
     data.rows_by_source()
     if tokenizer and data.holds_ids:
         raise SettingsError(f"column {data.column!r} holds ids already; leave out the tokenizer")
-    names = data.kinds if recipe.keep is None else map(data.native.resolve, recipe.keep)
+    names = data.kinds if recipe.keep is None else [_kept(data, name) for name in recipe.keep]
     columns = list(dict.fromkeys([data.column, *names]))
     if tokenizer and IDS_COLUMN in columns:
         columns.remove(IDS_COLUMN)
@@ -115,6 +115,14 @@ def prepare(
             file.flush()
             os.fsync(file.fileno())
     return manifest, True
+
+
+def _kept(data: Data, name: str) -> str:
+    try:
+        return data.native.resolve(name)
+    except SettingsError as error:
+        hint = "; give each column a --keep of its own" if "," in name else ""
+        raise SettingsError(f"{error}{hint}") from None
 
 
 def _fingerprint(data: Data) -> str:

@@ -33,7 +33,11 @@ def count(number: int, noun: str) -> str:
 
 
 def left_out(counts: dict[str, int]) -> str:
-    causes = [f"{number:,} {cause}" for cause, number in counts.items() if number]
+    causes = [
+        count(number, "duplicate") if cause == "duplicates" else f"{number:,} {cause}"
+        for cause, number in counts.items()
+        if number
+    ]
     return f" (left out: {', '.join(causes)})" if causes else ""
 
 

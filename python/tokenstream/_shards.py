@@ -75,7 +75,7 @@ def _plain(value: Any) -> Any:
     match value:
         case dict():
             return {key: _plain(item) for key, item in value.items()}
-        case [int(), *_]:
+        case list([int(), *_]):  # Not a tuple, which is a map's key and value.
             return value
         case list() | tuple():
             return [_plain(item) for item in value]

@@ -54,6 +54,8 @@ class Source:
             self.files.append(path)
         elif path.exists():
             raise FileError(f"{name} is a pipe or a device; shuffling needs a file")
+        elif re.match(r"\w+://", name):
+            raise MissingFileError(f"{name}: only local files can be read; download or mount it")
         elif "," in name:
             self.add([part.strip() for part in name.split(",") if part.strip()])
         else:

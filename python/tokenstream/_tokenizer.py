@@ -95,13 +95,17 @@ def _parse(path: Path, contents: bytes) -> Tokenizer:
 def load_tokenizer(location: PathLike) -> Tokenizer:
     """The tokenizer in a `tokenizer.json`, or in a folder that has one."""
     if not isinstance(location, (str, os.PathLike)):
-        raise SettingsError(f"tokenizer must be the path of a tokenizer.json, not {type(location)}")
+        raise SettingsError(
+            f"tokenizer must be the path of a tokenizer.json, not a {type(location).__name__}; "
+            "`save_pretrained(folder)` writes one"
+        )
     path = Path(location).expanduser().absolute()
     path = path / "tokenizer.json" if path.is_dir() else path
     try:
         return _parse(path, path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
     except FileNotFoundError:
-        raise MissingFileError(f"{path}: no such tokenizer file") from None
+        hint = "for a Hugging Face id, pass the path that `hf download ID tokenizer.json` prints"
+        raise MissingFileError(f"{path}: no such tokenizer file; {hint}") from None
     except OSError as error:
         raise TokenizerError(f"{path}: {error.strerror}") from None
 

@@ -19,7 +19,7 @@ from typer import Argument, Option
 from tokenstream import _report as report
 from tokenstream._batch import Batch
 from tokenstream._data import MAX_ROW_BYTES, Data, ReadOptions, Request
-from tokenstream._errors import Error, NoRowsError, SettingsError
+from tokenstream._errors import DataError, Error, NoRowsError, SettingsError
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import load_tokenizer
 
@@ -30,30 +30,64 @@ _app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-_reading = functools.partial(Option, rich_help_panel="Reading files", show_default=False)
 
-_TokenizerPath = Annotated[Path | None, Option(help="A tokenizer.json, or a folder with one.")]
+
+def _option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, metavar=metavar, help=help, **settings)
+
+
+_TokenizerPath = Annotated[
+    Path | None, _option("PATH", "Tokenise with this tokenizer.json, or the one in this folder.")
+]
 
 
 def _request(
-    source: Annotated[list[str], Argument(help="Files, folders, globs or comma lists.")],
+    source: Annotated[
+        list[str],
+        Argument(metavar="SOURCE...", help="Data files, folders, globs or comma lists of them."),
+    ],
     column: Annotated[
-        str | None, Option(help="The main column: caption, or that of prepared shards.")
+        str | None,
+        _option("NAME", "The column of texts or ids; by default caption, or a prepared folder's."),
     ] = None,
-    filter: Annotated[str | None, Option(help='SQL, such as "aesthetic_score > 4.5".')] = None,
+    filter: Annotated[
+        str | None, _option("SQL", 'Keep the rows where this holds: "aesthetic_score > 4.5".')
+    ] = None,
     skip_bad_rows: Annotated[
-        bool, _reading("--skip-bad-rows", help="Count malformed rows instead of stopping.")
+        bool, Option("--skip-bad-rows", help="Skip and count malformed rows, instead of stopping.")
     ] = False,
-    format: Annotated[str | None, _reading(help="csv, tsv, text, jsonl or parquet.")] = None,
-    delimiter: Annotated[str | None, _reading(help="Of CSV files, if detection fails.")] = None,
-    quoting: Annotated[bool | None, _reading(help="Whether quotes follow CSV's rules.")] = None,
-    decimal_comma: Annotated[bool | None, _reading(help="Whether 1,234 is a fraction.")] = None,
-    encoding: Annotated[str | None, _reading(help="If not UTF-8 or UTF-16.")] = None,
-    max_row_bytes: Annotated[int, _reading(help="The longest row; 16 MiB.")] = MAX_ROW_BYTES,
-    threads: Annotated[int | None, _reading(help="One a core, up to four.")] = None,
+    format: Annotated[
+        str | None,
+        _option(
+            "FORMAT", "Read the source as csv, tsv, text, jsonl or parquet, whatever its name."
+        ),
+    ] = None,
+    delimiter: Annotated[
+        str | None,
+        _option("CHAR", r"The character between fields ('\t' for a tab); by default detected."),
+    ] = None,
+    quoting: Annotated[
+        bool | None,
+        Option(help="Whether quotes enclose fields; by default in CSV, and detected in TSV."),
+    ] = None,
+    decimal_comma: Annotated[
+        bool | None, Option(help="Whether 1,234 is a fraction; by default detected.")
+    ] = None,
+    encoding: Annotated[
+        str | None, _option("NAME", "The encoding, such as cp1252, if not UTF-8 or UTF-16.")
+    ] = None,
+    max_row_bytes: Annotated[
+        int, _option("N", "A longer row counts as malformed.")
+    ] = MAX_ROW_BYTES,
+    threads: Annotated[
+        int | None, _option("N", "Reader threads; by default one a core, up to four.")
+    ] = None,
     cache_dir: Annotated[
-        Path | None, _reading(help="For indexes; $TOKENSTREAM_CACHE or ~/.cache/tokenstream.")
+        Path | None,
+        _option("DIR", "Where indexes go; by default $TOKENSTREAM_CACHE or ~/.cache/tokenstream."),
     ] = None,
 ) -> Request:
     """The arguments that all commands share."""
@@ -81,7 +115,8 @@ def _command(run: Callable[..., None]) -> Callable[..., None]:
     def command(**arguments: Any) -> None:
         run(_request(**{name: arguments.pop(name) for name in shared}), **arguments)
 
-    parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*shared.values(), *own)]
+    # Help lists a command's own options first.
+    parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*own, *shared.values())]
     vars(command)["__signature__"] = signatures.Signature(parameters)
     command.__annotations__ = {one.name: one.annotation for one in parameters}
     return _app.command()(command)
@@ -90,9 +125,9 @@ def _command(run: Callable[..., None]) -> Callable[..., None]:
 @_command
 def cat(
     request: Request,
-    limit: Annotated[int | None, Option(min=0, help="Stop after this many rows.")] = None,
+    limit: Annotated[int | None, _option("N", "Stop after this many rows.", min=0)] = None,
 ) -> None:
-    """Print the main column, one JSON value a line, in source order."""
+    """Print the main column in order, one JSON value a line."""
     # JSON allows these raw, but some readers would break the line at them.
     line_breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
     with suppress(NoRowsError):
@@ -135,12 +170,14 @@ def inspect(
     request: Request,
     tokenizer: _TokenizerPath = None,
     max_length: Annotated[
-        int | None, Option(min=1, help="Report the share of rows with more tokens.")
+        int | None, _option("N", "Report the share of rows with more tokens than this.", min=1)
     ] = None,
-    sample: Annotated[int, Option(min=1, help="Rows for quantiles and lengths.")] = 200_000,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    sample: Annotated[
+        int, _option("N", "Take quantiles and lengths from about this many rows.", min=1)
+    ] = 200_000,
+    as_json: Annotated[bool, Option("--json", help="Print the report as one JSON object.")] = False,
 ) -> None:
-    """Show the schema, rows, empty and duplicate captions, quantiles and lengths."""
+    """Show the columns, row counts, duplicates, quantiles and lengths."""
     from tokenstream import _inspect
 
     loaded = load_tokenizer(tokenizer) if tokenizer else None
@@ -158,23 +195,27 @@ def inspect(
 @_command
 def prepare(
     request: Request,
-    output: Annotated[Path, Option("--output", "-o", help="A new folder for the shards.")],
+    output: Annotated[Path, _option("DIR", "A new folder for the shards.", "--output", "-o")],
     output_format: Annotated[
-        Literal["parquet", "jsonl"], Option(help="Either is compressed with zstd.")
+        Literal["parquet", "jsonl"],
+        Option(help="The shards' format; either is compressed with zstd."),
     ] = "parquet",
     shards: Annotated[
-        int | None, Option(min=1, help="How many; by default one for 256 MB of rows.")
+        int | None, _option("N", "How many to write; by default one for 256 MiB of rows.", min=1)
     ] = None,
     keep: Annotated[
-        list[str] | None, Option(help="A column to keep, repeatable; by default all.")
+        list[str] | None,
+        _option("NAME", "A column to keep beside the main one; repeat for more. By default all."),
     ] = None,
     dedup: Annotated[bool, Option(help="Keep only the first of equal captions.")] = True,
     shuffle: Annotated[bool, Option(help="Permute all rows.")] = True,
-    seed: Annotated[int, Option(min=0, help="Chooses the permutation.")] = 0,
+    seed: Annotated[int, _option("N", "Chooses the permutation.", min=0)] = 0,
     tokenizer: _TokenizerPath = None,
-    max_length: Annotated[int | None, Option(min=1, help="Ids to keep of each row.")] = None,
+    max_length: Annotated[
+        int | None, _option("N", "Store only the first N ids of each row.", min=1)
+    ] = None,
 ) -> None:
-    """Filter, de-duplicate, shuffle and perhaps tokenise rows into evenly sized shards."""
+    """Filter, de-duplicate, shuffle and tokenise into even shards."""
     from tokenstream import _prepare
 
     if max_length and not tokenizer:
@@ -191,7 +232,13 @@ def prepare(
         max_length=max_length,
     )
     with report.progress_bars() as stages:
-        data = Data(request, stages("Indexing"), thorough=True)
+        try:
+            data = Data(request, stages("Indexing"), thorough=True)
+        except DataError as error:
+            if request.options.format is None:
+                raise
+            hint = "--format is the source's format; --output-format chooses the shards'"
+            raise DataError(f"{error}\n{hint}") from None
         manifest, is_new = _prepare.prepare(data, output, recipe, loaded, stages)
     rows, files = report.count(manifest.rows, "row"), report.count(len(manifest.shards), "shard")
     verb = "now" if is_new else "already"

@@ -130,6 +130,37 @@ def test_parquet_columns_keep_their_types_and_text_stays_text(tmp_path):
     assert pq.read_table(output) == pa.table(columns)
 
 
+def test_json_lines_spell_what_json_lacks_even_inside_a_map(tmp_path):
+    columns = {
+        "caption": ["cat"],
+        "frames": pa.array([[(1, b"hi")]], pa.map_(pa.int64(), pa.binary())),
+        "scores": pa.array([[(1, float("nan"))]], pa.map_(pa.int64(), pa.float64())),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    output = prepared(tmp_path / "a.parquet", tmp_path / "out", "--output-format", "jsonl")
+    with zstandard.open(next(output.glob("*.zst")), "rt") as lines:
+        row = json.load(lines)
+    assert row == {"caption": "cat", "frames": [[1, "aGk="]], "scores": [[1, None]]}
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        (["--format", "jsonl"], "--output-format chooses"),
+        (["--keep", "id,score"], "a --keep of its own"),
+        (["--tokenizer", "Qwen/Qwen3-0.6B"], "hf download"),
+        (["--filter", "id > 1 && id < 9"], "write an SQL condition"),
+        (["--filter", "id >"], "write an SQL condition"),
+        (["--encoding", "utf9"], '"cp1252"'),
+        (["s3://bucket/a.csv"], "download or mount it"),
+    ],
+)
+def test_a_likely_mistake_gets_advice(source, tmp_path, options, advice):
+    outcome = command("prepare", source, "-o", tmp_path / "out", *options)
+    assert outcome.status == 2
+    assert advice in outcome.err
+
+
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])
 def test_stored_ids_give_the_batches_that_tokenising_would(source, tmp_path, format):
     tokenizer = word_tokenizer(tmp_path / "t.json")
