@@ -1,3 +1,4 @@
+import gc
 import os
 
 import torch
@@ -5,3 +6,8 @@ import torch
 # Triton reads this once, when it is imported, and collecting any folder of tests may import it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    # Every run ends with a collection, which would spend half a second on the imports' objects.
+    gc.freeze()

@@ -21,7 +21,10 @@ _CONTEXT.set_forkserver_preload(
         "trainer.recipes.distill.recipe",
         "trainer.recipes.dpo.recipe",
         "trainer.recipes.tts.recipe",
+        "trainer.recipes.science_lm.recipe",
+        "trainer.recipes.text_diffusion.recipe",
         "torch._dynamo",
+        "tests.training.frozen_heap",
     ]
 )
 _PATIENCE = 180

@@ -1,0 +1,5 @@
+"""Imported last by the fork server, so that its children do not sweep torch's million objects."""
+
+import gc
+
+gc.freeze()
