@@ -5,7 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -67,6 +67,8 @@ class ReadOptions:
 def _names(argument: str, names: Sequence[str]) -> list[str]:
     if isinstance(names, str):
         raise SettingsError(f"{argument} must be a list of names, such as [{names!r}]")
+    if not isinstance(names, Iterable):
+        raise SettingsError(f"{argument} must be a list of names, not {names!r}")
     return sorted({check.text(f"each of {argument}", name) for name in names})
 
 
@@ -140,7 +142,7 @@ class Data:
         self, request: Request, progress: Progress | None = None, *, thorough: bool = False
     ) -> None:
         self.request = request
-        self.native = _open(request, progress or (lambda done, total: None), thorough)
+        self.native = _open(request, check.progress(progress), thorough)
         description = json.loads(self.native.describe())
         summaries = zip(request.files, description["files"], strict=True)
         self.files = [FileSummary(path, **summary) for path, summary in summaries]

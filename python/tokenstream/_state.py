@@ -71,7 +71,8 @@ class Identity:
         except StateError:
             raise
         except (LookupError, TypeError, ValueError) as error:
-            raise StateError(f"this is not a stream's state ({error!r})") from None
+            cause = f"this is not a stream's state ({error!r})"
+            raise StateError(f"{cause}; pass the dict that state_dict() returned") from None
         if type(position) is not int or not 0 <= position < 2**62:
             raise StateError(f"the state's position cannot be {position!r}")
 

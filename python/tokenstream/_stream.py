@@ -17,6 +17,7 @@ from tokenstream._manifest import IDS_COLUMN
 from tokenstream._sources import PathLike, SourceLike
 from tokenstream._state import Identity
 from tokenstream._tokenizer import Padding, Tokenizer, load_tokenizer
+from tokenstream._workers import LastStart
 
 
 class Stream:
@@ -128,6 +129,7 @@ class Stream:
         self._position = 0
         # Of every `_stride` steps this object takes one; only DataLoader workers skip any.
         self._steps_to_skip, self._stride = 0, 1
+        self._last_start = LastStart()
         self._closed = False
         self._running: _native.Batches | None = None
         self._data = Data(self._request, progress)
@@ -180,6 +182,7 @@ class Stream:
         """Moves to a saved position, which may be from another world size or batch size."""
         self._position = self._identity.position_in(state)
         self._running = None
+        self._last_start.forget()
 
     def close(self) -> None:
         """Stops the reader threads, as dropping the stream also does."""
@@ -197,6 +200,13 @@ class Stream:
         worker = torch_data and torch_data.get_worker_info()
         if not worker:
             return self
+        if worker.id == 0 and self._last_start.repeats(self._position):
+            warnings.warn(
+                "this DataLoader is repeating the batches of its last pass, because its workers "
+                "iterate over copies of the stream. Ask the stream for all your epochs and loop "
+                "once, or call load_state_dict before each pass",
+                stacklevel=2,
+            )
         # Workers take turns, as a DataLoader asks them to, so the order stays the same.
         share = copy(self)
         share._steps_to_skip, share._stride = worker.id, worker.num_workers
@@ -210,7 +220,7 @@ class Stream:
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _running=None)
+        vars(twin).update(vars(self), _running=None, _last_start=LastStart())
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

@@ -121,3 +121,26 @@ def test_a_dataloader_gives_the_same_batches_with_any_workers(source, tmp_path):
     found = json.loads(output_of(start_python(script, source, word_tokenizer(tmp_path / "t.json"))))
     assert len(found["plain"]) == 26
     assert found == dict.fromkeys(["plain", "no workers", "fork", "spawn"], found["plain"])
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_workers_that_repeat_a_pass_say_so(source, context):
+    script = """
+        import sys, tokenstream
+        from torch.utils.data import DataLoader
+        stream = tokenstream.Stream(sys.argv[1], batch_size=50)
+        options = {"num_workers": 1, "multiprocessing_context": sys.argv[2]}
+        def run(name):
+            print(f"<pass>{name}", file=sys.stderr, flush=True)
+            list(DataLoader(stream, batch_size=None, **options))
+
+        run("first"), run("again")
+        stream.load_state_dict(stream.state_dict())
+        run("loaded")
+        next(stream)
+        run("moved")
+    """
+    process = start_python(script, source, context)
+    passes = process.communicate(timeout=120)[1].split("<pass>")[1:]
+    assert process.returncode == 0, passes
+    assert [text.split()[0] for text in passes if "repeating the batches" in text] == ["again"]

@@ -89,6 +89,8 @@ def test_a_row_id_leads_back_to_its_line(tmp_path):
         {"shuffle": "no"},
         {"padding_side": "top"},
         {"columns": "score"},
+        {"columns": None},
+        {"progress": True},
         {"holdout": 5},
         {"holdout": 6},
         {"split": "holdout"},
