@@ -195,9 +195,12 @@ def test_compiles_as_one_graph(backend, name):
     check(operation, inputs, backend, call=compiled)
 
 
-def test_compiles_with_inductor_for_any_length():
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_compiles_for_any_length(compiler):
     torch.compiler.reset()
-    compiled = torch.compile(fusedloss.guided_kl, fullgraph=True, dynamic=True)
+    compiled = torch.compile(fusedloss.guided_kl, fullgraph=True, dynamic=True, backend=compiler)
     for length in (3, 5):
         check(*case("guided_kl", length=length), "auto", call=compiled)
 

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,10 @@ from tests.losses.reference import DEVICE, randn, tensor
 
 _triton_rows = pytest.importorskip("fusedloss._triton_rows")
 
-TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
+TARGETS = [
+    "sm_90",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_80", "sm_100", "gfx942")),
+]
 
 
 def python(*arguments):
@@ -28,16 +30,9 @@ def python(*arguments):
     return subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
 
 
-@pytest.fixture(scope="module")
-def compilations():
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        runs = pool.map(lambda name: python("-m", "tests.losses.compile_kernels", name), TARGETS)
-    return dict(zip(TARGETS, runs, strict=True))
-
-
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_variant_compiles_and_none_spills(compilations, target):
-    run = compilations[target]
+def test_every_variant_compiles_and_none_spills(target):
+    run = python("-m", "tests.losses.compile_kernels", target)
     assert run.returncode == 0, run.stderr
     variants = [json.loads(line) for line in run.stdout.splitlines()]
     assert {variant["kernel"] for variant in variants} == {"divergence", "cross_entropy", "sample"}
