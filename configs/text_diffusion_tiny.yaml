@@ -4,7 +4,7 @@ experiment:
   name: text_diffusion_tiny
   log_every: 100
 training:
-  max_train_steps: 800
+  max_train_steps: 700
   activation_checkpointing: false
 text_diffusion:
   model: data/qa-tiny/model

@@ -49,7 +49,7 @@ class _Layer(library.DiffusionGemmaEncoderTextLayer):
         self, hidden: Tensor, rotation: Any, mask: Tensor, past: KeysValues | None
     ) -> tuple[Tensor, KeysValues]:
         cache: Any = _OneUseCache(past)
-        return super().forward(hidden, rotation, mask, cache=cache), cache.held
+        return super().forward(hidden, rotation, mask, None, cache), cache.held
 
 
 class DiffusionGemma(nn.Module):

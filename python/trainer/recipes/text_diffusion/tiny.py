@@ -25,6 +25,7 @@ from trainer.terminal import log
 _PAD = "<pad>"
 _NUMBERS = range(10, 100)
 _TEST_RECORDS = 200
+_MOST_TOKENS = 320
 
 
 def write_task(output: Path) -> None:
@@ -52,9 +53,9 @@ def _record(first: int, second: int) -> dict[str, str]:
     }
 
 
-def write_model(folder: Path, texts: list[str], vocabulary: int = 320) -> None:
+def write_model(folder: Path, texts: list[str]) -> None:
     """A random model, with a tokenizer that is fitted to `texts` and takes any other."""
-    tokenizer = _tokenizer(texts, vocabulary)
+    tokenizer = _tokenizer(texts)
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token=_PAD, eos_token=EOS, bos_token=BOS
     ).save_pretrained(folder)
@@ -99,14 +100,14 @@ def write_model(folder: Path, texts: list[str], vocabulary: int = 320) -> None:
     model.save_pretrained(folder)
 
 
-def _tokenizer(texts: list[str], vocabulary: int) -> Tokenizer:
+def _tokenizer(texts: list[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(False)]
     )
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=vocabulary,
+        vocab_size=_MOST_TOKENS,
         special_tokens=[_PAD, EOS, BOS, TURN, END_OF_TURN],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
