@@ -123,7 +123,7 @@ def test_two_ranks_resume_train_and_sample_as_one_process(changes, base, tmp_pat
     }
     run(one, changes | {"experiment.save_every": 1}, base)
     shutil.copytree(one, two, ignore=shutil.ignore_patterns("step-00000[23]*", "final", "eval*"))
-    Ranks(arguments(two, changes, base), 2).succeed()
+    assert "UserWarning" not in Ranks(arguments(two, changes, base), 2).succeed()
     assert_same_training(two, one)
     for name in ("eval.json", "samples/eval-holdout.jsonl", "samples/step-000002.jsonl"):
         assert (two / name).read_text() == (one / name).read_text()

@@ -37,10 +37,10 @@ class _OneUseCache:
         self.held = past
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> KeysValues:
-        keys = keys.to(values.dtype)  # Rotation made them fp32.
-        if self.held:
-            keys, values = torch.cat([self.held[0], keys], 2), torch.cat([self.held[1], values], 2)
-        self.held = keys, values
+        # Rotation made the keys fp32. Joining always copies, and FSDP warns of a view as an output.
+        new = keys.to(values.dtype), values
+        parts = [self.held, new] if self.held else [new]
+        self.held = torch.cat([k for k, _ in parts], 2), torch.cat([v for _, v in parts], 2)
         return self.held
 
 
