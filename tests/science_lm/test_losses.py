@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional as F
 
 from tests.science_lm.support import Bench, write_model
+from trainer.recipes.science_lm.documents import Piece
+from trainer.recipes.science_lm.inputs import collate
 from trainer.recipes.science_lm.spans import find_citations, find_equations
 
 
@@ -57,9 +59,10 @@ def test_every_term_matches_a_plain_computation(tmp_path):
 def test_an_all_equation_batch_makes_the_first_two_terms_equal(bench):
     document = bench.document("$" + "a+b" * 20 + "$")
     # The end token is no part of any equation, so the piece stops before it.
-    object.__setattr__(document, "length", document.length - 1)
-    terms = bench.terms([document])
-    assert terms["equation_loss"] == terms["lm_loss"] > 0
+    inputs = collate([[Piece(document, 0, document.length - 1)]], [], packs=True)
+    language, equations, *_ = bench.network(bench.objective, inputs)
+    assert equations == language > 0
+    assert inputs.counts["equation_loss"] == inputs.counts["lm_loss"]
 
 
 def test_zeroed_heads_give_chance(bench):
@@ -90,6 +93,7 @@ def test_empty_terms_are_zero_and_stay_in_the_graph(bench):
         (r"\(a\), \[ b \]", [r"\(a\)", r"\[ b \]"]),
         ("\\begin{align*}\na\n\nb\\end{align*}", ["\\begin{align*}\na\n\nb\\end{align*}"]),
         (r"\begin{equation}a\end{equation} \begin{table}", [r"\begin{equation}a\end{equation}"]),
+        (r"\( stray \[a \\[2pt] b\]", [r"\[a \\[2pt] b\]"]),
         ("costs $5 or $10, and $5-$7", []),
         ("from $5 to $x+1$", ["$x+1$"]),
         (r"\$a\$ and $b\$c$", [r"$b\$c$"]),

@@ -5,13 +5,15 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoModelForCausalLM, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from tests.science_lm.support import END, Bench, own_loss, write_model
 from trainer.errors import UserError
 from trainer.models.causal_lm.fresh import FreshWeights
 from trainer.models.causal_lm.origin import Origin
 from trainer.models.causal_lm.passes import LogitRule
+from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.models.library import LibraryNetwork
 from trainer.models.peft_lora import merged_state
 
@@ -26,6 +28,7 @@ ARCHITECTURES = {
     "cohere": ({"logit_scale": 0.25}, LogitRule(scale=0.25), True),
     "granite": ({"logits_scaling": 8.0}, LogitRule(scale=0.125), True),
     "mixtral": (EXPERTS, LogitRule(), True),  # Its files hold each expert apart.
+    "biogpt": ({}, LogitRule(), True),  # It does not list its blocks.
     "gpt_neox": ({}, LogitRule(), True),
     "bloom": ({}, LogitRule(), False),  # It takes no positions.
     "opt": ({"ffn_dim": 64, "word_embed_proj_dim": 16}, LogitRule(), True),
@@ -39,6 +42,7 @@ def test_loss_gradients_and_export_are_transformers_own(kind, tmp_path):
     model = write_model(tmp_path / "model", kind, **options)
     bench = Bench(tmp_path / "model")
     assert (bench.behaviour.logits, bench.behaviour.packs) == (rule, packs)
+    assert len(bench.network.blocks()) == 2
     documents = [bench.document(text) for text in TEXTS]
     ours, theirs = bench.terms(documents[:3], documents[3:])["lm_loss"], own_loss(model, documents)
     torch.testing.assert_close(ours, theirs)
@@ -100,6 +104,26 @@ def test_a_special_token_in_a_record_is_text(llama):
     ids, _ = tokenizer.document(f"a{END}b")
     assert list(ids).index(tokenizer.end) == len(ids) - 1 == len(END) + 2
     assert tokenizer.lengths([f"a{END}b"]) == [len(ids)]
+
+
+def test_a_tokenizer_that_merges_and_opens_with_a_token(tmp_path):
+    texts = ["Let µ = 1024 be so.", "So be it, so be it. " * 300, "<s> 7"]
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    special = ["<unk>", "<s>", "</s>"]
+    trainer = trainers.BpeTrainer(special_tokens=special, show_progress=False)
+    tokenizer.train_from_iterator(texts[:2], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    library = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    library.save_pretrained(tmp_path)
+    ours = TextTokenizer(tmp_path)
+    wanted = library(texts, split_special_tokens=True).input_ids
+    assert [ours.document(text)[0].tolist() for text in texts] == wanted
+    assert ours.lengths(texts) == list(map(len, wanted))
+    words = [texts[0][start:end] for start, end in ours.document(texts[0])[1]]
+    assert words == ["", "Let", " µ", " =", " 1024", " be", " so.", ""]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mixtral"])

@@ -50,12 +50,12 @@ def flat(changes=None):
     return schema.flatten(settings_with(BARE, changes))
 
 
-def changed(changes):
-    before = flat()
-    return {key: value for key, value in flat(changes).items() if before[key] != value}
-
-
 def test_every_key_of_the_file_has_its_effect(said):
+    before = flat()
+
+    def changed(changes):
+        return {key: value for key, value in flat(changes).items() if before[key] != value}
+
     for key, (value, setting, wanted) in EFFECTS.items():
         assert changed({key: value}) == {setting: wanted}
     assert json.loads(FILE.read_text()).keys() - EFFECTS.keys() == {

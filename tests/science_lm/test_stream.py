@@ -11,6 +11,7 @@ import pytest
 
 import tokenstream
 from tests.science_lm.support import records, settings_with, write_records
+from tests.training.support import DATA
 from trainer.config.science import Stage
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -152,7 +153,7 @@ def test_bad_records_are_named_and_counted(data, tmp_path, said):
         r"line 2 is dropped.*\[0, 4\], which is no range of its 2 characters",
         "line 3 is dropped.*citation_spans must be a list of",
         "line 4: the domain 'alchemy' is none of",
-        "1 empty skipped",
+        "besides 1 empty",
     ):
         assert len(re.findall(message, said())) == 1
 
@@ -203,3 +204,9 @@ def test_the_usual_mixtures(read):
         seen = Counter(text[0] for step in steps[start:stop] for text in step)
         wanted = [seen.total() * share / 10 for share in tenths]
         assert [seen[letter] for letter in "gsrp"] == pytest.approx(wanted, abs=1.5)
+
+
+def test_a_stored_state_of_version_1_goes_on_as_it_did(read):
+    stored = json.loads((DATA / "science_lm/stream-state-1.json").read_text())
+    changes = {"train_files": DATA / "science_lm/corpus.jsonl", **stored["settings"]}
+    assert read(changes, 2, stored["state"])[0] == stored["next_steps"]

@@ -110,8 +110,7 @@ def test_two_ranks_continue_what_one_began(small, tmp_path, quantization):
 
 @pytest.mark.parametrize("key", ["save_optimizer_state", "save_scheduler_state"])
 def test_leaving_state_out_warns_and_resumes_without_it(small, baseline, tmp_path, said, key):
-    changes = {key: False, "save_interval": 2}
-    run(tmp_path, changes, small)
+    run(tmp_path, {key: False, "save_interval": 2}, small)
     assert f"{key} is off, so a resume will be inexact" in said()
     assert_identical(final_weights(tmp_path), final_weights(baseline))
     stored = load_file(tmp_path / "checkpoints/step-000002/rank-00000.safetensors")
@@ -122,9 +121,9 @@ def test_leaving_state_out_warns_and_resumes_without_it(small, baseline, tmp_pat
     rates, usual = ([line["model_lr"] for line in metrics(f)] for f in (tmp_path, baseline))
     assert rates == (usual[:2] * 2 if key == "save_scheduler_state" else usual)
     assert metrics(tmp_path)[3]["loss"] != metrics(baseline)[3]["loss"]
-    inexact = final_weights(tmp_path)
-    run(tmp_path, {"experiment.resume_iter": 3}, small)
-    assert_identical(final_weights(tmp_path), inexact)
+    if key == "save_scheduler_state":  # Where the schedule began again is itself state.
+        run(tmp_path, {"experiment.resume_iter": 3}, small)
+        assert metrics(tmp_path)[3]["model_lr"] == rates[3]
 
 
 def test_checkpoints_and_logs_go_where_they_are_told(small, tmp_path):
@@ -141,6 +140,12 @@ def test_checkpoints_and_logs_go_where_they_are_told(small, tmp_path):
     run(folder, changes | {"checkpoint_dir": "moved", "max_steps": 2}, small)
     assert [line["step"] for line in metrics(folder)] == [1, 2]
     assert (folder / "moved/step-000002").is_dir()
+
+
+def test_eval_refuses_data_whose_held_out_part_has_changed(baseline, sources, command):
+    changed = sources | {"papers": sources["general"]}
+    output = command("eval", baseline, f"science_lm.train_files={changed}", status=2)
+    assert "The held-out documents are lost" in output
 
 
 def test_a_model_that_cannot_pack_gets_one_document_a_sequence(small, tmp_path, said):

@@ -100,7 +100,7 @@ class LibraryNetwork(nn.Module):
 
 
 def _unsplittable(model: nn.Module) -> list[nn.Module]:
-    """Both libraries list the classes of a model's repeated layers."""
+    """Both libraries list the classes of most models' repeated layers."""
     classes = {name for m in model.modules() for name in getattr(m, "_no_split_modules", ()) or ()}
 
     def outermost(module: nn.Module) -> list[nn.Module]:
@@ -108,7 +108,8 @@ def _unsplittable(model: nn.Module) -> list[nn.Module]:
             return [module]
         return [block for child in module.children() for block in outermost(child)]
 
-    return outermost(model)
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return outermost(model) or list(max(stacks, key=len, default=()))
 
 
 def _aliases(model: nn.Module) -> list[tuple[Tensor, list[str]]]:
