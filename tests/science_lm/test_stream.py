@@ -167,7 +167,7 @@ def test_a_source_of_bad_records_stops_the_run(read, tmp_path):
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
 def test_annotations_are_read_from_any_format(data, tmp_path, suffix):
     rows = [
-        {"text": "a $b$ c", "domain": "biology", "equation_spans": [[0, 1]]},
+        {"text": "a $b$ c", "domain": "Earth Science", "equation_spans": [[0, 1]]},
         {"text": "a $b$ c", "domain": None, "equation_spans": []},
         {"text": "a $b$ c", "domain": None, "equation_spans": None},
     ]
@@ -179,7 +179,7 @@ def test_annotations_are_read_from_any_format(data, tmp_path, suffix):
             csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
     [(_, documents)] = data({"eval_files": path, "science_lm.holdout": None}).held_out()
     found = [(d.domain, d.tokens.in_equation.nonzero()[0].tolist()) for d in documents]
-    assert found == [(3, [0]), (-1, []), (-1, [2, 3, 4])]
+    assert found == [(5, [0]), (-1, []), (-1, [2, 3, 4])]
 
 
 def test_other_sources_stop_a_resume(read, staged):
