@@ -40,6 +40,7 @@ def slow_disk():
     os.fsync = lambda descriptor: (time.sleep(0.01), fsync(descriptor))
 
 
+@pytest.mark.slow
 def test_twenty_kills_lose_nothing(tmp_path):
     changes = PAIR | {
         "training.max_train_steps": 24,

@@ -140,6 +140,7 @@ def eight_pretend_ranks():
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_a_whole_update_of_the_real_model_on_fake_tensors(plan, eight_pretend_ranks, monkeypatch):
     real = {"config": "distill_dimo", "parallel.sharding": "zero3"}
     planned = plan(arguments("unused", EVERY_PASS, real))

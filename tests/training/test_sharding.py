@@ -139,6 +139,7 @@ def test_compiled_blocks_match(tmp_path, baseline, monkeypatch):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
+@pytest.mark.slow
 def test_the_triton_back_end_agrees(tmp_path, baseline, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     command = [
@@ -153,6 +154,7 @@ def test_the_triton_back_end_agrees(tmp_path, baseline, monkeypatch):
         assert_identical(student(tmp_path), student(baseline))
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_nodes(tmp_path, baseline):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -165,6 +167,7 @@ def test_torchrun_on_two_nodes(tmp_path, baseline):
     assert_same_training(tmp_path, baseline)
 
 
+@pytest.mark.slow
 def test_accelerate_launch_with_the_shipped_config(tmp_path, baseline):
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=2"]
     launcher += [f"--config_file={ROOT / 'configs/launch/accelerate.yaml'}"]
