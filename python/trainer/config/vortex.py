@@ -1,6 +1,7 @@
 """Vortex's flat training configuration as the science_lm recipe's settings."""
 
 import dataclasses
+import json
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -95,6 +96,16 @@ _KEYS = {
     "log_dir": "experiment.tensorboard_dir",
     "use_fused": "training.fused_optimizer",
 }
+# Keys that are converted on their way to a setting, or share one.
+_DERIVED = {
+    **dict.fromkeys(("device", "use_mps"), "training.device"),
+    **dict.fromkeys(("use_amp", "amp_dtype"), "training.mixed_precision"),
+    **dict.fromkeys(("beta1", "beta2"), "optimizer.params.betas"),
+    **dict.fromkeys(("use_wandb", "wandb_project"), "experiment.wandb_project"),
+    "optimizer": "optimizer.target",
+    "prefetch_factor": "dataloader.prefetch_steps",
+}
+_REQUIRED = ("model_name_or_path", "train_files")
 
 
 def is_training_config(request: Request) -> bool:
@@ -108,12 +119,15 @@ def translate(request: Request) -> Request:
     """The file and the arguments may name upstream's keys, or with a dot our own settings."""
     ours_in_file, theirs_in_file = _split(request.data)
     ours, theirs = _split(request.overrides)
-    # Whatever is required may be given under either name.
-    given = {name: "given" for name, key in _KEYS.items() if key in ours | ours_in_file}
-    required = {name: given[name] for name in given.keys() & {"model_name_or_path", "train_files"}}
-    config = Request(request.path, theirs_in_file, theirs).settings(TrainingConfig, **required)
+    overridden = {(_KEYS | _DERIVED).get(name) for name in theirs}
+    ours = {k: _as_argument(v) for k, v in ours_in_file.items() if k not in overridden} | ours
+    # What is required may be given under either name.
+    stand_ins = {
+        name: "given" for name in _REQUIRED if any(k.startswith(_KEYS[name]) for k in ours)
+    }
+    config = Request(request.path, theirs_in_file, theirs).settings(TrainingConfig, **stand_ins)
 
-    device = (ours_in_file | ours).get("training.device") or _device(config)
+    device = ours.get("training.device") or _device(config)
     values = {key: getattr(config, name) for name, key in _KEYS.items()} | {
         "experiment.name": "vortex",
         "experiment.wandb_project": config.wandb_project if config.use_wandb else None,
@@ -126,13 +140,11 @@ def translate(request: Request) -> Request:
         "curriculum_stages": schema.flatten(config)["curriculum_stages"],
         "loss_weights": dataclasses.asdict(config.loss_weights),
     }
-    if config.quantization and not any(key.startswith("parallel.") for key in ours | ours_in_file):
+    if config.quantization and not any(key.startswith("parallel.") for key in ours):
         # What is left to shard is too small to be worth gathering.
         values["parallel.sharding"] = "replicated"
     if "wandb_project" in theirs and not config.use_wandb:
         log.warning("wandb_project has no effect without use_wandb=true.")
-    overridden = {_KEYS.get(name) for name in theirs}
-    values |= {key: value for key, value in ours_in_file.items() if key not in overridden}
     return Request(request.path, nested(values), ours)
 
 
@@ -145,6 +157,10 @@ def _split(entries: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
     ours = {key: value for key, value in entries.items() if is_ours(key)}
     return ours, {key: value for key, value in entries.items() if key not in ours}
+
+
+def _as_argument(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _device(config: TrainingConfig) -> str:

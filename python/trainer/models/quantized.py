@@ -58,13 +58,23 @@ class QuantizedLinear(nn.Module):
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 
+def linear_layers(network: LibraryNetwork) -> dict[str, Any]:
+    """Those of the blocks, by name. Routers of experts derive from them, but do more."""
+    in_blocks = {module for block in network.blocks() for module in block.modules()}
+    return {
+        name: module
+        for name, module in network.named_modules()
+        if module in in_blocks
+        and isinstance(module, nn.Linear | Conv1D)
+        and type(module).__name__.endswith(("Linear", "Conv1D"))
+    }
+
+
 def quantize(network: LibraryNetwork, kind: Quantization) -> dict[str, QuantizedLinear]:
     """Replace the frozen linear layers of the blocks. Embeddings, norms and the head stay."""
-    in_blocks = {module for block in network.blocks() for module in block.modules()}
     layers = {}
-    for name, module in list(network.named_modules()):
-        is_linear = type(module) in (nn.Linear, Conv1D)
-        if is_linear and module in in_blocks and not module.weight.requires_grad:
+    for name, module in linear_layers(network).items():
+        if not module.weight.requires_grad:
             layers[name] = QuantizedLinear(module, kind)
             network.set_submodule(name, layers[name])
     if not layers:
@@ -77,7 +87,7 @@ def load_quantized(
 ) -> None:
     """One layer at a time, so the unquantised backbone is never in memory."""
     # It would say, for every product, that it rounds its inputs.
-    logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     for name, layer in layers.items():
         layer.load(read, name, device)
 

@@ -1,5 +1,6 @@
 """Finding out how a model behaves by running a few tokens, since configs do not say reliably."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,7 @@ def probe(network: LibraryNetwork, device: torch.device, exact: bool, name: obje
     try:
         logits = _logit_rule(network, ids)
         is_causal = not _influence(network, ids, None)[_WATCHED + 1 :].any()
+        packs = _packs(network, ids, 1e-3 if exact else 0.1)
     except Exception as error:  # Whatever the model's own code raises.
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"{name} cannot be trained here: {type(error).__name__}: {cause}") from None
@@ -40,7 +42,7 @@ def probe(network: LibraryNetwork, device: torch.device, exact: bool, name: obje
             f"{name} does more to its logits than add a bias, scale and soft-cap them, "
             "which the fused loss cannot follow."
         )
-    return Behaviour(logits, _packs(network, ids, 1e-3 if exact else 0.1))
+    return Behaviour(logits, packs)
 
 
 @torch.no_grad()
@@ -68,12 +70,11 @@ def _packs(network: LibraryNetwork, ids: Tensor, tolerance: float) -> bool:
     # A recurrent layer may start at zero, and carry state across only once it has trained.
     if kinds - _ATTENTION_LAYERS or getattr(model, "_is_stateful", False):
         return False
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return False
     counts = (_SECOND_DOCUMENT, _LENGTH - _SECOND_DOCUMENT)
     positions = torch.cat([torch.arange(count, device=ids.device) for count in counts])[None]
-    try:
-        influence = _influence(network, ids, positions)
-    except (TypeError, ValueError):  # It takes no positions.
-        return False
+    influence = _influence(network, ids, positions)
     if influence[:_SECOND_DOCUMENT].any() or influence[_WATCHED + 1 :].any():
         return False
     with torch.no_grad():

@@ -1,15 +1,23 @@
 """Documents as ids, with the characters that each id came from."""
 
+import re
+import tempfile
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+import tokenstream
 from trainer.errors import UserError
+
+_SHORT_TEXT = 4096
 
 
 class TextTokenizer:
@@ -39,14 +47,16 @@ class TextTokenizer:
         self.opening: list[int] = example.ids[: added.index(False)] if False in added else []
         # It would trim the offsets of spaces to nothing.
         plain.post_processor = None
+        added_tokens = plain.get_added_tokens_decoder().items()
+        special = {number: token.content for number, token in added_tokens if token.special}
+        self._special_ids = special.keys()
+        self._special = re.compile("|".join(map(re.escape, special.values())), re.IGNORECASE)
 
     @property
     def ids_for_text(self) -> int:
         """One more than the largest id that a document can hold."""
-        special = {
-            i for i, token in self._plain.get_added_tokens_decoder().items() if token.special
-        }
-        return 1 + max(self.end, *self.opening, *set(self._plain.get_vocab().values()) - special)
+        ordinary = set(self._plain.get_vocab().values()) - self._special_ids
+        return 1 + max(self.end, *self.opening, *ordinary)
 
     @property
     def digits(self) -> dict[int, int]:
@@ -55,8 +65,30 @@ class TextTokenizer:
         return {token: value for token, value in found.items() if token is not None}
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        encodings = self._plain.encode_batch_fast(list(texts))
-        return [len(self.opening) + len(encoding) + 1 for encoding in encodings]
+        """Of each `document`, through tokenstream's faster tokenizer, which gives no offsets."""
+        counts = np.zeros(len(texts), dtype=np.int64)
+        # It pads to the longest text, so like lengths go together.
+        groups: dict[int, list[int]] = defaultdict(list)
+        for number, text in enumerate(texts):
+            if self._special.search(text):  # Which it would not leave as text.
+                counts[number] = len(self._plain.encode(text))
+            else:
+                groups[(len(text) // _SHORT_TEXT).bit_length()].append(number)
+        for members in groups.values():
+            group = [texts[number] for number in members]
+            _, mask = tokenstream.encode(
+                group, tokenizer=self._file.name, max_length=None, pad_id=self.end
+            )
+            counts[members] = mask.sum(1)
+        return (counts + len(self.opening) + 1).tolist()
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        """The folder may have no tokenizer.json, or one that transformers amends as it loads."""
+        file = tempfile.NamedTemporaryFile(suffix=".json")  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        self._plain.save(file.name, pretty=False)
+        return file
 
     def document(self, text: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Ids [L], and half-open ranges of characters [L, 2], which are empty for added tokens."""

@@ -1,7 +1,7 @@
 """The files of a run, as a stream for training and as batches for evaluation."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -89,20 +89,35 @@ class ScienceData:
         with self._open(next(iter(self._sources.values())), shuffle=False) as rows:
             return [d for d in self._reader.read(next(rows), rows.locate) if d][:count]
 
+    def check_held_out(self, stream_state: Mapping[str, Any]) -> None:
+        """From other files, the same rule would hold out documents that the run trained on."""
+        if self._settings.science_lm.eval_files:
+            return
+        advice = "Put the data back, or give science_lm.eval_files."
+        if stream_state["sources"].keys() != self._sources.keys():
+            raise UserError(f"train_files has other sources than the run had. {advice}")
+        for name, place in stream_state["sources"].items():
+            with self._training_rows(name) as rows:
+                try:
+                    rows.load_state_dict(place["window"])
+                except tokenstream.Error as error:
+                    raise UserError(f"The held-out documents are lost: {error}. {advice}") from None
+
     def _source(self, name: str) -> Source:
+        rows = self._training_rows(name)
+        left_out = {"held out": self._holdout(name), **rows.skipped}
+        besides = ", ".join(f"{count:,} {cause}" for cause, count in left_out.items() if count)
+        log.info(f"Source {name}: {rows.num_rows:,} documents{besides and f', besides {besides}'}.")
+        return Source(rows, self._reader)
+
+    def _training_rows(self, name: str) -> tokenstream.Stream:
         # Sources that hold the same documents must not give them in the same order.
         seed = self._settings.training.seed ^ zlib.crc32(name.encode())
-        held = self._holdout(name)
-        rows = self._open(self._sources[name], seed=seed, epochs=None, holdout=held)
-        skipped = "".join(
-            f", {count:,} {why} skipped" for why, count in rows.skipped.items() if count
-        )
-        log.info(f"Source {name}: {rows.num_rows:,} documents, {held:,} more held out{skipped}.")
-        return Source(rows, self._reader)
+        return self._open(self._sources[name], seed=seed, epochs=None, holdout=self._holdout(name))
 
     def _holdout(self, name: str) -> int:
         objective = self._settings.science_lm
-        if objective.eval_files or objective.holdout == 0:
+        if objective.holdout == 0 or (objective.holdout is None and objective.eval_files):
             return 0
         if name not in self._held:
             with self._open(self._sources[name]) as rows:

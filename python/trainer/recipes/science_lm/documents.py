@@ -45,6 +45,7 @@ class Document:
         equations = find_equations(text) if equations is None else equations
         citations = find_citations(text, equations) if citations is None else citations
         ids, offsets = self.tokenizer.document(text)
+        assert len(ids) == self.length, f"two tokenizers disagree on {reprlib.repr(text)}"
         return Tokens(ids, *(overlapping(offsets, s, len(text)) for s in (equations, citations)))
 
     def pieces(self, capacity: int, start: int = 0) -> Iterator["Piece"]:
@@ -72,7 +73,7 @@ class DocumentReader:
 
     def __init__(self, tokenizer: TextTokenizer, domains: Sequence[str]) -> None:
         self._tokenizer, self._domains = tokenizer, domains
-        self._classes = {name.strip().casefold(): number for number, name in enumerate(domains)}
+        self._classes = {plain_name(name): number for number, name in enumerate(domains)}
         self._told: set[object] = set()
 
     def read(self, rows: tokenstream.Batch, locate: Callable[[int], str]) -> list[Document | None]:
@@ -111,14 +112,21 @@ class DocumentReader:
             citations=_spans("citation_spans", notes["citation_spans"], len(text)),
         )
 
-    def _class_of(self, label: object) -> int:
-        name = str(int(label) if _is_whole(label) else label)  # type: ignore[call-overload]
-        return self._classes.get(name.strip().casefold(), UNLABELLED)
+    def _class_of(self, label: Any) -> int:
+        if label is None:
+            return UNLABELLED
+        name = str(int(label) if _is_whole(label) else label)
+        return self._classes.get(plain_name(name), UNLABELLED)
 
     def _tell(self, subject: object, message: str) -> None:
         if subject not in self._told and len(self._told) < _FAULTS_TO_NAME:
             self._told.add(subject)
             log.warning(message)
+
+
+def plain_name(domain: str) -> str:
+    """The same for "Earth Science" and "earth_science"."""
+    return "_".join(domain.casefold().replace("-", " ").split())
 
 
 def _present(value: Any) -> Any:
@@ -128,6 +136,8 @@ def _present(value: Any) -> Any:
 
 
 def _is_whole(value: object) -> bool:
+    if isinstance(value, str):
+        return value.strip().isdecimal()
     return type(value) is int or (type(value) is float and value.is_integer())
 
 

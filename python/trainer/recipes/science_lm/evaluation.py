@@ -36,7 +36,8 @@ class Evaluator:
             documents = [document for document in window if document]
             records.update(documents=len(documents), bad_records=len(window) - len(documents))
             by_source[name] = by_source[name] + self.world.sum(self._totals(documents))
-        scores = {**records, **self._means(torch.stack(list(by_source.values())).sum(0))}
+        whole = torch.stack(list(by_source.values())).sum(0)
+        scores: dict[str, Any] = {**records, **self._means(whole)}
         if len(by_source) > 1:
             scores["sources"] = {name: self._means(totals) for name, totals in by_source.items()}
         return scores

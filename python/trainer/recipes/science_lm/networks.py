@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.config.settings import ParallelSettings
 from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.placement import COMPUTE_DTYPES, Placement
+from trainer.engine.placement import COMPUTE_DTYPES, Placement, release_gathered
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -22,7 +22,7 @@ from trainer.models.causal_lm.generate import position_limit
 from trainer.models.causal_lm.origin import Origin
 from trainer.models.causal_lm.probe import Behaviour, probe
 from trainer.models.library import LibraryNetwork, Reader
-from trainer.models.quantized import QuantizedLinear, load_quantized, quantize
+from trainer.models.quantized import QuantizedLinear, linear_layers, load_quantized, quantize
 from trainer.models.weights import write_safetensors
 from trainer.recipes.science_lm.objective import Heads
 from trainer.recipes.science_lm.settings import ModelSettings, ScienceSettings
@@ -110,19 +110,21 @@ def place_network(
 def load_network(
     origin: Origin,
     settings: ScienceSettings,
-    device: torch.device,
+    world: World,
     trained: Checkpoint | None = None,
 ) -> ScienceNetwork:
-    """Whole on one device, in the precision of training."""
+    """For use without training: in the precision of training, and sharded over the world."""
     training = dataclasses.replace(settings.training, activation_checkpointing=False, compile=False)
-    placement = Placement(World(device=device), ParallelSettings(), training)
-    return place_network(placement.place, origin, settings, device, trained)
+    placement = Placement(world, ParallelSettings(sharding="zero3"), training)
+    return place_network(placement.place, origin, settings, world.device, trained)
 
 
 def behaviour_of(network: ScienceNetwork, settings: ScienceSettings, world: World) -> Behaviour:
     in_fp32 = COMPUTE_DTYPES[settings.training.mixed_precision] == torch.float32
     exact = in_fp32 and not (settings.model.quantization or settings.training.allow_tf32)
     found = probe(network, world.device, exact, settings.model.name_or_path)
+    # Or the network's parameters would be the gathered copies, which no learner may hold.
+    release_gathered(network)
     # Ranks must plan the same batches, even if their devices round differently.
     return dataclasses.replace(found, packs=all(world.gather(found.packs)))
 
@@ -135,7 +137,7 @@ def export(run: SavedRun[ScienceSettings], folder: Path) -> None:
         training=dataclasses.replace(settings.training, mixed_precision="no"),
         model=dataclasses.replace(settings.model, quantization=None, lora_rank=settings.model.rank),
     )
-    network = load_network(origin, exact, torch.device("cpu"), trained)
+    network = load_network(origin, exact, World(), trained)
     origin.write(folder, peft_lora.merged_state(network))
     write_json(folder / "heads/config.json", {"version": 1, "domains": settings.science_lm.domains})
     write_safetensors(folder / "heads/heads.safetensors", network.heads.state_dict())
@@ -156,13 +158,8 @@ def _write_adapter(folder: Path, origin: Origin, model: ModelSettings, trained: 
 
 def _lora_config(outline: Any, model: ModelSettings) -> LoraConfig:
     """By default on the linear layers of the blocks."""
-    in_blocks = {m for block in LibraryNetwork(outline).blocks() for m in block.modules()}
-    linear = {
-        name: module
-        for name, module in outline.named_modules()
-        if module in in_blocks and type(module) in (nn.Linear, Conv1D)
-    }
-    targets = model.lora_targets or sorted(linear)
+    linear = linear_layers(LibraryNetwork(outline))
+    targets = model.lora_targets or [name.removeprefix("model.") for name in linear]
     config = peft_lora.lora_config(model.rank, model.lora_alpha or 2 * model.rank, targets)
     config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in linear.values())
     return config

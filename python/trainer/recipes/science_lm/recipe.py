@@ -22,6 +22,7 @@ from trainer.models.causal_lm.origin import Origin, is_causal_lm
 from trainer.models.quantized import require_bitsandbytes
 from trainer.recipes.science_lm import networks, sampling
 from trainer.recipes.science_lm.data import ScienceData
+from trainer.recipes.science_lm.documents import UNLABELLED
 from trainer.recipes.science_lm.evaluation import Evaluator, as_metrics, digit_coverage
 from trainer.recipes.science_lm.inputs import Inputs
 from trainer.recipes.science_lm.networks import ScienceNetwork
@@ -54,6 +55,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._before_training: dict[str, Any] | None = None
         self._stage: int | None = None
         self._describe(outline)
+        self._describe_examples()
 
     def _describe(self, outline: Any) -> None:
         settings, world, sequences = self._settings, self._world, self._steps.layout.sequences
@@ -67,12 +69,24 @@ class ScienceLM(Recipe[ScienceSettings]):
                 f"global_batch_size={stated} has no effect. A step is micro_batch_size × "
                 f"gradient_accumulation_steps × ranks = {sequences:,} sequences."
             )
+        if settings.science_lm.holdout and settings.science_lm.eval_files:
+            log.warning("science_lm.holdout sets documents aside, but eval_files are evaluated.")
         if (warmup := settings.lr_scheduler.warmup_steps) > settings.training.max_train_steps:
             log.warning(f"warmup_steps={warmup} outlasts the run: the rate never reaches its peak.")
         if getattr(outline.config.get_text_config(), "router_aux_loss_coef", None):
             log.warning("The experts' load-balancing loss is not among the terms that train.")
-        coverage = digit_coverage(self._examples, list(self._origin.tokenizer.digits))
-        if coverage is not None and settings.loss_weights.numerical_loss:
+
+    def _describe_examples(self) -> None:
+        """A misspelt field would otherwise look just like an absent one."""
+        examples = self._examples
+        log.info(
+            f"Of {len(examples)} documents looked at, "
+            f"{sum(d.domain != UNLABELLED for d in examples)} have a domain, "
+            f"{sum(d.equations is not None for d in examples)} equation_spans and "
+            f"{sum(d.citations is not None for d in examples)} citation_spans."
+        )
+        coverage = digit_coverage(examples, list(self._origin.tokenizer.digits))
+        if coverage is not None and self._settings.loss_weights.numerical_loss:
             say = log.warning if coverage < 0.5 else log.info
             say(f"numerical_loss covers the {coverage:.0%} of digits that are tokens of their own.")
 
@@ -181,11 +195,10 @@ class ScienceLM(Recipe[ScienceSettings]):
         settings, origin = run.settings, networks.saved_origin(run)
         if not settings.science_lm.is_evaluated:
             raise UserError("This run held no documents out. Give science_lm.eval_files=FILES.")
-        network = networks.load_network(
-            origin, settings, world.device, run.weights(networks.LEARNER)
-        )
+        network = networks.load_network(origin, settings, world, run.weights(networks.LEARNER))
         length = networks.sequence_length(settings, network.model)
         data = ScienceData(settings, origin.tokenizer, length)
+        data.check_held_out(run.checkpoint.within("stream").values)
         examples = data.first_documents(_DOCUMENTS_TO_SURVEY)
         scores = _evaluator(settings, origin, data, network, world).scores()
         _report(f"Step {run.checkpoint.step}", scores)

@@ -24,7 +24,8 @@ def continue_from_model(name: str, arguments: Sequence[str], request: SampleRequ
     for key in overrides:
         if not key.startswith(_FOR_MODELS):
             raise UserError(
-                f"{key} does not apply to sampling from a model. These do: {', '.join(_FOR_MODELS)}."
+                f"{key} does not apply to sampling from a model. "
+                f"These do: {', '.join(_FOR_MODELS)}."
             )
     data = {
         "model": {"name_or_path": name},
@@ -45,7 +46,7 @@ def continue_prompts(
 ) -> None:
     request.refuse_all_but()
     device, tokenizer = World.from_environment(request.device).device, origin.tokenizer
-    network = networks.load_network(origin, settings, device, trained)
+    network = networks.load_network(origin, settings, World(device=device), trained)
     prompts, size = [tokenizer.prompt(text) for text in request.prompts], request.batch_size
     torch.manual_seed(request.seed)
 

@@ -19,6 +19,7 @@ from trainer.config.settings import LoaderSettings, OptimizerSettings, Settings
 from trainer.errors import SettingError
 from trainer.models.causal_lm.generate import SamplerSettings
 from trainer.models.quantized import Quantization
+from trainer.recipes.science_lm.documents import plain_name
 
 _DOMAINS = "physics mathematics chemistry biology medicine earth_science astronomy computer_science"
 _RANK_WHEN_QUANTISED = 16
@@ -39,9 +40,7 @@ class ObjectiveSettings:
     eval_every: Whole = 1000
 
     def __post_init__(self) -> None:
-        if self.eval_files and self.holdout:
-            raise SettingError("holdout", "does not apply with eval_files.")
-        if len({name.strip().casefold() for name in self.domains}) < len(self.domains):
+        if len(set(map(plain_name, self.domains))) < len(self.domains):
             raise SettingError("domains", "has a name twice.")
 
     @property

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 Span = tuple[int, int]
 
 # Bounded, so that one stray opener neither swallows a paper nor makes the search quadratic.
-_IN_PARAGRAPH = r"(?:(?!\n[ \t\r]*\n).){1,4000}?"
+_IN_PARAGRAPH = r"(?:\\\\|(?!\n[ \t\r]*\n|\\[(\[]|\\\\).){1,4000}?"
 _EQUATION = re.compile(
     rf"""
       \\begin\{{(?P<environment>(?:equation|align|alignat|eqnarray|gather|multline)\*?)\}}
-        .{{0,20000}}? \\end\{{(?P=environment)\}}
+        (?:(?!\\begin\{{(?P=environment)\}}).){{0,20000}}? \\end\{{(?P=environment)\}}
     | \\\( {_IN_PARAGRAPH} \\\)
     | \\\[ {_IN_PARAGRAPH} \\\]
     | (?P<escape> \\[\\$] )  # A dollar sign, or the line break in `\\[2pt]`.
@@ -23,7 +23,7 @@ _EQUATION = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
-_NAME = r"[A-ZÀ-ÖØ-ÞĀ-Ž][^\W\d_]*(?:['’-][^\W\d_]+)*"
+_NAME = r"[A-ZÀ-ÖØ-ÞĀ-Ž][^\W\d_]{0,30}+(?:['’-][^\W\d_]{1,30}+){0,2}"
 _MONTH = (
     r"(?:January|February|March|April|May|June|July|August|September|October|November|December)"
 )
@@ -38,7 +38,8 @@ _CITATION = re.compile(
       \[ [1-9]\d{{0,2}} (?: \s?[,;–-]\s? [1-9]\d{{0,2}} ){{0,50}} \]
     | \( (?:(?:see|e\.g\.|cf\.),?\s){{0,2}} {_WORK} (?:;\s?{_WORK}){{0,30}} \)
     | \b {_AUTHORS} \s \( {_YEAR} \)
-    | \\ (?:[a-z]{{0,5}}cite|Cite)[a-z]{{0,10}}\*? (?:\[[^\]]{{0,200}}\]){{0,2}} \{{[^}}]{{1,2000}}\}}
+    | \\ (?:[a-z]{{0,5}}cite|Cite)[a-z]{{0,10}}\*?
+        (?:\[[^\]]{{0,200}}\]){{0,2}} \{{[^}}]{{1,2000}}\}}
     | (?i:https?://(?:dx\.)?doi\.org/|doi:\s?)? \b 10\.\d{{4,9}}/ [^\s"<>]{{0,300}} [^\W_]
     | (?i:arxiv:\s?|(?:https?://)?arxiv\.org/(?:abs|pdf)/)
         (?: \d{{4}}\.\d{{4,5}} | [a-z-]+(?:\.[A-Z]{{2}})?/\d{{7}} ) (?:v\d+)?

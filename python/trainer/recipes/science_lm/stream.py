@@ -13,6 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
+
 import tokenstream
 from trainer.errors import UserError
 from trainer.recipes.science_lm.curriculum import Curriculum, Phase
@@ -163,19 +165,16 @@ class CurriculumStream(Generic[T]):
         """Each piece goes to the first sequence with room, so that short ones fill the gaps."""
         layout = self.layout
         sequences: list[list[Piece]] = [[] for _ in range(layout.sequences)]
-        room = dict.fromkeys(range(layout.sequences), layout.length)
+        room = np.full(layout.sequences, layout.length)
         while True:
             # The source that is furthest behind its share, which interleaves them evenly.
             name = min(self._shares, key=lambda n: ((self._drawn[n] + 0.5) / self._shares[n], n))
             piece = self._sources[name].peek(layout.length)
-            length = len(piece)
-            chosen = next((number for number, left in room.items() if left >= length), None)
-            if chosen is None:
+            chosen = int((room >= len(piece)).argmax())
+            if room[chosen] < len(piece):
                 return sequences
             sequences[chosen].append(piece)
-            room[chosen] -= length
-            if room[chosen] < 2 or not layout.packs:
-                del room[chosen]
+            room[chosen] -= len(piece) if layout.packs else layout.length
             self._sources[name].take(piece)
             self._drawn[name] += piece.is_last
             if not piece.is_last:
