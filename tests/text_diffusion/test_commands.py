@@ -64,6 +64,14 @@ def test_a_run_and_its_export_write_the_same_text(command, baseline, tmp_path):
     assert texts != sample(tmp_path / "export", "warmer", "sampler.temperature=5")
 
 
+def test_sample_says_when_the_canvases_run_out(command, model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "model")
+    given = "sample", copy, "--prompt", "owl", "--steps", 2, "--output", tmp_path / "texts"
+    assert "prompt 1 is cut off at 16 tokens" in command(*given)
+    (copy / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(320)]}))
+    assert "cut off" not in command(*given)
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [
@@ -127,6 +135,11 @@ def test_a_model_that_cannot_serve_is_named(damage, message, command, base, mode
 def test_settings_that_contradict(changes, message, base):
     with pytest.raises(UserError, match=message):
         load("unused", {f"text_diffusion.{key}": value for key, value in changes.items()}, base)
+
+
+def test_compiling_is_refused(base):
+    with pytest.raises(UserError, match=r"training\.compile does not apply"):
+        load("unused", {"training.compile": True}, base)
 
 
 def test_the_page_names_every_setting_of_the_recipe(base):

@@ -200,7 +200,7 @@ def test_scores():
     decided, plain = Record(0, "", "So. The answer is: no", "no"), Record(0, "", "a b c d", None)
     cases = [(decided, "the answer is no"), (decided, ""), (plain, " a b c d"), (plain, "a b c D")]
     answers = [
-        evaluation.score(record, record.response, text, Generation([], steps, canvases))
+        evaluation.score(record, record.response, text, Generation([], steps, canvases, steps < 9))
         for (record, text), steps, canvases in zip(cases, [9, 3, 4, 2], [2, 1, 2, 1], strict=True)
     ]
     assert [answer.correct for answer in answers] == [True, False, True, False]
@@ -214,4 +214,5 @@ def test_scores():
         "denoising_steps": 4.5,
         "canvases": 1.5,
         "steps_per_canvas": 3,
+        "unfinished": 1,
     }

@@ -131,6 +131,15 @@ def test_two_ranks_resume_train_and_sample_as_one_process(changes, base, tmp_pat
     assert answers[0]["denoising_steps"] != answers[1]["denoising_steps"]
 
 
+def test_two_ranks_in_bf16_are_near_fp32(base, baseline, tmp_path):
+    """As the released config runs: each sharded layer has bf16 weights and an fp32 adapter."""
+    changes = {"training.mixed_precision": "bf16", "training.activation_checkpointing": True}
+    Ranks(arguments(tmp_path, changes, base), 2).succeed()
+    ours, exact = ([line["loss"] for line in metrics(run)] for run in (tmp_path, baseline))
+    assert ours != exact and ours == pytest.approx(exact, rel=0.03)
+    assert json.loads((tmp_path / "eval.json").read_text())["holdout"]["examples"] == 3
+
+
 def test_a_batch_that_does_not_divide_among_the_ranks_is_refused(base, tmp_path):
     recipe, settings = load(tmp_path, None, base)
     with pytest.raises(UserError, match=r"batch_size=4 is the global .* 3 rank.*batch_size=6\."):

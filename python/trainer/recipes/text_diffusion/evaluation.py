@@ -39,6 +39,8 @@ class Answer:
     bleu: float
     denoising_steps: int
     canvases: int
+    # The canvases ran out before a stop token.
+    unfinished: bool
 
 
 def score(record: Record, reference: str, text: str, generation: Generation) -> Answer:
@@ -49,7 +51,8 @@ def score(record: Record, reference: str, text: str, generation: Generation) -> 
         correct = text.strip() == record.response.strip()
     bleu = _BLEU.sentence_score(text, [reference]).score
     counts = generation.denoising_steps, generation.canvases
-    return Answer(record.prompt, reference, text, correct, bleu, *counts)
+    unfinished = not generation.has_stopped
+    return Answer(record.prompt, reference, text, correct, bleu, *counts, unfinished)
 
 
 def summary(answers: Sequence[Answer]) -> dict[str, float]:
@@ -63,6 +66,7 @@ def summary(answers: Sequence[Answer]) -> dict[str, float]:
         "denoising_steps": mean("denoising_steps"),
         "canvases": mean("canvases"),
         "steps_per_canvas": mean("denoising_steps") / mean("canvases"),
+        "unfinished": sum(answer.unfinished for answer in answers),
     }
 
 
@@ -134,6 +138,8 @@ def evaluate(run: SavedRun[TextDiffusionSettings], world: World) -> dict[str, An
             "{name}: accuracy {accuracy:.1%} and BLEU {bleu:.1f} on {examples:,} records, with "
             "{canvases:.2f} canvases of {steps_per_canvas:.1f} steps".format(name=name, **figures)
         )
+        if unfinished := figures["unfinished"]:
+            log.warning(f"{name}: {unfinished:,} of the responses ran out of canvases.")
     return scores
 
 

@@ -54,7 +54,7 @@ def frozen_network(
     def read(name: str, rows: slice) -> Tensor:
         return trained.read(names[name], rows) if trained and name in names else initial(name, rows)
 
-    training = dataclasses.replace(settings.training, activation_checkpointing=False, compile=False)
+    training = dataclasses.replace(settings.training, activation_checkpointing=False)
     return Placement(world, parallel, training).place(network.requires_grad_(False), read)
 
 

@@ -107,7 +107,12 @@ def complete(
     def texts() -> Iterator[str]:
         for first in range(0, len(examples), request.batch_size):
             prompts = [example.prompt for example in examples[first : first + request.batch_size]]
-            for generation in sampler(prompts, request.seed, first):
+            for number, generation in enumerate(sampler(prompts, request.seed, first), first + 1):
+                if not generation.has_stopped:
+                    log.warning(
+                        f"The response to prompt {number} is cut off at "
+                        f"{lengths.response_length} tokens. Raise text_diffusion.canvases."
+                    )
                 yield tokenizer.decode(generation.ids)
 
     write_completions(request.output, request.prompts, texts())

@@ -86,6 +86,11 @@ class TextDiffusionSettings(Settings):
     def __post_init__(self) -> None:
         if self.dataloader.response_field == self.dataloader.caption_field:
             raise SettingError("dataloader.response_field", "must differ from caption_field.")
+        if self.training.compile:
+            raise SettingError(
+                "training.compile",
+                "does not apply: each layer is called in more ways than torch.compile keeps.",
+            )
 
     def micro_batch(self, ranks: int) -> int:
         total, rounds = self.text_diffusion.batch_size, self.training.gradient_accumulation_steps
