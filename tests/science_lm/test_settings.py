@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ EFFECTS = {
     "checkpoint_dir": ("/big", "experiment.checkpoint_dir", "/big"),
     "save_optimizer_state": (False, "experiment.save_optimizer_state", False),
     "save_scheduler_state": (False, "experiment.save_scheduler_state", False),
-    "log_dir": ("boards", "experiment.tensorboard_dir", "boards"),
+    "log_dir": ("boards", "experiment.tensorboard_dir", str(Path("boards").absolute())),
     "use_wandb": (True, "experiment.wandb_project", "vortex-scientific"),
     "num_workers": (3, "dataloader.num_workers", 3),
     "prefetch_factor": (7, "dataloader.prefetch_steps", 7),
@@ -71,6 +72,10 @@ def test_every_key_of_the_file_has_its_effect(said):
     mps |= {"training.mixed_precision": "no"}
     assert changed({"use_mps": True}) == changed({"device": "mps"}) == mps
     assert "use_amp has no effect on the mps device" in said()
+
+
+def test_a_device_given_as_an_argument_overrules_the_files_use_mps():
+    assert flat({"config": "vortex_mps", "device": "cuda"})["training.device"] == "cuda"
 
 
 def test_dotted_settings_work_as_arguments_and_in_the_file(tmp_path):

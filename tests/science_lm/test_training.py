@@ -16,6 +16,7 @@ from tests.science_lm.support import (
 )
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, metrics, repeatable_metrics, run
+from trainer.engine.run_folder import RunFolder
 from trainer.errors import UserError
 from trainer.recipes.science_lm.objective import TERMS
 
@@ -50,11 +51,12 @@ def test_the_loss_is_the_weighted_sum_of_five_logged_terms(baseline):
     assert scores(baseline)["documents"] == 20 and len(scores(baseline)["sources"]) == 4
 
 
-def test_without_auxiliary_weights_a_run_is_transformers_with_adamw(small, llama, tmp_path):
+def test_without_auxiliary_weights_a_run_is_transformers_with_adamw(small, llama, tmp_path, said):
     text = "It is $x=2$ [3]."
     files = write_records(tmp_path / "one.jsonl", [{"text": text, "domain": "physics"}])
     changes = {"train_files": files, "science_lm.holdout": 0, "use_fused": False, **ONLY_LM}
     run(tmp_path / "run", changes, small)
+    assert said().count("Source corpus is too small for a step") == 1
 
     model, document = AutoModelForCausalLM.from_pretrained(llama), Bench(llama).document(text)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), eps=1e-3, weight_decay=0.1)
@@ -126,20 +128,46 @@ def test_leaving_state_out_warns_and_resumes_without_it(small, baseline, tmp_pat
         assert metrics(tmp_path)[3]["model_lr"] == rates[3]
 
 
-def test_checkpoints_and_logs_go_where_they_are_told(small, tmp_path):
-    big, folder = tmp_path / "big", tmp_path / "run"
-    changes = {"checkpoint_dir": big, "experiment.tensorboard": True, "max_steps": 1}
-    run(folder, changes, small)
+def test_checkpoints_and_logs_go_where_they_are_told(small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    big, folder = tmp_path / "checkpoints/first", tmp_path / "run"
+    (big / "lost+found").mkdir(parents=True)
+    changes = {"checkpoint_dir": "checkpoints/first", "experiment.tensorboard": True}
+    run(folder, changes | {"max_steps": 1}, small)
     assert (big / "step-000001").is_dir() and (folder / "checkpoints/final").samefile(big / "final")
     assert list(folder.glob("logs/events.*")) and (folder / "metrics.jsonl").is_file()
-    with pytest.raises(UserError, match="Each run needs a folder of its own"):
-        run(tmp_path / "other", changes, small)
-    with pytest.raises(UserError, match="is not where this run's checkpoints are"):
-        run(folder, changes | {"checkpoint_dir": "elsewhere"}, small)
-    big.rename(folder / "moved")
-    run(folder, changes | {"checkpoint_dir": "moved", "max_steps": 2}, small)
+
+    moved = big.rename(tmp_path / "moved")
+    (folder / "checkpoints").unlink()
+    (folder / "checkpoints").symlink_to(moved)
+    run(folder, changes | {"checkpoint_dir": moved, "log_dir": "boards", "max_steps": 2}, small)
     assert [line["step"] for line in metrics(folder)] == [1, 2]
-    assert (folder / "moved/step-000002").is_dir()
+    assert (moved / "step-000002").is_dir() and list(tmp_path.glob("boards/events.*"))
+
+
+def test_no_run_takes_over_anothers_checkpoints_or_loses_its_own(tmp_path):
+    def refused(folder, place, message):
+        with pytest.raises(UserError, match=message):
+            RunFolder(folder).keep_checkpoints_in(str(place))
+
+    big, first, second = tmp_path / "big", tmp_path / "first", tmp_path / "second"
+    for folder in (first, second):
+        RunFolder(folder).write_config("")
+    RunFolder(first).keep_checkpoints_in(str(big))
+    refused(second, big, "belongs to the run .*first")
+    refused(second, "checkpoints/inner", "lies within")
+    (big / "step-000001").mkdir()
+    refused(first, "elsewhere", "For a new run, choose another experiment.output_dir")
+    copy = shutil.copytree(first, tmp_path / "copy", symlinks=True)
+    refused(copy, "checkpoints", "belongs to the run .*first")
+
+    renamed = first.rename(tmp_path / "renamed")
+    refused(second, big, "holds checkpoints already")
+    RunFolder(renamed).keep_checkpoints_in(str(big))
+    big.rename(tmp_path / "unmounted")
+    for place in (big, "checkpoints"):
+        refused(renamed, place, "which is gone")
+    assert not big.exists() and not (second / "checkpoints").is_symlink()
 
 
 def test_eval_refuses_data_whose_held_out_part_has_changed(baseline, sources, command):

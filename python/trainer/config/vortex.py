@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from trainer.config import schema
@@ -80,7 +81,7 @@ _SAME_NAME = {
     "model": "quantization",
     "training": "gradient_accumulation_steps",
     "lr_scheduler": "warmup_steps",
-    "experiment": "checkpoint_dir save_optimizer_state save_scheduler_state",
+    "experiment": "save_optimizer_state save_scheduler_state",
     "dataloader": "num_workers pin_memory",
 }
 _KEYS = {
@@ -93,7 +94,6 @@ _KEYS = {
     "save_interval": "experiment.save_every",
     "eval_interval": "science_lm.eval_every",
     "log_interval": "experiment.log_every",
-    "log_dir": "experiment.tensorboard_dir",
     "use_fused": "training.fused_optimizer",
 }
 # Keys that are converted on their way to a setting, or share one.
@@ -102,6 +102,8 @@ _DERIVED = {
     **dict.fromkeys(("use_amp", "amp_dtype"), "training.mixed_precision"),
     **dict.fromkeys(("beta1", "beta2"), "optimizer.params.betas"),
     **dict.fromkeys(("use_wandb", "wandb_project"), "experiment.wandb_project"),
+    "checkpoint_dir": "experiment.checkpoint_dir",
+    "log_dir": "experiment.tensorboard_dir",
     "optimizer": "optimizer.target",
     "prefetch_factor": "dataloader.prefetch_steps",
 }
@@ -121,6 +123,8 @@ def translate(request: Request) -> Request:
     ours, theirs = _split(request.overrides)
     overridden = {(_KEYS | _DERIVED).get(name) for name in theirs}
     ours = {k: _as_argument(v) for k, v in ours_in_file.items() if k not in overridden} | ours
+    if "device" in theirs:  # Or the file would overrule the argument.
+        theirs_in_file.pop("use_mps", None)
     # What is required may be given under either name.
     stand_ins = {
         name: "given" for name in _REQUIRED if any(k.startswith(_KEYS[name]) for k in ours)
@@ -130,6 +134,8 @@ def translate(request: Request) -> Request:
     device = ours.get("training.device") or _device(config)
     values = {key: getattr(config, name) for name, key in _KEYS.items()} | {
         "experiment.name": "vortex",
+        "experiment.checkpoint_dir": _folder(config.checkpoint_dir, TrainingConfig.checkpoint_dir),
+        "experiment.tensorboard_dir": _folder(config.log_dir, TrainingConfig.log_dir),
         "experiment.wandb_project": config.wandb_project if config.use_wandb else None,
         "training.device": device,
         "training.mixed_precision": _precision(config, device),
@@ -161,6 +167,11 @@ def _split(entries: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _as_argument(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _folder(place: str, usual: str) -> str:
+    """The usual one lies in the run's folder, so that runs do not share it by default."""
+    return place if place == usual else str(Path(place).expanduser().absolute())
 
 
 def _device(config: TrainingConfig) -> str:

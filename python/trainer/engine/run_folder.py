@@ -67,35 +67,50 @@ class RunFolder:
     def keep_checkpoints_in(self, place: str) -> None:
         """Make `checkpoints` a link to another folder, so that every reader still finds them."""
         link, target = self.checkpoints, self.within(place)
-        if target == link:
-            return
-        setting = f"experiment.checkpoint_dir: {target}"
         try:
-            is_linked = target.resolve() == link.resolve()
-            if not is_linked and _holds_files(link):
+            if link.is_symlink() and not link.exists():
                 raise UserError(
-                    f"{setting} is not where this run's checkpoints are. "
-                    f"Move them there from {link.resolve()}, or put the setting back."
+                    f"{link} links to {link.readlink()}, which is gone. If the checkpoints have "
+                    "moved, link to their new place. To start afresh, remove the link."
                 )
-            if not is_linked and not self.config.is_file() and _holds_files(target):
-                raise UserError(f"{setting} is not empty. Each run needs a folder of its own.")
-            self._own(target)
-            if not is_linked:
-                if link.is_symlink():
-                    link.unlink()
-                remove(link)
-                link.symlink_to(Path(place).expanduser())
+            if target.resolve() != link.resolve():
+                self._link_checkpoints(place)
+            elif link.is_symlink():
+                self._own(link.resolve())
         except OSError as error:
-            raise UserError(f"{setting} cannot be used: {error.strerror}.") from None
+            raise UserError(
+                f"experiment.checkpoint_dir: {target} cannot be used: {error.strerror}."
+            ) from None
+
+    def _link_checkpoints(self, place: str) -> None:
+        """Never to checkpoints that exist: only the user knows whose they are."""
+        link, target = self.checkpoints, self.within(place).resolve()
+        setting = f"experiment.checkpoint_dir: {target}"
+        if link.resolve() in target.parents:
+            raise UserError(f"{setting} lies within {link}, which is to link to it.")
+        if any(link.glob("[!.]*")):
+            raise UserError(
+                f"{setting} is not where the checkpoints of {self.path} are ({link.resolve()}). "
+                "For a new run, choose another experiment.output_dir too. "
+                "To continue this one, put the setting back."
+            )
+        if saved_steps(target) or (target / self.final.name).exists():
+            raise UserError(
+                f"{setting} holds checkpoints already. Each run needs a folder of its own. "
+                f"If they are this run's, make {link} a link to them."
+            )
+        self._own(target)
+        if link.is_symlink():
+            link.unlink()
+        remove(link)
+        link.symlink_to(Path(place).expanduser())
 
     def _own(self, checkpoints: Path) -> None:
         """Two runs that shared a folder would resume from, and prune, each other's checkpoints."""
-        checkpoints.mkdir(parents=True, exist_ok=True)
         mark = checkpoints / ".run"
         if mark.is_file():
             owner = RunFolder(Path(read_text(mark)))
-            is_in_use = owner.checkpoints.resolve() == checkpoints.resolve()
-            if is_in_use and owner.path != self.path.resolve():
+            if owner.checkpoints.resolve() == checkpoints and not owner.path.samefile(self.path):
                 raise UserError(
                     f"experiment.checkpoint_dir: {checkpoints} belongs to the run {owner.path}. "
                     "Each run needs a folder of its own."
@@ -154,10 +169,6 @@ class RunFolder:
             ) from None
         except OSError as error:
             log.warning(f"{self.path} cannot be locked ({error.strerror}): keep other runs out.")
-
-
-def _holds_files(folder: Path) -> bool:
-    return any(folder.glob("[!.]*"))
 
 
 def _is_logged_by(line: str, step: int) -> bool:

@@ -93,7 +93,7 @@ def _influence(network: LibraryNetwork, ids: Tensor, positions: Tensor | None) -
 
     with torch.enable_grad(), network.model.get_input_embeddings().register_forward_hook(nudge):
         watched = network(final_states, ids, positions)[0, _WATCHED].float()
-        (watched * torch.linspace(-1, 1, len(watched), device=ids.device)).mean().backward()
-    network.zero_grad()
-    assert nudges[0].grad is not None
-    return nudges[0].grad.reshape(_LENGTH, -1).nan_to_num().any(-1)
+        blend = (watched * torch.linspace(-1, 1, len(watched), device=ids.device)).mean()
+        # Not of the weights too, whose gradients would double what an evaluation needs.
+        [gradient] = torch.autograd.grad(blend, nudges[0])
+    return gradient.reshape(_LENGTH, -1).nan_to_num().any(-1)

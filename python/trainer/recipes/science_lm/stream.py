@@ -107,7 +107,7 @@ class CurriculumStream(Generic[T]):
         self._delivered = self._state()
         self._prefetch, self._thread = prefetch, ThreadPoolExecutor(1, "planner")
         self._ahead: deque[Future[tuple[Step[T], dict[str, Any]]]] = deque()
-        self._has_split = False
+        self._warned: set[str] = set()
 
     def __iter__(self) -> Self:
         return self
@@ -157,7 +157,15 @@ class CurriculumStream(Generic[T]):
         phase = self._curriculum.at(self._step)
         if phase.shares != self._shares:
             self._shares, self._drawn = phase.shares, dict.fromkeys(phase.shares, 0)
+        drawn = dict(self._drawn)
         inputs = self._load(self._pack())
+        for name, before in drawn.items():
+            if self._drawn[name] - before > (held := self._sources[name].rows.num_rows):
+                self._warn_once(
+                    f"repeats in {name}",
+                    f"Source {name} is too small for a step, which repeats its {held:,} documents. "
+                    "Lower sequence_length or micro_batch_size, or add data.",
+                )
         self._step += 1
         return Step(phase, inputs, self._counts()), self._state()
 
@@ -178,16 +186,17 @@ class CurriculumStream(Generic[T]):
             self._sources[name].take(piece)
             self._drawn[name] += piece.is_last
             if not piece.is_last:
-                self._mention_split(piece.document)
+                self._warn_once(
+                    "split",
+                    f"A document of {piece.document.length:,} tokens is longer than "
+                    f"sequence_length={layout.length}. All its tokens train, in pieces that do "
+                    "not see each other; split_documents in the metrics keeps count.",
+                )
 
-    def _mention_split(self, document: Document) -> None:
-        if not self._has_split:
-            self._has_split = True
-            log.warning(
-                f"A document of {document.length:,} tokens is longer than sequence_length="
-                f"{self.layout.length}. All its tokens train, in pieces that do not see each "
-                "other; split_documents in the metrics keeps count."
-            )
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            log.warning(message)
 
     def _counts(self) -> dict[str, int]:
         sources = self._sources
