@@ -8,10 +8,13 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 RECIPES = [path.parent.name for path in ROOT.glob("python/trainer/recipes/*/__init__.py")]
-ABOVE_RECIPES = ["trainer.cli", "trainer.commands", "trainer.demo"]
+ABOVE_RECIPES = ["trainer.api", "trainer.cli", "trainer.commands", "trainer.demo"]
+ABOVE_CONFIG = ["trainer.engine", "trainer.models", "trainer.recipes", *ABOVE_RECIPES]
+SHARED = ["draws", "files", "sampling_request", "terminal"]
 FORBIDDEN = {
     "python/tokenstream": ["trainer", "fusedloss"],
-    "python/trainer/config": ["trainer.engine", "trainer.models", "trainer.recipes", "torch"],
+    "python/trainer/config": [*ABOVE_CONFIG, "torch"],
+    **{f"python/trainer/{name}.py": [*ABOVE_CONFIG, "trainer.config"] for name in SHARED},
     "python/trainer/engine": ["trainer.models", "trainer.recipes", *ABOVE_RECIPES],
     "python/trainer/models": ["trainer.engine", "trainer.recipes", *ABOVE_RECIPES],
     **{
@@ -24,7 +27,7 @@ FORBIDDEN = {
 
 def imports(folder):
     names = set()
-    for path in (ROOT / folder).rglob("*.py"):
+    for path in [ROOT / folder] if folder.endswith(".py") else (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}

@@ -24,7 +24,8 @@ def test_plan_takes_the_released_model_offline(command, monkeypatch):
     figures, output = plan("--gpus", 2)
     assert figures["fits"] and "warning" not in output
     assert 25e9 < figures["memory_gib"]["model weights"] * 2**30 < 26e9
-    assert figures["checkpoint_gb"] < 0.1
+    assert 50 < figures["checkpoint_gb"] < 53
+    assert plan("--gpus", 2, "experiment.export_checkpoints=false")[0]["checkpoint_gb"] < 0.1
     figures, output = plan("text_diffusion.lora_rank=0")
     assert figures["checkpoint_gb"] > 300 and "text_diffusion.batch_size=8" in output
 

@@ -5,7 +5,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from trainer.config.load import read_request
+from trainer.commands.advice import advising
+from trainer.config.load import parse_overrides, read_request
 from trainer.config.settings import Settings
 from trainer.engine import resume
 from trainer.engine.checkpoints import find_checkpoint
@@ -16,6 +17,8 @@ from trainer.errors import UserError
 from trainer.files import new_folder, require_unused, write_json
 from trainer.recipes import load_recipe
 from trainer.terminal import log
+
+_FOR_TRAINING = ("experiment.", "optimizer", "lr_scheduler.", "training.max_", "training.gradient_")
 
 
 def _read_settings(path: Path, overrides: Sequence[str]) -> tuple[type[Recipe[Any]], Settings]:
@@ -39,13 +42,21 @@ def open_run(
     run = SavedRun(folder, settings, checkpoint, ema)
     resume.refuse_changes_to_fixed_settings(run)
     log.info(f"Using {checkpoint.folder}")
+    if idle := [key for key in parse_overrides(overrides) if key.startswith(_FOR_TRAINING)]:
+        log.warning(f"These have no effect outside training: {', '.join(idle)}.")
+    elif overrides:
+        log.info("The given settings apply to this command. The weights stay as they were trained.")
     return recipe, run
 
 
 def evaluate_run(path: Path, overrides: Sequence[str], step: int | None, ema: bool) -> None:
     _, settings = _read_settings(path, overrides)
     world = World.from_environment(settings.training.device)
-    with world.connected(timedelta(minutes=settings.parallel.timeout_minutes)):
+    timeout = timedelta(minutes=settings.parallel.timeout_minutes)
+    with (
+        advising(settings),
+        world.connected(timeout, even_alone=bool(settings.parallel.cpu_offload)),
+    ):
         recipe, run = open_run(path, overrides, step, ema, world)
         scores = recipe.evaluate(run, world)
         world.on_leader(lambda: write_json(run.folder.evaluation, scores))

@@ -70,6 +70,21 @@ def request_from_arguments(arguments: Sequence[str], default: str | None = None)
     return dataclasses.replace(read_request(config), overrides=overrides)
 
 
+def request_for_sampling(
+    origin: Path, values: Mapping[str, Any], arguments: Sequence[str], applicable: Sequence[str]
+) -> Request:
+    """For a model without its run: `values` by dotted key, under arguments with these prefixes."""
+    overrides = parse_overrides(arguments)
+    for key, text in overrides.items():
+        if not key.startswith(tuple(applicable)):
+            raise UserError(
+                f"argument {key}={text}: {key} does not apply to sampling from a checkpoint "
+                f"without its run. These do: {', '.join(applicable)}."
+            )
+    required_of_any_run = {"training.max_train_steps": 1, "optimizer.params.lr": 1}
+    return Request(origin, nested(literal({**required_of_any_run, **values})), overrides)
+
+
 def shipped_configs() -> dict[str, Path]:
     return {file.stem: file for file in sorted((PACKAGE / "configs").glob("*.yaml"))}
 
@@ -126,15 +141,16 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 def to_yaml(settings: Any) -> str:
     """The resolved settings, as a file that loads to the same values."""
+    return OmegaConf.to_yaml(literal(dataclasses.asdict(settings)))
 
-    def escaped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: escaped(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [escaped(item) for item in value]
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
-    return OmegaConf.to_yaml(escaped(dataclasses.asdict(settings)))
+def literal(value: Any) -> Any:
+    """Escape a value that is final, so that a `${` in it refers to no setting."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def find_config(config: str | Path) -> Path:

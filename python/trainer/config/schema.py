@@ -75,6 +75,17 @@ def flatten(settings: Any) -> dict[str, Any]:
     return values
 
 
+def changed(settings: T, changes: Mapping[str, Any]) -> T:
+    """A copy with other values at some dotted keys."""
+    inner: dict[str, dict[str, Any]] = {}
+    values = {key: value for key, value in changes.items() if "." not in key}
+    for key in changes.keys() - values.keys():
+        group, _, rest = key.partition(".")
+        inner.setdefault(group, {})[rest] = changes[key]
+    values |= {group: changed(getattr(settings, group), inner[group]) for group in inner}
+    return dataclasses.replace(settings, **values)  # type: ignore[type-var]
+
+
 def defaults(section: type) -> dict[str, Any]:
     values = {}
     annotations = _fields(section)
@@ -135,6 +146,10 @@ def _suggestion(key: str, siblings: list[str], everywhere: list[str]) -> str:
         return difflib.SequenceMatcher(None, typed, name).ratio(), known in siblings
 
     nearest = max([*siblings, *everywhere], key=likeness)
+    # The same name may mean something else in another group.
+    beside = max(siblings, key=likeness)
+    if nearest not in siblings and "." in key and likeness(beside)[0] >= 0.7:
+        return f"Did you mean {beside}, or {nearest}?"
     if likeness(nearest)[0] >= 0.6:
         return f"Did you mean {nearest}?"
     return f"Beside it there can be: {', '.join(known.rpartition('.')[2] for known in siblings)}."

@@ -1,5 +1,6 @@
 """Turning a network built on the meta device into a loaded, sharded one."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -19,6 +20,7 @@ from torch.distributed.fsdp import (
 from torch.utils.checkpoint import checkpoint
 
 from trainer.config.settings import ParallelSettings, TrainingSettings
+from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.shards import local, local_rows
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -147,6 +149,27 @@ class Placement:
         return DeviceMesh.from_group(
             groups, world.device.type, ranks, mesh_dim_names=("replica", "shard")
         )
+
+
+def for_inference(
+    world: World, training: TrainingSettings, parallel: ParallelSettings | None = None
+) -> Placement:
+    """In the precision of training, and by default sharded over the world."""
+    plain = dataclasses.replace(training, activation_checkpointing=False, compile=False)
+    return Placement(world, parallel or ParallelSettings(sharding="zero3"), plain)
+
+
+def overlaid(initial: Weights, trained: Checkpoint | None, prefix: str = "model.") -> Weights:
+    """The weights that a learner saved, and for the rest the initial ones.
+
+    `prefix` is what the network's names have before the learner's.
+    """
+    names = {prefix + name: name for name in trained.names()} if trained else {}
+
+    def read(name: str, rows: slice) -> torch.Tensor:
+        return trained.read(names[name], rows) if trained and name in names else initial(name, rows)
+
+    return read
 
 
 def release_gathered(network: nn.Module) -> None:

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
+from trainer.config import schema
 from trainer.config.settings import OptimizerSettings, Settings
 from trainer.engine.placement import COMPUTE_DTYPES, Network, ranks_per_shard_group
 
@@ -73,6 +75,24 @@ class Workload:
     flops: float
     # Changes that would shrink this workload, by the arguments that make them.
     savings: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
+    # Bytes. None stands for the largest network in fp32.
+    export: int | None = None
+
+
+def saving(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Settings]:
+    """An entry of `Workload.savings`."""
+    arguments = " ".join(f"{key}={value}" for key, value in changes.items())
+    return {arguments: schema.changed(settings, changes)}
+
+
+def more_rounds(
+    settings: Settings, factor: int, batch_key: str | None = None
+) -> dict[str, Settings]:
+    """The saving of the same step in `factor` times as many micro-batches."""
+    smaller = {batch_key: schema.flatten(settings)[batch_key] // factor} if batch_key else {}
+    rounds = factor * settings.training.gradient_accumulation_steps
+    changes = smaller | {"training.gradient_accumulation_steps": rounds}
+    return saving(settings, changes) if factor > 1 else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +129,8 @@ def make_plan(settings: Settings, cluster: Cluster, workload: Workload) -> Plan:
     if cluster.gpus > 1 or parallel.cpu_offload:
         memory |= _sharding_overhead(networks, width, parallel.sharding in ("zero3", "hybrid"))
     host = checkpoint // shards + (sum(stored.values()) if parallel.cpu_offload else 0)
+    if settings.experiment.export_checkpoints:
+        checkpoint += workload.export or _FP32 * max(n.trained + n.frozen for n in networks)
     return Plan(workload, memory | workload.transient, host, checkpoint)
 
 

@@ -45,6 +45,11 @@ class World:
         if self.size == 1 and not even_alone:
             yield
             return
+        if self.size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise UserError(
+                f"WORLD_SIZE is {self.size}, but MASTER_ADDR or MASTER_PORT is not set. Start the "
+                f"ranks with torchrun --nproc-per-node {self.size} -m trainer, or unset WORLD_SIZE."
+            )
         # Flags and Python objects travel over gloo, so they never wait for the GPU.
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         store = dist.HashStore() if self.size == 1 else None
@@ -117,7 +122,12 @@ def _pick_device(kind: str, local_rank: int) -> torch.device:
     if kind == "auto":
         kind = "cuda" if torch.cuda.is_available() else "cpu"
     if kind == "cuda":
-        if local_rank >= (count := torch.cuda.device_count()):
+        if not (count := torch.cuda.device_count()):
+            raise UserError(
+                f"This process needs GPU {local_rank}, but PyTorch sees none. Check nvidia-smi and "
+                "CUDA_VISIBLE_DEVICES, or set training.device=cpu."
+            )
+        if local_rank >= count:
             raise UserError(
                 f"This process needs GPU {local_rank}, but PyTorch sees {count} here. "
                 "Start one process a GPU, or set training.device=cpu."

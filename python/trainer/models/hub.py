@@ -24,5 +24,6 @@ def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:
     except Exception as error:  # The client raises its own, its HTTP library's and OS errors.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"{name} is not a folder here, and Hugging Face did not provide it ({cause})"
+            f"{name} is not a folder here, and Hugging Face did not provide it ({cause}). "
+            "If it is gated or private, get access on its page and run `hf auth login`."
         ) from None

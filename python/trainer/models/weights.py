@@ -48,13 +48,13 @@ class StoredWeights:
         with _opened(self.files[name]) as file:
             return file.get_slice(name)[rows] if self.shapes[name] else file.get_tensor(name)
 
-    def fingerprint(self) -> str:
-        """Tells sets of weights apart by some rows of every tensor, without reading them all."""
+    def fingerprint(self, edge: int = 8) -> str:
+        """Tells sets of weights apart by the first and last `edge` rows of every tensor."""
         digest = hashlib.sha256()
         for name, shape in sorted(self.shapes.items()):
             digest.update(f"{name}{shape}".encode())
             length = shape[0] if shape else 1
-            for rows in (slice(0, 8), slice(max(0, length - 8), length)):
+            for rows in (slice(0, edge), slice(max(0, length - edge), length)):
                 digest.update(self.read(name, rows).float().numpy().tobytes())
         return digest.hexdigest()
 

@@ -77,7 +77,8 @@ class Pretrained:
     def fingerprint(self) -> str:
         """Of the weights, the text model's config and the vocabulary, wherever they lie."""
         text = self._config.get("text_config")
-        parts = [self.tokenizer.vocabulary, text, self.weights.fingerprint()]
+        # One row of the stacked experts is a whole expert.
+        parts = [self.tokenizer.vocabulary, text, self.weights.fingerprint(edge=1)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def outline(self) -> LibraryNetwork:

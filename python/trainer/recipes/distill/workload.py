@@ -1,10 +1,10 @@
 """The sizes of one distillation update, for `plan`."""
 
-import dataclasses
 import math
 
+from trainer.config.settings import Settings
 from trainer.engine.placement import COMPUTE_DTYPES
-from trainer.engine.plan import Cluster, Workload, network_size
+from trainer.engine.plan import Cluster, Workload, more_rounds, network_size, saving
 from trainer.models.ursa.footprint import Footprint, read_sizes
 from trainer.recipes.distill.networks import blueprints
 from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
@@ -83,18 +83,7 @@ def _passes(dimo: DiMOSettings, recomputes: bool) -> tuple[int, int, int]:
     return forward, backward, 1 + kl_terms * (2 + gradients) + bridge * aux_and_bridge
 
 
-def _savings(settings: DistillSettings) -> dict[str, DistillSettings]:
-    dimo, training, replace = settings.distill, settings.training, dataclasses.replace
-    savings = {}
-    if dimo.batch_size_per_gpu > 1:
-        rounds = dimo.batch_size_per_gpu * training.gradient_accumulation_steps
-        savings[f"distill.batch_size_per_gpu=1 training.gradient_accumulation_steps={rounds}"] = (
-            replace(
-                settings,
-                distill=replace(dimo, batch_size_per_gpu=1),
-                training=replace(training, gradient_accumulation_steps=rounds),
-            )
-        )
-    if not dimo.lora_rank:
-        savings["distill.lora_rank=64"] = replace(settings, distill=replace(dimo, lora_rank=64))
-    return savings
+def _savings(settings: DistillSettings) -> dict[str, Settings]:
+    dimo = settings.distill
+    with_lora = {} if dimo.lora_rank else saving(settings, {"distill.lora_rank": 64})
+    return more_rounds(settings, dimo.batch_size_per_gpu, "distill.batch_size_per_gpu") | with_lora

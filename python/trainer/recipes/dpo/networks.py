@@ -8,8 +8,7 @@ import torch
 from peft import LoraConfig
 from torch import Tensor
 
-from trainer.config.settings import ParallelSettings
-from trainer.engine.placement import Placement
+from trainer.engine.placement import for_inference, overlaid
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
 from trainer.models import peft_lora
@@ -88,16 +87,8 @@ def fingerprints(base: SD3Folder) -> dict[str, str]:
 
 def load_networks(run: SavedRun[DPOSettings], base: SD3Folder, device: torch.device) -> Networks:
     """As of the checkpoint, whole on one device, and in the precision of training."""
-    saved = run.weights(LEARNER)
-    names = {f"model.{name}": name for name in saved.names()}
-
-    def trained(initial: Reader) -> Reader:
-        return lambda name, rows: (
-            saved.read(names[name], rows) if name in names else initial(name, rows)
-        )
-
-    training = dataclasses.replace(
-        run.settings.training, activation_checkpointing=False, compile=False
+    saved, place = (
+        run.weights(LEARNER),
+        for_inference(World(device=device), run.settings.training).place,
     )
-    placement = Placement(World(device=device), ParallelSettings(), training)
-    return place_networks(placement.place, base, run.settings, trained)
+    return place_networks(place, base, run.settings, lambda initial: overlaid(initial, saved))

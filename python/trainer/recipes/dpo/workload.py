@@ -1,11 +1,10 @@
 """The sizes of a step, for `plan` and for the meter."""
 
-import dataclasses
 from typing import Any
 
 from tokenstream import FileError
 from trainer.engine.placement import COMPUTE_DTYPES
-from trainer.engine.plan import Workload, network_size
+from trainer.engine.plan import Workload, more_rounds, network_size
 from trainer.models.peft_lora import add_lora
 from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
 from trainer.models.sd3.footprint import PUBLISHED_CONFIGS, Footprint
@@ -55,7 +54,8 @@ def make_workload(settings: DPOSettings) -> Workload:
         forward_passes=2 * sequences * rounds,
         backward_passes=sequences * rounds,
         flops=size * rounds * pair_flops(dpo, footprint),
-        savings=_one_pair_at_a_time(settings) if size > 1 else {},
+        savings=more_rounds(settings, size, "dpo.batch_size_per_gpu"),
+        export=4 * networks[0].trained,
     )
 
 
@@ -65,13 +65,3 @@ def _footprint(settings: DPOSettings, config: Any) -> Footprint:
     except FileError as error:
         log.warning(f"Planning for 512 × 512 pictures and 333 text tokens, since {error}.")
         return Footprint(config, height=64, width=64, text_tokens=333)
-
-
-def _one_pair_at_a_time(settings: DPOSettings) -> dict[str, DPOSettings]:
-    rounds = settings.training.gradient_accumulation_steps * settings.dpo.batch_size_per_gpu
-    smaller = dataclasses.replace(
-        settings,
-        dpo=dataclasses.replace(settings.dpo, batch_size_per_gpu=1),
-        training=dataclasses.replace(settings.training, gradient_accumulation_steps=rounds),
-    )
-    return {f"dpo.batch_size_per_gpu=1 training.gradient_accumulation_steps={rounds}": smaller}

@@ -10,9 +10,9 @@ from peft import LoraConfig
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainer.config.settings import ParallelSettings
+from trainer.config import schema
 from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.placement import COMPUTE_DTYPES, Placement, release_gathered
+from trainer.engine.placement import COMPUTE_DTYPES, for_inference, overlaid, release_gathered
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -94,14 +94,12 @@ def place_network(
     network.adapt(settings.model)
     if settings.model.rank:
         initial = peft_lora.with_fresh_adapter(network, initial, seed)
-    saved = set(trained.names()) if trained else set()
 
-    def read(name: str, rows: slice) -> Tensor:
-        if trained and name in saved:
-            return trained.read(name, rows)
+    def starting(name: str, rows: slice) -> Tensor:
         # From zero, a head sends no noise into the model before it has learnt something.
         return torch.zeros(()) if name.startswith("heads.") else initial(name, rows)
 
+    read = overlaid(starting, trained, prefix="")
     place(network, read)
     load_quantized(network.quantized, read, device)
     return network
@@ -114,8 +112,7 @@ def load_network(
     trained: Checkpoint | None = None,
 ) -> ScienceNetwork:
     """For use without training: in the precision of training, and sharded over the world."""
-    training = dataclasses.replace(settings.training, activation_checkpointing=False, compile=False)
-    placement = Placement(world, ParallelSettings(sharding="zero3"), training)
+    placement = for_inference(world, settings.training)
     return place_network(placement.place, origin, settings, world.device, trained)
 
 
@@ -132,12 +129,9 @@ def behaviour_of(network: ScienceNetwork, settings: ScienceSettings, world: Worl
 def export(run: SavedRun[ScienceSettings], folder: Path) -> None:
     """In fp32, with any adapter merged into the unquantised weights. Extras go in subfolders."""
     origin, settings, trained = saved_origin(run), run.settings, run.weights(LEARNER)
-    exact = dataclasses.replace(
-        settings,
-        training=dataclasses.replace(settings.training, mixed_precision="no"),
-        model=dataclasses.replace(settings.model, quantization=None, lora_rank=settings.model.rank),
-    )
-    network = load_network(origin, exact, World(), trained)
+    exact = {"training.mixed_precision": "no", "model.quantization": None}
+    unquantised = schema.changed(settings, exact | {"model.lora_rank": settings.model.rank})
+    network = load_network(origin, unquantised, World(), trained)
     origin.write(folder, peft_lora.merged_state(network))
     write_json(folder / "heads/config.json", {"version": 1, "domains": settings.science_lm.domains})
     write_safetensors(folder / "heads/heads.safetensors", network.heads.state_dict())

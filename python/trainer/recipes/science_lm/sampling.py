@@ -5,10 +5,9 @@ from pathlib import Path
 
 import torch
 
-from trainer.config.load import Request, parse_overrides
+from trainer.config.load import request_for_sampling
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.world import World
-from trainer.errors import UserError
 from trainer.models.causal_lm.generate import continuations
 from trainer.models.causal_lm.origin import Origin
 from trainer.models.completions import write_completions
@@ -20,21 +19,9 @@ _FOR_MODELS = ("sampler.", "training.mixed_precision")
 
 
 def continue_from_model(name: str, arguments: Sequence[str], request: SampleRequest) -> None:
-    overrides = parse_overrides(arguments)
-    for key in overrides:
-        if not key.startswith(_FOR_MODELS):
-            raise UserError(
-                f"{key} does not apply to sampling from a model. "
-                f"These do: {', '.join(_FOR_MODELS)}."
-            )
-    data = {
-        "model": {"name_or_path": name},
-        # Required of any run, and unused here.
-        "science_lm": {"train_files": "none"},
-        "training": {"max_train_steps": 1},
-        "optimizer": {"params": {"lr": 1}},
-    }
-    settings = Request(Path(name), data, overrides).settings(ScienceSettings, recipe="science_lm")
+    values = {"model.name_or_path": name, "science_lm.train_files": "unused"}
+    asked = request_for_sampling(Path(name), values, arguments, _FOR_MODELS)
+    settings = asked.settings(ScienceSettings, recipe="science_lm")
     continue_prompts(networks.open_origin(settings.model), settings, request)
 
 

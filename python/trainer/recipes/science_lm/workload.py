@@ -1,10 +1,9 @@
 """The sizes of a step, for `plan` and for the meter."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from trainer.engine.placement import COMPUTE_DTYPES
-from trainer.engine.plan import Workload, network_size
+from trainer.engine.plan import Workload, more_rounds, network_size
 from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.networks import ScienceNetwork
 from trainer.recipes.science_lm.settings import ScienceSettings
@@ -59,25 +58,14 @@ def make_workload(settings: ScienceSettings) -> Workload:
         ),
         "output layer's gradients": footprint.head_gradient_bytes(),
     }
+    size = network_size(networks.LEARNER, network, settings.optimizer, training.ema_decay > 0)
+    quantized = sum(layer.count for layer in network.quantized.values())
     return Workload(
-        networks=[
-            network_size(networks.LEARNER, network, settings.optimizer, training.ema_decay > 0)
-        ],
+        networks=[size],
         transient={name: size for name, size in transient.items() if size},
         forward_passes=rounds * rows,
         backward_passes=rounds * rows,
         flops=rounds * footprint.flops([length] * rows),
-        savings=_half_the_rows(settings) if rows % 2 == 0 else {},
+        savings={} if rows % 2 else more_rounds(settings, 2, "science_lm.micro_batch_size"),
+        export=_FP32 * (size.trained + size.frozen + quantized),
     )
-
-
-def _half_the_rows(settings: ScienceSettings) -> dict[str, ScienceSettings]:
-    rows = settings.science_lm.micro_batch_size // 2
-    rounds = 2 * settings.training.gradient_accumulation_steps
-    smaller = dataclasses.replace(
-        settings,
-        science_lm=dataclasses.replace(settings.science_lm, micro_batch_size=rows),
-        training=dataclasses.replace(settings.training, gradient_accumulation_steps=rounds),
-    )
-    change = f"science_lm.micro_batch_size={rows} training.gradient_accumulation_steps={rounds}"
-    return {change: smaller}

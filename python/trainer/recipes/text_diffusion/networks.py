@@ -1,13 +1,12 @@
 """The model of a run: as it starts, as of a checkpoint, and merged for transformers."""
 
-import dataclasses
 from pathlib import Path
 
 from torch import Tensor
 
 from trainer.config.settings import ParallelSettings
 from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.placement import Placement
+from trainer.engine.placement import for_inference, overlaid
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
 from trainer.models.diffusion_gemma import adapter
@@ -49,13 +48,8 @@ def frozen_network(
 ) -> LibraryNetwork:
     """For sampling, in the precision of training."""
     network, initial = starting_network(base, settings)
-    names = {f"model.{name}": name for name in trained.names()} if trained else {}
-
-    def read(name: str, rows: slice) -> Tensor:
-        return trained.read(names[name], rows) if trained and name in names else initial(name, rows)
-
-    training = dataclasses.replace(settings.training, activation_checkpointing=False)
-    return Placement(world, parallel, training).place(network.requires_grad_(False), read)
+    placement = for_inference(world, settings.training, parallel)
+    return placement.place(network.requires_grad_(False), overlaid(initial, trained))
 
 
 def write_merged(run: SavedRun[TextDiffusionSettings], folder: Path) -> None:

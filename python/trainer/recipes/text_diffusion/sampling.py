@@ -1,13 +1,12 @@
 """The `sample` command, for a run or for a model that stands alone."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainer.config import schema
-from trainer.config.load import Request, nested, parse_overrides
+from trainer.config.load import request_for_sampling
 from trainer.config.settings import ParallelSettings
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.world import World
@@ -43,40 +42,27 @@ def write_record(folder: Path, settings: TextDiffusionSettings) -> None:
 
 def standalone_settings(base: Pretrained, arguments: Sequence[str]) -> TextDiffusionSettings:
     """The arguments, over what an export recorded, over what the model's config says."""
-    path, overrides = base.folder / RECORD, parse_overrides(arguments)
-    recorded = _read_record(path) if path.exists() else {}
-    for key in (*recorded, *overrides):
-        if key not in _RECORDED:
-            origin = f"argument {key}={overrides[key]}" if key in overrides else path
-            raise UserError(
-                f"{origin}: {key} does not apply to sampling a model without its run. "
-                f"These do: {', '.join(_RECORDED)}."
-            )
+    path = base.folder / RECORD
     values = {
         "text_diffusion.canvas_length": base.canvas_length,
         "training.mixed_precision": "bf16" if base.is_bfloat16 else "no",
-        **{key: _literal(value) for key, value in recorded.items()},
+        **(_read_record(path) if path.exists() else {}),
         "text_diffusion.lora_rank": 0,
         # Required of any run, and unused here.
         "text_diffusion.model": "unused",
         "text_diffusion.data": "unused",
-        "training.max_train_steps": 1,
-        "optimizer.params.lr": 1,
         "lr_scheduler.params.lr_max": 1,
     }
-    request = Request(path, nested(values), overrides)
+    request = request_for_sampling(path, values, arguments, _RECORDED)
     return request.settings(TextDiffusionSettings, recipe="text_diffusion")
-
-
-def _literal(value: Any) -> Any:
-    """Recorded text is final: a `${` in it refers to no setting."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _read_record(path: Path) -> dict[str, Any]:
     recorded = read_json(path)
     if (version := recorded.pop("version", None)) != _VERSION:
         raise UserError(f"{path} has version {version}, and this release reads {_VERSION}.")
+    if unknown := sorted(recorded.keys() - set(_RECORDED)):
+        raise UserError(f"{path}: {unknown[0]} does not apply. These do: {', '.join(_RECORDED)}.")
     return recorded
 
 

@@ -1,9 +1,7 @@
 """The sizes of a step, for `plan`."""
 
-import dataclasses
-
 from trainer.engine.placement import COMPUTE_DTYPES
-from trainer.engine.plan import Cluster, Workload, network_size
+from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
 from trainer.errors import UserError
 from trainer.models.diffusion_gemma.adapter import add_adapter
 from trainer.models.diffusion_gemma.checkpoint import Pretrained, outline, text_config
@@ -27,8 +25,9 @@ def make_workload(settings: TextDiffusionSettings, cluster: Cluster) -> Workload
     itemsize = COMPUTE_DTYPES[training.mixed_precision].itemsize
     first_pass = objective.self_conditioning > 0
     kept = footprint.activation_bytes(length, canvas, itemsize, training.activation_checkpointing)
+    weights = network_size(LEARNER, network, settings.optimizer, training.ema_decay > 0)
     return Workload(
-        networks=[network_size(LEARNER, network, settings.optimizer, training.ema_decay > 0)],
+        networks=[weights],
         transient={
             "activations": size * kept,
             "losses": footprint.head_bytes(size * length, cluster.device == "cuda"),
@@ -36,7 +35,9 @@ def make_workload(settings: TextDiffusionSettings, cluster: Cluster) -> Workload
         forward_passes=rounds * size * (2 + first_pass),
         backward_passes=rounds * size * 2,
         flops=rounds * size * footprint.flops(length, canvas, first_pass),
-        savings=_one_at_a_time(settings, size) if size > 1 else {},
+        savings=more_rounds(settings, size),
+        # An export keeps the stored type, which is usually that of training.
+        export=itemsize * (weights.trained + weights.frozen),
     )
 
 
@@ -48,10 +49,3 @@ def _micro_batch(settings: TextDiffusionSettings, gpus: int) -> int:
         log.warning(f"{error} The plan is for that.")
         parts = gpus * settings.training.gradient_accumulation_steps
         return -(-settings.text_diffusion.batch_size // parts)
-
-
-def _one_at_a_time(settings: TextDiffusionSettings, size: int) -> dict[str, TextDiffusionSettings]:
-    rounds = size * settings.training.gradient_accumulation_steps
-    training = dataclasses.replace(settings.training, gradient_accumulation_steps=rounds)
-    change = f"training.gradient_accumulation_steps={rounds}"
-    return {change: dataclasses.replace(settings, training=training)}

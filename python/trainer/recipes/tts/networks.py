@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from trainer.config import schema
 from trainer.config.omnivoice import training_config
-from trainer.config.settings import ParallelSettings
 from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.placement import COMPUTE_DTYPES, Placement
+from trainer.engine.placement import COMPUTE_DTYPES, for_inference, overlaid
 from trainer.engine.recipe import SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
@@ -82,12 +82,7 @@ def place_network(
     if settings.model.lora_rank:
         add_adapter(network, settings.model)
         initial = peft_lora.with_fresh_adapter(network, initial, seed)
-    names = {f"model.{name}": name for name in trained.names()} if trained else {}
-
-    def read(name: str, rows: slice) -> torch.Tensor:
-        return trained.read(names[name], rows) if trained and name in names else initial(name, rows)
-
-    place(network, read)
+    place(network, overlaid(initial, trained))
     return network
 
 
@@ -95,8 +90,7 @@ def load_network(
     origin: Origin, settings: TTSSettings, device: torch.device, trained: Checkpoint | None = None
 ) -> LibraryNetwork:
     """Whole on one device, in the precision of training."""
-    training = dataclasses.replace(settings.training, activation_checkpointing=False, compile=False)
-    placement = Placement(World(device=device), ParallelSettings(), training)
+    placement = for_inference(World(device=device), settings.training)
     return place_network(placement.place, origin, settings, trained)
 
 
@@ -117,13 +111,8 @@ def attention_kernel(
 def write_checkpoint(run: SavedRun[TTSSettings], folder: Path) -> None:
     """In fp32, with any adapter merged in."""
     origin, settings = saved_origin(run), run.settings
-    exact = dataclasses.replace(settings.training, mixed_precision="no")
-    network = load_network(
-        origin,
-        dataclasses.replace(settings, training=exact),
-        torch.device("cpu"),
-        run.weights(LEARNER),
-    )
+    exact = schema.changed(settings, {"training.mixed_precision": "no"})
+    network = load_network(origin, exact, torch.device("cpu"), run.weights(LEARNER))
     origin.write(folder, network.model.llm.config, peft_lora.merged_state(network))
     write_json(folder / "train_config.json", training_config(settings))
     if codec := codec_folder(settings.model, origin):

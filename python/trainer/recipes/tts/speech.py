@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trainer.config.load import Request, parse_overrides
+from trainer.config.load import request_for_sampling
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -29,20 +29,9 @@ _FOR_CHECKPOINTS = ("speech.", "sampler.", "model.codec", "training.mixed_precis
 
 
 def speak_from_checkpoint(name: str, arguments: Sequence[str], request: SampleRequest) -> None:
-    overrides = parse_overrides(arguments)
-    for key in overrides:
-        if not key.startswith(_FOR_CHECKPOINTS):
-            raise UserError(
-                f"{key} does not apply to sampling from a checkpoint. "
-                f"These do: {', '.join(_FOR_CHECKPOINTS)}."
-            )
-    data = {
-        "model": {"init_from_checkpoint": name},
-        # Required of any run, and unused here.
-        "training": {"max_train_steps": 1},
-        "optimizer": {"params": {"lr": 1}},
-    }
-    settings = Request(Path(name), data, overrides).settings(TTSSettings, recipe="tts")
+    model = {"model.init_from_checkpoint": name}
+    asked = request_for_sampling(Path(name), model, arguments, _FOR_CHECKPOINTS)
+    settings = asked.settings(TTSSettings, recipe="tts")
     speak(networks.open_origin(settings.model), settings, request)
 
 

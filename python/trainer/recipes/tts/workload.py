@@ -1,10 +1,9 @@
 """The sizes of a step, for `plan` and for the meter."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from trainer.engine.placement import COMPUTE_DTYPES
-from trainer.engine.plan import Workload, network_size
+from trainer.engine.plan import Workload, more_rounds, network_size
 from trainer.models.library import LibraryNetwork
 from trainer.recipes.tts import networks
 from trainer.recipes.tts.settings import TTSSettings
@@ -60,17 +59,5 @@ def make_workload(settings: TTSSettings) -> Workload:
         forward_passes=rounds,
         backward_passes=rounds,
         flops=rounds * footprint.flops([tokens // documents] * documents, cells),
-        savings=_half_the_tokens(settings) if tokens >= 4096 else {},
+        savings=more_rounds(settings, 2, "batching.batch_tokens") if tokens >= 4096 else {},
     )
-
-
-def _half_the_tokens(settings: TTSSettings) -> dict[str, TTSSettings]:
-    tokens = settings.batching.batch_tokens // 2
-    rounds = 2 * settings.training.gradient_accumulation_steps
-    smaller = dataclasses.replace(
-        settings,
-        batching=dataclasses.replace(settings.batching, batch_tokens=tokens),
-        training=dataclasses.replace(settings.training, gradient_accumulation_steps=rounds),
-    )
-    change = f"batching.batch_tokens={tokens} training.gradient_accumulation_steps={rounds}"
-    return {change: smaller}
