@@ -11,3 +11,7 @@ if not torch.cuda.is_available():
 def pytest_collection_finish():
     # Every run ends with a collection, which would spend half a second on the imports' objects.
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report what is frozen as leaked.
