@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from trainer.errors import UserError
@@ -16,11 +17,16 @@ def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:
         raise UserError(f"{name} is a file; a model is given as its folder.")
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.is_dir():
         raise UserError(f"{name}: there is no such folder.")
+    return _download(str(name), tuple(only or ()))
 
+
+@cache
+def _download(name: str, only: tuple[str, ...]) -> Path:
+    """Once a process, so that the end of a long run does not depend on the hub."""
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=list(only) if only else None))
+        return Path(snapshot_download(name, allow_patterns=list(only) or None))
     except Exception as error:  # The client raises its own, its HTTP library's and OS errors.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
