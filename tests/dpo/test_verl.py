@@ -193,6 +193,7 @@ def test_wandb_without_a_login_logs_offline(smoke_files, tmp_path, monkeypatch):
     assert list((tmp_path / RUN).glob("wandb/offline-run-*/*.wandb"))
 
 
+@pytest.mark.slow
 def test_ranks_are_started(smoke_files, tmp_path):
     line = [
         sys.executable,

@@ -12,6 +12,7 @@ import torch
 KERNELS = Path(__file__).parents[2] / "kernels"
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_every_operation_beside_eager(tmp_path):
     options = ["--suites", "smoke", "--peers", "fusedloss", "matmuls", "eager", "--seconds", "0"]
     command = [sys.executable, KERNELS / "benchmarks" / "run.py", *options, "--output", tmp_path]

@@ -80,6 +80,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(number, tmp_path):
     assert not (tmp_path / "finished").exists()
 
 
+@pytest.mark.slow
 def test_torchrun_passes_sigterm_on(tmp_path):
     command = [*torchrun(2), "training.device=cpu"]
     with subprocess.Popen([*command, *arguments(tmp_path, ENDLESS)], stdout=subprocess.PIPE) as job:

@@ -69,6 +69,7 @@ def return_freed_memory():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="tunes glibc's malloc")
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow
 def test_the_plan_is_within_a_fifth_of_a_measured_run(
     checkpointing, plan, larger_teacher, tmp_path
 ):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.training.ranks import free_port
 from tests.training.support import ROOT, SMALL, assert_same_training, metrics
 
@@ -18,6 +20,7 @@ if [[ $1 == show ]]; then printf '127.0.0.1\\nnode2\\n'; else echo "scontrol $*"
 """
 
 
+@pytest.mark.slow
 def test_a_job_requeues_until_the_run_is_finished(tmp_path, baseline):
     for name, script in (("srun", SRUN), ("scontrol", SCONTROL)):
         (tmp_path / name).write_text(script)
