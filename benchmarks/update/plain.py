@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from trainer.draws import Draws
 from trainer.models.ursa.transformer import URSA
 from trainer.models.weights import materialize
+from trainer.recipes.distill.noise_levels import NoiseLevels, draw_times
 from trainer.recipes.distill.settings import DistillSettings
-from trainer.recipes.distill.targets import Targets, draw_times
 from trainer.recipes.distill.update import Teacher
 
 # Draws one code from each row of logits, given the step's draws and what the codes are for.
@@ -57,9 +57,9 @@ class PlainDistiller:
             loss = F.cross_entropy(self._aux.visual_logits(prompt_ids, noisy)[0], codes.flatten())
             self._step(self._aux, loss)
 
-        targets = Targets.draw(dimo, self._path, draws)
-        noisy = self._corrupt(codes, targets.times.item(), draws, "student noise")
-        scale = targets.scales.item()
+        levels = NoiseLevels.draw(dimo, self._path, draws)
+        noisy = self._corrupt(codes, levels.times.item(), draws, "student noise")
+        scale = levels.scales.item()
         with torch.no_grad():
             teacher, teacher_uncond = self._guided(self._teacher, prompt_ids, noisy, scale)
             push = self._aux.visual_logits(prompt_ids, noisy).softmax(-1) - teacher.softmax(-1)

@@ -29,12 +29,14 @@ def check_floats(name: str, value: Tensor, device: torch.device | None = None) -
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {value.dtype}")
 
 
-def check_labels(labels: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    check_tensor("labels", labels, device)
+def check_labels(
+    labels: Tensor, shape: tuple[int, ...], device: torch.device, name: str = "labels"
+) -> None:
+    check_tensor(name, labels, device)
     if labels.dtype not in _INTEGERS:
-        raise TypeError(f"labels must be integers, not {labels.dtype}")
+        raise TypeError(f"{name} must be integers, not {labels.dtype}")
     if labels.shape != shape:
-        raise ValueError(f"labels has shape {list(labels.shape)}; expected {list(shape)}")
+        raise ValueError(f"{name} has shape {list(labels.shape)}; expected {list(shape)}")
 
 
 def check_number(name: str, value: object, expected: str = "a number") -> None:

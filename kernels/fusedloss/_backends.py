@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedloss import _torch_rows
 from fusedloss._noise import NoiseKey, hash_keys
-from fusedloss._rows import CrossEntropy, Divergence, RowOperations
+from fusedloss._rows import CrossEntropy, Divergence, Jump, RowOperations
 
 Backend = Literal["auto", "triton", "torch"]
 
@@ -95,6 +95,9 @@ def _exercise(
     codes = operations.sample(logits, 1.0, *hash_keys(NoiseKey(0), 1, rows, vocabulary, device))
     jeffrey, bridge = Divergence(1.5, 0.5, 0.5), Divergence(1.0, 1.0, 0.0, bridge=True)
     capped = CrossEntropy(0.1, 30.0)
+    pairs = torch.stack([labels, logits.argmax(1)], dim=1)
+    uniform = torch.linspace(0.05, 0.95, 2 * rows, device=device).view(rows, 2)
+    codes = torch.cat([codes, operations.jump(logits, pairs, uniform, Jump(3.0, 0.1))])
     return {
         "divergence": operations.divergence(logits, teacher, jeffrey, gradients[0], 1.0),
         "cross-entropy": operations.cross_entropy(logits, labels, capped, gradients[1], 1.0),

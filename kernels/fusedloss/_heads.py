@@ -9,6 +9,8 @@ from fusedloss._arguments import sample_scale, wide_dtype
 
 # Elsewhere a 16-bit matmul cannot write fp32, and on many CPUs it is 100 times slower.
 _NARROW_MATMUL_DEVICES = ("cuda",)
+# Up to this width a head costs so little that fp64 can stand in for a true fp32 matmul.
+_EXACT_WIDTH = 512
 
 
 class Head(NamedTuple):
@@ -52,3 +54,18 @@ def operand_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
 def operands(head: Head, dtype: torch.dtype) -> Head:
     """The head as the matmuls read it, cut off from autograd."""
     return Head(head.hidden.detach().to(dtype), head.weight.detach().to(dtype))
+
+
+def unrounded(head: Head) -> Head:
+    """A narrow fp32 head as operands that keep their precision, even where TF32 is allowed."""
+    is_at_risk = head.weight.shape[1] <= _EXACT_WIDTH and _rounds_operands(head.weight)
+    return operands(head, torch.float64) if is_at_risk else head
+
+
+def _rounds_operands(weight: Tensor) -> bool:
+    """Whether PyTorch's global settings let an fp32 matmul round its operands."""
+    if weight.dtype != torch.float32:
+        return False
+    libraries = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
+    library = libraries.get(weight.device.type)
+    return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")

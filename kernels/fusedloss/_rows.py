@@ -26,6 +26,13 @@ class CrossEntropy(NamedTuple):
     softcap: float | None
 
 
+class Jump(NamedTuple):
+    """See `metric_jump`. A row is −d plus a constant, and comes with its (code, goal) pair."""
+
+    beta: float
+    beta_step: float
+
+
 class RowOperations(Protocol):
     def divergence(
         self,
@@ -48,3 +55,5 @@ class RowOperations(Protocol):
     def sample(
         self, logits: Tensor, temperature: float, token_keys: Tensor, counter_keys: Tensor
     ) -> Tensor: ...
+
+    def jump(self, nearness: Tensor, pairs: Tensor, uniform: Tensor, step: Jump) -> Tensor: ...

@@ -6,11 +6,8 @@ from torch import Tensor
 from fusedloss import _arguments as arguments
 from fusedloss._backends import Backend, check_backend, select
 from fusedloss._chunks import chunked_logits
-from fusedloss._heads import Head, guided_head, operand_dtype, operands
+from fusedloss._heads import Head, guided_head, operand_dtype, operands, unrounded
 from fusedloss._noise import NoiseKey, hash_keys
-
-# Up to this width a head costs so little that fp64 can stand in for a true fp32 matmul.
-_EXACT_WIDTH = 512
 
 
 def guided_sample(
@@ -64,9 +61,7 @@ def _sample(
     backend: str,
 ) -> Tensor:
     operations = select(backend, weight)
-    head, dtype = Head(hidden, weight), arguments.wide_dtype(weight)
-    if weight.shape[1] <= _EXACT_WIDTH and _rounds_operands(weight):
-        head = operands(head, torch.float64)
+    head, dtype = unrounded(Head(hidden, weight)), arguments.wide_dtype(weight)
     token_keys, counter_keys = hash_keys(
         NoiseKey(*key), samples, positions, weight.shape[0], weight.device
     )
@@ -81,12 +76,3 @@ def _sample(
 @_sample.register_fake
 def _outputs(hidden: Tensor, *settings: object) -> Tensor:
     return hidden.new_empty(hidden.shape[0], dtype=torch.int64)
-
-
-def _rounds_operands(weight: Tensor) -> bool:
-    """Whether PyTorch's global settings let an fp32 matmul round its operands."""
-    if weight.dtype != torch.float32:
-        return False
-    libraries = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
-    library = libraries.get(weight.device.type)
-    return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")

@@ -13,7 +13,7 @@ from torch import Tensor
 from fusedloss._arguments import wide_dtype
 from fusedloss._memory import workspace
 from fusedloss._noise import TILE, gumbel
-from fusedloss._rows import CrossEntropy, Divergence
+from fusedloss._rows import CrossEntropy, Divergence, Jump
 
 _CPU_SWEEP_LOGITS_PER_THREAD = 1 << 18
 _DEVICE_SWEEP_LOGITS = 1 << 24
@@ -126,19 +126,62 @@ def sample(logits: Tensor, temperature: float, token_keys: Tensor, counter_keys:
     vocabulary = logits.shape[1]
     if vocabulary <= TILE:
         return _gumbel_max(logits, temperature, token_keys, counter_keys[:vocabulary])
-    whole, tail = divmod(vocabulary, TILE)
-    masses = logits.new_empty(logits.shape[0], whole + (tail > 0))
+    masses = logits.new_empty(logits.shape[0], -(-vocabulary // TILE))
     for rows, (scratch,) in _sweeps(logits, logits.dtype, 1):
         mass = _floored_exp(_shift(logits[rows], temperature, scratch), scratch)
-        masses[rows, :whole] = mass[:, : whole * TILE].unflatten(1, (whole, TILE)).sum(2)
-        if tail:
-            masses[rows, whole] = mass[:, whole * TILE :].sum(1)
+        masses[rows] = _tile_sums(mass)
     first = masses.log_().add_(gumbel(token_keys, counter_keys[TILE:])).argmax(1) * TILE
-    codes = first[:, None] + torch.arange(TILE, device=logits.device)
-    tile = logits.gather(1, codes.clamp(max=vocabulary - 1))
-    if tail:
-        tile.masked_fill_(codes >= vocabulary, -math.inf)
+    tile = _tile_from(logits, first, padding=-math.inf)
     return first + _gumbel_max(tile, temperature, token_keys, counter_keys[:TILE])
+
+
+def jump(nearness: Tensor, pairs: Tensor, uniform: Tensor, step: Jump) -> Tensor:
+    moved = pairs[:, 0].clone()
+    for rows, (mass, flow) in _sweeps(nearness, nearness.dtype, 2):
+        here, goal = nearness[rows].gather(1, pairs[rows]).split(1, dim=1)
+        # Nothing is nearer than the goal, except by rounding.
+        torch.minimum(nearness[rows], goal, out=flow)
+        _floored_exp(torch.sub(flow, goal, out=mass).mul_(step.beta), mass)
+        flow.sub_(here).clamp_min_(0).mul_(mass)
+        whether, where = uniform[rows].T
+        jumps = whether < -torch.expm1(flow.sum(1) / mass.sum(1) * -step.beta_step)
+        moved[rows] = torch.where(jumps, _quantile(flow, 1 - where), moved[rows])
+    return moved
+
+
+def _quantile(weights: Tensor, share: Tensor) -> Tensor:
+    """Where each row's running sum reaches a share of its total: first the tile, then the place."""
+    if weights.shape[1] <= TILE:
+        return _reach(weights, share)[0]
+    tile, share = _reach(_tile_sums(weights), share)
+    return tile * TILE + _reach(_tile_from(weights, tile * TILE, padding=0), share)[0]
+
+
+def _reach(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """The same by a plain running sum, with the share of that place's own weight that it took."""
+    running = weights.cumsum(1)
+    # A point in (0, total] never lands on a weight of zero.
+    total = running[:, -1:]
+    point = (share[:, None] * total).clamp_min_(torch.finfo(total.dtype).tiny).minimum(total)
+    place = torch.searchsorted(running, point).clamp_max_(weights.shape[1] - 1)
+    unused = (running.gather(1, place) - point) / weights.gather(1, place)
+    return place[:, 0], 1 - unused[:, 0]
+
+
+def _tile_sums(values: Tensor) -> Tensor:
+    whole = values.shape[1] - values.shape[1] % TILE
+    sums = values[:, :whole].unflatten(1, (-1, TILE)).sum(2)
+    if whole == values.shape[1]:
+        return sums
+    return torch.cat([sums, values[:, whole:].sum(1, keepdim=True)], dim=1)
+
+
+def _tile_from(values: Tensor, first: Tensor, padding: float) -> Tensor:
+    """Each row's tile that starts at its code in `first`."""
+    vocabulary = values.shape[1]
+    codes = first[:, None] + torch.arange(TILE, device=values.device)
+    tile = values.gather(1, codes.clamp(max=vocabulary - 1))
+    return tile.masked_fill_(codes >= vocabulary, padding) if vocabulary % TILE else tile
 
 
 def _gumbel_max(

@@ -187,6 +187,65 @@ def sample(
     tl.store(codes_ptr + row, best_tile * _TILE + place)
 
 
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["pairs_ptr", "uniform_ptr"])
+def jump(
+    logits_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    uniform_ptr: tl.tensor,
+    moved_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    vocabulary: tl.tensor,
+    beta: tl.tensor,
+    beta_step: tl.tensor,
+    UNIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """See `_rows.Jump`. One sweep adds up the rates, and only a code that moves makes a second."""
+    vocabulary *= UNIT
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr += row * logits_stride * UNIT
+    code = tl.load(pairs_ptr + 2 * row).to(tl.int32)
+    here = tl.load(logits_ptr + code)
+    goal = tl.load(logits_ptr + tl.load(pairs_ptr + 2 * row + 1))
+
+    masses, flows = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, vocabulary, BLOCK):
+        mass, flow = _flow(logits_ptr, start + tl.arange(0, BLOCK), vocabulary, here, goal, beta)
+        masses += mass
+        flows += flow
+    total = tl.sum(flows)
+    exponent = -beta_step * total / tl.sum(masses)
+    if tl.load(uniform_ptr + 2 * row) < -_expm1(exponent):
+        remaining = (1 - tl.load(uniform_ptr + 2 * row + 1)) * total
+        # The last open code whose predecessors fall short of the point. It is open however
+        # the sums round.
+        found = tl.full([], -1, tl.int32)
+        for start in range(0, vocabulary, BLOCK):
+            codes = start + tl.arange(0, BLOCK)
+            _mass, flow = _flow(logits_ptr, codes, vocabulary, here, goal, beta)
+            is_before = (flow > 0) & (tl.cumsum(flow, 0) - flow < remaining)
+            found = tl.maximum(found, tl.max(tl.where(is_before, codes, -1)))
+            remaining -= tl.sum(flow)
+        code = tl.where(found < 0, code, found)
+    tl.store(moved_ptr + row, code)
+
+
+@triton.jit
+def _flow(
+    row_ptr: tl.tensor,
+    codes: tl.tensor,
+    vocabulary: tl.tensor,
+    here: tl.tensor,
+    goal: tl.tensor,
+    beta: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The masses of some codes, and those times how much nearer they are than the present one."""
+    # Nothing is nearer than the goal, except by rounding.
+    nearness = tl.minimum(_load(row_ptr, codes, vocabulary), goal)
+    mass = tl.where(codes < vocabulary, tl.exp((nearness - goal) * beta), 0.0)
+    return mass, mass * tl.maximum(nearness - here, 0.0)
+
+
 @triton.jit
 def _best(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The top score and its first index. NaNs lose, so even a row of them gives a valid code."""
@@ -222,9 +281,14 @@ def _small_expm1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _expm1(x: tl.tensor) -> tl.tensor:
+    """For x ≤ 0."""
+    return tl.where(x > -0.25, _small_expm1(x), tl.exp(x) - 1)
+
+
+@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    exponent = -2 * tl.abs(x)
-    expm1 = tl.where(exponent > -0.25, _small_expm1(exponent), tl.exp(exponent) - 1)
+    expm1 = _expm1(-2 * tl.abs(x))
     return tl.where(x < 0, expm1, -expm1) / (2 + expm1)
 
 

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from fusedloss import _triton_kernels as kernels
-from fusedloss._rows import CrossEntropy, Divergence
+from fusedloss._rows import CrossEntropy, Divergence, Jump
 
 # Triton settles this as it is imported, for its own functions as for ours.
 INTERPRETED = not any(
@@ -82,6 +82,21 @@ def sample(logits: Tensor, temperature: float, token_keys: Tensor, counter_keys:
         inverse_temperature=1 / temperature,
     )
     return codes
+
+
+def jump(nearness: Tensor, pairs: Tensor, uniform: Tensor, step: Jump) -> Tensor:
+    moved = pairs.new_empty(pairs.shape[0])
+    _launch(
+        kernels.jump,
+        nearness,
+        {},
+        pairs_ptr=pairs,
+        uniform_ptr=uniform,
+        moved_ptr=moved,
+        beta=float(step.beta),
+        beta_step=float(step.beta_step),
+    )
+    return moved
 
 
 def _dense_rows(logits: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from trainer.engine.data import training_stream
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import SettingError, UserError
 
@@ -29,11 +30,13 @@ __all__ = [
     "OptimizerSettings",
     "Positive",
     "Recipe",
+    "Report",
     "SavedRun",
     "ScheduleSettings",
     "SettingError",
     "Settings",
     "UserError",
+    "ValidationSchedule",
     "Whole",
     "World",
     "normal_rows",

@@ -40,6 +40,7 @@ app.add_typer(data, name="data")
 Run = Annotated[Path, Argument(help="A run's folder.")]
 Overrides = Annotated[list[str] | None, Argument(help="Settings to change, as a.b=value.")]
 Step = Annotated[int | None, Option(min=1, help="Use this step's checkpoint, not the newest.")]
+Best = Annotated[bool, Option("--best", help="Use the step that scored best in training.")]
 Ema = Annotated[bool, Option("--ema", help="Use the moving average of the weights.")]
 
 
@@ -102,6 +103,7 @@ def sample(
     batch_size: Annotated[int, Option(min=1, help="Prompts to sample at once.")] = 1,
     device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
     step: Step = None,
+    best: Best = False,
     ema: Ema = False,
 ) -> None:
     """Turn prompts into videos, pictures, speech or text.
@@ -109,6 +111,7 @@ def sample(
     Steps, guidance, prompt options and size default to what was recorded with the weights.
     Speech takes settings too: speech.language, speech.seconds, speech.reference_audio and others.
     """
+    from trainer.commands.runs import Choice
     from trainer.commands.sample import read_prompts, sample_from
 
     request = SampleRequest(
@@ -128,15 +131,20 @@ def sample(
         batch_size=batch_size,
         device=device,
     )
-    sample_from(model, overrides or [], step, ema, request)
+    sample_from(model, overrides or [], Choice(step, best, ema), request)
 
 
 @app.command("eval")
-def evaluate(run: Run, overrides: Overrides = None, step: Step = None, ema: Ema = False) -> None:
-    """Score a run, and write its eval.json. Under torchrun, the ranks share the work."""
-    from trainer.commands.runs import evaluate_run
+def evaluate(
+    run: Run, overrides: Overrides = None, step: Step = None, best: Best = False, ema: Ema = False
+) -> None:
+    """Score a run. Under torchrun, the ranks share the work.
 
-    evaluate_run(run, overrides or [], step, ema)
+    The scores go to evaluations/step-N.json, and those of the newest step also to eval.json.
+    """
+    from trainer.commands.runs import Choice, evaluate_run
+
+    evaluate_run(run, overrides or [], Choice(step, best, ema))
 
 
 @app.command()
@@ -145,12 +153,13 @@ def export(
     overrides: Overrides = None,
     output: Annotated[Path | None, Option(help="A new folder. Default: RUN/export/STEP.")] = None,
     step: Step = None,
+    best: Best = False,
     ema: Ema = False,
 ) -> None:
     """Write a run's weights in the layout that the model's own library loads."""
-    from trainer.commands.runs import export_run
+    from trainer.commands.runs import Choice, export_run
 
-    export_run(run, overrides or [], step, ema, output)
+    export_run(run, overrides or [], Choice(step, best, ema), output)
 
 
 @app.command()
@@ -183,6 +192,14 @@ def configs(name: Annotated[str | None, Argument(help="The config to print.")] =
 def digits(output: Annotated[Path, Option(help="A new folder.")] = Path("data/digits")) -> None:
     """Write the demo's digits and an untrained model, for config=demo_teacher."""
     from trainer.demo.digits import write_training_files
+
+    write_training_files(output)
+
+
+@data.command()
+def shapes(output: Annotated[Path, Option(help="A new folder.")] = Path("data/shapes")) -> None:
+    """Draw the video demo's clips and an untrained model, for config=video_demo_teacher."""
+    from trainer.demo.shapes import write_training_files
 
     write_training_files(output)
 

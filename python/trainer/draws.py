@@ -22,10 +22,12 @@ class Draws:
     seed: int
     step: int
     samples: range
+    # Goes before every purpose, to set apart a user of shared code, such as the sampler.
+    scope: str = ""
 
     def uniform(self, purpose: str, *shape: int) -> NDArray[np.float64]:
         """[samples, *shape] in [0, 1)."""
-        bits = np.random.PCG64([self.seed, self.step, _number(purpose)])
+        bits = np.random.PCG64([self.seed, self.step, _number(self.scope + purpose)])
         bits.advance(self.samples.start * math.prod(shape))
         return np.random.Generator(bits).random((len(self.samples), *shape))
 
@@ -42,7 +44,7 @@ class Draws:
 
     def key(self, purpose: str) -> NoiseKey:
         """The key for noise that a fused sampler makes on the device."""
-        return NoiseKey(self.seed, self.step, _number(purpose), self.samples.start)
+        return NoiseKey(self.seed, self.step, _number(self.scope + purpose), self.samples.start)
 
 
 _ROWS_PER_BLOCK = 256

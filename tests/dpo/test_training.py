@@ -24,7 +24,7 @@ from tests.dpo.support import (
 )
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, metrics, repeatable_metrics, run
-from trainer.commands.runs import open_run
+from trainer.commands.runs import Choice, open_run
 from trainer.draws import Draws, normal_rows
 from trainer.errors import UserError
 from trainer.models.sd3.flow import Prompts
@@ -134,7 +134,7 @@ def assert_diffusers_gives_the_trained_outputs(folder, model, export):
     )
     pipe = StableDiffusion3Pipeline(transformer(model), scheduler=None, vae=None, **parts)
     pipe.load_lora_weights(export)
-    _, saved = open_run(folder, [], None, False)
+    _, saved = open_run(folder, [], Choice())
     networks = load_networks(saved, saved_base(saved), torch.device("cpu"))
     noisy, tokens, pooled = torch.randn(1, 16, 4, 4), torch.randn(1, 3, 8), torch.randn(1, 16)
     inputs = (noisy, torch.tensor([700.0]), Prompts(tokens[None], pooled[None]))

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fusedloss import _triton_rows
-from fusedloss._rows import CrossEntropy, Divergence
+from fusedloss._rows import CrossEntropy, Divergence, Jump
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -43,6 +43,7 @@ def launch_everything(vocabulary, stride):
     logits = rows(torch.float32)
     labels, keys = torch.empty(2, dtype=torch.int64), torch.empty(2, dtype=torch.int32)
     _triton_rows.sample(logits, 1.0, keys, keys)
+    _triton_rows.jump(logits, labels.expand(2, 2).contiguous(), torch.empty(2, 2), Jump(1.0, 1.0))
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         gradient = rows(dtype)
         _triton_rows.cross_entropy(logits, labels, CrossEntropy(0.0, None), gradient, 1.0)

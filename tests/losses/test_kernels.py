@@ -35,8 +35,13 @@ def test_every_variant_compiles_and_none_spills(target):
     run = python("-m", "tests.losses.compile_kernels", target)
     assert run.returncode == 0, run.stderr
     variants = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {variant["kernel"] for variant in variants} == {"divergence", "cross_entropy", "sample"}
-    assert len(variants) == 2 * 9  # Aligned or not, for each kernel and pair of dtypes.
+    assert {variant["kernel"] for variant in variants} == {
+        "divergence",
+        "cross_entropy",
+        "sample",
+        "jump",
+    }
+    assert len(variants) == 2 * 10  # Aligned or not, for each kernel and pair of dtypes.
     if target.startswith("sm_"):
         assert all(variant["vector_loads"] for variant in variants if variant["unit"] == 16)
         assert [variant for variant in variants if variant["spilled_bytes"]] == []

@@ -19,7 +19,7 @@ from tests.training.support import (
     repeatable_metrics,
     run,
 )
-from trainer.commands.runs import open_run
+from trainer.commands.runs import Choice, open_run
 from trainer.config.settings import ParallelSettings
 from trainer.draws import Draws
 from trainer.engine.world import World
@@ -169,7 +169,7 @@ def test_the_last_exports_are_kept_and_give_the_adapters_outputs(
     assert [path.parent.name for path in exports] == [f"step-00000{n}" for n in range(2, 7)]
     assert len(list(exports[0].glob("model-*-of-*.safetensors"))) > 2
 
-    _, saved = open_run(tmp_path, [], 2, False)
+    _, saved = open_run(tmp_path, [], Choice(step=2))
     adapted = networks.frozen_network(
         networks.saved_base(saved),
         saved.settings,

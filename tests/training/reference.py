@@ -122,7 +122,18 @@ class Reference:
             for i in torch.tensor(draws.uniform("mixing") < d.p_init_mix_ratio).nonzero()[:, 0]:
                 kept = torch.tensor(draws.uniform("replacement", *grid)[i] >= d.p_mix_corrupt_frac)
                 x0[i][kept] = self.previous[i][kept]
-        z = guided(self.student, x0, s)
+        times = [i / (i + SHIFT * (d.student_steps - i)) for i in range(d.student_steps)]
+        scale_at = [s if t < d.teacher_cfg_trunc else 1 for t in times]
+        trained = int(draws.uniform("trained step")[0] * d.student_steps)
+        for i in range(trained):
+            clean = draw(
+                guided(self.student, x0, scale_at[i]), draws.key(f"student prediction {i}")
+            )
+            beta = C * (times[i + 1] / (1 - times[i + 1])) ** ALPHA
+            x0 = draw(
+                -beta * self.distance[clean], draws.key(f"student noise after step {i}")
+            ).view_as(x0)
+        z = guided(self.student, x0, scale_at[trained])
         self.previous = sample = draw(z / d.tau, draws.key("generation")).view_as(x0)
 
         aux_losses = []

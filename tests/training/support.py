@@ -1,6 +1,7 @@
 """Small runs on the golden checkpoint, in this process."""
 
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -14,6 +15,8 @@ DATA = ROOT / "tests/data"
 GOLDEN = DATA / "ursa"
 TEACHER = GOLDEN / "checkpoint"
 PROMPTS = DATA / "training/prompts.txt"
+# Not ours to ship; see tests/stream/test_public_files.py.
+REAL_PROMPTS = Path(os.environ.get("TOKENSTREAM_TEST_FILES", "absent")) / "prompts"
 
 # Overrides of distill_dimo.yaml. Rates are high, so that a wrong update shows within a few
 # steps; eps is too, so that Adam does not magnify rounding errors in near-zero gradients.

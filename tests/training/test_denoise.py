@@ -42,7 +42,7 @@ def weights(folder):
 @pytest.mark.parametrize(("dropout", "per_frame"), [(0, True), (1, False)])
 def test_the_loss_is_cross_entropy_to_the_clean_codes(dropout, per_frame, tmp_path, monkeypatch):
     inputs, times, forward, corrupt = [], [], _Backbone.forward, MetricPath.corrupt
-    monkeypatch.setattr(_Backbone, "forward", lambda *a: inputs.append(a[1:]) or forward(*a))
+    monkeypatch.setattr(_Backbone, "forward", lambda *a: inputs.append(a[1:3]) or forward(*a))
     monkeypatch.setattr(MetricPath, "corrupt", lambda *a: times.append(a[2]) or corrupt(*a))
     changes = {"denoise.prompt_dropout": dropout, "denoise.time_per_frame": per_frame}
     run(tmp_path / "run", changes, settings(tmp_path, [FOX]))
@@ -88,3 +88,36 @@ def test_two_ranks_and_a_resume_match_one_process(tmp_path):
 def test_a_bad_row_is_named(row, message, tmp_path):
     with pytest.raises(UserError, match=rf"grids\.parquet.*row \d.*{message}"):
         run(tmp_path / "run", base=settings(tmp_path, [FOX, FOX | row]))
+
+
+def test_adapters_change_only_the_layers_and_are_merged(tmp_path, monkeypatch):
+    inputs, forward = [], _Backbone.forward
+    monkeypatch.setattr(_Backbone, "forward", lambda *a: inputs.append(a[1:3]) or forward(*a))
+    base = settings(tmp_path, [FOX]) | {"denoise.lora_rank": 4, "denoise.lora_alpha": 12}
+    run(tmp_path / "two", {"training.max_train_steps": 2}, base)
+    run(tmp_path / "three", base=base)
+    # The third loss was that of the adapted network after two updates.
+    merged = URSA.from_pretrained(tmp_path / "two/checkpoints/final")
+    logits = merged.visual_logits(*inputs[-1]).flatten(0, 1)
+    wanted = F.cross_entropy(logits, torch.tensor(FOX["codes"] * 4)).item()
+    assert metrics(tmp_path / "three")[2]["loss"] == pytest.approx(wanted, rel=1e-5)
+    for name, before in URSA.from_pretrained(TEACHER).state_dict().items():
+        assert torch.equal(before, merged.state_dict()[name]) != ("_proj" in name)
+
+
+def test_muon_orthogonalises_the_layers_steps_and_resumes_on_other_ranks(tmp_path):
+    base = settings(tmp_path) | {"optimizer.target": "torch.optim.Muon"}
+    base |= {"optimizer.params.weight_decay": 0}
+    run(tmp_path / "one", {"training.max_train_steps": 1}, base)
+    name, start = "model.layers.0.mlp.up_proj.weight", URSA.from_pretrained(TEACHER).state_dict()
+    singular = torch.linalg.svdvals(weights(tmp_path / "one")[name] - start[name])
+    assert singular.median() > 0.5 * singular.max()
+
+    run(tmp_path / "one", base=base)
+    halved = {"denoise.batch_size_per_gpu": 2, "training.max_train_steps": 2}
+    Ranks(arguments(tmp_path / "two", halved, base), 2).succeed()
+    run(tmp_path / "two", base=base)
+    for name, wanted in weights(tmp_path / "one").items():
+        # Muon works in bf16.
+        difference = weights(tmp_path / "two")[name] - wanted
+        assert difference.norm() < 0.1 * (wanted - start[name]).norm()

@@ -2,11 +2,9 @@
 
 import importlib.util
 import json
-import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -18,6 +16,7 @@ from tests.training.ranks import Ranks
 from tests.training.support import (
     GOLDEN,
     PROMPTS,
+    REAL_PROMPTS,
     TEACHER,
     arguments,
     assert_identical,
@@ -30,9 +29,6 @@ from trainer.engine.placement import Placement
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.recipes.distill.update import Distiller
-
-# Not ours to ship; see tests/stream/test_public_files.py.
-REAL_PROMPTS = Path(os.environ.get("TOKENSTREAM_TEST_FILES", "absent")) / "prompts"
 
 
 def test_the_smoke_run_of_upstreams_file(tmp_path, video_teacher):
@@ -220,11 +216,3 @@ def test_training_needs_no_decoder_weights(tmp_path, said):
         run(tmp_path / "run", changes | {"experiment.sample_every": 1})
     run(tmp_path / "run", changes | {"experiment.sample_every": "null"})
     assert "no sample pictures" in said()
-
-
-def test_wandb_gets_the_metrics(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    Ranks(arguments(tmp_path, {"experiment.wandb_project": "tests"})).succeed()
-    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert str(metrics(tmp_path)[-1]["loss_aux"]).encode() in record.read_bytes()

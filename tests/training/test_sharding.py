@@ -21,7 +21,7 @@ from tests.training.support import (
 from trainer.draws import Draws
 from trainer.models.ursa.path import MetricPath
 from trainer.models.weights import StoredWeights
-from trainer.recipes.distill.targets import Targets
+from trainer.recipes.distill.noise_levels import NoiseLevels
 
 
 def split(ranks, accumulation=1):
@@ -78,7 +78,9 @@ def test_ranks_on_opposite_sides_of_kd_min_t(tmp_path):
     }
     dimo = load(tmp_path, changes)[1].distill
     path = MetricPath.load(ROOT / "tests/data/ursa/checkpoint/scheduler", torch.device("cpu"))
-    sides = {tuple(Targets.draw(dimo, path, Draws(42, k, range(2))).anchored) for k in range(11)}
+    sides = {
+        tuple(NoiseLevels.draw(dimo, path, Draws(42, k, range(2))).anchored) for k in range(11)
+    }
     assert {(True, False), (False, True), (False, False)} <= sides
 
     ranks = Ranks(arguments(tmp_path / "two", changes | {"distill.batch_size_per_gpu": 1}), 2)

@@ -96,7 +96,7 @@ def test_a_tokenizer_from_vocab_and_merges_equals_qwens(tmp_path):
 
 def test_path_distances_and_times(checkpoint, expected):
     path = checkpoint.path
-    assert_matches(path.distances(torch.arange(64)), expected["distance"])
+    assert_matches(torch.cdist(path.vectors, path.vectors).square(), expected["distance"])
     times = path.training_time(expected["train_u"].double().numpy())
     assert_matches(torch.from_numpy(times), expected["train_t"])
 
@@ -116,11 +116,11 @@ def test_each_frame_can_have_its_own_time(checkpoint):
     assert (noisy[0, 1] == 17).all()
 
 
-def test_jump_rates(checkpoint, expected):
+def test_nothing_jumps_at_time_zero(checkpoint, expected):
     current, clean = expected["euler_xt"], expected["euler_x1"]
-    t = expected["schedule_t"][expected["euler_index"]].item()
-    assert_matches(checkpoint.path.jump_rates(current, clean, t), expected["euler_rates"])
-    assert_matches(checkpoint.path.jump_rates(current, clean, 0.0), expected["euler_rates_first"])
+    assert not expected["euler_rates_first"].any()
+    moved = checkpoint.path.jump(current, clean, (0.0, 0.1), torch.zeros(*current.shape, 2))
+    assert_identical(moved, current.long())
 
 
 def test_jumps_follow_the_rates(checkpoint, expected):
@@ -128,7 +128,7 @@ def test_jumps_follow_the_rates(checkpoint, expected):
     current, clean = (expected[k].view(-1, 1).repeat(1, repeats) for k in ("euler_xt", "euler_x1"))
     uniform = torch.rand(*current.shape, 2, generator=torch.Generator().manual_seed(0))
     t, t_next = expected["schedule_t"][index : index + 2].tolist()
-    moved = checkpoint.path.jump(current, clean, t, t_next, uniform)
+    moved = checkpoint.path.jump(current, clean, (t, t_next), uniform)
     rates, chances = expected["euler_rates"].flatten(0, 1), expected["euler_jump_prob"].flatten()
     for codes, start, rate, chance in zip(moved, current[:, 0], rates, chances, strict=True):
         probabilities = chance * rate / rate.sum().clamp_min(1e-30)

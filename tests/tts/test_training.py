@@ -23,7 +23,7 @@ from tests.tts.support import (
     write_data,
     write_shard,
 )
-from trainer.commands.runs import open_run
+from trainer.commands.runs import Choice, open_run
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.omnivoice.model import OmniVoice
@@ -168,7 +168,7 @@ def test_the_result_is_in_upstreams_layout(baseline):
 
 @torch.no_grad()
 def check_merged(folder):
-    _, saved = open_run(folder, ["training.mixed_precision=no"], None, False)
+    _, saved = open_run(folder, ["training.mixed_precision=no"], Choice())
     origin = networks.saved_origin(saved)
     adapted = networks.load_network(origin, saved.settings, CPU, saved.weights("model"))
     merged, _ = golden_network({"init_from_checkpoint": folder / "checkpoints/final"})

@@ -15,6 +15,7 @@ from trainer.errors import UserError
 # The folders that shipped configs expect, and the commands that make them.
 _MADE_BY = {
     "data/digits": "digits",
+    "data/shapes": "shapes",
     "data/tts-tiny": "tts-tiny",
     "data/qa-tiny": "qa-tiny",
     "data/pairs.parquet": "dpo",

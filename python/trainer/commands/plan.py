@@ -30,7 +30,10 @@ def print_plan(
 
     plan = plan_for(settings, cluster)
     remedies = {} if plan.fits(cluster) else _remedies(settings, cluster, plan, plan_for)
-    disk = plan.checkpoint * _most_checkpoints(settings)
+    workload, steps = plan.workload, settings.training.max_train_steps
+    disk = plan.checkpoint * _most_checkpoints(settings, workload.keeps_best)
+    disk += sum(stage.disk for stage in workload.stages)
+    flops = steps * gpus * workload.flops + sum(stage.flops for stage in workload.stages)
     if as_json:
         figures = {
             "memory_gib": {part: size / GIB for part, size in plan.memory.items()},
@@ -40,6 +43,15 @@ def print_plan(
             "forward_passes": plan.workload.forward_passes,
             "backward_passes": plan.workload.backward_passes,
             "flops_per_step": plan.workload.flops * gpus,
+            "flops": flops,
+            "stages": {
+                stage.name: {
+                    "flops": stage.flops,
+                    "memory_gib": stage.memory / GIB,
+                    "disk_gb": stage.disk / 1e9,
+                }
+                for stage in workload.stages
+            },
             "checkpoint_gb": plan.checkpoint / 1e9,
             "disk_gb": disk / 1e9,
             "total_gib_with": {change: size / GIB for change, size in remedies.items()},
@@ -51,12 +63,24 @@ def print_plan(
         [f"Memory on each of {gpus} GPUs, {settings.parallel.sharding}", "GiB"],
         ([part, f"{size / GIB:.2f}"] for part, size in parts.items()),
     )
-    workload = plan.workload
+    if workload.stages:
+        print_table(
+            ["Besides the steps", "FLOPs in all", "GiB on each GPU", "GB on disk"],
+            (
+                [
+                    stage.name,
+                    f"{stage.flops:.3g}",
+                    f"{stage.memory / GIB:.2f}",
+                    f"{stage.disk / 1e9:.2f}",
+                ]
+                for stage in workload.stages
+            ),
+        )
     console.print(
         f"Backbone passes a step on each GPU, at most: {workload.forward_passes} forward, "
         f"{workload.backward_passes} backward.\n"
         f"FLOPs a step: {workload.flops:.3g} on each GPU, {workload.flops * gpus:.3g} in all, "
-        "without recomputation.\n"
+        f"without recomputation. The whole run: {flops:.3g}.\n"
         f"Host memory for each GPU: {plan.host_memory / GIB:.1f} GiB.\n"
         f"Disk: {plan.checkpoint / 1e9:.1f} GB a checkpoint, {disk / 1e9:.1f} GB at most with "
         f"experiment.keep_last={settings.experiment.keep_last}."
@@ -67,16 +91,17 @@ def print_plan(
     elif remedies:
         console.print(f"It does not fit in the {usable}. Each change adds to those above it:")
         print_table(["Change", "GiB"], ([k, f"{size / GIB:.2f}"] for k, size in remedies.items()))
-    if min([plan.total, *remedies.values()]) > USABLE_SHARE * memory_gib * GIB:
+    if min([plan.peak, *remedies.values()]) > USABLE_SHARE * memory_gib * GIB:
         console.print(
             f"No setting makes it fit in the {usable}: use shorter inputs or larger GPUs."
         )
 
 
-def _most_checkpoints(settings: Settings) -> int:
+def _most_checkpoints(settings: Settings, keeps_best: bool) -> int:
     experiment, steps = settings.experiment, settings.training.max_train_steps
     if experiment.keep_last:
-        return experiment.keep_last + 1  # The oldest goes only once the newest is whole.
+        # The oldest goes only once the newest is whole.
+        return experiment.keep_last + 1 + keeps_best
     return -(-steps // (experiment.save_every or steps))
 
 
@@ -87,9 +112,9 @@ def _remedies(
     remedies: dict[str, int] = {}
     while not plan.fits(cluster):
         for change, new_settings, new_cluster in alternatives(settings, cluster, plan.workload):
-            if (candidate := plan_for(new_settings, new_cluster)).total < 0.98 * plan.total:
+            if (candidate := plan_for(new_settings, new_cluster)).peak < 0.98 * plan.peak:
                 settings, cluster, plan = new_settings, new_cluster, candidate
-                remedies[change] = plan.total
+                remedies[change] = plan.peak
                 break
         else:
             break

@@ -1,7 +1,7 @@
 """Commands that work on a run after, or beside, its training."""
 
 from collections.abc import Sequence
-from datetime import timedelta
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,30 @@ from trainer.commands.advice import advising
 from trainer.config.load import parse_overrides, read_request
 from trainer.config.settings import Settings
 from trainer.engine import resume
-from trainer.engine.checkpoints import find_checkpoint
+from trainer.engine.checkpoints import find_checkpoint, saved_steps
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.run_folder import RunFolder
+from trainer.engine.validation import Standing
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import new_folder, require_unused, write_json
+from trainer.files import new_folder, require_unused
 from trainer.recipes import load_recipe
 from trainer.terminal import log
 
 _FOR_TRAINING = ("experiment.", "optimizer", "lr_scheduler.", "training.max_", "training.gradient_")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which of a run's weights to use. By default, those of its newest checkpoint."""
+
+    step: int | None = None
+    best: bool = False
+    ema: bool = False
+
+    def __post_init__(self) -> None:
+        if self.step and self.best:
+            raise UserError("Give --step or --best, not both.")
 
 
 def _read_settings(path: Path, overrides: Sequence[str]) -> tuple[type[Recipe[Any]], Settings]:
@@ -31,15 +45,22 @@ def _read_settings(path: Path, overrides: Sequence[str]) -> tuple[type[Recipe[An
 
 
 def open_run(
-    path: Path, overrides: Sequence[str], step: int | None, ema: bool, world: World | None = None
+    path: Path, overrides: Sequence[str], choice: Choice, world: World | None = None
 ) -> tuple[type[Recipe[Any]], SavedRun[Any]]:
     """The ranks of a connected `world` share the work of verifying the checkpoint."""
     folder = RunFolder(path)
     recipe, settings = _read_settings(path, overrides)
-    checkpoint = find_checkpoint(folder.checkpoints, step, world or World())
+    world = world or World()
+    checkpoint = find_checkpoint(folder.checkpoints, choice.step, world)
     if checkpoint is None:
         raise UserError(f"{folder.checkpoints} has no step-N checkpoint, which this command reads.")
-    run = SavedRun(folder, settings, checkpoint, ema)
+    if choice.best:
+        if not (best := Standing.best_as_of(checkpoint)):
+            raise UserError(
+                f"{path} has no best step. Only a distillation with evaluation.every keeps one."
+            )
+        checkpoint = find_checkpoint(folder.checkpoints, best.step, world) or checkpoint
+    run = SavedRun(folder, settings, checkpoint, choice.ema)
     resume.refuse_changes_to_fixed_settings(run)
     log.info(f"Using {checkpoint.folder}")
     if idle := [key for key in parse_overrides(overrides) if key.startswith(_FOR_TRAINING)]:
@@ -49,27 +70,27 @@ def open_run(
     return recipe, run
 
 
-def evaluate_run(path: Path, overrides: Sequence[str], step: int | None, ema: bool) -> None:
+def evaluate_run(path: Path, overrides: Sequence[str], choice: Choice) -> None:
     _, settings = _read_settings(path, overrides)
     world = World.from_environment(settings.training.device)
-    timeout = timedelta(minutes=settings.parallel.timeout_minutes)
     with (
         advising(settings),
-        world.connected(timeout, even_alone=bool(settings.parallel.cpu_offload)),
+        world.connected(settings.parallel.timeout, even_alone=bool(settings.parallel.cpu_offload)),
     ):
-        recipe, run = open_run(path, overrides, step, ema, world)
+        recipe, run = open_run(path, overrides, choice, world)
         scores = recipe.evaluate(run, world)
-        world.on_leader(lambda: write_json(run.folder.evaluation, scores))
-    log.info(f"Wrote {run.folder.evaluation}")
+        is_newest = not (choice.step or choice.best) or run.checkpoint.step == max(
+            saved_steps(run.folder.checkpoints)
+        )
+        written = world.on_leader(lambda: run.write_scores(scores, is_newest))
+    log.info(f"Wrote {written}")
 
 
-def export_run(
-    path: Path, overrides: Sequence[str], step: int | None, ema: bool, output: Path | None
-) -> None:
+def export_run(path: Path, overrides: Sequence[str], choice: Choice, output: Path | None) -> None:
     if overrides and "=" not in overrides[0]:
         raise UserError(f"Give the folder to write as --output {overrides[0]}.")
-    recipe, run = open_run(path, overrides, step, ema)
-    output = output or path / "export" / (run.checkpoint.folder.name + "-ema" * ema)
+    recipe, run = open_run(path, overrides, choice)
+    output = output or path / "export" / (run.checkpoint.folder.name + "-ema" * choice.ema)
     require_unused(output)
     with new_folder(output.resolve()) as draft:
         recipe.export(run, draft)

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tokenstream
-from trainer.commands.runs import open_run
+from trainer.commands.runs import Choice, open_run
 from trainer.engine.run_folder import RunFolder
 from trainer.errors import UserError
 from trainer.models.hub import locate_model
@@ -24,7 +24,7 @@ def read_prompts(given: list[str], source: str | None, column: str, limit: int |
 
 
 def sample_from(
-    model: str, overrides: Sequence[str], step: int | None, ema: bool, request: SampleRequest
+    model: str, overrides: Sequence[str], choice: Choice, request: SampleRequest
 ) -> None:
     path = Path(model).expanduser()
     if path.parent.name == "checkpoints" and path.name.startswith("step-"):
@@ -32,12 +32,14 @@ def sample_from(
     # Some pipelines have a config.yaml of their own.
     if not RunFolder(path).config.is_file() or (path / "transformer").is_dir():
         if owner := recipe_that_recognises(locate_model(model, only=["*config.json"])):
-            if step or ema:
-                raise UserError(f"--step and --ema apply to a run's folder, which {model} is not.")
+            if choice != Choice():
+                raise UserError(
+                    f"--best, --step and --ema apply to a run's folder, which {model} is not."
+                )
             owner.sample_pretrained(model, overrides, request)
             return
         path = _run_that_wrote(path)
-    recipe, run = open_run(path, overrides, step, ema)
+    recipe, run = open_run(path, overrides, choice)
     recipe.sample(run, request)
 
 

@@ -2,7 +2,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainer.commands.advice import advising
-from trainer.config.load import Request, request_from_arguments
+from trainer.config import schema
+from trainer.config.load import PACKAGE, Request, request_from_arguments
 from trainer.engine.loop import train
 from trainer.engine.recipe import SavedRun
 from trainer.recipes import load_recipe
@@ -17,9 +18,18 @@ def train_or_demo(arguments: Sequence[str]) -> None:
         log.info("Running the demo. For a run of your own, give config=FILE; see --help.")
     run = train_as_requested(request)
     if run and is_demo:
-        from trainer.demo.report import report
+        from trainer.demo.digit_report import report_on_digits
 
-        report(run)
+        report_on_digits(run)
+    elif run and _distils_the_shapes(run):
+        from trainer.demo.video_report import report_on_shapes
+
+        report_on_shapes(run)
+
+
+def _distils_the_shapes(run: SavedRun[Any]) -> bool:
+    teacher = schema.flatten(run.settings).get("distill.teacher_ckpt")
+    return teacher == str(PACKAGE / "demo/video_teacher")
 
 
 def train_as_requested(request: Request) -> SavedRun[Any] | None:

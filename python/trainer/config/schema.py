@@ -6,8 +6,10 @@ A field's annotation is its whole specification: `Annotated[int, Rule(...), Mark
 import dataclasses
 import difflib
 import enum
+import functools
 import glob
 import math
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -95,6 +97,15 @@ def defaults(section: type) -> dict[str, Any]:
             values[field.name] = defaults(annotation)
         elif field.default is not dataclasses.MISSING:
             values[field.name] = field.default
+    return values
+
+
+def flat_defaults(section: type) -> dict[str, Any]:
+    """The dotted key and default of each setting that has one."""
+    values, nested = {}, defaults(section)
+    for key, _ in leaves(section):
+        with suppress(KeyError):
+            values[key] = functools.reduce(operator.getitem, key.split("."), nested)
     return values
 
 

@@ -1,6 +1,7 @@
 """The settings that every recipe shares. docs/settings.md explains each one."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -21,6 +22,7 @@ Precision = Literal["no", "fp32", "bf16", "fp16"]
 Sharding = Literal["replicated", "zero2", "zero3", "hybrid"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Backend = Literal["auto", "triton", "torch"]
+Optimizer = Literal["torch.optim.AdamW", "torch.optim.Adam", "torch.optim.SGD", "torch.optim.Muon"]
 Seed = Annotated[int, Rule(lambda value: 0 <= value < 2**63, "from 0 to 2^63 - 1")]
 
 
@@ -83,6 +85,10 @@ class ParallelSettings:
         if self.shard_size is not None and self.sharding != "hybrid":
             raise SettingError("shard_size", "applies only with parallel.sharding=hybrid.")
 
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(minutes=self.timeout_minutes)
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerParameters:
@@ -97,13 +103,12 @@ class OptimizerParameters:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    target: Fixed[Literal["torch.optim.AdamW", "torch.optim.Adam", "torch.optim.SGD"]] = (
-        "torch.optim.AdamW"
-    )
+    target: Fixed[Optimizer] = "torch.optim.AdamW"
     params: OptimizerParameters
 
     def __post_init__(self) -> None:
-        for name in ("betas", "eps") if self.target == "torch.optim.SGD" else ("momentum",):
+        foreign = {"torch.optim.SGD": ["betas", "eps"], "torch.optim.Muon": []}
+        for name in foreign.get(self.target, ["momentum"]):
             if getattr(self.params, name) is not None:
                 raise SettingError(f"params.{name}", f"does not apply to {self.target}: use null.")
 
@@ -125,6 +130,22 @@ class ScheduleParameters:
 class ScheduleSettings:
     target: Literal["CosineLR", "diffnext.engine.lr_scheduler.CosineLR"] = "CosineLR"
     params: ScheduleParameters
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSettings:
+    """For a recipe's own group to extend. Rank 0 trains the whole network."""
+
+    lora_rank: Fixed[Whole] = 0
+    lora_alpha: Fixed[Positive | None] = None
+
+    def __post_init__(self) -> None:
+        if self.lora_alpha is not None and not self.lora_rank:
+            raise SettingError("lora_alpha", "applies only with lora_rank above 0.")
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 1.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,11 +68,11 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
-    def save(self, step: int, parts: Mapping[str, State]) -> None:
-        """Return as soon as the state is copied to host memory."""
+    def save(self, step: int, parts: Mapping[str, State], spared: int | None = None) -> None:
+        """Return as soon as the state is copied to host memory. Step `spared` is kept, if old."""
         self.wait()
         self._pending = self._thread.submit(
-            self._write, step, Snapshot.take(parts, self._world.rank)
+            self._write, step, Snapshot.take(parts, self._world.rank), spared
         )
 
     @property
@@ -86,12 +86,12 @@ class CheckpointWriter:
         if pending is not None:
             pending.result()
 
-    def _write(self, step: int, snapshot: Snapshot) -> None:
+    def _write(self, step: int, snapshot: Snapshot, spared: int | None) -> None:
         path = self._folder / f"step-{step:06d}"
         try:
             files = self._world.together(partial(snapshot.write, draft_of(path)))
             self._world.on_leader(
-                partial(self._commit, path, manifest(step, snapshot.values, files))
+                partial(self._commit, path, manifest(step, snapshot.values, files), spared)
             )
         except UserError as error:
             if self._world.is_leader:
@@ -102,16 +102,17 @@ class CheckpointWriter:
             ) from None
         self._world.on_leader(partial(self._when_saved, path))
 
-    def _commit(self, path: Path, content: dict[str, Any]) -> None:
+    def _commit(self, path: Path, content: dict[str, Any], spared: int | None) -> None:
         draft = draft_of(path)
         if not all((draft / file["name"]).exists() for file in content["files"]):
             raise UserError(f"{self._folder} must be on a file system that all nodes share.")
         write_json(draft / MANIFEST, content)
         try:
             publish(draft, path)
-            saved = list(saved_steps(self._folder).values())
-            for old in saved[: -self._keep_last] if self._keep_last else ():
-                discard(old)
+            saved = list(saved_steps(self._folder).items())
+            for step, old in saved[: -self._keep_last] if self._keep_last else ():
+                if step != spared:
+                    discard(old)
         except OSError as error:
             raise UserError(f"{error}.") from None
         log.info(f"Saved {path}")

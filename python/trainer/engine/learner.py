@@ -11,17 +11,13 @@ from torch import nn
 from trainer.config.settings import OptimizerSettings, TrainingSettings
 from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.meter import Meter
+from trainer.engine.optimizers import make_optimizers
 from trainer.engine.placement import release_gathered
 from trainer.engine.shards import is_first_copy, local
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.terminal import log
 
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "torch.optim.AdamW": torch.optim.AdamW,
-    "torch.optim.Adam": torch.optim.Adam,
-    "torch.optim.SGD": torch.optim.SGD,
-}
 _FIRST_FP16_SCALE = 2.0**16
 _UPDATES_BEFORE_SCALE_GROWS = 2000
 
@@ -51,12 +47,8 @@ class Learner:
     def __init__(self, spec: LearnerSpec, training: TrainingSettings, world: World, meter: Meter):
         self._spec, self._training, self._world, self._meter = spec, training, world, meter
         self._parameters = list(spec.parameters.values())
-        options = dataclasses.asdict(spec.optimizer.params)
-        self._optimizer = _OPTIMIZERS[spec.optimizer.target](
-            self._parameters,
-            # Sharded tensors have no fused SGD.
-            fused=training.fused_optimizer and spec.optimizer.target != "torch.optim.SGD",
-            **{name: value for name, value in options.items() if value is not None},
+        self._optimizers = make_optimizers(
+            spec.optimizer, spec.network, self._parameters, training.fused_optimizer
         )
         self._scales_loss = training.mixed_precision == "fp16"
         self._health = _Health(_FIRST_FP16_SCALE if self._scales_loss else 1.0)
@@ -83,13 +75,15 @@ class Learner:
             clipping = min(1.0, spec.max_grad_norm / (norm + 1e-6)) if spec.max_grad_norm else 1.0
             if gradients and (factor := clipping / self._health.loss_scale) != 1:
                 torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
-            self._optimizer.param_groups[0]["lr"] = rate
-            self._optimizer.step()
+            for optimizer in self._optimizers:
+                optimizer.param_groups[0]["lr"] = rate
+                optimizer.step()
             self._update_average()
             self._note_finite()
         else:
             self._note_skipped(completed + 1)
-        self._optimizer.zero_grad()
+        for weight in self._parameters:
+            weight.grad = None
         self._meter.record(f"{spec.name}_grad_norm", norm)
         self._meter.set(f"{spec.name}_lr", rate)
         self._meter.set(f"{spec.name}_skipped", self._health.skipped)
@@ -98,9 +92,10 @@ class Learner:
 
     def state(self, *, optimizer: bool = True, schedule: bool = True) -> State:
         tensors: dict[str, torch.Tensor] = {}
+        slots = {weight: own for o in self._optimizers for weight, own in o.state.items()}
         for name, weight in self._spec.parameters.items():
             tensors[f"weights/{name}"] = weight
-            for slot, value in self._optimizer.state.get(weight, {}).items() if optimizer else ():
+            for slot, value in slots.get(weight, {}).items() if optimizer else ():
                 tensors[f"optimizer/{name}/{slot}"] = value
         tensors |= {f"ema/{name}": average for name, average in self._average.items()}
         values = dataclasses.asdict(self._health)
@@ -110,14 +105,17 @@ class Learner:
 
     def restore(self, saved: Checkpoint) -> None:
         """Tensors come from the checkpoint; rates and other options from today's settings."""
-        slots: dict[int, dict[str, Any]] = {}
-        for index, (name, weight) in enumerate(self._spec.parameters.items()):
+        slots: dict[nn.Parameter, dict[str, Any]] = {}
+        for name, weight in self._spec.parameters.items():
             saved.read_into(f"weights/{name}", weight)
-            optimizer = saved.within(f"optimizer/{name}")
-            for slot in optimizer.names():
+            stored = saved.within(f"optimizer/{name}")
+            for slot in stored.names():
                 blank = torch.zeros(()) if slot == "step" else torch.empty_like(weight)
-                slots.setdefault(index, {})[slot] = optimizer.read_into(slot, blank)
-        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": slots})
+                slots.setdefault(weight, {})[slot] = stored.read_into(slot, blank)
+        for optimizer in self._optimizers:
+            weights = enumerate(optimizer.param_groups[0]["params"])
+            state = {index: slots[weight] for index, weight in weights if weight in slots}
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
         for name, average in self._average.items():
             saved.read_into(f"ema/{name}", average)
         values = dict(saved.values)

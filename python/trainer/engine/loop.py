@@ -3,9 +3,9 @@
 import dataclasses
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,12 @@ from trainer.engine.metrics import Sink, check_sinks, metrics_log
 from trainer.engine.placement import ranks_per_shard_group
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.run_folder import RunFolder
+from trainer.engine.stages import Stages, Stopped
 from trainer.engine.stop import StopVote, warn_of_short_grace
+from trainer.engine.validation import Report, Standing
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import new_folder, write_json, write_text
+from trainer.files import new_folder, write_text
 from trainer.terminal import log, progress_bar
 
 
@@ -40,31 +42,75 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
     warn_of_short_grace(world)
     torch.backends.cuda.matmul.allow_tf32 = settings.training.allow_tf32
     _check_loss_backend(settings.training.loss_backend, world.device)
+    with ExitStack() as opened:
+
+        def connect() -> None:
+            alone = bool(settings.parallel.cpu_offload)
+            opened.enter_context(world.connected(settings.parallel.timeout, even_alone=alone))
+            opened.enter_context(stop.listening())
+
+        try:
+            return _train(recipe_type, settings, world, stop, connect)
+        except Stopped as stopped:
+            goes_back = settings.experiment.resume_iter or not settings.experiment.resume
+            proviso = ", with experiment.resume=true experiment.resume_iter=0" if goes_back else ""
+            log.info(f"Stopped by {stopped}. The same command continues{proviso}.")
+            return None
+
+
+def _train(
+    recipe_type: type[Recipe[Any]],
+    settings: Settings,
+    world: World,
+    stop: StopVote,
+    connect: Callable[[], None] | None = None,
+) -> SavedRun[Any]:
+    """Without `connect`, the run is a stage of another, whose ranks are connected already."""
     # Before connecting, because an index can take longer to build than a collective may wait.
     recipe = recipe_type(settings, world)
     folder = RunFolder(settings.experiment.folder)
-    timeout = timedelta(minutes=settings.parallel.timeout_minutes)
 
-    with (
-        recipe.stream,
-        world.connected(timeout, even_alone=bool(settings.parallel.cpu_offload)),
-        folder.claimed(world),
-        stop.listening(),
-    ):
-        world.on_leader(lambda: folder.keep_checkpoints_in(settings.experiment.checkpoint_dir))
-        saved = None
-        if settings.experiment.resume:
-            saved = find_checkpoint(folder.checkpoints, settings.experiment.resume_iter, world)
-        if saved:
-            resume.check_and_seek(SavedRun(folder, settings, saved), recipe, world.size)
-        else:
-            world.on_leader(folder.refuse_foreign_files)
-        run = _Run(settings, world, recipe, folder, saved, timeout)
-        finished = run.train(stop)
-        # The evaluation needs the networks' memory, and FSDP's hooks hold them in cycles.
-        del run, recipe
+    def stop_if_asked() -> None:
+        if reason := stop.reason(save_failed=False):
+            raise Stopped(reason)
+
+    with ExitStack() as opened:
+        opened.enter_context(recipe.stream)
+        if connect:
+            connect()
+        opened.enter_context(folder.claimed(world))
+        saved = _starting_point(settings, world, recipe, folder)
+        if not saved:
+            world.on_leader(lambda: _prepare_folder(folder, settings, 0))
+        stages = Stages(
+            world=world,
+            folder=folder,
+            is_resumed=bool(saved),
+            stop_if_asked=stop_if_asked,
+            train=partial(_train, world=world, stop=stop),
+        )
+        recipe.prepare(stages)
+        _Run(settings, world, recipe, folder, saved).train(stop)
+        # What follows needs the networks' memory, and FSDP's hooks hold them in cycles.
+        del recipe
         gc.collect()
-        return _finish(recipe_type, settings, world, folder) if finished else None
+        return _finish(
+            recipe_type, settings, world, folder, "Finished." if connect else "This stage is done."
+        )
+
+
+def _starting_point(
+    settings: Settings, world: World, recipe: Recipe[Any], folder: RunFolder
+) -> Checkpoint | None:
+    world.on_leader(lambda: folder.keep_checkpoints_in(settings.experiment.checkpoint_dir))
+    saved = None
+    if settings.experiment.resume:
+        saved = find_checkpoint(folder.checkpoints, settings.experiment.resume_iter, world)
+    if saved:
+        resume.check_and_seek(SavedRun(folder, settings, saved), recipe, world.size)
+    else:
+        world.on_leader(folder.refuse_foreign_files)
+    return saved
 
 
 class _Run:
@@ -75,22 +121,24 @@ class _Run:
         recipe: Recipe[Any],
         folder: RunFolder,
         saved: Checkpoint | None,
-        timeout: timedelta,
     ) -> None:
         self._settings, self._world, self._recipe, self._folder = settings, world, recipe, folder
         self._engine = Engine(settings, world)
         recipe.build(self._engine)
+        self._step = self._saved_step = saved.step if saved else 0
+        self._best: Standing | None = None
         if saved:
             resume.restore(saved, self._engine, recipe)
-        self._step = self._saved_step = saved.step if saved else 0
-        world.on_leader(self._prepare_folder)
-        if saved:  # A kill may have come between a save and its export.
+            world.on_leader(lambda: _prepare_folder(folder, settings, saved.step))
+            # A kill may have come between a save and its export.
             world.on_leader(lambda: self._export(saved.folder))
-        channel, keep_last = world.side_channel(timeout), settings.experiment.keep_last
+            self._best = world.on_leader(lambda: _best_still_kept(saved))
+        channel = world.side_channel(settings.parallel.timeout)
+        keep_last = settings.experiment.keep_last
         self._writer = CheckpointWriter(folder.checkpoints, keep_last, channel, self._export)
 
-    def train(self, stop: StopVote) -> bool:
-        """Step until the end or a reason to stop, and save there. True if it is the end."""
+    def train(self, stop: StopVote) -> None:
+        """Step until the end or a reason to stop, and save there."""
         experiment, total = self._settings.experiment, self._settings.training.max_train_steps
         sample_every = experiment.sample_every
         if sample_every is None:
@@ -98,13 +146,18 @@ class _Run:
         batches, reason = iter(self._recipe.stream), None
         with ExitStack() as opened:
             sink = self._open_log(opened)
+            if self._step < total and self._recipe.validation.is_due_before(self._step):
+                report = self._recipe.validate(self._step)
+                if not self._step:
+                    sink(0, report.metrics, report.pictures)
             advance = opened.enter_context(progress_bar(experiment.name, total, self._step))
             self._engine.meter.start_window()
             while self._step < total and not reason:
                 self._update(batches)
-                is_logged = self._is_due(experiment.log_every) or self._engine.meter.must_log
-                advance(self._log(sink) if is_logged else "")
-                if self._is_due(experiment.save_every):
+                is_validated = self._recipe.validation.is_due_after(self._step, total)
+                is_logged = is_validated or self._is_due(experiment.log_every)
+                advance(self._log(sink, is_validated) if is_logged else "")
+                if self._is_due(experiment.save_every) or self._is_best():
                     self._save()
                 if self._is_due(sample_every):
                     self._recipe.preview(self._folder.samples / f"step-{self._step:06d}")
@@ -112,12 +165,7 @@ class _Run:
             self._save()
             self._writer.wait()
         if self._step < total:
-            goes_back = experiment.resume_iter or not experiment.resume
-            proviso = ", with experiment.resume=true experiment.resume_iter=0" if goes_back else ""
-            log.info(
-                f"Stopped by {reason} at step {self._step}. The same command continues{proviso}."
-            )
-        return self._step == total
+            raise Stopped(f"{reason} at step {self._step}")
 
     def _update(self, batches: Iterator[Any]) -> None:
         meter = self._engine.meter
@@ -132,21 +180,28 @@ class _Run:
         is_last = self._step == self._settings.training.max_train_steps
         return every > 0 and (self._step % every == 0 or is_last)
 
+    def _is_best(self) -> bool:
+        return self._best is not None and self._best.step == self._step
+
     def _open_log(self, opened: ExitStack) -> Sink:
         if not self._world.is_leader:
-            return lambda step, metrics: None
+            return lambda step, metrics, pictures: None
         return opened.enter_context(metrics_log(self._settings, self._folder, self._step))
 
-    def _log(self, sink: Sink) -> str:
-        metrics = self._engine.meter.read()
-        sink(self._step, {"loss": metrics["loss"], **metrics})
-        return f"loss {metrics['loss']:.4g}  {metrics['tokens_per_second']:,.0f} tokens/s"
+    def _log(self, sink: Sink, validate: bool) -> str:
+        metrics, report = self._engine.meter.read(), Report(metrics={})
+        if validate:
+            report = self._recipe.validate(self._step)
+            if report.standing and report.standing.beats(self._best):
+                self._best = report.standing
+            self._engine.meter.start_window()  # The speeds are those of training alone.
+        sink(self._step, {"loss": metrics["loss"], **metrics, **report.metrics}, report.pictures)
+        return f"{self._recipe.headline(metrics)}  {metrics['tokens_per_second']:,.0f} tokens/s"
 
     def _save(self) -> None:
         if self._step > self._saved_step:
-            self._writer.save(
-                self._step, resume.capture(self._settings, self._engine, self._recipe)
-            )
+            parts = resume.capture(self._settings, self._engine, self._recipe, self._best)
+            self._writer.save(self._step, parts, spared=self._best.step if self._best else None)
             self._saved_step = self._step
 
     def _export(self, checkpoint: Path) -> None:
@@ -160,16 +215,23 @@ class _Run:
         except UserError as error:  # The checkpoint is whole, so `export` can make up for it.
             log.warning(f"Step {run.checkpoint.step} was saved but not exported: {error}")
 
-    def _prepare_folder(self) -> None:
-        is_done = self._step == self._settings.training.max_train_steps
-        if is_done:
-            log.warning(
-                "This run has no steps left, so its weights and settings stay as they are. To "
-                "train, raise training.max_train_steps or choose another experiment.output_dir."
-            )
-        if not (is_done and self._folder.config.exists()):
-            self._folder.write_config(to_yaml(self._settings))
-        self._folder.rewind(self._step)
+
+def _prepare_folder(folder: RunFolder, settings: Settings, step: int) -> None:
+    is_done = step == settings.training.max_train_steps
+    if is_done:
+        log.warning(
+            "This run has no steps left, so its weights and settings stay as they are. To "
+            "train, raise training.max_train_steps or choose another experiment.output_dir."
+        )
+    if not (is_done and folder.config.exists()):
+        folder.write_config(to_yaml(settings))
+    folder.rewind(step)
+
+
+def _best_still_kept(saved: Checkpoint) -> Standing | None:
+    """A run that goes back may return to a time whose best step has since been dropped."""
+    best = Standing.best_as_of(saved)
+    return best if best and best.step in saved_steps(saved.folder.parent) else None
 
 
 def _check_loss_backend(backend: Backend, device: torch.device) -> None:
@@ -181,7 +243,11 @@ def _check_loss_backend(backend: Backend, device: torch.device) -> None:
 
 
 def _finish(
-    recipe_type: type[Recipe[Any]], settings: Settings, world: World, folder: RunFolder
+    recipe_type: type[Recipe[Any]],
+    settings: Settings,
+    world: World,
+    folder: RunFolder,
+    announcement: str,
 ) -> SavedRun[Any]:
     last = world.on_leader(lambda: saved_steps(folder.checkpoints))
     run = SavedRun(folder, settings, Checkpoint.open(last[settings.training.max_train_steps]))
@@ -191,9 +257,13 @@ def _finish(
             recipe_type.write_final(run, draft)
 
     world.on_leader(write_final)
-    log.info(f"Finished. The weights are in {folder.final}")
+    log.info(f"{announcement} The weights are in {folder.final}")
+    if (best := Standing.best_as_of(run.checkpoint)) and best.step != run.checkpoint.step:
+        log.info(
+            f"Step {best.step} scored best. `sample`, `export` and `eval` take it with --best."
+        )
     if recipe_type.evaluates_when_finished(settings):
         scores = recipe_type.evaluate(run, world)
-        world.on_leader(lambda: write_json(folder.evaluation, scores))
+        world.on_leader(lambda: run.write_scores(scores))
     world.on_leader(lambda: write_text(folder.finished_marker, f"{run.checkpoint.step}\n"))
     return run

@@ -28,8 +28,6 @@ class Meter:
         self._values: dict[str, list[torch.Tensor | float]] = defaultdict(list)
         self._settled: dict[str, float] = {}
         self._passes = 0
-        # Set on every rank, for a step whose values no other step has.
-        self.must_log = False
         self.start_window()
 
     def record(self, name: str, value: torch.Tensor | float) -> None:
@@ -53,7 +51,6 @@ class Meter:
         self._values.clear()
         self._settled.clear()
         self._passes = 0
-        self.must_log = False
         self._steps += 1
 
     def start_window(self) -> None:

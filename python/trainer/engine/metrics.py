@@ -5,17 +5,20 @@ import hashlib
 import importlib.util
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from trainer.config.settings import Settings
 from trainer.engine.run_folder import RunFolder
 from trainer.errors import UserError
 from trainer.terminal import log
 
-Sink = Callable[[int, dict[str, float]], None]
+# Takes a step, its metrics, and its pictures by title.
+Sink = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]
 
 
 def check_sinks(settings: Settings) -> None:
@@ -33,10 +36,10 @@ def metrics_log(settings: Settings, folder: RunFolder, resumed_step: int) -> Ite
         if settings.experiment.wandb_project:
             sinks["wandb"] = opened.enter_context(_wandb(settings, folder))
 
-        def write(step: int, metrics: dict[str, float]) -> None:
+        def write(step: int, metrics: Mapping[str, float], pictures: Mapping[str, Path]) -> None:
             for name, sink in sinks.items():
                 try:
-                    sink(step, metrics)
+                    sink(step, metrics, pictures)
                 except OSError as error:  # A lost line is no reason to lose the run.
                     log.warning(f"Step {step} was not logged to {name}: {error.strerror}.")
 
@@ -44,7 +47,9 @@ def metrics_log(settings: Settings, folder: RunFolder, resumed_step: int) -> Ite
 
 
 def _json_lines(folder: RunFolder) -> Sink:
-    def write(step: int, metrics: dict[str, float]) -> None:
+    def write(step: int, metrics: Mapping[str, float], pictures: Mapping[str, Path]) -> None:
+        if not step:  # Readers count on every line being an update's, with its loss.
+            return
         # JSON has no NaN.
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with folder.metrics.open("a") as file:
@@ -55,16 +60,23 @@ def _json_lines(folder: RunFolder) -> Sink:
 
 @contextmanager
 def _tensorboard(place: Path, resumed_step: int) -> Iterator[Sink]:
+    from tensorboard.compat.proto.summary_pb2 import Summary
     from torch.utils.tensorboard import SummaryWriter
 
     try:
-        writer = SummaryWriter(str(place), purge_step=resumed_step + 1)
+        writer: Any = SummaryWriter(str(place), purge_step=resumed_step and resumed_step + 1)
     except OSError as error:
         raise UserError(f"TensorBoard cannot log to {place}: {error.strerror}.") from None
 
-    def write(step: int, metrics: dict[str, float]) -> None:
+    def write(step: int, metrics: Mapping[str, float], pictures: Mapping[str, Path]) -> None:
         for name, value in metrics.items():
             writer.add_scalar(name, value, step)
+        for title, path in pictures.items():
+            # TensorBoard plays a GIF as it is. `add_video` would need moviepy to make one.
+            with Image.open(path) as picture:
+                image = {"width": picture.width, "height": picture.height}
+            entry = {"tag": title, "image": {**image, "encoded_image_string": path.read_bytes()}}
+            writer.file_writer.add_summary(Summary(value=[entry]), step)
 
     try:
         yield write
@@ -91,6 +103,15 @@ def _wandb(settings: Settings, folder: RunFolder) -> Iterator[Sink]:
             **options,
         )
 
+    def write(step: int, metrics: Mapping[str, float], pictures: Mapping[str, Path]) -> None:
+        media = {
+            title: wandb.Video(str(path), format="gif")
+            if path.suffix == ".gif"
+            else wandb.Image(str(path))
+            for title, path in pictures.items()
+        }
+        run.log({"step": step, **metrics, **media})
+
     try:
         try:
             run = start()
@@ -102,4 +123,4 @@ def _wandb(settings: Settings, folder: RunFolder) -> Iterator[Sink]:
     with run:
         # wandb's own step may never go back, and a resume does.
         run.define_metric("*", step_metric="step")
-        yield lambda step, metrics: run.log({"step": step, **metrics})
+        yield write

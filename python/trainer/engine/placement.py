@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -141,9 +140,8 @@ class Placement:
             return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
         # By hand, because the groups of `init_device_mesh` would not get our timeout.
         ranks = torch.arange(world.size).view(-1, shards)
-        timeout = timedelta(minutes=self._parallel.timeout_minutes)
         groups: list[Any] = [
-            dist.new_subgroups_by_enumeration(members.tolist(), timeout)[0]
+            dist.new_subgroups_by_enumeration(members.tolist(), self._parallel.timeout)[0]
             for members in (ranks.T, ranks)
         ]
         return DeviceMesh.from_group(

@@ -1,7 +1,7 @@
 """What a run will need, worked out from sizes alone."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -63,6 +63,18 @@ def network_size(
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Stage:
+    """Work that a run does once, besides its steps."""
+
+    name: str
+    # On all GPUs together.
+    flops: float
+    # Bytes on each GPU, and bytes that it leaves on disk.
+    memory: int
+    disk: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Workload:
     """One GPU's step, at its most expensive."""
 
@@ -77,6 +89,9 @@ class Workload:
     savings: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
     # Bytes. None stands for the largest network in fp32.
     export: int | None = None
+    stages: Sequence[Stage] = ()
+    # Whether the checkpoint of the best step stays, besides the last ones.
+    keeps_best: bool = False
 
 
 def saving(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Settings]:
@@ -106,8 +121,12 @@ class Plan:
     def total(self) -> int:
         return sum(self.memory.values())
 
+    @property
+    def peak(self) -> int:
+        return max([self.total, *(stage.memory for stage in self.workload.stages)])
+
     def fits(self, cluster: Cluster) -> bool:
-        return self.total <= USABLE_SHARE * cluster.memory_gib * GIB
+        return self.peak <= USABLE_SHARE * cluster.memory_gib * GIB
 
 
 def make_plan(settings: Settings, cluster: Cluster, workload: Workload) -> Plan:

@@ -1,7 +1,7 @@
 """The seam between the engine and a recipe."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -12,8 +12,11 @@ from trainer.engine.data import ResumableStream
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.run_folder import RunFolder
+from trainer.engine.stages import Stages
+from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.files import write_json
 from trainer.sampling_request import SampleRequest
 
 S = TypeVar("S", bound=Settings)
@@ -36,11 +39,19 @@ class SavedRun(Generic[S]):
     def check_inputs(self, current: dict[str, str]) -> None:
         """Refuse inputs whose content is not what the run was trained from."""
         for key, fingerprint in self.checkpoint.within("run").values["inputs"].items():
-            if current[key] != fingerprint:
+            if current.get(key, fingerprint) != fingerprint:
                 raise UserError(
                     f"{key} now holds other weights or configs than {self.folder.path} was started "
                     "from. Point it at those, or start afresh in another experiment.output_dir."
                 )
+
+    def write_scores(self, scores: dict[str, Any], is_newest: bool = True) -> Path:
+        """To this step's own file. The newest step's are also the run's `eval.json`."""
+        own = self.folder.evaluation_of(self.checkpoint.step, self.ema)
+        write_json(own, scores)
+        if is_newest:
+            write_json(self.folder.evaluation, scores)
+        return self.folder.evaluation if is_newest else own
 
 
 class Recipe(ABC, Generic[S]):
@@ -49,10 +60,15 @@ class Recipe(ABC, Generic[S]):
     settings_type: ClassVar[type[Settings]]
     # This rank's share of each step's global batch. The engine saves its position.
     stream: ResumableStream
+    # When the engine calls `validate`.
+    validation = ValidationSchedule()
 
     @abstractmethod
     def __init__(self, settings: S, world: World) -> None:
         """Check every setting and path, and open the stream. The ranks are not connected yet."""
+
+    def prepare(self, stages: Stages) -> None:
+        """Make, or continue making, what `build` needs. This is called at every start."""
 
     @abstractmethod
     def build(self, engine: Engine) -> None:
@@ -61,6 +77,14 @@ class Recipe(ABC, Generic[S]):
     @abstractmethod
     def update(self, completed: int, batch: Any) -> None:
         """Train on the stream's next item, and record at least `loss` on the engine's meter."""
+
+    def validate(self, step: int) -> Report:
+        """Score the present weights on held-out data."""
+        raise NotImplementedError
+
+    def headline(self, metrics: Mapping[str, float]) -> str:
+        """What the progress bar shows of a logged step."""
+        return f"loss {metrics['loss']:.4g}"
 
     def inputs(self) -> dict[str, str]:
         """Fingerprints, by setting, of files that may move but not change during a run."""

@@ -1,5 +1,6 @@
 """Saving all of a run, and taking it back only under settings that continue it faithfully."""
 
+import dataclasses
 import json
 from typing import Any
 
@@ -9,17 +10,21 @@ from trainer.config.settings import Settings
 from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.engine import Engine
 from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.validation import Standing
 from trainer.errors import UserError
 from trainer.terminal import log
 
 _START_AFRESH = "or start afresh in another experiment.output_dir"
 
 
-def capture(settings: Settings, engine: Engine, recipe: Recipe[Any]) -> dict[str, State]:
+def capture(
+    settings: Settings, engine: Engine, recipe: Recipe[Any], best: Standing | None
+) -> dict[str, State]:
     run = {
         "settings": schema.flatten(settings),
         "inputs": recipe.inputs(),
         "world_size": engine.world.size,
+        "best": best and dataclasses.asdict(best),
     }
     experiment = settings.experiment
     kept = {
@@ -82,9 +87,11 @@ def restore(saved: Checkpoint, engine: Engine, recipe: Recipe[Any]) -> None:
 
 
 def _changes(run: SavedRun[Any]) -> dict[str, str]:
-    """By key, in words. A setting that is newer than the checkpoint has not changed."""
-    then = run.checkpoint.within("run").values["settings"]
-    now = json.loads(json.dumps(schema.flatten(run.settings)))
+    """By key, in words. A setting that is newer than the checkpoint had its default."""
+    then = (
+        schema.flat_defaults(type(run.settings)) | run.checkpoint.within("run").values["settings"]
+    )
+    then, now = json.loads(json.dumps([then, schema.flatten(run.settings)]))
     return {
         key: f"{key} was {json.dumps(then[key])} and is now {json.dumps(value)}"
         for key, value in now.items()

@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import json
 import os
+import re
 import shutil
 import socket
 from collections.abc import Iterator
@@ -47,6 +48,13 @@ class RunFolder:
     @property
     def evaluation(self) -> Path:
         return self.path / "eval.json"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations"
+
+    def evaluation_of(self, step: int, ema: bool = False) -> Path:
+        return self.evaluations / f"step-{step:06d}{'-ema' * ema}.json"
 
     @property
     def finished_marker(self) -> Path:
@@ -139,15 +147,21 @@ class RunFolder:
         lines = self.metrics.read_text(errors="replace") if self.metrics.exists() else ""
         later = [path for saved, path in saved_steps(self.checkpoints).items() if saved > step]
         if later or (step == 0 and self.final.exists()):
-            places = (self.path / f"set-aside-{number}" for number in itertools.count(1))
-            aside = next(place for place in places if not place.exists())
+            scores = [path for path in self.evaluations.glob("step-*") if _step_of(path) > step]
+            aside = self.set_aside(*reversed(later), self.final, self.evaluation, *scores)
             write_text(aside / self.metrics.name, lines)
-            for path in (*reversed(later), self.final, self.evaluation):
-                if path.exists():
-                    shutil.move(path, aside / path.name)  # Checkpoints may be on another disk.
             log.warning(f"What was saved after step {step} has been moved to {aside}.")
         kept = (line for line in lines.splitlines(keepends=True) if _is_logged_by(line, step))
         write_text(self.metrics, "".join(kept))
+
+    def set_aside(self, *paths: Path) -> Path:
+        """Move those of `paths` that exist to a new folder, and return that."""
+        places = (self.path / f"set-aside-{number}" for number in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
+        aside.mkdir()
+        for path in filter(Path.exists, paths):
+            shutil.move(path, aside / path.name)  # Checkpoints may be on another disk.
+        return aside
 
     def _lock(self, held: ExitStack) -> None:
         try:
@@ -169,6 +183,11 @@ class RunFolder:
             ) from None
         except OSError as error:
             log.warning(f"{self.path} cannot be locked ({error.strerror}): keep other runs out.")
+
+
+def _step_of(path: Path) -> int:
+    number = re.match(r"step-(\d+)", path.name)
+    return int(number[1]) if number else 0
 
 
 def _is_logged_by(line: str, step: int) -> bool:

@@ -1,11 +1,12 @@
 """Pixels to files. A clip is a uint8 array [frames, height, width, 3]."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from trainer.files import atomically
 
@@ -14,6 +15,8 @@ Clip = NDArray[np.uint8]
 _GAP = 2
 _FRAMES_IN_A_PREVIEW = 4
 _SMALLEST_PREVIEW = 64
+_SMALLEST_PANEL_CELL, _LARGEST_PANEL_CELL = 32, 160
+_FPS = 12
 
 
 def write_clip(path: Path, clip: Clip, fps: int) -> None:
@@ -38,6 +41,25 @@ def write_preview(path: Path, clips: Sequence[Clip]) -> None:
         tile(grid, zoom=max(1, _SMALLEST_PREVIEW // stacked.shape[2])).save(draft, "PNG")
 
 
+def write_panels(stem: Path, panels: Mapping[str, NDArray[np.uint8]]) -> Path:
+    """Titled tables of clips, [rows, columns, *clip], side by side: a GIF, or a PNG of images."""
+    _, _, frames, height, _, _ = next(iter(panels.values())).shape
+    zoom, shrink = max(1, _SMALLEST_PANEL_CELL // height), max(1, height // _LARGEST_PANEL_CELL)
+    sheets = [
+        _titled(
+            {
+                title: tile(clips[:, :, frame], zoom).reduce(shrink)
+                for title, clips in panels.items()
+            }
+        )
+        for frame in range(frames)
+    ]
+    path = stem.with_suffix(".gif" if frames > 1 else ".png")
+    # A clip of a few frames is slowed down, to last a second.
+    write_clip(path, np.stack(sheets), fps=min(frames, _FPS))
+    return path
+
+
 def first_free_number(folder: Path) -> int:
     """Earlier samples in the folder are never overwritten."""
     taken = [int(path.stem) for path in folder.glob("*.*") if path.stem.isdecimal()]
@@ -51,6 +73,19 @@ def tile(grid: NDArray[np.uint8], zoom: int = 1) -> Image.Image:
     rows, columns, height, width, _ = cells.shape
     sheet = cells.swapaxes(1, 2).reshape(rows * height, columns * width, 3)
     return Image.fromarray(sheet[:-_GAP, :-_GAP])
+
+
+def _titled(panels: Mapping[str, Image.Image]) -> Clip:
+    margin, heading, font = 12, 36, ImageFont.load_default(20)
+    width, height = next(iter(panels.values())).size
+    width = max(width, *(math.ceil(font.getlength(title)) for title in panels))
+    size = (margin + len(panels) * (width + margin), heading + height + margin)
+    sheet = Image.new("RGB", size, "white")
+    for index, (title, panel) in enumerate(panels.items()):
+        left = margin + index * (width + margin)
+        ImageDraw.Draw(sheet).text((left, 8), title, "black", font)
+        sheet.paste(panel, (left, heading))
+    return np.asarray(sheet)
 
 
 def _write_mp4(path: Path, clip: Clip, fps: int) -> None:

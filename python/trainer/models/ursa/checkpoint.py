@@ -7,12 +7,12 @@ import shutil
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from trainer.config.schema import Count, NonNegative, Positive
-from trainer.errors import UserError
+from trainer.config.schema import Count, Decay, NonNegative, Positive
+from trainer.errors import SettingError, UserError
 from trainer.files import read_json, write_json
 from trainer.models.config_file import read_config
 from trainer.models.hub import locate_model
@@ -31,6 +31,7 @@ from trainer.models.weights import (
 )
 
 SAMPLING_FILE = "sampling.json"
+_NEWEST_SAMPLING_FORMAT = 2
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 _FILES_THAT_SHAPE_TRAINING = (
     "transformer/config.json",
@@ -55,9 +56,31 @@ class SamplingRecord:
     max_prompt_length: Count = 320
     # Null for a teacher. A baked student has the guidance in its weights already.
     student_mode: Literal["guided", "baked"] | None = None
+    # Those of a student with several steps, which corrupts its prediction afresh between them.
+    times: list[Decay] | None = None
+
+    def __post_init__(self) -> None:
+        times, steps = self.times, self.num_inference_steps
+        if times and (len(times) != steps or times[0] or times != sorted(set(times))):
+            raise SettingError(
+                "times", f"must rise from 0, with one for each of the {steps} steps."
+            )
+
+    @property
+    def is_distilled(self) -> bool:
+        return bool(self.times or (self.student_mode and self.num_inference_steps == 1))
+
+    def as_stored(self) -> dict[str, Any]:
+        """Times make it format 2, which a release that would ignore them refuses."""
+        content = dataclasses.asdict(self) | {"format_version": 2 if self.times else 1}
+        return {key: value for key, value in content.items() if key != "times" or value}
 
     def write(self, folder: Path) -> None:
-        write_json(folder / SAMPLING_FILE, dataclasses.asdict(self))
+        write_json(folder / SAMPLING_FILE, self.as_stored())
+
+
+def usual_steps(is_video: bool) -> int:
+    return 50 if is_video else 25
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -101,11 +124,11 @@ class URSACheckpoint:
         """What the folder records, or else upstream's defaults for its kind of model."""
         if (path := self.folder / SAMPLING_FILE).exists():
             record = read_config(SamplingRecord, path)
-            if record.format_version > SamplingRecord.format_version:
+            if record.format_version > _NEWEST_SAMPLING_FORMAT:
                 raise UserError(f"{path} is from a newer release. Upgrade tokenstream-trainer.")
             return record
         frames, height, width = self.decoder.native_size
-        steps = 50 if frames > 1 else 25
+        steps = usual_steps(is_video=frames > 1)
         return SamplingRecord(
             num_inference_steps=steps, num_frames=frames, height=height, width=width
         )

@@ -1,5 +1,6 @@
 """The memory that passes through URSA take, besides its weights. Only sizes are read."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from trainer.errors import UserError
 from trainer.models.config_file import read_config
 from trainer.models.hub import locate_model
+from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, usual_steps
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.blocks import DecoderConfig
@@ -37,6 +39,13 @@ def read_sizes(name: str) -> tuple[TransformerConfig, DecoderConfig]:
         return _RELEASES[release]
     config = read_config(TransformerConfig, folder / "transformer/config.json")
     return config, DecoderFolder(folder / "vae").config
+
+
+def read_default_steps(name: str) -> int:
+    with suppress(UserError):
+        recorded = locate_model(name, only=[SAMPLING_FILE]) / SAMPLING_FILE
+        return read_config(SamplingRecord, recorded).num_inference_steps
+    return usual_steps(is_video=isinstance(read_sizes(name)[1], CosmosConfig))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +87,17 @@ class Footprint:
             "activations": batch * graphs * self._graph(),
             "one layer's backward pass": batch * branches * self.length * working * self.width,
         }
+
+    def in_denoising(self, batch: int, trains_head: bool) -> dict[str, int]:
+        moments = [self.at_loss(batch, 1, 1, trains_head), self.in_backward(batch, 1, 1)]
+        return max(moments, key=lambda parts: sum(parts.values()))
+
+    def in_sampling(self, sequences: int) -> int:
+        """With no graph to keep, a layer's largest moment is in its MLP."""
+        config = self.config
+        working = 3 * config.intermediate_size + 3 * config.hidden_size
+        drawing = sum(self.at_loss(sequences, 0, heads=1, trains_head=False).values())
+        return max(sequences * self.length * working * self.width, drawing)
 
     def _graph(self) -> int:
         hidden = self.config.hidden_size

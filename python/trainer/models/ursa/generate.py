@@ -1,17 +1,19 @@
 """From prompts to pictures: the `sample` command, and previews during training."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from trainer.config.settings import Backend
 from trainer.draws import Draws
 from trainer.files import write_json
-from trainer.models.media import first_free_number, write_clip, write_preview
+from trainer.models.media import first_free_number, write_clip, write_panels, write_preview
 from trainer.models.previews import can_preview, forgiving
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
+from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.prompts import motion_prefix
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import URSA
@@ -31,6 +33,7 @@ def make_sampler(
         path=checkpoint.path,
         grid=checkpoint.decoder.config.grid(record.num_frames, record.height, record.width),
         steps=record.num_inference_steps,
+        student_times=tuple(record.times) if record.times else None,
         guidance=record.guidance_scale,
         guidance_until=record.guidance_trunc,
         negative_ids=checkpoint.tokenizer.encode(
@@ -58,7 +61,7 @@ def write_samples(
     weights: Callable[[str], Tensor] | None = None,
 ) -> None:
     """Write one numbered file a prompt, each with a JSON file of how it was made."""
-    record = _as_requested(recorded, request)
+    record = _as_requested(recorded, request, checkpoint.path)
     _warn_of_departures(recorded, record)
     checkpoint.decoder.check_size(record.num_frames, record.height, record.width)
     decoder = checkpoint.decoder.load(checkpoint.device)
@@ -76,7 +79,7 @@ def write_samples(
             path = request.output / f"{first + index:04d}.{suffix}"
             write_clip(path, decoder.clip(codes), request.fps)
             details = {"prompt": prompt, "seed": request.seed, "index": index}
-            write_json(path.with_suffix(".json"), details | dataclasses.asdict(record))
+            write_json(path.with_suffix(".json"), details | record.as_stored())
             advance(str(path))
 
 
@@ -99,8 +102,22 @@ class Previewer:
             decoder = self._checkpoint.decoder.load(self._checkpoint.device)
             write_preview(stem.with_suffix(".png"), [decoder.clip(codes) for codes in grids])
 
+    def compare(self, stem: Path, grids: Mapping[str, Tensor]) -> Path | None:
+        """A titled panel for each set of grids, [rows, columns, *grid]. Videos move."""
+        if self._enabled and self._is_leader:
+            with forgiving(stem):
+                decoder = self._checkpoint.decoder.load(self._checkpoint.device)
+                panels = {
+                    title: np.array([[decoder.clip(codes) for codes in row] for row in rows])
+                    for title, rows in grids.items()
+                }
+                return write_panels(stem, panels)
+        return None
 
-def _as_requested(record: SamplingRecord, request: SampleRequest) -> SamplingRecord:
+
+def _as_requested(
+    record: SamplingRecord, request: SampleRequest, path: MetricPath
+) -> SamplingRecord:
     asked = {
         "num_inference_steps": request.steps,
         "guidance_scale": request.guidance,
@@ -112,6 +129,8 @@ def _as_requested(record: SamplingRecord, request: SampleRequest) -> SamplingRec
         "max_prompt_length": request.prompt_length,
     }
     given: dict = {name: value for name, value in asked.items() if value is not None}
+    if record.times and request.steps and request.steps != len(record.times):
+        given["times"] = path.times(request.steps)
     return dataclasses.replace(record, **given)
 
 
@@ -123,5 +142,10 @@ def _warn_of_departures(recorded: SamplingRecord, used: SamplingRecord) -> None:
         )
     elif recorded.student_mode and used.guidance_scale != recorded.guidance_scale:
         log.warning(f"This student was trained to run at guidance {recorded.guidance_scale:g}.")
+    if recorded.is_distilled and used.num_inference_steps != recorded.num_inference_steps:
+        log.warning(
+            f"This student was trained for --steps {recorded.num_inference_steps}, "
+            f"not {used.num_inference_steps}. More steps need not make it better."
+        )
     if used.guidance_scale <= 1 and used.negative_prompt != recorded.negative_prompt:
         log.warning("--negative-prompt has no effect at guidance 1.")

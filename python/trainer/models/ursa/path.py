@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from fusedloss import NoiseKey, guided_sample
+from fusedloss import NoiseKey, guided_sample, metric_jump
 from trainer.config.schema import Positive
 from trainer.config.settings import Backend
 from trainer.errors import SettingError, UserError
@@ -24,7 +24,6 @@ from trainer.models.config_file import read_config
 Time = TypeVar("Time", float, NDArray[np.float64])
 
 _LATEST_TRAINING_TIME = 0.999
-_RATES_PER_CHUNK = 2**24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,16 +68,15 @@ class MetricPath:
     def shifted(self, u: Time) -> Time:
         return u / (u + self.config.shift * (1 - u))
 
+    def times(self, steps: int) -> list[float]:
+        """Those at which a sampler predicts."""
+        return [self.shifted(step / steps) for step in range(steps)]
+
     def training_time(self, u: Time) -> Time:
         return self.shifted(_LATEST_TRAINING_TIME * u)
 
     def beta(self, t: Time) -> Time:
         return self.config.c * (t / (1 - t)) ** self._alpha
-
-    def distances(self, codes: Tensor) -> Tensor:
-        """[..., V], from each of `codes` to every code."""
-        own = self._squared_norms[codes].unsqueeze(-1)
-        return (own + self._squared_norms - 2 * self.vectors[codes] @ self.vectors.T).clamp_min(0)
 
     def corrupt(
         self, clean: Tensor, t: NDArray[np.float64], key: NoiseKey, backend: Backend = "auto"
@@ -93,27 +91,20 @@ class MetricPath:
         head = torch.cat([self.vectors, self._squared_norms[:, None]], dim=1)
         return guided_sample(hidden.flatten(1, 3), head, key=key, backend=backend).view_as(clean)
 
-    def jump_rates(self, current: Tensor, clean: Tensor, t: float) -> Tensor:
-        """[..., V]. A code only ever jumps nearer to the predicted clean one."""
-        distances = self.distances(clean)
-        gain = (distances.gather(-1, current.unsqueeze(-1)) - distances).clamp_min(0)
-        # dβ/dt, which upstream takes as zero at t = 0.
-        speed = self._alpha * self.beta(t) / (t * (1 - t)) if t > 0 else 0.0
-        return torch.softmax(-self.beta(t) * distances, dim=-1) * gain * speed
-
     def jump(
-        self, current: Tensor, clean: Tensor, t: float, t_next: float, uniform: Tensor
+        self,
+        current: Tensor,
+        clean: Tensor,
+        times: tuple[float, float],
+        uniform: Tensor,
+        backend: Backend = "auto",
     ) -> Tensor:
         """One Euler step. `uniform` has two draws a code, [..., 2]: whether to jump, and where."""
-        rows = max(1, _RATES_PER_CHUNK // len(self.vectors))
-        columns = (current.flatten(), clean.flatten(), *uniform.view(-1, 2).T)
-        moved = []
-        for here, goal, whether, where in zip(*(c.split(rows) for c in columns), strict=True):
-            cumulative = self.jump_rates(here, goal, t).cumsum_(-1)
-            total = cumulative[:, -1]
-            # A point in (0, total] never lands on a code whose rate is zero.
-            point = ((1 - where) * total).clamp_min(torch.finfo(total.dtype).tiny)
-            target = torch.searchsorted(cumulative, point[:, None])[:, 0]
-            jumps = whether < -torch.expm1(-(t_next - t) * total)
-            moved.append(torch.where(jumps & (point <= total), target, here))
-        return torch.cat(moved).view_as(current)
+        t, t_next = times
+        beta = self.beta(t)
+        # dβ/dt, which upstream takes as zero at t = 0.
+        speed = self._alpha * beta / (t * (1 - t)) if t > 0 else 0.0
+        growth = speed * (t_next - t)
+        return metric_jump(
+            current, clean, self.vectors, uniform, beta=beta, beta_step=growth, backend=backend
+        )

@@ -48,18 +48,24 @@ class PromptTokenizer:
                 f"{text_vocabulary}: they are not from the same model."
             )
 
-    def options(self, length: int) -> dict[str, Any]:
-        """The arguments that make tokenstream tokenise as upstream does."""
+    def options(self, length: int, motion_score: float | None) -> dict[str, Any]:
+        """The arguments that make a stream tokenise as upstream does."""
+        return {"prefix": motion_prefix(motion_score), **self._padding(length)}
+
+    def encode(
+        self, prompts: Sequence[str], length: int, motion_score: float | None = None
+    ) -> torch.Tensor:
+        texts = [motion_prefix(motion_score) + prompt for prompt in prompts]
+        ids, _ = tokenstream.encode(texts, **self._padding(length))
+        return torch.from_numpy(ids)
+
+    def _padding(self, length: int) -> dict[str, Any]:
         return {
             "tokenizer": self._file,
             "max_length": length,
             "padding_side": "left",
             "pad_id": self.pad_id,
         }
-
-    def encode(self, prompts: Sequence[str], length: int) -> torch.Tensor:
-        ids, _ = tokenstream.encode(list(prompts), **self.options(length))
-        return torch.from_numpy(ids)
 
 
 def _pad_token(folder: Path) -> str:

@@ -1,7 +1,8 @@
-"""Upstream's sampler. With one step, it is also how a distilled student is run."""
+"""Upstream's sampler, and the one for students that were distilled to a few steps."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,35 +25,57 @@ class Sampler:
     negative_ids: Tensor
     # From this time on, steps are unguided.
     guidance_until: float = 0.9
+    # A student's times. Between them, its prediction is corrupted afresh in place of a jump.
+    student_times: tuple[float, ...] | None = None
     adapter: str | None = None
     backend: Backend = "auto"
 
     def times(self) -> list[float]:
-        return [self.path.shifted(step / self.steps) for step in range(self.steps)]
+        return list(self.student_times or self.path.times(self.steps))
+
+    def guidance_at(self, step: int) -> float:
+        return max(1.0, self.guidance) if self.times()[step] < self.guidance_until else 1.0
 
     @torch.no_grad()
     def sample(self, prompt_ids: Tensor, draws: Draws) -> Tensor:
         """Codes [B, *grid]."""
-        device, times = self.path.vectors.device, self.times()
+        device = self.path.vectors.device
         prompt_ids = prompt_ids.to(device)
         codes = draws.integers("first codes", len(self.path.vectors), *self.grid).to(device)
-        # All rates are zero at t = 0, so the first of several steps would change nothing.
-        for step in range(1, self.steps - 1):
-            clean = self._predict(prompt_ids, codes, step, draws)
-            uniform = torch.from_numpy(draws.uniform(f"jump {step}", *self.grid, 2)).float()
-            codes = self.path.jump(codes, clean, times[step], times[step + 1], uniform.to(device))
-        return self._predict(prompt_ids, codes, self.steps - 1, draws)
+        *earlier, last = self._working_steps()
+        for step in earlier:
+            codes = self.advance(prompt_ids, codes, step, draws)
+        return self._predict(prompt_ids, codes, last, draws)
+
+    @torch.no_grad()
+    def advance(self, prompt_ids: Tensor, codes: Tensor, step: int, draws: Draws) -> Tensor:
+        """From the codes at this step's time to those at the next one's."""
+        clean = self._predict(prompt_ids, codes, step, draws)
+        now, following = self.times()[step : step + 2]
+        if self.student_times:
+            key = draws.key(f"noise after step {step}")
+            return self.path.corrupt(clean, np.full(len(clean), following), key, self.backend)
+        uniform = torch.from_numpy(draws.uniform(f"jump {step}", *self.grid, 2)).float()
+        return self.path.jump(
+            codes, clean, (now, following), uniform.to(clean.device), self.backend
+        )
+
+    def _working_steps(self) -> range:
+        """All rates are zero at t = 0, so the first of several jumps would change nothing."""
+        return range(int(self.steps > 1 and not self.student_times), self.steps)
 
     def _predict(self, prompt_ids: Tensor, codes: Tensor, step: int, draws: Draws) -> Tensor:
-        guided = self.guidance > 1 and self.times()[step] < self.guidance_until
-        negative_ids = self.negative_ids.to(codes.device).expand_as(prompt_ids) if guided else None
-        cond, uncond = self.network.branches(codes, prompt_ids, negative_ids, self.adapter)
+        scale = self.guidance_at(step)
+        negative_ids = self.negative_ids.to(codes.device).expand_as(prompt_ids)
+        cond, uncond = self.network.branches(
+            codes, prompt_ids, negative_ids if scale > 1 else None, self.adapter
+        )
         clean = self.network.lm_head(
             cond,
             guided_sample,
             key=draws.key(f"prediction {step}"),
             uncond=uncond,
-            scale=self.guidance if guided else 1.0,
+            scale=scale,
             backend=self.backend,
         )
         return clean.view_as(codes)

@@ -19,17 +19,19 @@ from trainer.engine.placement import COMPUTE_DTYPES, Weights
 from trainer.engine.plan import Cluster, Workload, network_size
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.world import World
+from trainer.models import lora
 from trainer.models.hub import locate_model
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.footprint import Footprint
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.denoise.grids import COLUMNS, read_grids
-from trainer.recipes.denoise.settings import DenoiseSettings
+from trainer.recipes.denoise.settings import DenoiseSettings, ObjectiveSettings
 from trainer.sampling_request import SampleRequest
 
 _CPU = torch.device("cpu")
 _PREVIEW_PROMPTS = 4
+_ADAPTER = "tuned"
 
 
 class Denoise(Recipe[DenoiseSettings]):
@@ -49,22 +51,20 @@ class Denoise(Recipe[DenoiseSettings]):
             world,
             objective.batch_size_per_gpu,
             columns=COLUMNS,
-            **base.tokenizer.options(objective.max_prompt_length),
+            **base.tokenizer.options(objective.max_prompt_length, objective.motion_score),
         )
         self._preview_ids, self._record = _first_rows(settings, base)
 
     def build(self, engine: Engine) -> None:
-        settings, network = self._settings, URSA(self._base.config)
-        if settings.denoise.from_scratch:
-            engine.place(network, _random_weights(network, settings.training.seed))
-        else:
-            engine.place(network, self._base.weights.read)
+        settings, network = self._settings, _blueprint(self._base, self._settings.denoise)
+        engine.place(network, _starting_weights(network, self._base, settings))
+        self._adapter = _ADAPTER if settings.denoise.lora_rank else None
         self._engine, self._network = engine, network
         self._learner = engine.add_learner(
             LearnerSpec(
                 name="model",
                 network=network,
-                parameters=dict(network.named_parameters()),
+                parameters={name: p for name, p in network.named_parameters() if p.requires_grad},
                 optimizer=settings.optimizer,
                 schedule=engine.schedule(settings.lr_scheduler),
                 max_grad_norm=settings.denoise.grad_clip,
@@ -81,7 +81,8 @@ class Denoise(Recipe[DenoiseSettings]):
             self._learner.backward(loss)
             length = prompt_ids.shape[1] + 1 + codes[0].numel()
             flops = len(codes) * config.backbone_flops(length) + config.head_flops(codes.numel())
-            engine.meter.count(tokens=codes.numel(), passes=len(codes), flops=3 * flops)
+            cost = _cost(self._settings.denoise)
+            engine.meter.count(tokens=codes.numel(), passes=len(codes), flops=cost * flops)
             engine.meter.record("loss", loss)
         self._learner.step(completed)
 
@@ -94,32 +95,35 @@ class Denoise(Recipe[DenoiseSettings]):
         frames = range(codes.shape[1] if objective.time_per_frame else 1)
         uniform = np.stack([draws.uniform(f"time of frame {frame}") for frame in frames], axis=1)
         noisy = path.corrupt(codes, path.training_time(uniform), draws.key("noise"), backend)
-        hidden = network.model(prompt_ids, noisy)
+        hidden = network.model(prompt_ids, noisy, self._adapter)
         return network.lm_head(hidden, cross_entropy, codes.flatten(1), backend=backend)
 
     def inputs(self) -> dict[str, str]:
         return self._inputs
 
     def state(self) -> State:
-        return State(values=dataclasses.asdict(self._record))
+        return State(values=self._record.as_stored())
 
     def preview(self, stem: Path) -> None:
         training = self._settings.training
-        sampler = make_sampler(self._base, self._network, self._record, None, training.loss_backend)
+        sampler = make_sampler(
+            self._base, self._network, self._record, self._adapter, training.loss_backend
+        )
         self._previewer.write(stem, sampler, self._preview_ids, training.seed)
 
     @classmethod
     def write_final(cls, run: SavedRun[DenoiseSettings], folder: Path) -> None:
         """A whole checkpoint in upstream's layout, ready to be a teacher."""
-        base, saved = URSACheckpoint(run.settings.denoise.model, _CPU), run.weights("model")
-        base.copy_with({name: saved.read(name) for name in saved.names()}, folder)
+        base = URSACheckpoint(run.settings.denoise.model, _CPU)
+        read = _reader(run, base)
+        base.copy_with({name: read(name) for name in URSA(base.config).state_dict()}, folder)
         _saved_record(run).write(folder)
 
     @classmethod
     def sample(cls, run: SavedRun[DenoiseSettings], request: SampleRequest) -> None:
         device = World.from_environment(request.device).device
         base = URSACheckpoint(run.settings.denoise.model, device)
-        write_samples(base, _saved_record(run), request, run.weights("model").read)
+        write_samples(base, _saved_record(run), request, _reader(run, base))
 
     @classmethod
     def workload(cls, settings: DenoiseSettings, cluster: Cluster) -> Workload:
@@ -139,17 +143,35 @@ class Denoise(Recipe[DenoiseSettings]):
         )
         batch = objective.batch_size_per_gpu
         samples = batch * training.gradient_accumulation_steps
-        moments = [footprint.at_loss(batch, 1, heads=1), footprint.in_backward(batch, 1, 1)]
+        network = _blueprint(base, objective)
         flops = base.config.backbone_flops(footprint.length) + base.config.head_flops(codes)
         return Workload(
-            networks=[
-                network_size("model", URSA(base.config), settings.optimizer, training.ema_decay > 0)
-            ],
-            transient=max(moments, key=lambda parts: sum(parts.values())),
+            networks=[network_size("model", network, settings.optimizer, training.ema_decay > 0)],
+            transient=footprint.in_denoising(batch, trains_head=not objective.lora_rank),
             forward_passes=samples,
             backward_passes=samples,
-            flops=3 * samples * flops,
+            flops=_cost(objective) * samples * flops,
         )
+
+
+def _blueprint(base: URSACheckpoint, objective: ObjectiveSettings) -> URSA:
+    network = URSA(base.config).requires_grad_(not objective.lora_rank)
+    if objective.lora_rank:
+        lora.add_adapter(network, _ADAPTER, objective.lora_rank, objective.lora_scale)
+    return network
+
+
+def _cost(objective: ObjectiveSettings) -> int:
+    """Of a sample, in forward passes. Frozen weights need no gradient."""
+    return 2 if objective.lora_rank else 3
+
+
+def _reader(run: SavedRun[DenoiseSettings], base: URSACheckpoint) -> lora.Reader:
+    saved, objective = run.weights("model"), run.settings.denoise
+    if not objective.lora_rank:
+        return saved.read
+    run.check_inputs({"denoise.model": base.fingerprint()})
+    return lora.merged(base.weights.read, saved.read, saved.names(), objective.lora_scale)
 
 
 def _saved_record(run: SavedRun[DenoiseSettings]) -> SamplingRecord:
@@ -159,7 +181,7 @@ def _saved_record(run: SavedRun[DenoiseSettings]) -> SamplingRecord:
 def _first_rows(settings: DenoiseSettings, base: URSACheckpoint) -> tuple[Tensor, SamplingRecord]:
     """Some prompts for previews, and how to sample grids like the data's first."""
     objective = settings.denoise
-    options = base.tokenizer.options(objective.max_prompt_length)
+    options = base.tokenizer.options(objective.max_prompt_length, objective.motion_score)
     with open_stream(
         objective.data,
         settings.dataloader,
@@ -181,14 +203,23 @@ def _first_rows(settings: DenoiseSettings, base: URSACheckpoint) -> tuple[Tensor
         width=width,
         max_prompt_length=objective.max_prompt_length,
     )
+    if objective.motion_score is not None:
+        record = dataclasses.replace(record, motion_score=objective.motion_score)
+    if objective.baked:
+        record = dataclasses.replace(record, guidance_scale=1.0, student_mode="baked")
     return token_ids(batch), record
 
 
-def _random_weights(network: URSA, seed: int) -> Weights:
+def _starting_weights(network: URSA, base: URSACheckpoint, settings: DenoiseSettings) -> Weights:
+    seed = settings.training.seed
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
 
     def read(name: str, rows: slice) -> Tensor:
         shape = shapes[name]
+        if lora.adapter_of(name):
+            return lora.initial_rows(seed, name, shape, rows)
+        if not settings.denoise.from_scratch:
+            return base.weights.read(name, rows)
         if len(shape) == 1:
             return torch.ones(rows.stop - rows.start)
         return normal_rows(seed, name, shape, rows) * 0.5 / math.sqrt(shape[1])

@@ -3,11 +3,18 @@
 from dataclasses import dataclass
 
 from trainer.config.schema import Count, DataSource, Fixed, Fraction, Location, NonNegative
-from trainer.config.settings import LoaderSettings, OptimizerSettings, ScheduleSettings, Settings
+from trainer.config.settings import (
+    AdapterSettings,
+    LoaderSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    Settings,
+)
+from trainer.errors import SettingError
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectiveSettings:
+class ObjectiveSettings(AdapterSettings):
     model: Location
     data: DataSource
     from_scratch: Fixed[bool] = False
@@ -16,6 +23,13 @@ class ObjectiveSettings:
     prompt_dropout: Fraction = 0.1
     time_per_frame: bool = True
     grad_clip: NonNegative = 1.0
+    motion_score: Fixed[NonNegative | None] = None
+    baked: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.from_scratch and self.lora_rank:
+            raise SettingError("lora_rank", "needs weights to adapt, and from_scratch has none.")
 
 
 @dataclass(frozen=True, kw_only=True)

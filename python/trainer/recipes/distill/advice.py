@@ -2,8 +2,18 @@
 
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.palette import PaletteDecoder
-from trainer.recipes.distill.settings import DistillSettings
+from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
 from trainer.terminal import log
+
+_HIGH_GUIDANCE = 4
+_TARGET_ONLY = ["target_steps", "target_lr"]
+_DIRECT_ONLY = [
+    "lambda_kd",
+    "lambda_kd_uncond",
+    "kd_min_t",
+    "teacher_cfg_prob",
+    "teacher_cfg_warmup_steps",
+]
 
 
 def advise(settings: DistillSettings, decoder: DecoderFolder) -> None:
@@ -15,12 +25,31 @@ def advise(settings: DistillSettings, decoder: DecoderFolder) -> None:
             "Prompts get one global shuffle, which supersedes "
             "prompt_dataloader.shuffle_files and shuffle_buffer."
         )
+    _advise_on_method(dimo)
+    if dimo.teacher_steps and not (dimo.target_samples or settings.evaluates):
+        log.warning("distill.teacher_steps does nothing in a run with no pool and no evaluation.")
     if not dimo.bridge_weight:
         log.warning("distill.lambda_pg is 0: the aux is not trained, so its settings do nothing.")
     if dimo.tau != 1:
         log.warning(f"distill.tau is {dimo.tau:g}, but samplers run the student at temperature 1.")
     if (warmup := settings.lr_scheduler.params.warmup_steps) > settings.training.max_train_steps:
         log.info(f"The run ends before the learning rate's warm-up of {warmup} steps does.")
+
+
+def _advise_on_method(dimo: DiMOSettings) -> None:
+    if dimo.target_samples:
+        log.info("The target holds the guidance, so the student is baked and has no KL terms.")
+        idle, proviso = _DIRECT_ONLY, "when distill.target_samples is 0"
+    else:
+        idle, proviso = _TARGET_ONLY, "with distill.target_samples above 0"
+        if dimo.teacher_scale >= _HIGH_GUIDANCE:
+            log.info(
+                f"At guidance {dimo.teacher_scale:g}, direct distillation settles away from the "
+                "teacher's samples. distill.target_samples=N fits a target to them first, and "
+                "comes nearer: see `python -m trainer configs ursa_1.7b_video_1step`."
+            )
+    if given := [name for name in idle if getattr(dimo, name) != getattr(DiMOSettings, name)]:
+        log.warning(f"These apply only {proviso}: {', '.join(f'distill.{n}' for n in given)}.")
 
 
 def _warn_outside_verified_regime(settings: DistillSettings, decoder: DecoderFolder) -> None:

@@ -1,133 +1,182 @@
 """A student against its many-step teacher, on prompts that it was not trained on."""
 
-import dataclasses
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional as F
 
 import tokenstream
 from trainer.draws import Draws
-from trainer.engine.data import open_stream, token_ids
 from trainer.engine.recipe import SavedRun
+from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.files import atomically
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generate import make_sampler, sample_in_batches
+from trainer.models.ursa.generate import make_sampler
 from trainer.models.ursa.sampler import Sampler
-from trainer.recipes.distill import student
-from trainer.recipes.distill.prompts import encoding_options, training_options
-from trainer.recipes.distill.scores import code_entropy, frechet_distance, within_group_variance
+from trainer.models.weights import write_safetensors
+from trainer.recipes.distill import sampling, scores, student
+from trainer.recipes.distill.comparison import Comparison, Scores
+from trainer.recipes.distill.prompts import evaluation_ids, open_training_prompts
 from trainer.recipes.distill.settings import DistillSettings
-from trainer.terminal import log, print_table, progress_bar
+from trainer.terminal import log
 
 # Features are code vectors averaged over at most this many cells in time, height and width.
 _CELLS = (4, 8, 8)
+# Video with less than this share of the teacher's motion counts as frozen.
+_FROZEN = 0.25
+_PROMPTS_SHOWN, _SAMPLES_SHOWN = 4, 2
 
 
-def has_unseen_prompts(settings: DistillSettings) -> bool:
-    return bool(settings.evaluation.prompts or settings.prompt_dataloader.holdout)
+class Evaluation:
+    """Every set of samples has the same prompts. The teacher's are drawn once, and kept."""
 
-
-def prompt_ids(settings: DistillSettings, teacher: URSACheckpoint, count: int) -> Tensor:
-    """Up to `count` prompts, always the same ones, and unseen if the run has any such."""
-    dimo, loader = settings.distill, settings.prompt_dataloader
-    source, options = dimo.prompt_source, {}
-    if settings.evaluation.prompts:
-        source, loader = settings.evaluation.prompts, dataclasses.replace(loader, filter=None)
-    elif loader.holdout:
-        options = {"holdout": loader.holdout, "split": "holdout"}
-    with open_stream(
-        source,
-        loader,
-        batch_size=count,
-        epochs=None,
-        **encoding_options(settings, teacher),
-        **options,
-    ) as stream:
-        return token_ids(next(stream))[: stream.num_rows]
-
-
-def samplers(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> dict[str, Sampler]:
-    """The three that are compared, by their names in `eval.json`."""
-    settings, backend = run.settings, run.settings.training.loss_backend
-    record = student.sampling_record(settings)
-    distilled = teacher.load(student.reader(run, teacher))
-    one_step = dataclasses.replace(
-        make_sampler(teacher, teacher.load(), record, backend=backend),
-        guidance=settings.distill.teacher_scale,
-    )
-    steps = settings.evaluation.teacher_steps or teacher.sampling.num_inference_steps
-    return {
-        "teacher_many_steps": dataclasses.replace(one_step, steps=steps),
-        "teacher_1_step": one_step,
-        "student_1_step": make_sampler(teacher, distilled, record, backend=backend),
-    }
-
-
-def compare_with_teacher(run: SavedRun[DistillSettings], world: World) -> dict[str, Any]:
-    """Distances are to a second set from the many-step teacher, whose own row is thus the noise."""
-    settings, options = run.settings, run.settings.evaluation
-    if not has_unseen_prompts(settings):
-        log.warning(
-            "No prompts were held out, so these scores are on training prompts. "
-            "Give others with evaluation.prompts=FILE."
+    def __init__(
+        self, settings: DistillSettings, teacher: URSACheckpoint, folder: RunFolder, world: World
+    ) -> None:
+        if not settings.has_unseen_prompts:
+            log.warning(
+                "No prompts were held out, so the scores are on training prompts. "
+                "Give others with evaluation.prompts=FILE."
+            )
+        dimo, options = settings.distill, settings.evaluation
+        self._settings, self._teacher, self._world = settings, teacher, world
+        self._vectors = teacher.path.vectors.cpu()
+        self.prompt_ids = evaluation_ids(settings, teacher, options.max_prompts)
+        # Each sample's prompt.
+        self.groups = torch.arange(len(self.prompt_ids)).repeat_interleave(
+            options.samples_per_prompt
         )
-    teacher = student.open_teacher(run, world.device)
-    if settings.prompt_dataloader.holdout and not options.prompts:
+        self.teacher_steps = options.teacher_steps or sampling.teacher_steps(dimo, teacher)
+        self._record = sampling.teacher_record(dimo, self.teacher_steps)
+        basis = [teacher.fingerprint(), self._record.as_stored(), settings.training.seed]
+        basis += [self.prompt_ids.tolist(), options.samples_per_prompt]
+        self.basis = hashlib.sha256(json.dumps(basis).encode()).hexdigest()[:16]
+        self._kept = folder.evaluations / f"teacher-{self.basis}"
+        # By name: "reference", "many_steps" and "one_step".
+        self.teacher_sets: dict[str, Tensor] = {}
+
+    def draw_teacher(self, between_rounds: Callable[[], None] = lambda: None) -> None:
+        """The teacher is loaded only for a set that is missing, and is dropped afterwards."""
+        load, backend = cache(self._teacher.load), self._settings.training.loss_backend
+        many = self.teacher_steps
+        for name, steps, noise in [
+            ("reference", many, 1),
+            ("many_steps", many, 0),
+            ("one_step", 1, 0),
+        ]:
+            path = self._kept / f"{name}.safetensors"
+            codes = self._world.on_leader(partial(_read_codes, path))
+            if codes is None:
+                record = replace(self._record, num_inference_steps=steps)
+                sampler = make_sampler(self._teacher, load(), record, backend=backend)
+                title = f"teacher, {name.replace('_', ' ')}"
+                codes = self._draw(sampler, noise, title, between_rounds)
+                self._world.on_leader(partial(_write_codes, path, codes))
+            self.teacher_sets[name] = codes
+
+    def draw_student(self, sampler: Sampler) -> Tensor:
+        return self._draw(sampler, 0, "student", lambda: None)
+
+    def compare(self, codes: Tensor) -> Comparison:
+        sets, reference = self.teacher_sets, self._features(self.teacher_sets["reference"])
+        comparison = Comparison(
+            teacher=self._score(sets["many_steps"], reference),
+            teacher_at_one_step=self._score(sets["one_step"], reference),
+            student=self._score(codes, reference),
+            student_steps=self._settings.distill.student_steps,
+        )
+        if (motion := comparison.kept().get("motion", 1.0)) < _FROZEN:
+            log.warning(
+                f"The student's videos are nearly frozen: they have {motion:.0%} of the teacher's "
+                "motion. Try a lower student learning rate, or more distill.fake_rounds."
+            )
+        return comparison
+
+    def side_by_side(self, codes: Tensor) -> dict[str, Tensor]:
+        """A row for each of the first prompts."""
+        sides = {"teacher": self.teacher_sets["many_steps"], "student": codes}
+        return {
+            title: grids.unflatten(0, (len(self.prompt_ids), -1))[:_PROMPTS_SHOWN, :_SAMPLES_SHOWN]
+            for title, grids in sides.items()
+        }
+
+    def _draw(
+        self, sampler: Sampler, noise: int, title: str, between_rounds: Callable[[], None]
+    ) -> Tensor:
+        draws = Draws(self._settings.training.seed, noise, range(len(self.groups)))
+        ids, size, rounds = self.prompt_ids[self.groups], self._settings.evaluation.batch_size, []
+        for grids in sampling.sample_in_rounds(sampler, ids, draws, size, self._world, title):
+            rounds.append(grids)
+            between_rounds()
+        return torch.cat(rounds)
+
+    def _score(self, codes: Tensor, reference: Tensor) -> Scores:
+        features, is_video = self._features(codes), codes.shape[1] > 1
+        return Scores(
+            frechet=scores.frechet_distance(features, reference),
+            variance=scores.within_group_variance(features, self.groups),
+            motion=fmean(scores.motion(self._vectors[grid]) for grid in codes)
+            if is_video
+            else None,
+            code_entropy=scores.code_entropy(codes),
+        )
+
+    def _features(self, codes: Tensor) -> Tensor:
+        frames, rows, columns = map(min, codes.shape[1:], _CELLS)
+        pooled = (
+            F.adaptive_avg_pool3d(self._vectors[grid].movedim(-1, 0), (frames, rows, columns))
+            for grid in codes
+        )
+        return torch.stack([cells.flatten() for cells in pooled])
+
+
+def sample_saved(run: SavedRun[DistillSettings], world: World) -> tuple[Evaluation, Tensor]:
+    """The teacher's sets and the student's. The two networks are never loaded together."""
+    settings, teacher = run.settings, student.open_teacher(run, world.device)
+    if settings.prompt_dataloader.holdout and not settings.evaluation.prompts:
         _check_same_holdout(run, teacher)
-    prompts = prompt_ids(settings, teacher, options.max_prompts)
-    groups = torch.arange(len(prompts)).repeat_interleave(options.samples_per_prompt)
-    compared = samplers(run, teacher)
-    mine = range(
-        len(groups) * world.rank // world.size, len(groups) * (world.rank + 1) // world.size
+    read = student.reader(run, teacher)
+    evaluation = Evaluation(settings, teacher, run.folder, world)
+    evaluation.draw_teacher()
+    record, backend = (
+        sampling.student_record(settings.distill, teacher),
+        settings.training.loss_backend,
     )
+    sampler = make_sampler(teacher, teacher.load(read), record, backend=backend)
+    return evaluation, evaluation.draw_student(sampler)
 
-    def sample(name: str, sampler: Sampler, repetition: int) -> Tensor:
-        draws, grids = Draws(settings.training.seed, repetition, mine), []
-        with progress_bar(name, len(mine)) as advance:
-            ids = prompts[groups[mine.start : mine.stop]]
-            for codes in sample_in_batches(sampler, ids, draws, options.batch_size):
-                grids.append(codes.cpu().clone())
-                advance()
-        return torch.stack([codes for part in world.gather(grids) for codes in part])
 
-    vectors = teacher.path.vectors.cpu()
-    reference = _features(sample("reference", compared["teacher_many_steps"], 1), vectors)
-    scores: dict[str, dict[str, float]] = {"frechet": {}, "variance": {}, "code_entropy": {}}
-    for name, sampler in compared.items():
-        codes = sample(name, sampler, 0)
-        features = _features(codes, vectors)
-        scores["frechet"][name] = frechet_distance(features, reference)
-        scores["variance"][name] = within_group_variance(features, groups)
-        scores["code_entropy"][name] = code_entropy(codes)
-    print_table(
-        ["", "Fréchet distance", "variance within a prompt", "code entropy"],
-        ([name, *(f"{score[name]:.4g}" for score in scores.values())] for name in compared),
-    )
+def evaluate_saved(run: SavedRun[DistillSettings], world: World) -> dict[str, Any]:
+    evaluation, codes = sample_saved(run, world)
+    comparison = evaluation.compare(codes)
+    comparison.print()
+    log.info(f"Step {run.checkpoint.step}: {comparison.summary()}")
     return {
-        **scores,
+        **comparison.by_score(),
         "step": run.checkpoint.step,
         "ema": run.ema,
-        "teacher_steps": compared["teacher_many_steps"].steps,
-        "prompts": len(prompts),
-        "samples": len(groups),
-        "held_out": has_unseen_prompts(settings),
+        "teacher_steps": evaluation.teacher_steps,
+        "prompts": len(evaluation.prompt_ids),
+        "samples": len(codes),
+        "held_out": run.settings.has_unseen_prompts,
     }
 
 
 def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> None:
     """Other data or another filter would hold out rows that the student was trained on."""
-    dimo, loader = run.settings.distill, run.settings.prompt_dataloader
-    with open_stream(
-        dimo.prompt_source,
-        loader,
-        batch_size=1,
-        epochs=None,
-        seed=run.settings.training.seed,
-        **training_options(run.settings, teacher),
-    ) as stream:
+    with open_training_prompts(run.settings, teacher) as stream:
         try:
             stream.load_state_dict(run.checkpoint.within("stream").values)
         except tokenstream.Error as error:
@@ -137,10 +186,13 @@ def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint)
             ) from None
 
 
-def _features(codes: Tensor, vectors: Tensor) -> Tensor:
-    frames, rows, columns = map(min, codes.shape[1:], _CELLS)
-    pooled = (
-        F.adaptive_avg_pool3d(vectors[grid].movedim(-1, 0), (frames, rows, columns))
-        for grid in codes
-    )
-    return torch.stack([cells.flatten() for cells in pooled])
+def _read_codes(path: Path) -> Tensor | None:
+    try:
+        return load_file(path)["codes"].long()
+    except (OSError, SafetensorError):  # It can always be drawn again.
+        return None
+
+
+def _write_codes(path: Path, codes: Tensor) -> None:
+    with atomically(path) as draft:
+        write_safetensors(draft, {"codes": codes.int()})

@@ -29,19 +29,23 @@ class Role:
 
     def __call__(self, codes: Tensor, cond: Tensor | None, uncond: Tensor | None) -> Branches:
         prompts = [ids for ids in (cond, uncond) if ids is not None]
-        length = prompts[0].shape[1] + 1 + codes[0].numel()
-        sequences = len(prompts) * len(codes)
-        flops = sequences * self.network.config.backbone_flops(length)
-        self.meter.count(passes=sequences, flops=flops * self._cost())
+        self.count(codes, prompts[0], branches=len(prompts))
         return self.network.branches(codes, cond, uncond, self.adapter)
 
     def head(
         self, hidden: Tensor | None, operation: Callable[..., Tensor], *a: Any, **k: Any
     ) -> Tensor:
         assert hidden is not None
-        flops = self.network.config.head_flops(hidden[..., 0].numel())
-        self.meter.count(flops=flops * self._cost())
+        self.count_head(hidden[..., 0].numel())
         return self.network.lm_head(hidden, operation, *a, **k)
+
+    def count(self, codes: Tensor, prompt_ids: Tensor, branches: int) -> None:
+        sequences, length = branches * len(codes), prompt_ids.shape[1] + 1 + codes[0].numel()
+        flops = sequences * self.network.config.backbone_flops(length)
+        self.meter.count(passes=sequences, flops=flops * self._cost())
+
+    def count_head(self, tokens: int) -> None:
+        self.meter.count(flops=self.network.config.head_flops(tokens) * self._cost())
 
     def trained(self) -> dict[str, nn.Parameter]:
         parameters = self.network.named_parameters()

@@ -1,21 +1,91 @@
-"""How distillation reads its prompts, the same in training and in evaluation."""
+"""How distillation reads its prompts, the same in every stage."""
 
+import dataclasses
+import itertools
 from typing import Any
 
+from torch import Tensor
+
+import tokenstream
+from trainer.engine.data import open_stream, token_ids
+from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.prompts import motion_prefix
 from trainer.recipes.distill.settings import DistillSettings
 
-
-def encoding_options(settings: DistillSettings, teacher: URSACheckpoint) -> dict[str, Any]:
-    """The stream options that turn a caption into the teacher's prompt ids."""
-    dimo = settings.distill
-    prefix = motion_prefix(dimo.motion_score)
-    return {"prefix": prefix, **teacher.tokenizer.options(dimo.max_prompt_length)}
+_BATCH = 256
 
 
 def training_options(settings: DistillSettings, teacher: URSACheckpoint) -> dict[str, Any]:
-    """Those, and the ones that choose and order the training rows."""
+    """The stream options that choose, order and encode the training rows."""
     loader = settings.prompt_dataloader
-    rows = {"shuffle": loader.shuffles, "holdout": loader.holdout}
-    return rows | encoding_options(settings, teacher)
+    return {"shuffle": loader.shuffles, "holdout": loader.holdout, **_encoding(settings, teacher)}
+
+
+def open_training_prompts(settings: DistillSettings, teacher: URSACheckpoint) -> tokenstream.Stream:
+    """All ranks' prompts, in the order of training."""
+    return open_stream(
+        settings.distill.prompt_source,
+        settings.prompt_dataloader,
+        batch_size=_BATCH,
+        epochs=None,
+        seed=settings.training.seed,
+        **training_options(settings, teacher),
+    )
+
+
+def evaluation_ids(settings: DistillSettings, teacher: URSACheckpoint, count: int) -> Tensor:
+    """Up to `count` prompts, always the same ones, and unseen if the run has any such."""
+    with _open_evaluation_prompts(settings, teacher, count) as stream:
+        return token_ids(next(stream))[: stream.num_rows]
+
+
+class UnseenPrompts:
+    """Those kept for evaluation. Rows that give the same ids are the same prompt."""
+
+    def __init__(self, settings: DistillSettings, teacher: URSACheckpoint) -> None:
+        self._ids: set[bytes] = set()
+        if settings.has_unseen_prompts:
+            with _open_evaluation_prompts(settings, teacher, _BATCH) as stream:
+                rows = (ids for batch in stream for ids in token_ids(batch))
+                self._ids = {
+                    ids.numpy().tobytes() for ids in itertools.islice(rows, stream.num_rows)
+                }
+
+    def __contains__(self, ids: Tensor) -> bool:
+        return ids.numpy().tobytes() in self._ids
+
+
+def pool_captions(settings: DistillSettings, teacher: URSACheckpoint) -> list[str]:
+    """The first prompts of training, less any that evaluation has too."""
+    unseen, captions, read = UnseenPrompts(settings, teacher), list[str](), 0
+    with open_training_prompts(settings, teacher) as stream:
+        while len(captions) < settings.distill.target_samples:
+            batch = next(stream)
+            if not batch.text:
+                raise UserError("distill.target_samples needs prompts as text, not as token ids.")
+            rows = zip(batch.text, token_ids(batch), strict=True)
+            captions += [caption for caption, ids in rows if ids not in unseen]
+            read += _BATCH
+            if not captions and read >= stream.num_rows:
+                raise UserError(
+                    "Every prompt of distill.prompt_source is also one for evaluation, which "
+                    "leaves none for the pool. Give others with evaluation.prompts=FILE."
+                )
+    return captions[: settings.distill.target_samples]
+
+
+def _open_evaluation_prompts(
+    settings: DistillSettings, teacher: URSACheckpoint, batch_size: int
+) -> tokenstream.Stream:
+    source, loader = settings.distill.prompt_source, settings.prompt_dataloader
+    options = _encoding(settings, teacher)
+    if settings.evaluation.prompts:
+        source, loader = settings.evaluation.prompts, dataclasses.replace(loader, filter=None)
+    elif loader.holdout:
+        options |= {"holdout": loader.holdout, "split": "holdout"}
+    return open_stream(source, loader, batch_size=batch_size, epochs=None, **options)
+
+
+def _encoding(settings: DistillSettings, teacher: URSACheckpoint) -> dict[str, Any]:
+    dimo = settings.distill
+    return teacher.tokenizer.options(dimo.max_prompt_length, dimo.motion_score)

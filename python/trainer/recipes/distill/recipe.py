@@ -1,6 +1,6 @@
 """Distillation as the engine sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,22 @@ from trainer.engine.data import token_ids, training_stream
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.run_folder import RunFolder
+from trainer.engine.stages import Stages
+from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint, is_checkpoint
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
-from trainer.recipes.distill import evaluation, student
+from trainer.models.ursa.sampler import Sampler
+from trainer.recipes.distill import student
 from trainer.recipes.distill.advice import advise
-from trainer.recipes.distill.prompts import training_options
+from trainer.recipes.distill.evaluation import Evaluation, evaluate_saved
+from trainer.recipes.distill.prompts import evaluation_ids, training_options
+from trainer.recipes.distill.sampling import student_record
 from trainer.recipes.distill.scores import code_entropy
 from trainer.recipes.distill.settings import DistillSettings
+from trainer.recipes.distill.target import Target
 from trainer.recipes.distill.update import Distiller, Teacher
 from trainer.recipes.distill.workload import distillation_workload
 from trainer.sampling_request import SampleRequest
@@ -46,12 +53,30 @@ class Distill(Recipe[DistillSettings]):
             dimo.batch_size_per_gpu,
             **training_options(settings, teacher),
         )
-        self._preview_ids = evaluation.prompt_ids(settings, teacher, _PREVIEW_PROMPTS)
+        self._preview_ids = evaluation_ids(settings, teacher, _PREVIEW_PROMPTS)
         self._first_entropy: float | None = None
         self._is_collapsed = False
+        self._latest_score: str | None = None
+        every = settings.evaluation.every
+        self.validation = ValidationSchedule(every=every, at_start=every > 0, at_end=every > 0)
+        # What the three networks start from.
+        self._source = teacher
+        self._target = Target(settings.experiment.folder)
+        if dimo.target_samples and self._target.is_fitted:
+            self._open_target()
+
+    def prepare(self, stages: Stages) -> None:
+        settings = self._settings
+        if settings.distill.target_samples:
+            if not stages.is_resumed:
+                self._target.make(settings, self._teacher, stages)
+            self._open_target()
+        if settings.evaluation.every:
+            self._evaluation = Evaluation(settings, self._teacher, stages.folder, stages.world)
+            self._evaluation.draw_teacher(stages.stop_if_asked)
 
     def build(self, engine: Engine) -> None:
-        dimo, checkpoint = self._settings.distill, self._teacher
+        dimo, checkpoint = self._settings.distill, self._source
         teacher = Teacher(
             config=checkpoint.config,
             weights=checkpoint.weights.read,
@@ -61,12 +86,32 @@ class Distill(Recipe[DistillSettings]):
                 [dimo.negative_prompt], dimo.max_prompt_length
             ),
         )
-        self._meter = engine.meter
+        self._meter, self._folder = engine.meter, RunFolder(self._settings.experiment.folder)
         self._distiller = Distiller(self._settings, engine, teacher)
 
     def update(self, completed: int, batch: tokenstream.Batch) -> None:
         self._distiller.update(completed, token_ids(batch))
         self._watch_for_collapse(completed + 1)
+
+    def validate(self, step: int) -> Report:
+        evaluation = self._evaluation
+        codes = evaluation.draw_student(self._sampler())
+        comparison = evaluation.compare(codes)
+        log.info(f"Step {step}: {comparison.summary()}")
+        self._latest_score = comparison.headline()
+        stem = self._folder.samples / f"versus-teacher-{step:06d}"
+        picture = self._previewer.compare(stem, evaluation.side_by_side(codes))
+        return Report(
+            metrics=comparison.metrics(),
+            pictures={"eval/samples": picture} if picture else {},
+            standing=Standing(
+                step=step, distance=comparison.student.frechet, basis=evaluation.basis
+            ),
+        )
+
+    def headline(self, metrics: Mapping[str, float]) -> str:
+        """Not the loss: it starts at zero, where the aux is still the teacher, and then rises."""
+        return self._latest_score or f"code entropy {metrics['code_entropy']:.3g}"
 
     def inputs(self) -> dict[str, str]:
         return self._inputs
@@ -80,12 +125,8 @@ class Distill(Recipe[DistillSettings]):
         self._first_entropy = saved.values["first_entropy"]
 
     def preview(self, stem: Path) -> None:
-        role, training = self._distiller.student, self._settings.training
-        record = student.sampling_record(self._settings)
-        sampler = make_sampler(
-            self._teacher, role.network, record, role.adapter, training.loss_backend
-        )
-        self._previewer.write(stem, sampler, self._preview_ids, training.seed)
+        seed = self._settings.training.seed
+        self._previewer.write(stem, self._sampler(), self._preview_ids, seed)
 
     @classmethod
     def write_final(cls, run: SavedRun[DistillSettings], folder: Path) -> None:
@@ -97,16 +138,16 @@ class Distill(Recipe[DistillSettings]):
 
     @classmethod
     def evaluates_when_finished(cls, settings: DistillSettings) -> bool:
-        return evaluation.has_unseen_prompts(settings)
+        return settings.evaluates
 
     @classmethod
     def evaluate(cls, run: SavedRun[DistillSettings], world: World) -> dict[str, Any]:
-        return evaluation.compare_with_teacher(run, world)
+        return evaluate_saved(run, world)
 
     @classmethod
     def sample(cls, run: SavedRun[DistillSettings], request: SampleRequest) -> None:
         teacher = student.open_teacher(run, World.from_environment(request.device).device)
-        record = student.sampling_record(run.settings)
+        record = student_record(run.settings.distill, teacher)
         write_samples(teacher, record, request, student.reader(run, teacher))
 
     @classmethod
@@ -128,6 +169,15 @@ class Distill(Recipe[DistillSettings]):
     @classmethod
     def workload(cls, settings: DistillSettings, cluster: Cluster) -> Workload:
         return distillation_workload(settings, cluster)
+
+    def _open_target(self) -> None:
+        self._source = self._target.open(self._teacher.device)
+        self._inputs |= student.target_inputs(self._source)
+
+    def _sampler(self) -> Sampler:
+        role, backend = self._distiller.student, self._settings.training.loss_backend
+        record = student_record(self._settings.distill, self._teacher)
+        return make_sampler(self._teacher, role.network, record, role.adapter, backend)
 
     def _watch_for_collapse(self, step: int) -> None:
         assert self._distiller.previous is not None

@@ -1,5 +1,7 @@
 """Measures of a set of samples. Features are [samples, dimensions]."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -25,3 +27,17 @@ def within_group_variance(features: Tensor, groups: Tensor) -> float:
 def code_entropy(codes: Tensor) -> float:
     """The entropy of the histogram of all codes, in nats."""
     return float(torch.special.entr(torch.bincount(codes.flatten()) / codes.numel()).sum())
+
+
+def motion(frames: Tensor) -> float:
+    """The mean squared change of a place from one frame to the next, in [frames, ..., channels]."""
+    return float(frames.float().diff(dim=0).square().sum(-1).mean())
+
+
+def gap_closed(student: float, one_step: float, many_steps: float) -> float:
+    """How far a distance has come from the teacher's at one step towards its own at many."""
+    return share(one_step - student, one_step - many_steps)
+
+
+def share(part: float, whole: float) -> float:
+    return part / whole if whole > 0 else math.nan

@@ -1,6 +1,6 @@
 """Distillation's settings. docs/distillation.md explains each one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from trainer.config.schema import (
@@ -14,14 +14,20 @@ from trainer.config.schema import (
     Rule,
     Whole,
 )
-from trainer.config.settings import LoaderSettings, OptimizerSettings, ScheduleSettings, Settings
+from trainer.config.settings import (
+    AdapterSettings,
+    LoaderSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    Settings,
+)
 from trainer.errors import SettingError
 
 Guidance = Annotated[float, Rule(lambda value: value >= 1, "at least 1")]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiMOSettings:
+class DiMOSettings(AdapterSettings):
     teacher_ckpt: Location
     prompt_source: DataSource
     num_frames: Fixed[Count] = 49
@@ -32,9 +38,16 @@ class DiMOSettings:
     motion_score: Fixed[NonNegative | None] = None
     batch_size_per_gpu: Count = 1
 
+    student_steps: Fixed[Annotated[int, Rule(lambda value: value in (1, 2, 4), "1, 2 or 4")]] = 1
     student_mode: Fixed[Literal["guided", "baked"]] = "guided"
-    lora_rank: Fixed[Whole] = 0
-    lora_alpha: Fixed[Positive | None] = None
+    # Null means what the teacher records, or else 50 for video and 25 for images.
+    teacher_steps: Count | None = None
+
+    # Zero distils the guided teacher directly.
+    target_samples: Fixed[Whole] = 0
+    target_steps: Fixed[Count] = 1000
+    target_lr: Fixed[Positive] = 1e-5
+    reuse: Location | None = None
 
     lambda_pg: NonNegative = 1.0
     use_surrogate_grad: bool = False
@@ -61,12 +74,21 @@ class DiMOSettings:
     grad_clip: NonNegative = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.lambda_ent:
             raise SettingError("lambda_ent", "must be 0: the method has no entropy bonus.")
-        if self.lora_alpha is not None and not self.lora_rank:
-            raise SettingError("lora_alpha", "applies only with distill.lora_rank above 0.")
+        if self.reuse and not self.target_samples:
+            raise SettingError("reuse", "applies only with distill.target_samples above 0.")
+        if self.target_samples and not self.bridge_weight:
+            raise SettingError("lambda_pg", "must be above 0: a target is distilled by the bridge.")
         if not (self.bridge_weight or self.lambda_kd or self.uncond_weight):
             raise SettingError("lambda_pg", "and every other loss weight are 0: nothing to learn.")
+
+    def of_updates(self) -> "DiMOSettings":
+        """As the updates see them: a target has the guidance in it, and needs no KL terms."""
+        if not self.target_samples:
+            return self
+        return replace(self, enable_teacher_cfg=False, student_mode="baked", lambda_kd=0.0)
 
     @property
     def teacher_scale(self) -> float:
@@ -89,10 +111,6 @@ class DiMOSettings:
     def uncond_weight(self) -> float:
         return self.lambda_kd_uncond if self.enable_teacher_cfg else 0.0
 
-    @property
-    def lora_scale(self) -> float:
-        return self.lora_alpha / self.lora_rank if self.lora_alpha else 1.0
-
 
 @dataclass(frozen=True, kw_only=True)
 class PromptLoaderSettings(LoaderSettings):
@@ -107,11 +125,13 @@ class PromptLoaderSettings(LoaderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSettings:
+    # Steps between evaluations. Zero is none before the end.
+    every: Whole = 0
     # Null means the held-out prompts.
     prompts: DataSource | None = None
     max_prompts: Count = 32
     samples_per_prompt: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 2
-    # Null means what upstream uses: 50 for video, 25 for images.
+    # Null means distill.teacher_steps.
     teacher_steps: Count | None = None
     batch_size: Count = 1
 
@@ -124,3 +144,12 @@ class DistillSettings(Settings):
     lr_scheduler: ScheduleSettings
     prompt_dataloader: PromptLoaderSettings
     evaluation: EvaluationSettings
+
+    @property
+    def has_unseen_prompts(self) -> bool:
+        return bool(self.evaluation.prompts or self.prompt_dataloader.holdout)
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether training ends with an evaluation."""
+        return self.has_unseen_prompts or self.evaluation.every > 0

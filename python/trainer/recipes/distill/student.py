@@ -1,7 +1,6 @@
 """A saved student, as ordinary URSA weights."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -9,9 +8,11 @@ from torch import Tensor
 
 from trainer.engine.recipe import SavedRun
 from trainer.models import lora
-from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
+from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.transformer import URSA
+from trainer.recipes.distill.sampling import student_record
 from trainer.recipes.distill.settings import DistillSettings
+from trainer.recipes.distill.target import Target
 
 _CPU = torch.device("cpu")
 
@@ -26,36 +27,19 @@ def open_teacher(run: SavedRun[DistillSettings], device: torch.device) -> URSACh
     return teacher
 
 
-def sampling_record(settings: DistillSettings) -> SamplingRecord:
-    dimo = settings.distill
-    return SamplingRecord(
-        guidance_scale=dimo.student_scale,
-        guidance_trunc=dimo.teacher_cfg_trunc,
-        num_inference_steps=1,
-        negative_prompt=dimo.negative_prompt,
-        motion_score=dimo.motion_score,
-        num_frames=dimo.num_frames,
-        height=dimo.height,
-        width=dimo.width,
-        max_prompt_length=dimo.max_prompt_length,
-        student_mode=dimo.student_mode if dimo.teacher_scale > 1 else "guided",
-    )
+def target_inputs(target: URSACheckpoint) -> dict[str, str]:
+    return {"The run's target folder": target.fingerprint()}
 
 
-def reader(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> Callable[[str], Tensor]:
+def reader(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.Reader:
     """Reads the student's weights by upstream's names, in fp32, with any adapter merged."""
-    saved, dimo = run.weights("student"), run.settings.distill
+    saved, dimo, base = run.weights("student"), run.settings.distill, teacher
     if not dimo.lora_rank:
         return saved.read
-    adapted = {name.partition(".adapters.")[0] + ".weight" for name in saved.names()}
-
-    def read(name: str) -> Tensor:
-        base = teacher.weights.read(name)
-        if name in adapted:
-            return lora.merged(name, base, "student", dimo.lora_scale, saved.read)
-        return base.to(torch.float32, copy=True)
-
-    return read
+    if dimo.target_samples:
+        base = Target(run.folder.path).open(teacher.device)
+        run.check_inputs(target_inputs(base))
+    return lora.merged(base.weights.read, saved.read, saved.names(), dimo.lora_scale)
 
 
 def write_state_dicts(run: SavedRun[DistillSettings], folder: Path) -> None:
@@ -63,7 +47,7 @@ def write_state_dicts(run: SavedRun[DistillSettings], folder: Path) -> None:
     _save(_state_dict(run, teacher), folder / "student.pt")
     if run.settings.training.ema_decay:
         _save(_state_dict(dataclasses.replace(run, ema=True), teacher), folder / "student_ema.pt")
-    sampling_record(run.settings).write(folder)
+    student_record(run.settings.distill, teacher).write(folder)
 
 
 def write_pipeline(run: SavedRun[DistillSettings], folder: Path) -> None:
@@ -71,7 +55,7 @@ def write_pipeline(run: SavedRun[DistillSettings], folder: Path) -> None:
     weights = _state_dict(run, teacher)
     teacher.copy_with(weights, folder)
     _save(weights, folder / "student.pt")
-    sampling_record(run.settings).write(folder)
+    student_record(run.settings.distill, teacher).write(folder)
 
 
 def _state_dict(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> dict[str, Tensor]:

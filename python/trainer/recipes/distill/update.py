@@ -1,6 +1,6 @@
-"""One DiMO update: generate in one step, fit the aux to that, then correct the student."""
+"""One DiMO update: generate, fit the aux to that, then correct the student."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ from trainer.engine.learner import Learner, LearnerSpec
 from trainer.engine.placement import Weights
 from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.path import MetricPath
+from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import Branches
 from trainer.recipes.distill.networks import Role, place_roles
+from trainer.recipes.distill.noise_levels import NoiseLevels, Passes, draw_times
 from trainer.recipes.distill.settings import DistillSettings
-from trainer.recipes.distill.targets import Passes, Targets, draw_times
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,9 @@ class _Generation:
     batch: MicroBatch
     prompt_ids: Tensor
     negative_ids: Tensor
+    # What the differentiated pass is given, and at which guidance it runs.
     start: Tensor
+    scale: float
     # The generator's output with its graph, if that was worth keeping, and the codes drawn from it.
     hidden: Branches | None
     codes: Tensor
@@ -54,7 +57,7 @@ class _Comparison:
 
 class Distiller:
     def __init__(self, settings: DistillSettings, engine: Engine, teacher: Teacher) -> None:
-        self._settings, self._dimo, self._engine = settings, settings.distill, engine
+        self._settings, self._dimo, self._engine = settings, settings.distill.of_updates(), engine
         self._path, self._grid = teacher.path, teacher.grid
         self._device, self._backend = engine.world.device, settings.training.loss_backend
         self._negative_ids = teacher.negative_ids.to(self._device)
@@ -64,6 +67,18 @@ class Distiller:
         self._teacher, self.student, self._aux = roles["teacher"], roles["student"], roles["aux"]
         self._student_learner = self._add_learner("student", self.student)
         self._aux_learner = self._add_learner("aux", self._aux)
+        self._sampler = Sampler(
+            network=self.student.network,
+            adapter=self.student.adapter,
+            path=teacher.path,
+            grid=teacher.grid,
+            steps=self._dimo.student_steps,
+            student_times=tuple(teacher.path.times(self._dimo.student_steps)),
+            guidance=self._dimo.student_scale,
+            guidance_until=self._dimo.teacher_cfg_trunc,
+            negative_ids=self._negative_ids,
+            backend=self._backend,
+        )
         # The last update's samples, [global batch, *grid], on every rank.
         self.previous: Tensor | None = None
 
@@ -82,36 +97,51 @@ class Distiller:
                 self._fit_aux(generation, round_number)
             self._aux_learner.step(step)
 
-        targets = Targets.draw(dimo, self._path, engine.global_draws(step, size))
+        levels = NoiseLevels.draw(dimo, self._path, engine.global_draws(step, size))
         for generation in generations:
-            self._correct_student(generation, targets)
+            self._correct_student(generation, levels)
         self._student_learner.step(step)
 
         self.previous = engine.world.concatenate(torch.cat([g.codes for g in generations]))
-        engine.meter.set("guided_share", float((targets.scales != 1).mean()))
+        engine.meter.set("guided_share", float((levels.scales != 1).mean()))
         engine.meter.count(tokens=sum(g.codes.numel() for g in generations))
 
     def _generate(self, batch: MicroBatch, prompt_ids: Tensor, keep_graph: bool) -> _Generation:
-        start = self._starting_codes(batch)
+        start, scale = self._earlier_steps(batch, prompt_ids)
         negative_ids = self._negative_ids.expand_as(prompt_ids)
         with torch.set_grad_enabled(keep_graph):
-            hidden = self._run_generator(start, prompt_ids, negative_ids)
+            hidden = self._run_generator(start, prompt_ids, scale)
         with torch.no_grad():
             codes = self.student.head(
                 hidden.cond,
                 guided_sample,
                 key=batch.draws.key("generation"),
                 uncond=hidden.uncond,
-                scale=self._dimo.student_scale,
+                scale=scale,
                 temperature=self._dimo.tau,
                 backend=self._backend,
             )
         kept = hidden if keep_graph else None
-        return _Generation(batch, prompt_ids, negative_ids, start, kept, codes.view_as(start))
+        return _Generation(
+            batch, prompt_ids, negative_ids, start, scale, kept, codes.view_as(start)
+        )
 
-    def _run_generator(self, start: Tensor, prompt_ids: Tensor, negative_ids: Tensor) -> Branches:
-        guided = self._dimo.student_scale != 1
-        return self.student(start, prompt_ids, negative_ids if guided else None)
+    @torch.no_grad()
+    def _earlier_steps(self, batch: MicroBatch, prompt_ids: Tensor) -> tuple[Tensor, float]:
+        """An update trains one of the student's steps, on what the steps before it really give."""
+        sampler, codes = self._sampler, self._starting_codes(batch)
+        # One choice for all ranks, which must run the same passes.
+        whole_update = replace(batch.draws, samples=range(1))
+        trained = int(whole_update.integers("trained step", sampler.steps))
+        for step in range(trained):
+            codes = sampler.advance(prompt_ids, codes, step, replace(batch.draws, scope="student "))
+            self.student.count(codes, prompt_ids, branches=1 + (sampler.guidance_at(step) > 1))
+            self.student.count_head(codes.numel())
+        return codes, sampler.guidance_at(trained)
+
+    def _run_generator(self, start: Tensor, prompt_ids: Tensor, scale: float) -> Branches:
+        negative_ids = self._negative_ids.expand_as(prompt_ids) if scale != 1 else None
+        return self.student(start, prompt_ids, negative_ids)
 
     def _starting_codes(self, batch: MicroBatch) -> Tensor:
         """Uniform codes; or for some samples, their slot's last sample with a share replaced."""
@@ -140,18 +170,18 @@ class Distiller:
         self._aux_learner.backward(loss)
         self._engine.meter.record("loss_aux", loss)
 
-    def _correct_student(self, generation: _Generation, targets: Targets) -> None:
+    def _correct_student(self, generation: _Generation, levels: NoiseLevels) -> None:
         """The bridge and the KL terms go backward in turn, so their graphs never coexist."""
         dimo, batch = self._dimo, generation.batch
-        passes = targets.passes(dimo, batch.round_slots)
+        passes = levels.passes(dimo, batch.round_slots)
         bridge = kd = kd_uncond = torch.zeros((), device=self._device)
         if passes.teacher_cond or passes.teacher_uncond:
-            comparison = self._ask_teacher(generation, targets, passes)
+            comparison = self._ask_teacher(generation, levels, passes)
             if dimo.bridge_weight:
                 bridge = self._bridge(generation, comparison)
                 self._student_learner.backward(dimo.bridge_weight * bridge)
             if passes.kd or passes.kd_uncond:
-                anchored = torch.tensor(targets.anchored[batch.slots, None], dtype=torch.float32)
+                anchored = torch.tensor(levels.anchored[batch.slots, None], dtype=torch.float32)
                 kd, kd_uncond = self._anchors(
                     generation, comparison, passes, anchored.to(kd.device)
                 )
@@ -163,17 +193,17 @@ class Distiller:
 
     @torch.no_grad()
     def _ask_teacher(
-        self, generation: _Generation, targets: Targets, passes: Passes
+        self, generation: _Generation, levels: NoiseLevels, passes: Passes
     ) -> _Comparison:
         batch = generation.batch
         key = batch.draws.key("student noise")
-        noisy = self._path.corrupt(generation.codes, targets.times[batch.slots], key, self._backend)
+        noisy = self._path.corrupt(generation.codes, levels.times[batch.slots], key, self._backend)
         hidden = self._teacher(
             noisy,
             generation.prompt_ids if passes.teacher_cond else None,
             generation.negative_ids if passes.teacher_uncond else None,
         )
-        scales = torch.tensor(targets.scales[batch.slots], dtype=torch.float32).to(self._device)
+        scales = torch.tensor(levels.scales[batch.slots], dtype=torch.float32).to(self._device)
         return _Comparison(noisy, scales, hidden, self._teacher.network.lm_head.snapshot())
 
     def _bridge(self, generation: _Generation, comparison: _Comparison) -> Tensor:
@@ -182,7 +212,7 @@ class Distiller:
         with torch.no_grad():
             aux = self._aux(comparison.noisy, generation.prompt_ids, None).cond
         generator = generation.hidden or self._run_generator(
-            generation.start, generation.prompt_ids, generation.negative_ids
+            generation.start, generation.prompt_ids, generation.scale
         )
         generation.hidden = None
         return self.student.head(
@@ -193,7 +223,7 @@ class Distiller:
             aux,
             self._aux.network.lm_head.snapshot(),
             student_uncond=generator.uncond,
-            student_scale=dimo.student_scale,
+            student_scale=generation.scale,
             teacher_uncond=comparison.teacher.uncond,
             teacher_scale=comparison.scales,
             temperature=dimo.tau_kd,

@@ -1,17 +1,33 @@
 """The sizes of one distillation update, for `plan`."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
+from trainer.config import schema
 from trainer.config.settings import Settings
 from trainer.engine.placement import COMPUTE_DTYPES
-from trainer.engine.plan import Cluster, Workload, more_rounds, network_size, saving
-from trainer.models.ursa.footprint import Footprint, read_sizes
+from trainer.engine.plan import (
+    Cluster,
+    Stage,
+    Workload,
+    make_plan,
+    more_rounds,
+    network_size,
+    saving,
+)
+from trainer.models import lora
+from trainer.models.ursa.footprint import Footprint, read_default_steps, read_sizes
+from trainer.models.ursa.transformer import URSA
 from trainer.recipes.distill.networks import blueprints
 from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
 
+_BYTES_PER_STORED_CODE = 4
+_AS_IN_THE_FIT = {"experiment.export_checkpoints": False, "experiment.save_optimizer_state": True}
+
 
 def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Workload:
-    dimo, training = settings.distill, settings.training
+    dimo, training = settings.distill.of_updates(), settings.training
     config, strides = read_sizes(dimo.teacher_ckpt)
     codes = math.prod(strides.grid(dimo.num_frames, dimo.height, dimo.width))
     footprint = Footprint(
@@ -41,6 +57,9 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
     optimizer, samples = settings.optimizer_student, batch * rounds
     backbone = config.backbone_flops(footprint.length)
     backward_cost = 1 if dimo.lora_rank else 2
+    # A student's earlier steps: all of them at most, and half on average.
+    earlier = dimo.student_steps - 1
+    earlier_flops = earlier / 2 * (generator * backbone + config.head_flops(codes))
     return Workload(
         networks=[
             network_size(
@@ -52,11 +71,60 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
             for role, network in blueprints(config, dimo).items()
         ],
         transient=max(moments, key=lambda parts: sum(parts.values())),
-        forward_passes=samples * forward,
+        forward_passes=samples * (forward + earlier * generator),
         backward_passes=samples * backward,
         flops=samples * backbone * (forward + backward_cost * backward)
-        + samples * head_products * config.head_flops(codes),
+        + samples * head_products * config.head_flops(codes)
+        + samples * earlier_flops,
         savings=_savings(settings),
+        stages=list(_stages(settings, cluster, footprint)),
+        keeps_best=settings.evaluation.every > 0,
+    )
+
+
+def _stages(settings: DistillSettings, cluster: Cluster, footprint: Footprint) -> Iterator[Stage]:
+    dimo, options, config = settings.distill, settings.evaluation, footprint.config
+    backbone, head = config.backbone_flops(footprint.length), config.head_flops(footprint.codes)
+    weights = sum(parameter.numel() for parameter in URSA(config).parameters())
+
+    def sampling(name: str, samples: int, batch: int, steps: int | None) -> Stage:
+        """By a whole teacher on each GPU, as if every step were guided."""
+        steps = steps or dimo.teacher_steps or read_default_steps(dimo.teacher_ckpt)
+        branches, width = 1 + (dimo.teacher_scale > 1), 2 if cluster.device == "cuda" else 4
+        return Stage(
+            name=name,
+            flops=samples * max(1, steps - 1) * (branches * backbone + head),
+            memory=width * weights + replace(footprint, width=width).in_sampling(branches * batch),
+            disk=samples * footprint.codes * _BYTES_PER_STORED_CODE,
+        )
+
+    if dimo.target_samples:
+        batch = dimo.batch_size_per_gpu
+        yield sampling("pool", dimo.target_samples, batch, None)
+        fit = _fitting(settings, footprint)
+        plan = make_plan(schema.changed(settings, _AS_IN_THE_FIT), cluster, fit)
+        flops = dimo.target_steps * cluster.gpus * fit.flops
+        yield Stage(
+            name="target", flops=flops, memory=plan.total, disk=plan.checkpoint + 4 * weights
+        )
+    if settings.evaluates:
+        samples = 2 * options.max_prompts * options.samples_per_prompt
+        yield sampling("evaluation", samples, options.batch_size, options.teacher_steps)
+
+
+def _fitting(settings: DistillSettings, footprint: Footprint) -> Workload:
+    """A step of the target's fit is a round of the aux, with no other network beside it."""
+    dimo, config, network = settings.distill, footprint.config, URSA(footprint.config)
+    if dimo.lora_rank:
+        lora.add_adapter(network.requires_grad_(False), "target", dimo.lora_rank, 1.0)
+    samples = dimo.batch_size_per_gpu * settings.training.gradient_accumulation_steps
+    forward = config.backbone_flops(footprint.length) + config.head_flops(footprint.codes)
+    return Workload(
+        networks=[network_size("target", network, settings.optimizer_aux, ema_share=0)],
+        transient=footprint.in_denoising(dimo.batch_size_per_gpu, trains_head=not dimo.lora_rank),
+        forward_passes=samples,
+        backward_passes=samples,
+        flops=samples * forward * (2 if dimo.lora_rank else 3),
     )
 
 

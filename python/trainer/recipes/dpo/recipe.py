@@ -13,6 +13,7 @@ from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.peft_lora import adapter_state
@@ -62,13 +63,10 @@ class DPO(Recipe[DPOSettings]):
         first_pairs = data.first_pairs(_PREVIEW_PAIRS)
         self._first_sizes = footprint_of(first_pairs[0], base.config)
         self._previewer = Previewer(settings, base, world, first_pairs)
-        self._validation_is_due = settings.dpo.validate_at_start
-        if (
-            self._validation_is_due
-            or settings.dpo.validate_every
-            or self.evaluates_when_finished(settings)
-        ):
-            self._validation = Validation(settings, data, world)
+        every, at_start = settings.dpo.validate_every, settings.dpo.validate_at_start
+        self.validation = ValidationSchedule(every=every, at_start=at_start, at_resume=at_start)
+        if at_start or every or self.evaluates_when_finished(settings):
+            self._held_out = Validation(settings, data, world)
 
     def build(self, engine: Engine) -> None:
         settings = self._settings
@@ -88,16 +86,9 @@ class DPO(Recipe[DPOSettings]):
         )
 
     def update(self, completed: int, batch: tokenstream.Batch) -> None:
-        meter, every = self._engine.meter, self._dpo.validate_every
-        if self._validation_is_due:
-            self._validate(completed)
-            self._validation_is_due = False
         for number in range(self._dpo.updates_per_step):
             self._accumulate(completed, number, batch if number == 0 else None)
             self._learner.step(completed)
-        if every and (completed + 1) % every == 0:
-            for name, value in self._validate(completed + 1).items():
-                meter.set(f"val/{name}", value)
 
     def _accumulate(self, completed: int, number: int, batch: tokenstream.Batch | None) -> None:
         """The gradient of update `number` of this step. The engine fetches only the first batch."""
@@ -121,12 +112,12 @@ class DPO(Recipe[DPOSettings]):
                 flops=size * pair_flops(dpo, footprint),
             )
 
-    def _validate(self, step: int) -> dict[str, float]:
-        scores = self._validation(self._objective)
+    def validate(self, step: int) -> Report:
+        scores = self._held_out(self._objective)
         log.info(
             f"Step {step}, held out: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}"
         )
-        return scores
+        return Report(metrics={f"val/{name}": value for name, value in scores.items()})
 
     def inputs(self) -> dict[str, str]:
         return self._inputs

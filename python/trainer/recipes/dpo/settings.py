@@ -83,9 +83,5 @@ class DPOSettings(Settings):
     dataloader: PairLoaderSettings
 
     def __post_init__(self) -> None:
-        if self.dpo.validate_every % (every := self.experiment.log_every):
-            raise SettingError(
-                "dpo.validate_every", f"must be a multiple of experiment.log_every, {every}."
-            )
         if self.training.loss_backend != "auto":
             raise SettingError("training.loss_backend", "does not apply: DPO has no fused loss.")

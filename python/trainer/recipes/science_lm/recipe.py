@@ -14,6 +14,7 @@ from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import GIB, Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.files import write_json
@@ -54,6 +55,8 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._inputs = networks.fingerprints(origin)
         self._before_training: dict[str, Any] | None = None
         self._stage: int | None = None
+        if settings.science_lm.is_evaluated and (every := settings.science_lm.eval_every):
+            self.validation = ValidationSchedule(every=every, at_start=True)
         self._describe(outline)
         self._describe_examples()
 
@@ -120,10 +123,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         )
 
     def update(self, completed: int, batch: Step[list[Inputs]]) -> None:
-        objective, world = self._settings.science_lm, self._world
-        every = objective.eval_every if objective.is_evaluated else 0
-        if every and completed == 0:
-            self._before_training = self._validate("Before training")
+        world = self._world
         if batch.phase.number != self._stage:
             self._stage = batch.phase.number
             log.info(str(batch.phase))
@@ -142,9 +142,6 @@ class ScienceLM(Recipe[ScienceSettings]):
 
         totals = {name: int(counts[TERMS.index(term)]) for term, name in COUNT_NAMES.items()}
         totals |= {"stage": batch.phase.number, **batch.counts}
-        if every and (completed + 1) % every == 0:
-            totals |= as_metrics(self._validate(f"Step {completed + 1}"))  # type: ignore[arg-type]
-            self._meter.must_log = True
         for name, value in totals.items():
             self._meter.set(name, value)
 
@@ -155,10 +152,12 @@ class ScienceLM(Recipe[ScienceSettings]):
         meter.record("packing_efficiency", tokens / (len(inputs.input_ids) * self._length))
         meter.count(tokens=tokens, passes=1, flops=self._footprint.flops(inputs.lengths))
 
-    def _validate(self, when: str) -> dict[str, Any]:
+    def validate(self, step: int) -> Report:
         scores = self._evaluator.scores()
-        _report(when, scores)
-        return scores
+        _report(f"Step {step}" if step else "Before training", scores)
+        if not step:
+            self._before_training = scores
+        return Report(metrics=as_metrics(scores))
 
     def inputs(self) -> dict[str, str]:
         return self._inputs

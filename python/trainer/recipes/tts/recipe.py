@@ -12,6 +12,7 @@ from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.planned_stream import Step
 from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.omnivoice.config import is_checkpoint
@@ -43,6 +44,7 @@ class TTS(Recipe[TTSSettings]):
         self.stream = data.training(world)
         if data.has_dev:
             data.check_dev()
+            self.validation = ValidationSchedule(every=settings.tts.eval_every)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = networks.fingerprints(origin)
         # Now, so that a wrong path does not come to light only at the end.
@@ -78,9 +80,6 @@ class TTS(Recipe[TTSSettings]):
             self._count(inputs)
         self._learner.step(completed)
         self._meter.set("dropped_samples", batch.dropped_samples)
-        every = self._settings.tts.eval_every
-        if every and (completed + 1) % every == 0 and self._data.has_dev:
-            self._validate(completed + 1)
 
     def _shared_counts(self, batches: list[Inputs]) -> torch.Tensor | None:
         """Each codebook's labels in the mean micro-batch of the step.
@@ -99,12 +98,10 @@ class TTS(Recipe[TTSSettings]):
         self._meter.record("packing_efficiency", sum(lengths) / inputs.document_ids.numel())
         self._meter.record("samples_per_batch", len(lengths))
 
-    def _validate(self, step: int) -> None:
+    def validate(self, step: int) -> Report:
         scores = evaluation.masked_scores(self._network, self._data, self._kernel, self._world)
         log.info(f"Step {step}, dev: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
-        for name, value in evaluation.as_metrics(scores).items():
-            self._meter.set(name, value)
-        self._meter.must_log = True
+        return Report(metrics=evaluation.as_metrics(scores))
 
     def inputs(self) -> dict[str, str]:
         return self._inputs

@@ -30,7 +30,7 @@ class Passes:
 
 
 @dataclass(frozen=True)
-class Targets:
+class NoiseLevels:
     """One entry for each sample of the global batch, known to every rank."""
 
     times: NDArray[np.float64]
@@ -39,7 +39,7 @@ class Targets:
     anchored: NDArray[np.bool_]
 
     @classmethod
-    def draw(cls, dimo: DiMOSettings, path: MetricPath, draws: Draws) -> "Targets":
+    def draw(cls, dimo: DiMOSettings, path: MetricPath, draws: Draws) -> "NoiseLevels":
         times = draw_times(dimo, path, draws, "student time")
         probability = dimo.teacher_cfg_prob * _ramp(draws.step, dimo.teacher_cfg_warmup_steps)
         guided = draws.chance("guidance", probability) & (times < dimo.teacher_cfg_trunc)

@@ -1,35 +1,36 @@
 """The demo's result: the three samplers against the real digits, as a table and a picture."""
 
-from pathlib import Path
-
+import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.demo import digits
 from trainer.draws import Draws
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
-from trainer.files import atomically, write_json
-from trainer.models.media import tile
-from trainer.models.ursa.generate import sample_in_batches
-from trainer.recipes.distill import evaluation, student
+from trainer.files import write_json
+from trainer.models.media import write_panels
+from trainer.models.ursa.generate import make_sampler, sample_in_batches
+from trainer.recipes.distill import student
+from trainer.recipes.distill.sampling import student_record, teacher_record, teacher_steps
 from trainer.recipes.distill.scores import frechet_distance, within_group_variance
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.terminal import console, log, print_table, progress_bar
 
 _SAMPLES = 1000
 _ROWS_SHOWN = 8
-_ZOOM = 4
 
 
-def report(run: SavedRun[DistillSettings]) -> None:
+def report_on_digits(run: SavedRun[DistillSettings]) -> None:
     world = World.from_environment(run.settings.training.device)
     if not world.is_leader:
         return
     dimo = run.settings.distill
-    if (dimo.num_frames, dimo.height, dimo.width) != (1, 8, 8):
-        log.warning("The demo's comparison is for 8 × 8 digits only. Try `python -m trainer eval`.")
+    if (dimo.num_frames, dimo.height, dimo.width) != (1, 8, 8) or dimo.student_steps > 1:
+        log.warning(
+            "This comparison is for 8 × 8 digits in one step only. Try `python -m trainer eval`."
+        )
         return
     real, real_labels = digits.load()
     labels = torch.arange(_SAMPLES) % len(digits.CAPTIONS)
@@ -43,9 +44,9 @@ def report(run: SavedRun[DistillSettings]) -> None:
     variance = {name: within_group_variance(_pixels(s), labels) for name, s in samples.items()}
     write_json(run.folder.evaluation, {"frechet": frechet, "variance": variance})
 
-    picture = run.folder.samples / "comparison.png"
     panels = {titles[name]: _panel(codes, labels) for name, codes in samples.items()}
-    _write_picture(picture, {"data": _panel(real, real_labels), **panels})
+    panels = {"data": _panel(real, real_labels), **panels}
+    picture = write_panels(run.folder.samples / "comparison", panels)
 
     print_table(
         ["", "Fréchet distance to the data", "variance within a caption"],
@@ -71,7 +72,17 @@ def _draw_samples(
     settings = run.settings
     teacher = student.open_teacher(run, device)
     prompt_ids = teacher.tokenizer.encode(digits.CAPTIONS, settings.distill.max_prompt_length)
-    samplers = evaluation.samplers(run, teacher)
+    dimo, backend = settings.distill, settings.training.loss_backend
+    steps = settings.evaluation.teacher_steps or teacher_steps(dimo, teacher)
+    original, distilled = teacher.load(), teacher.load(student.reader(run, teacher))
+    compared = {
+        "teacher_many_steps": (original, teacher_record(dimo, steps)),
+        "teacher_1_step": (original, teacher_record(dimo, 1)),
+        "student_1_step": (distilled, student_record(dimo, teacher)),
+    }
+    samplers = {
+        name: make_sampler(teacher, *how, backend=backend) for name, how in compared.items()
+    }
     draws = Draws(settings.training.seed, 0, range(len(labels)))
     samples: dict[str, list[Tensor]] = {name: [] for name in samplers}
     with progress_bar("sampling", len(labels) * len(samplers)) as advance:
@@ -81,28 +92,15 @@ def _draw_samples(
                 samples[name].append(codes.cpu())
                 advance()
     stacked = {name: torch.stack(grids) for name, grids in samples.items()}
-    return stacked, samplers["teacher_many_steps"].steps
+    return stacked, steps
 
 
 def _pixels(codes: Tensor) -> Tensor:
     return codes.flatten(1) / (digits.LEVELS - 1)
 
 
-def _panel(codes: Tensor, labels: Tensor) -> Image.Image:
+def _panel(codes: Tensor, labels: Tensor) -> NDArray[np.uint8]:
     """A column for each digit."""
-    columns = [codes[labels == digit][:_ROWS_SHOWN, 0] for digit in range(len(digits.CAPTIONS))]
+    columns = [codes[labels == digit][:_ROWS_SHOWN] for digit in range(len(digits.CAPTIONS))]
     greys = (torch.stack(columns, dim=1) * 255 // (digits.LEVELS - 1)).byte()
-    return tile(greys[..., None].expand(*greys.shape, 3).numpy(), _ZOOM)
-
-
-def _write_picture(path: Path, panels: dict[str, Image.Image]) -> None:
-    margin, heading = 12, 36
-    width, height = next(iter(panels.values())).size
-    size = (margin + len(panels) * (width + margin), heading + height + margin)
-    sheet = Image.new("RGB", size, "white")
-    for index, (title, panel) in enumerate(panels.items()):
-        left = margin + index * (width + margin)
-        ImageDraw.Draw(sheet).text((left, 8), title, "black", ImageFont.load_default(20))
-        sheet.paste(panel, (left, heading))
-    with atomically(path) as draft:
-        sheet.save(draft, "PNG")
+    return greys[..., None].expand(*greys.shape, 3).numpy()

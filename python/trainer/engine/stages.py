@@ -1,0 +1,27 @@
+"""Work that comes before a run's first step, such as making its data or its teacher."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.settings import Settings
+from trainer.engine.run_folder import RunFolder
+from trainer.engine.world import World
+
+
+class Stopped(Exception):
+    """Raised on every rank at once, when a stage has kept what it can and the run is to stop."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stages:
+    """What the engine lends a recipe for that work."""
+
+    world: World
+    folder: RunFolder
+    # Whether the run itself has a checkpoint, so that all of its stages were once finished.
+    is_resumed: bool
+    # Raises `Stopped` after a signal or at the time limit. All ranks must call it together.
+    stop_if_asked: Callable[[], None]
+    # Trains or resumes another run, given its recipe and settings, on the same ranks.
+    train: Callable[[Any, Settings], object]

@@ -1,0 +1,49 @@
+"""Scores on held-out data while a run trains. A recipe says when and how to take them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainer.engine.checkpoint_format import Checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationSchedule:
+    # Steps between validations. Zero is none.
+    every: int = 0
+    at_start: bool = False
+    at_resume: bool = False
+    at_end: bool = False
+
+    def is_due_before(self, completed: int) -> bool:
+        """Whether a process that starts after so many steps validates first."""
+        return self.at_resume if completed else self.at_start
+
+    def is_due_after(self, step: int, total: int) -> bool:
+        return (self.every > 0 and step % self.every == 0) or (self.at_end and step == total)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    """How good a step is. The run keeps the checkpoint of its lowest `distance`."""
+
+    step: int
+    distance: float
+    # Names what was measured. Distances on different bases cannot be compared.
+    basis: str
+
+    def beats(self, best: "Standing | None") -> bool:
+        return best is None or best.basis != self.basis or self.distance < best.distance
+
+    @classmethod
+    def best_as_of(cls, checkpoint: Checkpoint) -> "Standing | None":
+        recorded = checkpoint.within("run").values.get("best")
+        return cls(**recorded) if recorded else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    metrics: Mapping[str, float]
+    # PNG or GIF files for the charts, by title. Only the first rank's count.
+    pictures: Mapping[str, Path] = field(default_factory=dict)
+    standing: Standing | None = None

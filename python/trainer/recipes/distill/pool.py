@@ -1,0 +1,103 @@
+"""The pool: samples of the guided teacher at its full step count, as `denoise` reads them."""
+
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch import Tensor
+
+from trainer.draws import Draws
+from trainer.engine.stages import Stages
+from trainer.errors import UserError
+from trainer.files import atomically, discard
+from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.models.ursa.generate import make_sampler
+from trainer.models.ursa.grids import write_grids
+from trainer.recipes.distill.prompts import pool_captions
+from trainer.recipes.distill.sampling import sample_in_rounds, teacher_record, teacher_steps
+from trainer.recipes.distill.settings import DistillSettings
+
+# `denoise` reads a row group at a time, so one should be small.
+_CODES_PER_ROW_GROUP = 2**22
+
+
+class Pool:
+    """It grows as a folder of parts, each named for its first row, which then become one file."""
+
+    def __init__(self, run: Path) -> None:
+        self.file = run / "pool.parquet"
+        self.parts = run / "pool.parts"
+
+    def captions(self) -> list[str]:
+        try:
+            return pq.read_table(self.file, columns=["caption"])["caption"].to_pylist()
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"{self.file} cannot be read: {error}") from None
+
+    def start_from(self, other: "Pool", most_rows: int) -> None:
+        """Take another pool's first rows."""
+        with (
+            atomically(self._part(0)) as draft,
+            pq.ParquetFile(other.file) as source,
+            pq.ParquetWriter(draft, source.schema_arrow) as writer,
+        ):
+            for group in range(source.num_row_groups):
+                if rows := source.read_row_group(group)[:most_rows]:
+                    writer.write_table(rows)
+                    most_rows -= len(rows)
+
+    def rows_so_far(self) -> int:
+        return sum(_rows_of(path) for path in self._part_files())
+
+    def complete(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
+        """A sample depends on its row alone, so any number of ranks can draw the rest."""
+        dimo, training, world = settings.distill, settings.training, stages.world
+        done = world.on_leader(self.rows_so_far)
+        if done < dimo.target_samples:
+            captions = pool_captions(settings, teacher)
+            ids = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score)
+            record = teacher_record(dimo, teacher_steps(dimo, teacher))
+            sampler = make_sampler(teacher, teacher.load(), record, backend=training.loss_backend)
+            draws = Draws(training.seed, 0, range(done, len(captions)), scope="pool ")
+            size = dimo.batch_size_per_gpu
+            for grids in sample_in_rounds(sampler, ids, draws, size, world, "pool"):
+                world.on_leader(partial(self._add, done, captions[done : done + len(grids)], grids))
+                done += len(grids)
+                stages.stop_if_asked()
+        world.on_leader(self._join)
+
+    def _add(self, first: int, captions: list[str], grids: Tensor) -> None:
+        with atomically(self._part(first)) as draft:
+            write_grids(draft, captions, grids)
+
+    def _join(self) -> None:
+        """The file is the same however the rows were split into parts."""
+        parts = self._part_files()
+        schema = pq.read_schema(parts[0])
+        waiting = schema.empty_table()
+        with atomically(self.file) as draft, pq.ParquetWriter(draft, schema) as writer:
+            for rows in (rows for part in parts for rows in pq.ParquetFile(part).iter_batches(64)):
+                waiting = pa.concat_tables([waiting, pa.table(rows)])
+                size = max(1, _CODES_PER_ROW_GROUP // len(rows["codes"][0]))
+                while len(waiting) >= size:
+                    writer.write_table(waiting[:size].combine_chunks())
+                    waiting = waiting[size:]
+            if waiting:
+                writer.write_table(waiting.combine_chunks())
+        discard(self.parts)
+
+    def _part(self, first_row: int) -> Path:
+        return self.parts / f"from-{first_row:09d}.parquet"
+
+    def _part_files(self) -> list[Path]:
+        return sorted(self.parts.glob("from-*.parquet"))
+
+
+def _rows_of(part: Path) -> int:
+    try:
+        return pq.read_metadata(part).num_rows
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(
+            f"{part} cannot be read: {error}\nRemove it and the later parts, to draw them again."
+        ) from None

@@ -1,0 +1,202 @@
+"""The target: a copy of the teacher that was fitted to the teacher's own guided samples.
+
+A guided prediction is the posterior of no distribution, so no student can match it. The target is
+a true posterior with the guidance inside it. Its fit is an ordinary `denoise` run in `RUN/target`.
+"""
+
+import dataclasses
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.config import schema
+from trainer.config.load import Request, literal, nested
+from trainer.config.settings import Settings
+from trainer.engine.recipe import Recipe
+from trainer.engine.run_folder import RunFolder
+from trainer.engine.stages import Stages
+from trainer.errors import UserError
+from trainer.files import atomically, read_json, write_json
+from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.recipes import load_recipe
+from trainer.recipes.distill.pool import Pool
+from trainer.recipes.distill.prompts import UnseenPrompts
+from trainer.recipes.distill.sampling import teacher_steps
+from trainer.recipes.distill.settings import DistillSettings
+from trainer.terminal import log
+
+_FORMAT_VERSION = 1
+_SHAPE_THE_POOL = (
+    "num_frames",
+    "height",
+    "width",
+    "max_prompt_length",
+    "negative_prompt",
+    "motion_score",
+    "enable_teacher_cfg",
+    "teacher_cfg_scale",
+    "teacher_cfg_trunc",
+)
+_SHAPE_THE_FIT = ("target_samples", "target_steps", "target_lr", "lora_rank", "lora_alpha")
+_WARMUP_SHARE = 0.05
+_ELSEWHERE = "target-checkpoints"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """The settings that a run's pool and target are made with. It is kept in `target.json`."""
+
+    pool: dict[str, Any]
+    fit: dict[str, Any]
+
+    @classmethod
+    def of(cls, settings: DistillSettings, teacher: URSACheckpoint) -> "_Origin":
+        dimo = settings.distill
+        pool, fit = (
+            {name: getattr(dimo, name) for name in names}
+            for names in (_SHAPE_THE_POOL, _SHAPE_THE_FIT)
+        )
+        pool |= {
+            "teacher_ckpt": teacher.fingerprint(),
+            "teacher_steps": teacher_steps(dimo, teacher),
+        }
+        return cls(pool, fit)
+
+    @classmethod
+    def read(cls, path: Path) -> "_Origin":
+        content = read_json(path)
+        if content.get("format_version") != _FORMAT_VERSION:
+            raise UserError(f"{path} is from a newer release. Upgrade tokenstream-trainer.")
+        return cls(content["pool"], content["fit"])
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format_version": _FORMAT_VERSION, **dataclasses.asdict(self)})
+
+
+class Target:
+    """A run's pool and target, in whatever state they are."""
+
+    def __init__(self, run: Path) -> None:
+        self._run, self._origin = run, run / "target.json"
+        self._pool, self._fit = Pool(run), RunFolder(run / "target")
+
+    @property
+    def is_fitted(self) -> bool:
+        return self._fit.final.is_dir()
+
+    def open(self, device: torch.device) -> URSACheckpoint:
+        if not self.is_fitted:
+            raise UserError(f"{self._fit.final} is gone, and the run's student rests on it.")
+        return URSACheckpoint(self._fit.final, device)
+
+    def make(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
+        world = stages.world
+        world.on_leader(lambda: self._begin(settings, teacher, stages.folder))
+        if not world.on_leader(self._pool.file.exists):
+            log.info(f"Stage 1 of 3: drawing {settings.distill.target_samples:,} teacher samples.")
+            self._pool.complete(settings, teacher, stages)
+        if not world.on_leader(lambda: self.is_fitted):
+            log.info("Stage 2 of 3: fitting the target to them.")
+            stages.train(*self.fitting(settings))
+        log.info("Stage 3 of 3: distilling the target.")
+
+    def fitting(self, settings: DistillSettings) -> tuple[type[Recipe[Any]], Settings]:
+        """The `denoise` run, on the same machines and at the same batch size as distillation."""
+        dimo, experiment, values = settings.distill, settings.experiment, schema.flatten(settings)
+        run = RunFolder(self._run.absolute())
+        shared = {k: v for k, v in values.items() if k.startswith(("training.", "parallel."))}
+        optimizer = {k.replace("_aux", ""): v for k, v in values.items() if "optimizer_aux." in k}
+        same = ("batch_size_per_gpu", "max_prompt_length", "motion_score", "grad_clip")
+        own = {
+            "recipe": "denoise",
+            **{
+                f"denoise.{name}": getattr(dimo, name)
+                for name in (*same, "lora_rank", "lora_alpha")
+            },
+            "denoise.model": dimo.teacher_ckpt,
+            "denoise.data": str(self._pool.file.absolute()),
+            "denoise.prompt_dropout": 0.0,
+            "denoise.time_per_frame": False,
+            "denoise.baked": True,
+            "dataloader.cache_dir": settings.prompt_dataloader.cache_dir,
+            "training.max_train_steps": dimo.target_steps,
+            "training.ema_decay": 0.0,
+            "parallel.deepspeed_config": None,
+            "optimizer.params.lr": dimo.target_lr,
+            "lr_scheduler.params.lr_max": dimo.target_lr,
+            "lr_scheduler.params.warmup_steps": round(_WARMUP_SHARE * dimo.target_steps),
+            "experiment.name": f"{experiment.name} target",
+            "experiment.output_dir": str(run.path / self._fit.path.name),
+            "experiment.tensorboard_dir": str(run.within(experiment.tensorboard_dir) / "target"),
+            "experiment.keep_last": 1,
+            "experiment.sample_every": 0,
+        }
+        for name in ("log_every", "save_every", "tensorboard", "wandb_project"):
+            own[f"experiment.{name}"] = getattr(experiment, name)
+        if run.checkpoints.is_symlink():  # The user keeps checkpoints on another disk.
+            own["experiment.checkpoint_dir"] = str(run.checkpoints.resolve() / _ELSEWHERE)
+        return load_recipe(Request(run.config, nested(literal(shared | optimizer | own)), {}))
+
+    def _begin(self, settings: DistillSettings, teacher: URSACheckpoint, folder: RunFolder) -> None:
+        wanted = _Origin.of(settings, teacher)
+        made = [self._pool.file, self._pool.parts, self._fit.path, folder.checkpoints / _ELSEWHERE]
+        if settings.experiment.resume and self._origin.exists():
+            earlier = _Origin.read(self._origin)
+            if changes := _changes(earlier.pool | earlier.fit, wanted.pool | wanted.fit):
+                raise UserError(
+                    f"The pool and target of {self._run} were begun with other settings: "
+                    f"{changes}. Put that back, or choose another experiment.output_dir. "
+                    "There, distill.reuse takes what still applies."
+                )
+        elif any(map(Path.exists, made)):
+            aside = folder.set_aside(*made, self._origin)
+            log.warning(f"An earlier pool and target have been moved to {aside}.")
+        if settings.distill.reuse and not self._origin.exists():
+            self._take_from(Target(Path(settings.distill.reuse)), wanted, settings, teacher)
+        if self._pool.file.exists():
+            self._refuse_unseen_prompts(settings, teacher)
+        wanted.write(self._origin)
+
+    def _take_from(
+        self, other: "Target", wanted: _Origin, settings: DistillSettings, teacher: URSACheckpoint
+    ) -> None:
+        """Copies, so that this run outlives the other."""
+        if not (other._origin.exists() and other._pool.file.exists()):
+            raise UserError(f"distill.reuse: {other._run} is not a run with a finished pool.")
+        theirs = _Origin.read(other._origin)
+        if changes := _changes(theirs.pool, wanted.pool):
+            raise UserError(
+                f"distill.reuse: the pool of {other._run} was drawn with other settings: {changes}."
+            )
+        other._refuse_unseen_prompts(settings, teacher)
+        self._pool.start_from(other._pool, settings.distill.target_samples)
+        log.info(f"Took {self._pool.rows_so_far():,} samples from the pool of {other._run}.")
+        if changes := _changes(theirs.fit, wanted.fit):
+            log.info(f"Its target does not apply: {changes}.")
+        elif other.is_fitted:
+            with atomically(self._fit.final) as draft:
+                shutil.copytree(other._fit.final, draft)
+            log.info("Took its target too.")
+
+    def _refuse_unseen_prompts(self, settings: DistillSettings, teacher: URSACheckpoint) -> None:
+        dimo, unseen = settings.distill, UnseenPrompts(settings, teacher)
+        captions = self._pool.captions()[: dimo.target_samples]
+        rows = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score)
+        for number, (caption, ids) in enumerate(zip(captions, rows, strict=True), 1):
+            if ids in unseen:
+                raise UserError(
+                    f"{self._pool.file}, row {number}: {caption!r} is a prompt that this run keeps "
+                    "for evaluation. Hold out the same prompts as when the pool was drawn."
+                )
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any]) -> str:
+    return "; ".join(
+        "distill.teacher_ckpt held other weights or configs"
+        if name == "teacher_ckpt"
+        else f"distill.{name} was {then[name]!r} and is now {value!r}"
+        for name, value in now.items()
+        if then.get(name, value) != value
+    )

@@ -1,0 +1,296 @@
+"""Pool, fit and distillation in one command."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from functools import partial
+
+import av
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.training.ranks import Ranks, torchrun
+from tests.training.support import (
+    DATA,
+    PROMPTS,
+    REAL_PROMPTS,
+    TEACHER,
+    arguments,
+    assert_identical,
+    assert_same_training,
+    metrics,
+    run,
+    student,
+)
+from trainer.draws import Draws
+from trainer.errors import UserError
+from trainer.models.ursa import URSA
+from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.models.ursa.sampler import Sampler
+from trainer.recipes.denoise.recipe import Denoise
+from trainer.recipes.distill.update import Distiller
+
+STAGED = {
+    "distill.target_samples": 11,
+    "distill.target_steps": 4,
+    "distill.target_lr": 0.01,
+    "distill.teacher_steps": 4,
+    "distill.negative_prompt": "blurry",
+    "distill.motion_score": 9,
+    "experiment.save_every": 1,
+}
+
+
+def pool(folder):
+    return pq.read_table(folder / "pool.parquet").to_pylist()
+
+
+def target(folder):
+    return URSA.from_pretrained(folder / "target/checkpoints/final").state_dict()
+
+
+@pytest.fixture(scope="module")
+def staged(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("staged")
+    run(folder, STAGED)
+    return folder
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The draws of every call of a sampler."""
+    calls, sample = [], Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", lambda *a: calls.append(a[2]) or sample(*a))
+    return calls
+
+
+def test_the_pool_holds_the_guided_teachers_samples(staged):
+    teacher, rows = URSACheckpoint(TEACHER, torch.device("cpu")), pool(staged)
+    sampler = Sampler(
+        network=teacher.load(),
+        path=teacher.path,
+        grid=(2, 2, 3),
+        steps=4,
+        guidance=3,
+        negative_ids=teacher.tokenizer.encode(["blurry"], 8),
+    )
+    ids = teacher.tokenizer.encode([f"motion=9.0, {row['caption']}" for row in rows], 8)
+    wanted = sampler.sample(ids, Draws(42, 0, range(11), scope="pool "))
+    assert [row["codes"] for row in rows] == wanted.flatten(1).tolist()
+    assert len({row["caption"] for row in rows} & set(PROMPTS.read_text().splitlines())) == 11
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_one_command_equals_denoise_and_then_an_unguided_distillation(lora, tmp_path):
+    run(tmp_path / "whole", STAGED | {"distill.lora_rank": lora})
+    fit = {
+        "config": "demo_teacher",
+        "denoise": "{from_scratch: false, batch_size_per_gpu: 4, max_prompt_length: 8}",
+        "denoise.prompt_dropout": 0,
+        "denoise.time_per_frame": False,
+        "denoise.motion_score": 9,
+        "denoise.lora_rank": lora,
+        "denoise.model": TEACHER,
+        "denoise.data": tmp_path / "whole/pool.parquet",
+        "training": "{seed: 42, max_train_steps: 4}",
+        "optimizer.params": "{lr: 0.01, eps: 0.001}",
+        "lr_scheduler.params": "{lr_min: 0, warmup_steps: 0}",
+        "experiment": "{sample_every: 0, tensorboard: false}",
+    }
+    run(tmp_path / "fit", base=fit)
+    unguided = {
+        "distill.teacher_ckpt": tmp_path / "fit/checkpoints/final",
+        "distill.enable_teacher_cfg": False,
+        "distill.lambda_kd": 0,
+        "distill.motion_score": 9,
+        "distill.lora_rank": lora,
+    }
+    run(tmp_path / "distilled", unguided)
+    assert_identical(student(tmp_path / "whole"), student(tmp_path / "distilled"))
+    assert metrics(tmp_path / "whole")[0]["backbone_passes"] == 4 * 5
+    for weights in ("checkpoints/final", "target/checkpoints/final"):
+        record = json.loads((tmp_path / "whole" / weights / "sampling.json").read_text())
+        assert (record["guidance_scale"], record["student_mode"]) == (1, "baked")
+
+
+def die_at(owner, method, call, number=signal.SIGKILL):
+    original, calls = getattr(owner, method), []
+
+    def dying(*given):
+        calls.append(None)
+        if len(calls) == call:
+            os.kill(os.getpid(), number)
+        return original(*given)
+
+    setattr(owner, method, dying)
+
+
+def test_every_stage_survives_a_kill_and_a_change_of_ranks(tmp_path, staged):
+    def on(ranks, prepare):
+        changes = STAGED | {"distill.batch_size_per_gpu": 4 // ranks}
+        return Ranks(arguments(tmp_path, changes), ranks, prepare)
+
+    assert on(2, partial(die_at, Sampler, "sample", 2)).wait()[0] == -signal.SIGKILL
+    assert pq.read_table(tmp_path / "pool.parts").num_rows == 4
+    stopped = on(1, partial(die_at, Sampler, "sample", 1, signal.SIGTERM)).succeed()
+    assert "Stopped by SIGTERM" in stopped
+    assert pq.read_table(tmp_path / "pool.parts").num_rows == 8
+    assert on(2, partial(die_at, Denoise, "update", 4)).wait()[0] == -signal.SIGKILL
+    assert (tmp_path / "pool.parquet").read_bytes() == (staged / "pool.parquet").read_bytes()
+    killed = on(1, partial(die_at, Distiller, "update", 3))
+    assert killed.wait() == [-signal.SIGKILL]
+    assert f"Resuming from {tmp_path}/target/checkpoints/step-" in killed.output
+    assert "Stage" not in on(2, None).succeed()
+    torch.testing.assert_close(target(tmp_path), target(staged), rtol=0, atol=2e-5)
+    assert_same_training(tmp_path, staged)
+
+
+def test_a_second_run_takes_the_pool_and_the_target(tmp_path, staged, sampled, monkeypatch):
+    monkeypatch.setattr(Denoise, "update", lambda *_: pytest.fail("it was fitted again"))
+    run(tmp_path, STAGED | {"distill.reuse": staged, "distill.student_steps": 2})
+    assert (sampled, pool(tmp_path)) == ([], pool(staged))
+    assert_identical(target(tmp_path), target(staged))
+
+
+@pytest.mark.parametrize(("samples", "drawn"), [(5, []), (13, [range(11, 13)])])
+def test_a_pool_of_another_size_draws_only_the_rest(samples, drawn, tmp_path, staged, sampled):
+    resized = STAGED | {"distill.target_samples": samples}
+    run(tmp_path / "reused", resized | {"distill.reuse": staged})
+    assert [draws.samples for draws in sampled] == drawn
+    run(tmp_path / "fresh", resized)
+    assert_identical(student(tmp_path / "reused"), student(tmp_path / "fresh"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"distill.teacher_cfg_scale": 5}, "teacher_cfg_scale was 3.0 and is now 5.0"),
+        ({"distill.teacher_steps": 5}, "teacher_steps was 4 and is now 5"),
+        ({"prompt_dataloader.holdout": 6}, r"pool.parquet, row \d+: .* keeps for evaluation"),
+        ({"distill.reuse": DATA}, "is not a run with a finished pool"),
+        ({"distill.target_samples": 0}, "reuse applies only with"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_reused_is_refused(changes, message, tmp_path, staged):
+    with pytest.raises(UserError, match=message):
+        run(tmp_path, STAGED | {"distill.reuse": staged} | changes)
+
+
+def test_an_earlier_pool_is_never_mistaken_for_this_runs_nor_lost(tmp_path, staged):
+    folder = shutil.copytree(staged, tmp_path / "run")
+    shutil.rmtree(folder / "checkpoints")
+    other = STAGED | {"distill.teacher_cfg_scale": 5}
+    with pytest.raises(UserError, match=r"begun with other settings: distill\.teacher_cfg_scale"):
+        run(folder, other)
+    run(folder, other | {"experiment.resume": False})
+    assert pool(folder / "set-aside-1") == pool(staged) != pool(folder)
+
+
+def test_a_resume_needs_its_own_target(tmp_path, staged):
+    folder, longer = shutil.copytree(staged, tmp_path / "run"), {"training.max_train_steps": 4}
+    shutil.rmtree(folder / "target")
+    with pytest.raises(UserError, match="target/checkpoints/final is gone"):
+        run(folder, STAGED | longer)
+    shutil.copytree(TEACHER, folder / "target/checkpoints/final")
+    with pytest.raises(UserError, match="target folder now holds other weights"):
+        run(folder, STAGED | longer)
+
+
+def test_the_targets_checkpoints_go_where_the_runs_do(tmp_path):
+    run(tmp_path / "run", STAGED | {"experiment.checkpoint_dir": tmp_path / "disk"})
+    assert (tmp_path / "run/target/checkpoints/final").resolve().is_relative_to(tmp_path / "disk")
+
+
+def test_a_pool_of_format_1_is_reused(tmp_path, sampled):
+    stored = DATA / "training/target-v1"
+    run(tmp_path, STAGED | {"distill.reuse": stored})
+    assert (sampled, pool(tmp_path)) == ([], pool(stored))
+
+
+def test_the_pool_shares_neither_prompts_nor_noise_with_evaluation(tmp_path):
+    (tmp_path / "all.txt").write_text("fox\nboat\nboat\n")
+    (tmp_path / "boat.txt").write_text("boat\n")
+    (tmp_path / "fox.txt").write_text("fox\n")
+    unseen = {
+        "distill.prompt_source": tmp_path / "all.txt",
+        "evaluation.prompts": tmp_path / "boat.txt",
+    }
+    run(tmp_path / "unseen", STAGED | unseen)
+    assert [row["caption"] for row in pool(tmp_path / "unseen")] == ["fox"] * 11
+    with pytest.raises(UserError, match="leaves none for the pool"):
+        run(tmp_path / "none", STAGED | unseen | {"evaluation.prompts": tmp_path / "all.txt"})
+
+    # With one prompt everywhere, shared noise would give the same samples.
+    same = {"distill.prompt_source": tmp_path / "fox.txt", "evaluation.every": 3}
+    run(tmp_path / "same", STAGED | same | {"evaluation.samples_per_prompt": 11})
+    grids = [row["codes"] for row in pool(tmp_path / "same")]
+    for name in ("reference", "many_steps"):
+        (path,) = tmp_path.glob(f"same/evaluations/teacher-*/{name}.safetensors")
+        grids += load_file(path)["codes"].flatten(1).tolist()
+    assert len(set(map(tuple, grids))) == 33
+
+
+@pytest.mark.parametrize(
+    ("changes", "message", "times"),
+    [
+        ({"distill.teacher_cfg_scale": 7}, "distill.target_samples=N", 1),
+        ({"distill.teacher_cfg_scale": 7, **STAGED}, "distill.target_samples=N", 0),
+        (
+            {"distill.target_steps": 9},
+            "only with distill.target_samples above 0: distill.target_steps",
+            1,
+        ),
+        (STAGED, "only when distill.target_samples is 0: distill.kd_min_t", 1),
+    ],
+)
+def test_advice_on_the_two_methods(changes, message, times, tmp_path, said):
+    run(tmp_path, changes)
+    assert said().count(message) == times
+
+
+def test_plan_counts_every_stage(tmp_path, staged, command):
+    plan = json.loads(command("plan", *arguments(tmp_path, STAGED), "--gpus=1", "--json"))
+    config = URSA.from_pretrained(TEACHER).config
+    backbone, head = config.backbone_flops(8 + 1 + 12), config.head_flops(12)
+    stages = {name: stage["flops"] for name, stage in plan["stages"].items()}
+    assert stages == {
+        "pool": 11 * 3 * (2 * backbone + head),
+        "target": 4 * 4 * 3 * (backbone + head),
+    }
+    assert plan["flops"] == 3 * plan["flops_per_step"] + sum(stages.values())
+    assert plan["forward_passes"] == metrics(staged)[0]["backbone_passes"]
+
+
+@pytest.mark.slow
+def test_the_main_job_from_prompts_to_an_mp4_on_both_back_ends(tmp_path, video_teacher, command):
+    small = {
+        "config": "ursa_1.7b_video_2step",
+        "distill.teacher_ckpt": video_teacher,
+        "distill.prompt_source": REAL_PROMPTS / "vbench_*.txt"
+        if REAL_PROMPTS.is_dir()
+        else PROMPTS,
+        "distill": "{num_frames: 5, height: 16, width: 16, max_prompt_length: 16}",
+        "distill.target_samples": 4,
+        "distill.target_steps": 2,
+        "distill.teacher_steps": 3,
+        "training": "{max_train_steps: 3, mixed_precision: 'no', compile: false}",
+        "prompt_dataloader.holdout": 2,
+        "evaluation.every": 2,
+        "experiment.log_every": 1,
+    }
+    for backend in ("torch", "triton"):
+        given = arguments(tmp_path / backend, {"training.loss_backend": backend}, small)
+        subprocess.run([*torchrun(2), *given], check=True, timeout=300)
+    assert pool(tmp_path / "torch") == pool(tmp_path / "triton")
+    assert_same_training(tmp_path / "torch", tmp_path / "triton")
+    command("export", tmp_path / "triton", "--output", tmp_path / "export")
+    command("sample", tmp_path / "export", "--prompt", "a fox", "--output", tmp_path)
+    with av.open(tmp_path / "0000.mp4") as video:
+        assert [frame.width for frame in video.decode()] == [16] * 5
+    made = json.loads((tmp_path / "0000.json").read_text())
+    assert (made["prompt"], len(made["times"])) == ("motion=9.0, a fox", 2)
