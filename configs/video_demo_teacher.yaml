@@ -6,7 +6,7 @@ experiment:
   save_every: 1000
 training:
   seed: 0
-  max_train_steps: 5000
+  max_train_steps: 10000
   activation_checkpointing: false
 denoise:
   model: data/shapes/model
