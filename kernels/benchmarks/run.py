@@ -31,13 +31,15 @@ def suites(device: torch.device) -> dict[str, list[Case]]:
     codebooks = Case("codebook loss", 8192, 1025, 1024)
     return {
         "operations": [*(Case(name, tokens, 64_000, width) for name in OPERATIONS), codebooks],
+        "jump": [Case("jump", min(tokens, 8192), 64_000, 6)],
         "hard": [Case(name, tokens, 64_000, width) for name in HARD_INPUTS],
         "tokens": [Case(KL, count, 64_000, width) for count in token_counts],
         "vocabulary": [
             Case(KL, token_counts[1], size, width) for size in (16_384, 64_000, 262_144)
         ],
         "smoke": [
-            Case(name, 64, 1025, 32) for name in (*OPERATIONS, *HARD_INPUTS, codebooks.operation)
+            Case(name, 64, 1025, 32)
+            for name in (*OPERATIONS, *HARD_INPUTS, codebooks.operation, "jump")
         ],
     }
 
@@ -58,7 +60,7 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     cases = suites(device)
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["operations", "hard", "tokens", "vocabulary"]
+    default = ["operations", "jump", "hard", "tokens", "vocabulary"]
     parser.add_argument("--suites", nargs="+", choices=cases, default=default)
     parser.add_argument("--peers", nargs="+", help="run only these, as the table names them")
     parser.add_argument("--seconds", type=float, default=20, help="time to spend on each case")

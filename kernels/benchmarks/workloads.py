@@ -45,6 +45,7 @@ def build(case: Case, dtype: torch.dtype) -> Workload:
         "cross-entropy": _cross_entropy,
         "codebook loss": _codebook_loss,
         "sampling": _sampling,
+        "jump": _jump,
     }
     return builders[case.operation](case, dtype)
 
@@ -167,6 +168,26 @@ def _sampling(case: Case, dtype: torch.dtype) -> Workload:
         "eager": eager,
     }
     return Workload(peers, ())
+
+
+def _jump(case: Case, dtype: torch.dtype) -> Workload:
+    """Always in fp32, as the metric path is."""
+    codebook = F.normalize(torch.randn(case.vocabulary, case.width), dim=1)
+    codes, goals = torch.randint(case.vocabulary, (2, case.tokens))
+    uniform, beta, beta_step = torch.rand(case.tokens, 2), 2.0, 0.2
+
+    def ours() -> None:
+        fusedloss.metric_jump(codes, goals, codebook, uniform, beta=beta, beta_step=beta_step)
+
+    def eager() -> None:
+        distances = 2 - 2 * codebook[goals] @ codebook.T
+        gain = (distances.gather(1, codes[:, None]) - distances).clamp_min(0)
+        cumulative = ((-beta * distances).softmax(1) * gain).cumsum_(1)
+        total = cumulative[:, -1]
+        target = torch.searchsorted(cumulative, (uniform[:, 1] * total)[:, None])[:, 0]
+        torch.where(uniform[:, 0] < -torch.expm1(-beta_step * total), target, codes)
+
+    return Workload({"fusedloss": ours, "eager": eager}, ())
 
 
 @torch.no_grad()

@@ -1,0 +1,97 @@
+"""Quality against FLOPs on the video demo: direct distillation, and distillation through a target.
+
+Each case is an ordinary run, so the same command continues an interrupted benchmark.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from omegaconf import OmegaConf
+from report import Result, plot, table
+
+from trainer.config.load import PACKAGE
+
+DEMO = OmegaConf.load(PACKAGE / "configs/video_demo.yaml")
+POOL, UPDATES = DEMO.distill.target_samples, DEMO.training.max_train_steps
+# The other cases take their pool, their target and the teacher's samples from this one.
+MAIN, DIRECT = "1-step", "direct"
+THROUGH_A_TARGET = {
+    MAIN: [],
+    "2-step": ["distill.student_steps=2"],
+    "4-step": ["distill.student_steps=4"],
+    **{f"pool-{size}": [f"distill.target_samples={size}"] for size in (POOL // 4, POOL // 16)},
+}
+
+
+def direct_arguments() -> list[str]:
+    """URSA's users' file, with the demo's model, rates and length, and its schedules scaled."""
+    users = OmegaConf.load(PACKAGE / "configs/distill_dimo.yaml")
+    task = ("teacher_ckpt", "prompt_source", "num_frames", "height", "width", "max_prompt_length")
+    from_demo = [
+        *(f"distill.{name}" for name in (*task, "batch_size_per_gpu")),
+        *(f"evaluation.{name}" for name in ("prompts", "samples_per_prompt", "batch_size")),
+        *(f"optimizer_{name}.params.lr" for name in ("student", "aux")),
+        "training.max_train_steps",
+        "training.activation_checkpointing",
+    ]
+    DEMO._package_ = str(PACKAGE)
+    values = {key: OmegaConf.select(DEMO, key) for key in from_demo}
+    for key in (
+        "distill.teacher_cfg_warmup_steps",
+        "distill.t_curriculum_steps",
+        "lr_scheduler.params.warmup_steps",
+    ):
+        values[key] = OmegaConf.select(users, key) * UPDATES // users.training.max_train_steps
+    values["lr_scheduler.params.lr_min"] = DEMO.optimizer_student.params.lr / 10
+    values["training.mixed_precision"] = "fp32"
+    return ["config=distill_dimo", *(f"{key}={value}" for key, value in values.items())]
+
+
+def measure(case: str, seed: int, output: Path) -> Result:
+    folder, main = (output / f"{name}-seed-{seed}" for name in (case, MAIN))
+    saved = folder.with_suffix(".json")
+    if saved.exists():
+        return Result(**json.loads(saved.read_text(encoding="utf-8")))
+
+    arguments = (
+        direct_arguments() if case == DIRECT else ["config=video_demo", *THROUGH_A_TARGET[case]]
+    )
+    arguments += [f"training.seed={seed}", f"experiment.output_dir={folder}"]
+    if case != MAIN:
+        measure(MAIN, seed, output)
+        arguments += ["evaluation.every=0", "experiment.sample_every=0"]
+        arguments += [] if case == DIRECT else [f"distill.reuse={main}"]
+        for kept in main.glob("evaluations/teacher-*"):
+            shutil.copytree(kept, folder / kept.relative_to(main), dirs_exist_ok=True)
+    trainer = [sys.executable, "-m", "trainer"]
+    subprocess.run([*trainer, *arguments], check=True)
+    plan = json.loads(subprocess.check_output([*trainer, "plan", *arguments, "--gpus=1", "--json"]))
+    result = Result(
+        flops=plan["flops"] - plan["stages"]["evaluation"]["flops"],
+        scores=json.loads((folder / "judged.json").read_text(encoding="utf-8")),
+    )
+    saved.write_text(json.dumps(vars(result)), encoding="utf-8")
+    return result
+
+
+def main() -> None:
+    cases = [*THROUGH_A_TARGET, DIRECT]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--output", type=Path, default=Path("reports/distillation"))
+    options = parser.parse_args()
+    results = {
+        case: [measure(case, seed, options.output) for seed in options.seeds]
+        for case in options.cases
+    }
+    print(table(results))
+    plot(results, options.output / "quality.png")
+
+
+if __name__ == "__main__":
+    main()
