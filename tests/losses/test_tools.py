@@ -18,7 +18,9 @@ def test_the_benchmark_runs_every_operation_beside_eager(tmp_path):
     command = [sys.executable, KERNELS / "benchmarks" / "run.py", *options, "--output", tmp_path]
     subprocess.run(command, check=True)
     cases = json.loads((tmp_path / "results.json").read_text())["cases"]
-    assert [list(case["peers"]) for case in cases] == [["fusedloss", "matmuls", "eager"]] * 6
+    *heads, jump = (list(case["peers"]) for case in cases)
+    assert heads == [["fusedloss", "matmuls", "eager"]] * 6
+    assert jump == ["fusedloss", "eager"]
     assert "| codebook loss" in (tmp_path / "table.md").read_text(encoding="utf-8")
 
 
