@@ -27,6 +27,7 @@ from tests.training.support import (
     student,
 )
 from trainer.draws import Draws
+from trainer.engine.stop import StopVote
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
@@ -170,7 +171,7 @@ def test_a_pool_of_another_size_draws_only_the_rest(samples, drawn, tmp_path, st
     [
         ({"distill.teacher_cfg_scale": 5}, "teacher_cfg_scale was 3.0 and is now 5.0"),
         ({"distill.teacher_steps": 5}, "teacher_steps was 4 and is now 5"),
-        ({"prompt_dataloader.holdout": 6}, r"pool.parquet, row \d+: .* keeps for evaluation"),
+        ({"prompt_dataloader.holdout": 6}, r"The pool of .*, row \d+: .* keeps for evaluation"),
         ({"distill.reuse": DATA}, "is not a run with a finished pool"),
         ({"distill.target_samples": 0}, "reuse applies only with"),
     ],
@@ -189,6 +190,31 @@ def test_an_earlier_pool_is_never_mistaken_for_this_runs_nor_lost(tmp_path, stag
         run(folder, other)
     run(folder, other | {"experiment.resume": False})
     assert pool(folder / "set-aside-1") == pool(staged) != pool(folder)
+
+
+@pytest.fixture
+def half_drawn(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(StopVote, "reason", lambda *_, **__: "a test")
+        assert run(tmp_path, STAGED) is None
+    return tmp_path
+
+
+@pytest.mark.parametrize("change", [{"training.seed": 1}, {"prompt_dataloader.holdout": 6}])
+def test_a_half_drawn_pool_is_not_finished_with_other_prompts_or_noise(change, half_drawn):
+    with pytest.raises(UserError, match=r"those held out, or training\.seed differed"):
+        run(half_drawn, STAGED | change)
+
+
+def test_the_fit_may_change_until_it_starts(half_drawn, staged):
+    run(half_drawn, STAGED | {"distill.target_steps": 2})
+    assert (pool(half_drawn), len(metrics(half_drawn / "target"))) == (pool(staged), 2)
+
+
+def test_reuse_may_be_added_to_a_run_that_has_begun(half_drawn, staged, sampled):
+    run(half_drawn, STAGED | {"distill.reuse": staged})
+    assert (sampled, pool(half_drawn)) == ([], pool(staged))
+    assert pq.read_table(half_drawn / "set-aside-1/pool.parts").num_rows == 4
 
 
 def test_a_resume_needs_its_own_target(tmp_path, staged):

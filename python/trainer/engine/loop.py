@@ -89,7 +89,7 @@ def _train(
             stop_if_asked=stop_if_asked,
             train=partial(_train, world=world, stop=stop),
         )
-        recipe.prepare(stages)
+        recipe.run_stages(stages)
         _Run(settings, world, recipe, folder, saved).train(stop)
         # What follows needs the networks' memory, and FSDP's hooks hold them in cycles.
         del recipe
@@ -146,7 +146,7 @@ class _Run:
         batches, reason = iter(self._recipe.stream), None
         with ExitStack() as opened:
             sink = self._open_log(opened)
-            if self._step < total and self._recipe.validation.is_due_before(self._step):
+            if self._step < total and self._recipe.validation_schedule.is_due_before(self._step):
                 report = self._recipe.validate(self._step)
                 if not self._step:
                     sink(0, report.metrics, report.pictures)
@@ -154,7 +154,7 @@ class _Run:
             self._engine.meter.start_window()
             while self._step < total and not reason:
                 self._update(batches)
-                is_validated = self._recipe.validation.is_due_after(self._step, total)
+                is_validated = self._recipe.validation_schedule.is_due_after(self._step, total)
                 is_logged = is_validated or self._is_due(experiment.log_every)
                 advance(self._log(sink, is_validated) if is_logged else "")
                 if self._is_due(experiment.save_every) or self._is_best():
@@ -196,7 +196,8 @@ class _Run:
                 self._best = report.standing
             self._engine.meter.start_window()  # The speeds are those of training alone.
         sink(self._step, {"loss": metrics["loss"], **metrics, **report.metrics}, report.pictures)
-        return f"{self._recipe.headline(metrics)}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        note = self._recipe.progress_note(metrics)
+        return f"{note}  {metrics['tokens_per_second']:,.0f} tokens/s"
 
     def _save(self) -> None:
         if self._step > self._saved_step:

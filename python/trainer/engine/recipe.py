@@ -61,13 +61,13 @@ class Recipe(ABC, Generic[S]):
     # This rank's share of each step's global batch. The engine saves its position.
     stream: ResumableStream
     # When the engine calls `validate`.
-    validation = ValidationSchedule()
+    validation_schedule = ValidationSchedule()
 
     @abstractmethod
     def __init__(self, settings: S, world: World) -> None:
         """Check every setting and path, and open the stream. The ranks are not connected yet."""
 
-    def prepare(self, stages: Stages) -> None:
+    def run_stages(self, stages: Stages) -> None:
         """Make, or continue making, what `build` needs. This is called at every start."""
 
     @abstractmethod
@@ -82,7 +82,7 @@ class Recipe(ABC, Generic[S]):
         """Score the present weights on held-out data."""
         raise NotImplementedError
 
-    def headline(self, metrics: Mapping[str, float]) -> str:
+    def progress_note(self, metrics: Mapping[str, float]) -> str:
         """What the progress bar shows of a logged step."""
         return f"loss {metrics['loss']:.4g}"
 

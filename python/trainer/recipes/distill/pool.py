@@ -30,10 +30,14 @@ class Pool:
         self.parts = run / "pool.parts"
 
     def captions(self) -> list[str]:
-        try:
-            return pq.read_table(self.file, columns=["caption"])["caption"].to_pylist()
-        except (OSError, pa.ArrowException) as error:
-            raise UserError(f"{self.file} cannot be read: {error}") from None
+        """Of the rows so far."""
+        captions = []
+        for path in [self.file] if self.file.exists() else self._part_files():
+            try:
+                captions += pq.read_table(path, columns=["caption"])["caption"].to_pylist()
+            except (OSError, pa.ArrowException) as error:
+                raise _unreadable(path, error) from None
+        return captions
 
     def start_from(self, other: "Pool", most_rows: int) -> None:
         """Take another pool's first rows."""
@@ -98,6 +102,10 @@ def _rows_of(part: Path) -> int:
     try:
         return pq.read_metadata(part).num_rows
     except (OSError, pa.ArrowException) as error:
-        raise UserError(
-            f"{part} cannot be read: {error}\nRemove it and the later parts, to draw them again."
-        ) from None
+        raise _unreadable(part, error) from None
+
+
+def _unreadable(path: Path, error: Exception) -> UserError:
+    return UserError(
+        f"{path} cannot be read: {error}\nRemove it and any later parts, to draw them again."
+    )

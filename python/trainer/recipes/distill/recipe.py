@@ -58,18 +58,24 @@ class Distill(Recipe[DistillSettings]):
         self._is_collapsed = False
         self._latest_score: str | None = None
         every = settings.evaluation.every
-        self.validation = ValidationSchedule(every=every, at_start=every > 0, at_end=every > 0)
+        self.validation_schedule = ValidationSchedule(
+            every=every, at_start=every > 0, at_end=every > 0
+        )
         # What the three networks start from.
         self._source = teacher
         self._target = Target(settings.experiment.folder)
+        if dimo.reuse and not (settings.experiment.resume and self._target.is_begun):
+            Target(Path(dimo.reuse)).check_reusable()
         if dimo.target_samples and self._target.is_fitted:
             self._open_target()
 
-    def prepare(self, stages: Stages) -> None:
+    def run_stages(self, stages: Stages) -> None:
         settings = self._settings
         if settings.distill.target_samples:
             if not stages.is_resumed:
                 self._target.make(settings, self._teacher, stages)
+            elif settings.distill.reuse:
+                log.info("The run has its target already, so distill.reuse is not read.")
             self._open_target()
         if settings.evaluation.every:
             self._evaluation = Evaluation(settings, self._teacher, stages.folder, stages.world)
@@ -109,7 +115,7 @@ class Distill(Recipe[DistillSettings]):
             ),
         )
 
-    def headline(self, metrics: Mapping[str, float]) -> str:
+    def progress_note(self, metrics: Mapping[str, float]) -> str:
         """Not the loss: it starts at zero, where the aux is still the teacher, and then rises."""
         return self._latest_score or f"code entropy {metrics['code_entropy']:.3g}"
 

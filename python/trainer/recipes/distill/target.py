@@ -5,6 +5,8 @@ a true posterior with the guidance inside it. Its fit is an ordinary `denoise` r
 """
 
 import dataclasses
+import hashlib
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,7 @@ from trainer.files import atomically, read_json, write_json
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.recipes import load_recipe
 from trainer.recipes.distill.pool import Pool
-from trainer.recipes.distill.prompts import UnseenPrompts
+from trainer.recipes.distill.prompts import UnseenPrompts, pool_captions
 from trainer.recipes.distill.sampling import teacher_steps
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.terminal import log
@@ -39,7 +41,8 @@ _SHAPE_THE_POOL = (
     "teacher_cfg_scale",
     "teacher_cfg_trunc",
 )
-_SHAPE_THE_FIT = ("target_samples", "target_steps", "target_lr", "lora_rank", "lora_alpha")
+_SIZE = "target_samples"
+_SHAPE_THE_FIT = (_SIZE, "target_steps", "target_lr", "lora_rank", "lora_alpha")
 _WARMUP_SHARE = 0.05
 _ELSEWHERE = "target-checkpoints"
 
@@ -50,6 +53,9 @@ class _Origin:
 
     pool: dict[str, Any]
     fit: dict[str, Any]
+    # A digest of the seed and the captions. Another run's pool may differ in them.
+    rows: str
+    reuse: str | None
 
     @classmethod
     def of(cls, settings: DistillSettings, teacher: URSACheckpoint) -> "_Origin":
@@ -62,14 +68,15 @@ class _Origin:
             "teacher_ckpt": teacher.fingerprint(),
             "teacher_steps": teacher_steps(dimo, teacher),
         }
-        return cls(pool, fit)
+        rows = json.dumps([settings.training.seed, pool_captions(settings, teacher)])
+        return cls(pool, fit, hashlib.sha256(rows.encode()).hexdigest(), dimo.reuse)
 
     @classmethod
     def read(cls, path: Path) -> "_Origin":
         content = read_json(path)
         if content.get("format_version") != _FORMAT_VERSION:
             raise UserError(f"{path} is from a newer release. Upgrade tokenstream-trainer.")
-        return cls(content["pool"], content["fit"])
+        return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
 
     def write(self, path: Path) -> None:
         write_json(path, {"format_version": _FORMAT_VERSION, **dataclasses.asdict(self)})
@@ -83,6 +90,10 @@ class Target:
         self._pool, self._fit = Pool(run), RunFolder(run / "target")
 
     @property
+    def is_begun(self) -> bool:
+        return self._origin.exists()
+
+    @property
     def is_fitted(self) -> bool:
         return self._fit.final.is_dir()
 
@@ -90,6 +101,10 @@ class Target:
         if not self.is_fitted:
             raise UserError(f"{self._fit.final} is gone, and the run's student rests on it.")
         return URSACheckpoint(self._fit.final, device)
+
+    def check_reusable(self) -> None:
+        if not (self._origin.exists() and self._pool.file.exists()):
+            raise UserError(f"distill.reuse: {self._run} is not a run with a finished pool.")
 
     def make(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
         world = stages.world
@@ -141,38 +156,53 @@ class Target:
 
     def _begin(self, settings: DistillSettings, teacher: URSACheckpoint, folder: RunFolder) -> None:
         wanted = _Origin.of(settings, teacher)
-        made = [self._pool.file, self._pool.parts, self._fit.path, folder.checkpoints / _ELSEWHERE]
-        if settings.experiment.resume and self._origin.exists():
+        if settings.experiment.resume and self.is_begun:
             earlier = _Origin.read(self._origin)
-            if changes := _changes(earlier.pool | earlier.fit, wanted.pool | wanted.fit):
-                raise UserError(
-                    f"The pool and target of {self._run} were begun with other settings: "
-                    f"{changes}. Put that back, or choose another experiment.output_dir. "
-                    "There, distill.reuse takes what still applies."
-                )
-        elif any(map(Path.exists, made)):
+            if wanted.reuse in (None, earlier.reuse):
+                self._refuse_changes(earlier, wanted)
+                self._refuse_unseen_prompts(settings, teacher)
+                dataclasses.replace(wanted, reuse=earlier.reuse).write(self._origin)
+                return
+        other = Target(Path(wanted.reuse)) if wanted.reuse else None
+        if other:
+            if other._run.resolve() == self._run.resolve():
+                raise UserError("distill.reuse must name another run than experiment.output_dir.")
+            other._refuse_other_pool(wanted)
+            other._refuse_unseen_prompts(settings, teacher)
+        made = [self._pool.file, self._pool.parts, self._fit.path, folder.checkpoints / _ELSEWHERE]
+        if any(map(Path.exists, made)):
             aside = folder.set_aside(*made, self._origin)
             log.warning(f"An earlier pool and target have been moved to {aside}.")
-        if settings.distill.reuse and not self._origin.exists():
-            self._take_from(Target(Path(settings.distill.reuse)), wanted, settings, teacher)
-        if self._pool.file.exists():
-            self._refuse_unseen_prompts(settings, teacher)
+        if other:
+            self._take_from(other, wanted)
         wanted.write(self._origin)
 
-    def _take_from(
-        self, other: "Target", wanted: _Origin, settings: DistillSettings, teacher: URSACheckpoint
-    ) -> None:
-        """Copies, so that this run outlives the other."""
-        if not (other._origin.exists() and other._pool.file.exists()):
-            raise UserError(f"distill.reuse: {other._run} is not a run with a finished pool.")
-        theirs = _Origin.read(other._origin)
-        if changes := _changes(theirs.pool, wanted.pool):
+    def _refuse_changes(self, earlier: _Origin, wanted: _Origin) -> None:
+        """The fit's own settings are free until it starts."""
+        fit = earlier.fit if self._fit.path.exists() else {_SIZE: earlier.fit[_SIZE]}
+        changes = _changes(earlier.pool | fit, wanted.pool | wanted.fit)
+        if changes or earlier.rows != wanted.rows:
             raise UserError(
-                f"distill.reuse: the pool of {other._run} was drawn with other settings: {changes}."
+                f"The pool and target of {self._run} were begun with other settings: "
+                f"{changes or 'the prompts, those held out, or training.seed differed'}. "
+                "Put that back, or start afresh with experiment.resume=false."
             )
-        other._refuse_unseen_prompts(settings, teacher)
-        self._pool.start_from(other._pool, settings.distill.target_samples)
-        log.info(f"Took {self._pool.rows_so_far():,} samples from the pool of {other._run}.")
+
+    def _refuse_other_pool(self, wanted: _Origin) -> None:
+        self.check_reusable()
+        if changes := _changes(_Origin.read(self._origin).pool, wanted.pool):
+            raise UserError(
+                f"distill.reuse: the pool of {self._run} was drawn with other settings: {changes}."
+            )
+
+    def _take_from(self, other: "Target", wanted: _Origin) -> None:
+        """Copies, so that this run outlives the other."""
+        theirs = _Origin.read(other._origin)
+        self._pool.start_from(other._pool, wanted.fit[_SIZE])
+        log.info(
+            f"Took {self._pool.rows_so_far():,} samples, with their prompts, "
+            f"from the pool of {other._run}."
+        )
         if changes := _changes(theirs.fit, wanted.fit):
             log.info(f"Its target does not apply: {changes}.")
         elif other.is_fitted:
@@ -187,8 +217,8 @@ class Target:
         for number, (caption, ids) in enumerate(zip(captions, rows, strict=True), 1):
             if ids in unseen:
                 raise UserError(
-                    f"{self._pool.file}, row {number}: {caption!r} is a prompt that this run keeps "
-                    "for evaluation. Hold out the same prompts as when the pool was drawn."
+                    f"The pool of {self._run}, row {number}: {caption!r} is a prompt that this "
+                    "run keeps for evaluation. Hold out the same prompts as when it was drawn."
                 )
 
 

@@ -64,7 +64,9 @@ class DPO(Recipe[DPOSettings]):
         self._first_sizes = footprint_of(first_pairs[0], base.config)
         self._previewer = Previewer(settings, base, world, first_pairs)
         every, at_start = settings.dpo.validate_every, settings.dpo.validate_at_start
-        self.validation = ValidationSchedule(every=every, at_start=at_start, at_resume=at_start)
+        self.validation_schedule = ValidationSchedule(
+            every=every, at_start=at_start, at_resume=at_start
+        )
         if at_start or every or self.evaluates_when_finished(settings):
             self._held_out = Validation(settings, data, world)
 

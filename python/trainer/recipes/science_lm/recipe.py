@@ -56,7 +56,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._before_training: dict[str, Any] | None = None
         self._stage: int | None = None
         if settings.science_lm.is_evaluated and (every := settings.science_lm.eval_every):
-            self.validation = ValidationSchedule(every=every, at_start=True)
+            self.validation_schedule = ValidationSchedule(every=every, at_start=True)
         self._describe(outline)
         self._describe_examples()
 

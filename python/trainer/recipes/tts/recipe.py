@@ -44,7 +44,7 @@ class TTS(Recipe[TTSSettings]):
         self.stream = data.training(world)
         if data.has_dev:
             data.check_dev()
-            self.validation = ValidationSchedule(every=settings.tts.eval_every)
+            self.validation_schedule = ValidationSchedule(every=settings.tts.eval_every)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = networks.fingerprints(origin)
         # Now, so that a wrong path does not come to light only at the end.
