@@ -5,7 +5,7 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: demo test test-long test-learning dist check-wheel lint setup gpu-check dpo-smoke
+.PHONY: demo test test-long test-learning dist check-wheel lint setup gpu-bundle gpu-check dpo-smoke
 
 demo: setup
 	$(BIN)/python -m trainer
@@ -47,12 +47,20 @@ dist: setup
 	$(BIN)/maturin build --out dist
 	$(BIN)/maturin sdist --out dist
 
-check-wheel: dist
-	PYTHON=$(PYTHON) .ci/check-install dist/*.whl
+# One environment serves both, so the wheel is tried with the oldest PyTorch that we accept.
+check-wheel: gpu-bundle dist
+	export PYTHON=$(PYTHON) && bare=$$(mktemp -d) && trap 'rm -rf "$$bare"' EXIT && \
+		.ci/rehearse-gpu "$$bare" && .ci/check-install dist/*.whl "$$bare"
 
-# Builds nothing, so that it runs on any GPU machine with torch, triton and pytest.
+# What a GPU machine with PyTorch lacks, if it has neither Rust nor a network.
+gpu-bundle: setup
+	rm -rf gpu-bundle
+	$(BIN)/pip install --quiet --no-deps --no-compile --target gpu-bundle 'omegaconf>=2.4'
+	cp -r python/tokenstream gpu-bundle/
+
+# Builds nothing. PARTS chooses among the parts.
 gpu-check:
-	$(PYTHON) kernels/gpu_check.py
+	$(PYTHON) tests/gpu/check.py $(PARTS)
 
 setup: .venv/.built
 

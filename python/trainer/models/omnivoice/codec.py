@@ -5,7 +5,6 @@ import wave
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -86,6 +85,8 @@ class Codec:
 
 def read_audio(path: Path, sample_rate: int) -> Waveform:
     """Mono, at `sample_rate`."""
+    import av  # Training on stored codes does without it.
+
     resampler = av.AudioResampler("fltp", rate=sample_rate)
     try:
         with path.open("rb") as file, av.open(file, "r", options=_THIS_FILE_ONLY) as media:
