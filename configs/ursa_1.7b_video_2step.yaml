@@ -8,6 +8,8 @@ training:
   seed: 42
   mixed_precision: bf16
   max_train_steps: 10000
+  activation_checkpointing: auto
+  compile: true
 distill:
   teacher_ckpt: BAAI/URSA-1.7B-FSQ320
   prompt_source: data/Koala-36M-v1

@@ -16,8 +16,9 @@ from torch.profiler import profile
 
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import request_from_arguments
+from trainer.engine.budget import budgeted_plan, cluster_of
 from trainer.engine.engine import Engine
-from trainer.engine.plan import GIB, Cluster, make_plan
+from trainer.engine.plan import GIB
 from trainer.engine.world import World
 from trainer.models.ursa.footprint import read_sizes
 from trainer.models.ursa.path import MetricPath, PathConfig
@@ -75,12 +76,12 @@ def main() -> None:
     recipe, settings = load_recipe(request_from_arguments(sys.argv[1:]))
     settings = replace(settings, parallel=resolve_parallel(settings))
     dimo, world = settings.distill, World.from_environment(settings.training.device)
-    cluster = Cluster(1, math.inf, 1, world.device.type)
-    plan = make_plan(settings, cluster, recipe.workload(settings, cluster))
+    plan, recomputation = budgeted_plan(settings, cluster_of(world), recipe.workload)
+    print(recomputation.describe(plan.workload.blocks))
     print(f"Planned: {plan.total / GIB:.1f} GiB, and {plan.workload.flops:.3g} FLOPs per update.")
 
     with world.connected(settings.parallel.timeout, even_alone=bool(settings.parallel.cpu_offload)):
-        engine, teacher = Engine(settings, world), random_teacher(dimo, world.device)
+        engine, teacher = Engine(settings, world, recomputation), random_teacher(dimo, world.device)
         distiller = Distiller(settings, engine, teacher)
         samples = dimo.batch_size_per_gpu * settings.training.gradient_accumulation_steps
         prompt_ids = torch.randint(teacher.config.lm_vocab_size, (samples, dimo.max_prompt_length))

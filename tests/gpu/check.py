@@ -42,7 +42,7 @@ def parts(output: Path, device: str) -> dict[str, list[str]]:
         toy = ["teacher_ckpt=tests/data/ursa/checkpoint", "num_frames=2", "height=4", "width=6"]
         return {
             "training": [*pytest, "tests/gpu/test_training.py", "-k", "fp32"],
-            "update": [*update, *(f"distill.{setting}" for setting in toy)],
+            "update": [*update, "training.compile=false", *(f"distill.{value}" for value in toy)],
             "attention": [*attention, "--tokens=65"],
             "kernels": [*pytest, "tests/losses/test_jump.py"],
             "losses": [*losses, "--suites=smoke", "--seconds=0", "--peers", "fusedloss", "eager"],

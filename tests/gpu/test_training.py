@@ -11,7 +11,11 @@ from tests.gpu.recipes import RECIPES, distill_through_a_target
 from tests.training.support import run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-AS_USERS_RUN = {"training.device": DEVICE, "training.activation_checkpointing": True}
+AS_USERS_RUN = {
+    "training.device": DEVICE,
+    "training.activation_checkpointing": True,
+    "training.memory_budget_gib": 8,
+}
 BF16 = AS_USERS_RUN | {"training.mixed_precision": "bf16"}
 # In 16 bits, some of the codes that a run draws come out differently. On a CPU, bf16 is
 # within 0.3 of fp32.

@@ -24,6 +24,8 @@ from tests.training.support import (
 )
 from trainer.engine.checkpoints import saved_steps
 from trainer.engine.learner import Learner
+from trainer.engine.stop import warn_of_short_grace
+from trainer.engine.world import World
 from trainer.errors import UserError
 
 PAIR = {"distill.batch_size_per_gpu": 2}
@@ -182,3 +184,13 @@ def test_fp16_lowers_its_loss_scale_until_gradients_fit(tmp_path):
     assert first["student_grad_norm"] is None
     assert last["student_grad_norm"] > 0
     assert last["student_loss_scale"] == 2 ** (16 - last["student_skipped"])
+
+
+@pytest.mark.parametrize(("can_wait", "warnings"), [(True, 0), (False, 1)])
+def test_a_torchrun_that_cannot_wait_is_not_taken_for_safe(can_wait, warnings, monkeypatch, said):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "1")
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
+    if not can_wait:
+        monkeypatch.delattr("torch.distributed.launcher.LaunchConfig.shutdown_timeout")
+    warn_of_short_grace(World(device=torch.device("cuda")))
+    assert said().count("torchrun leaves 30 seconds") == warnings

@@ -1,32 +1,19 @@
-"""`plan`, against a measured run and against a trace of the real model's update."""
+"""`plan`, against a measured run."""
 
 import ctypes
 import json
 import shutil
 import sys
-import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
-from torch._subclasses import FakeTensorMode
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.training.ranks import Ranks
-from tests.training.support import TEACHER, arguments, load, metrics
+from tests.training.support import TEACHER, arguments, metrics
 from trainer.commands.plan import print_plan
-from trainer.engine.engine import Engine
-from trainer.engine.learner import Learner
-from trainer.engine.world import World
 from trainer.models.ursa.config import TransformerConfig
-from trainer.models.ursa.path import MetricPath, PathConfig
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.distill.update import Distiller, Teacher
 
 EVERY_PASS = {
     "distill.kd_min_t": 0,
@@ -92,90 +79,15 @@ def test_the_plan_is_within_a_fifth_of_a_measured_run(
     assert planned[1]["checkpoint_gb"] == pytest.approx(saved / 1e9, rel=0.01)
 
 
-class LiveBytes(TorchDispatchMode):
-    """The peak total of all storages. FSDP frees a storage by resizing it."""
-
-    def __init__(self, monkeypatch):
-        super().__init__()
-        self.sizes, self.total, self.peak, self.paused = {}, 0, 0, False
-        resize = torch.UntypedStorage.resize_
-        monkeypatch.setattr(
-            torch.UntypedStorage, "resize_", lambda s, size: (resize(s, size), self.note(s))[0]
-        )
-        infer = ShardingPropagator._propagate_tensor_meta_non_cached
-
-        def infer_unseen(*arguments):
-            """DTensor finds shapes by running on whole tensors, which a real run never makes."""
-            self.paused = True
-            try:
-                return infer(*arguments)
-            finally:
-                self.paused = False
-
-        monkeypatch.setattr(ShardingPropagator, "_propagate_tensor_meta_non_cached", infer_unseen)
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        result = operation(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not (tensor.is_meta or self.paused):
-                self.note(tensor.untyped_storage())
-        return result
-
-    def note(self, storage):
-        if id(storage) not in self.sizes:
-            weakref.finalize(storage, self.forget, id(storage))
-        self.total += storage.nbytes() - self.sizes.get(id(storage), 0)
-        self.sizes[id(storage)] = storage.nbytes()
-        self.peak = max(self.peak, self.total)
-
-    def forget(self, key):
-        self.total -= self.sizes.pop(key)
-
-
-@pytest.fixture
-def eight_pretend_ranks():
-    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
-    yield World(size=8, ranks_per_node=8)
-    dist.destroy_process_group()
-
-
-@pytest.mark.slow
-def test_a_whole_update_of_the_real_model_on_fake_tensors(plan, eight_pretend_ranks, monkeypatch):
-    real = {"config": "distill_dimo", "parallel.sharding": "zero3"}
-    planned = plan(arguments("unused", EVERY_PASS, real))
-    settings, config = load("unused", EVERY_PASS, real)[1], TransformerConfig()
-    shapes = {name: weight.shape for name, weight in URSA(config).named_parameters()}
-    engine = Engine(settings, eight_pretend_ranks)
-    monkeypatch.setattr(Learner, "_global_norm", lambda *_: 2.0)  # Fake tensors have no values.
-    # As on a GPU. The CPU's norm would keep fp32 copies.
-    monkeypatch.setattr("torch.nn.functional.rms_norm", lambda *a: torch._fused_rms_norm(*a)[0])
-
-    with FakeTensorMode(allow_non_fake_inputs=True), LiveBytes(monkeypatch) as live:
-        teacher = Teacher(
-            config=config,
-            weights=lambda name, rows: torch.empty(rows.stop - rows.start, *shapes[name][1:]),
-            path=MetricPath(torch.empty(64_000, 6), PathConfig(alpha=1.0)),
-            grid=(13, 40, 64),
-            negative_ids=torch.zeros(1, 320, dtype=torch.long),
-        )
-        distiller = Distiller(settings, engine, teacher)
-        # As in every update but the first, the student has its optimiser state.
-        student = distiller.student.trained().values()
-        for weight in student:
-            weight.grad = torch.zeros_like(weight)
-        engine.learners["student"].step(0)
-        distiller.update(1, teacher.negative_ids)
-
-    assert distiller.previous.shape == (8, 13, 40, 64)
-    assert engine.meter._passes == planned["forward_passes"]
-    assert 8 * engine.meter._flops == pytest.approx(planned["flops_per_step"], rel=0.01)
-    assert planned["total_gib"] == pytest.approx(live.peak / 2**30, rel=0.1)
-
-
 @pytest.mark.parametrize(
-    "name", ["distill_dimo", "ursa_1.7b_video", "ursa_0.6b_video", "ursa_1.7b_image"]
+    "name",
+    [
+        "distill_dimo",
+        "ursa_1.7b_video",
+        "ursa_0.6b_video",
+        "ursa_1.7b_image",
+        "ursa_1.7b_video_4step",
+    ],
 )
 def test_shipped_configs_fit_on_eight_gpus(name, plan):
     assert plan([f"config={name}"])["total_gib"] < 72

@@ -125,21 +125,6 @@ def test_half_precision_keeps_fp32_weights(precision, size, changes, tmp_path):
     assert not torch.equal(weight, weight.half().float())
 
 
-def test_compiled_blocks_match(tmp_path, baseline, monkeypatch):
-    graphs, compile_with = [], torch.compile
-
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    monkeypatch.setattr(
-        torch, "compile", lambda f: compile_with(f, backend=counting, fullgraph=True)
-    )
-    run(tmp_path, {"training.compile": True, "training.activation_checkpointing": True})
-    assert graphs
-    assert_same_training(tmp_path, baseline)
-
-
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
 @pytest.mark.slow
 def test_the_triton_back_end_agrees(tmp_path, baseline, monkeypatch):

@@ -7,9 +7,12 @@ from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import request_from_arguments
 from trainer.config.settings import Settings
 from trainer.config.verl import is_verl_command
-from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, alternatives, make_plan
+from trainer.engine.budget import budgeted_plan, recomputed_flops
+from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, alternatives
 from trainer.recipes import load_recipe
 from trainer.terminal import console, print_table
+
+_H100_FLOPS, _UTILISATION = 989e12, 0.4
 
 
 def print_plan(
@@ -26,14 +29,16 @@ def print_plan(
     cluster = Cluster(gpus, memory_gib, gpus_per_node, device)
 
     def plan_for(settings: Settings, cluster: Cluster) -> Plan:
-        return make_plan(settings, cluster, recipe.workload(settings, cluster))
+        return budgeted_plan(settings, cluster, recipe.workload)[0]
 
-    plan = plan_for(settings, cluster)
+    plan, recomputation = budgeted_plan(settings, cluster, recipe.workload)
     remedies = {} if plan.fits(cluster) else _remedies(settings, cluster, plan, plan_for)
     workload, steps = plan.workload, settings.training.max_train_steps
     disk = plan.checkpoint * _most_checkpoints(settings, workload.keeps_best)
     disk += sum(stage.disk for stage in workload.stages)
     flops = steps * gpus * workload.flops + sum(stage.flops for stage in workload.stages)
+    hours = flops / (gpus * _UTILISATION * _H100_FLOPS) / 3600
+    again = recomputed_flops(workload, recomputation)
     if as_json:
         figures = {
             "memory_gib": {part: size / GIB for part, size in plan.memory.items()},
@@ -43,7 +48,10 @@ def print_plan(
             "forward_passes": plan.workload.forward_passes,
             "backward_passes": plan.workload.backward_passes,
             "flops_per_step": plan.workload.flops * gpus,
+            "recomputed_blocks": recomputation.recomputed(workload.blocks),
+            "recomputed_flops_per_step": again and again * gpus,
             "flops": flops,
+            "h100_hours": hours,
             "stages": {
                 stage.name: {
                     "flops": stage.flops,
@@ -76,11 +84,14 @@ def print_plan(
                 for stage in workload.stages
             ),
         )
+    extra = f" That adds {again:.3g} FLOPs on each GPU." if again else ""
     console.print(
         f"Backbone passes a step on each GPU, at most: {workload.forward_passes} forward, "
         f"{workload.backward_passes} backward.\n"
         f"FLOPs a step: {workload.flops:.3g} on each GPU, {workload.flops * gpus:.3g} in all, "
-        f"without recomputation. The whole run: {flops:.3g}.\n"
+        f"without recomputation.\n{recomputation.describe(workload.blocks)}{extra}\n"
+        f"The whole run: {flops:.3g} FLOPs, or {hours:,.1f} hours on H100s if their FLOP "
+        f"utilisation is {_UTILISATION:.0%}.\n"
         f"Host memory for each GPU: {plan.host_memory / GIB:.1f} GiB.\n"
         f"Disk: {plan.checkpoint / 1e9:.1f} GB a checkpoint, {disk / 1e9:.1f} GB at most with "
         f"experiment.keep_last={settings.experiment.keep_last}."
@@ -112,7 +123,8 @@ def _remedies(
     remedies: dict[str, int] = {}
     while not plan.fits(cluster):
         for change, new_settings, new_cluster in alternatives(settings, cluster, plan.workload):
-            if (candidate := plan_for(new_settings, new_cluster)).peak < 0.98 * plan.peak:
+            candidate = plan_for(new_settings, new_cluster)
+            if candidate.fits(new_cluster) or candidate.peak < 0.98 * plan.peak:
                 settings, cluster, plan = new_settings, new_cluster, candidate
                 remedies[change] = plan.peak
                 break

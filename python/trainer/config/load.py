@@ -177,7 +177,7 @@ def _parse_value(key: str, text: str, annotation: Any) -> Any:
     is_collection = list in accepted and text.startswith(("[", "{"))
     if is_null:
         return None
-    if str in accepted and not is_collection:
+    if str in accepted and bool not in accepted and not is_collection:
         quoted = re.fullmatch(r"""'([^']*)'|"([^"]*)\"""", text)
         return text[1:-1] if quoted else text
     try:

@@ -234,7 +234,7 @@ def describe(annotation: Any) -> str:
     if _is_union(kind):
         return ", or ".join(map(describe, arguments))
     if origin is Literal:
-        return "one of " + ", ".join(arguments)
+        return "one of " * (len(arguments) > 1) + ", ".join(arguments)
     if origin is tuple:
         return f"a list of {len(arguments)} values, each {describe(arguments[0])}"
     if origin is list:

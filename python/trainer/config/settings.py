@@ -65,11 +65,17 @@ class TrainingSettings:
     allow_tf32: bool = False
     device: Device = "auto"
     loss_backend: Backend = "auto"
-    activation_checkpointing: bool = True
+    activation_checkpointing: bool | Literal["auto"] = True
+    # Null means the usable share of the GPU.
+    memory_budget_gib: Positive | None = None
     compile: bool = False
     fused_optimizer: bool = True
     ema_decay: Fixed[Decay] = 0.0
     max_skipped_updates: Count = 10
+
+    def __post_init__(self) -> None:
+        if self.memory_budget_gib and not self.activation_checkpointing:
+            raise SettingError("memory_budget_gib", "needs activation_checkpointing true or auto.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from trainer.draws import Draws
 from trainer.engine.learner import Learner, LearnerSpec
 from trainer.engine.meter import Meter
 from trainer.engine.placement import COMPUTE_DTYPES, Placement
+from trainer.engine.recomputation import Recomputation
 from trainer.engine.schedule import cosine_rate
 from trainer.engine.world import World
 from trainer.terminal import log
@@ -31,10 +32,12 @@ class MicroBatch:
 
 
 class Engine:
-    def __init__(self, settings: Settings, world: World) -> None:
+    def __init__(
+        self, settings: Settings, world: World, recomputation: Recomputation | None = None
+    ) -> None:
         self.world = world
         self.meter = Meter(world, COMPUTE_DTYPES[settings.training.mixed_precision])
-        self.place = Placement(world, settings.parallel, settings.training).place
+        self.place = Placement(world, settings.parallel, settings.training, recomputation).place
         self.learners: dict[str, Learner] = {}
         self._training = settings.training
         experiment = settings.experiment

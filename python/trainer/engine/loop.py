@@ -16,6 +16,7 @@ from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import to_yaml
 from trainer.config.settings import Backend, Settings
 from trainer.engine import resume
+from trainer.engine.budget import choose_recomputation
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.checkpoints import CheckpointWriter, find_checkpoint, saved_steps
 from trainer.engine.engine import Engine
@@ -123,7 +124,8 @@ class _Run:
         saved: Checkpoint | None,
     ) -> None:
         self._settings, self._world, self._recipe, self._folder = settings, world, recipe, folder
-        self._engine = Engine(settings, world)
+        recomputation = choose_recomputation(settings, world, recipe.workload)
+        self._engine = Engine(settings, world, recomputation)
         recipe.build(self._engine)
         self._step = self._saved_step = saved.step if saved else 0
         self._best: Standing | None = None

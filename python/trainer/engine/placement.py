@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -16,10 +15,10 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.utils.checkpoint import checkpoint
 
 from trainer.config.settings import ParallelSettings, TrainingSettings
 from trainer.engine.checkpoint_format import Checkpoint
+from trainer.engine.recomputation import Recomputation
 from trainer.engine.shards import local, local_rows
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -61,7 +60,15 @@ def ranks_per_shard_group(parallel: ParallelSettings, ranks: int, ranks_per_node
 
 
 class Placement:
-    def __init__(self, world: World, parallel: ParallelSettings, training: TrainingSettings):
+    def __init__(
+        self,
+        world: World,
+        parallel: ParallelSettings,
+        training: TrainingSettings,
+        recomputation: Recomputation | None = None,
+    ) -> None:
+        all_or_none = Recomputation(0 if training.activation_checkpointing else None)
+        self._recomputation = recomputation or all_or_none
         self._world, self._parallel, self._training = world, parallel, training
         self._dtype = COMPUTE_DTYPES[training.mixed_precision]
         self._mesh = self._make_mesh() if world.size > 1 or parallel.cpu_offload else None
@@ -76,8 +83,10 @@ class Placement:
         for parameter in network.parameters():
             if not parameter.requires_grad:
                 parameter.data = parameter.data.to(self._dtype)
-        for block in network.blocks():
-            self._wrap_block(block)
+        blocks, compiled = network.blocks(), self._training.compile
+        for index, block in enumerate(blocks):
+            # Replacing `forward` keeps parameter names as they are, and stays inside FSDP's hooks.
+            block.forward = self._recomputation.wrap(block.forward, index, len(blocks), compiled)
             self._shard(block)
         for entry in network.entries():
             self._wrap_entry(entry)
@@ -104,13 +113,6 @@ class Placement:
         for name, tensor in (kept | moved).items():
             owner, _, attribute = name.rpartition(".")
             setattr(network.get_submodule(owner), attribute, tensor)
-
-    def _wrap_block(self, block: nn.Module) -> None:
-        # Replacing `forward` keeps parameter names as they are, and stays inside FSDP's hooks.
-        if self._training.compile:
-            block.forward = torch.compile(block.forward)
-        if self._training.activation_checkpointing:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def _wrap_entry(self, entry: nn.Module) -> None:
         # Only networks run under autocast; noise processes and optimisers never do.
@@ -153,7 +155,9 @@ def for_inference(
     world: World, training: TrainingSettings, parallel: ParallelSettings | None = None
 ) -> Placement:
     """In the precision of training, and by default sharded over the world."""
-    plain = dataclasses.replace(training, activation_checkpointing=False, compile=False)
+    plain = dataclasses.replace(
+        training, activation_checkpointing=False, memory_budget_gib=None, compile=False
+    )
     return Placement(world, parallel or ParallelSettings(sharding="zero3"), plain)
 
 

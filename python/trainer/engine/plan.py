@@ -37,6 +37,7 @@ class NetworkSize:
     # What sharding gathers at once: one block, and the larger of the modules around the blocks.
     block: int
     entry: int
+    blocks: int
 
 
 def network_size(
@@ -59,6 +60,7 @@ def network_size(
         optimizer_slots=int(bool(optimizer.params.momentum)) if is_sgd else 2,
         block=max(map(count, network.blocks())),
         entry=max(sum(p.numel() for p in e.parameters() if id(p) not in blocks) for e in entries),
+        blocks=len(network.blocks()),
     )
 
 
@@ -72,6 +74,16 @@ class Stage:
     # Bytes on each GPU, and bytes that it leaves on disk.
     memory: int
     disk: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recomputable:
+    """The blocks' forward work in the passes that one GPU's step differentiates."""
+
+    flops: float
+    attention_flops: float
+    # Of the attention outputs that would be alive at once.
+    attention_bytes: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,6 +104,11 @@ class Workload:
     stages: Sequence[Stage] = ()
     # Whether the checkpoint of the best step stays, besides the last ones.
     keeps_best: bool = False
+    recomputable: Recomputable | None = None
+
+    @property
+    def blocks(self) -> int:
+        return max(network.blocks for network in self.networks)
 
 
 def saving(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Settings]:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 import torch
+from torch.distributed.launcher import LaunchConfig
 
 from trainer.engine.world import World
 from trainer.terminal import log
@@ -25,12 +26,17 @@ _GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 def warn_of_short_grace(world: World) -> None:
     """On GPUs, a step and a save can take longer than torchrun waits."""
-    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-    if under_torchrun and world.device.type == "cuda" and _GRACE_VARIABLE not in os.environ:
-        log.warning(
-            "After SIGTERM or Ctrl-C, torchrun leaves 30 seconds to finish the step and save. "
-            f"For a large model, start it with {_GRACE_VARIABLE}=600."
-        )
+    if "TORCHELASTIC_RUN_ID" not in os.environ or world.device.type != "cuda":
+        return
+    if not hasattr(LaunchConfig, "shutdown_timeout"):
+        advice = "This version cannot wait longer, so signal one of the ranks instead."
+    elif _GRACE_VARIABLE not in os.environ:
+        advice = f"For a large model, start it with {_GRACE_VARIABLE}=600."
+    else:
+        return
+    log.warning(
+        f"After SIGTERM or Ctrl-C, torchrun leaves 30 seconds to finish the step and save. {advice}"
+    )
 
 
 class StopVote:

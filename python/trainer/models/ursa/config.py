@@ -45,10 +45,23 @@ class TransformerConfig:
         return HEAD_WIDTH * self.num_key_value_heads
 
     def backbone_flops(self, length: int) -> int:
-        """One forward pass over one sequence. A backward pass costs twice as much."""
+        """One forward pass over one sequence."""
         widths = 2 * self.query_width + 2 * self.key_width + 3 * self.intermediate_size
-        per_token = 2 * self.hidden_size * widths + 4 * length * self.query_width
-        return self.num_hidden_layers * length * per_token
+        linear = self.num_hidden_layers * length * 2 * self.hidden_size * widths
+        return linear + self.attention_flops(length)
+
+    def backward_flops(self, length: int, trains_weights: bool) -> int:
+        """Attention takes twice its forward pass; so do the linear layers, if they train."""
+        forward = self.backbone_flops(length)
+        return forward + (forward if trains_weights else self.attention_flops(length))
+
+    def attention_flops(self, length: int) -> int:
+        return self.num_hidden_layers * 4 * length**2 * self.query_width
+
+    def denoising_flops(self, length: int, codes: int, trains_weights: bool) -> int:
+        """One sample, forward and backward, with the head."""
+        backbone = self.backbone_flops(length) + self.backward_flops(length, trains_weights)
+        return backbone + (2 + trains_weights) * self.head_flops(codes)
 
     def head_flops(self, tokens: int) -> int:
         """One product with the head."""

@@ -99,6 +99,12 @@ class Footprint:
         drawing = sum(self.at_loss(sequences, 0, heads=1, trains_head=False).values())
         return max(sequences * self.length * working * self.width, drawing)
 
+    def attention_outputs(self) -> int:
+        """Of one sequence, with their log-sum-exps."""
+        config = self.config
+        per_token = config.query_width * self.width + config.num_attention_heads * _FP32
+        return config.num_hidden_layers * self.length * per_token
+
     def _graph(self) -> int:
         hidden = self.config.hidden_size
         per_layer = hidden if self.checkpointing else self._saved_by_a_layer()

@@ -20,12 +20,6 @@ from trainer.models.ursa.config import HEAD_WIDTH, NORM_EPSILON, TransformerConf
 from trainer.models.ursa.rotary import Rotation, rotate, rotation_table
 from trainer.models.weights import StoredWeights, materialize
 
-_FUSED_ATTENTION = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-]
-
 
 class Branches(NamedTuple):
     """Hidden states [B, N, d] under the prompt and under the negative prompt, if they were run."""
@@ -143,6 +137,13 @@ class _Attention(nn.Module):
         return self.o_proj(mixed.transpose(1, 2).flatten(2), adapter)
 
 
+def attention_backends(length: int) -> list[SDPBackend]:
+    """Fastest first. Better an error than the math one, whose scores take 72 GB at full size."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    # At these lengths, cuDNN's backward pass can give NaN (pytorch issue 196678).
+    return others if length % 128 == 64 else [SDPBackend.CUDNN_ATTENTION, *others]
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """No mask: upstream attends to the padding too, and the weights expect it."""
     if not q.is_cuda:
@@ -150,8 +151,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if q.dtype == torch.float32 or torch.cuda.get_device_capability(q.device) < (8, 0):
         # Only the memory-efficient kernel runs here, and it does not take grouped heads.
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
-    # Better an error than the math fallback, whose scores take 72 GB at 33,601 tokens.
-    with sdpa_kernel(_FUSED_ATTENTION):
+    with sdpa_kernel(attention_backends(k.shape[2]), set_priority=True):
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1])
 
 
@@ -174,4 +174,6 @@ class _Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """RMS norm. PyTorch takes the statistics in fp32 whatever the type."""
-        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), NORM_EPSILON).to(x.dtype)
+        # CUDA's autocast would also make, and keep, an fp32 copy of x.
+        with torch.autocast("cuda", enabled=False):
+            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), NORM_EPSILON).to(x.dtype)

@@ -16,7 +16,7 @@ from trainer.engine.data import open_stream, token_ids, training_stream
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.placement import COMPUTE_DTYPES, Weights
-from trainer.engine.plan import Cluster, Workload, network_size
+from trainer.engine.plan import Cluster, Recomputable, Workload, network_size
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.world import World
 from trainer.models import lora
@@ -80,9 +80,8 @@ class Denoise(Recipe[DenoiseSettings]):
             loss = self._loss(prompt_ids, codes.to(engine.world.device), micro.draws)
             self._learner.backward(loss)
             length = prompt_ids.shape[1] + 1 + codes[0].numel()
-            flops = len(codes) * config.backbone_flops(length) + config.head_flops(codes.numel())
-            cost = _cost(self._settings.denoise)
-            engine.meter.count(tokens=codes.numel(), passes=len(codes), flops=cost * flops)
+            flops = config.denoising_flops(length, codes[0].numel(), not self._adapter)
+            engine.meter.count(tokens=codes.numel(), passes=len(codes), flops=len(codes) * flops)
             engine.meter.record("loss", loss)
         self._learner.step(completed)
 
@@ -138,19 +137,24 @@ class Denoise(Recipe[DenoiseSettings]):
             length=objective.max_prompt_length + 1 + codes,
             codes=codes,
             width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
-            checkpointing=training.activation_checkpointing,
+            checkpointing=bool(training.activation_checkpointing),
             device=cluster.device,
         )
         batch = objective.batch_size_per_gpu
         samples = batch * training.gradient_accumulation_steps
         network = _blueprint(base, objective)
-        flops = base.config.backbone_flops(footprint.length) + base.config.head_flops(codes)
+        flops = base.config.denoising_flops(footprint.length, codes, not objective.lora_rank)
         return Workload(
             networks=[network_size("model", network, settings.optimizer, training.ema_decay > 0)],
             transient=footprint.in_denoising(batch, trains_head=not objective.lora_rank),
             forward_passes=samples,
             backward_passes=samples,
-            flops=_cost(objective) * samples * flops,
+            flops=samples * flops,
+            recomputable=Recomputable(
+                flops=samples * base.config.backbone_flops(footprint.length),
+                attention_flops=samples * base.config.attention_flops(footprint.length),
+                attention_bytes=batch * footprint.attention_outputs(),
+            ),
         )
 
 
@@ -159,11 +163,6 @@ def _blueprint(base: URSACheckpoint, objective: ObjectiveSettings) -> URSA:
     if objective.lora_rank:
         lora.add_adapter(network, _ADAPTER, objective.lora_rank, objective.lora_scale)
     return network
-
-
-def _cost(objective: ObjectiveSettings) -> int:
-    """Of a sample, in forward passes. Frozen weights need no gradient."""
-    return 2 if objective.lora_rank else 3
 
 
 def _reader(run: SavedRun[DenoiseSettings], base: URSACheckpoint) -> lora.Reader:

@@ -41,8 +41,10 @@ class Role:
 
     def count(self, codes: Tensor, prompt_ids: Tensor, branches: int) -> None:
         sequences, length = branches * len(codes), prompt_ids.shape[1] + 1 + codes[0].numel()
-        flops = sequences * self.network.config.backbone_flops(length)
-        self.meter.count(passes=sequences, flops=flops * self._cost())
+        flops = self.network.config.backbone_flops(length)
+        if torch.is_grad_enabled():
+            flops += self.network.config.backward_flops(length, trains_weights=not self.adapter)
+        self.meter.count(passes=sequences, flops=sequences * flops)
 
     def count_head(self, tokens: int) -> None:
         self.meter.count(flops=self.network.config.head_flops(tokens) * self._cost())
@@ -52,7 +54,7 @@ class Role:
         return {name: p for name, p in parameters if lora.adapter_of(name) == self.adapter}
 
     def _cost(self) -> int:
-        """In forward passes. Backward takes one more for inputs, and one for trained weights."""
+        """Products with the head. Backward takes one for inputs, and one for trained weights."""
         return 1 if not torch.is_grad_enabled() else 2 if self.adapter else 3
 
 

@@ -9,6 +9,7 @@ from trainer.config.settings import Settings
 from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import (
     Cluster,
+    Recomputable,
     Stage,
     Workload,
     make_plan,
@@ -35,7 +36,7 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
         length=dimo.max_prompt_length + 1 + codes,
         codes=codes,
         width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
-        checkpointing=training.activation_checkpointing,
+        checkpointing=bool(training.activation_checkpointing),
         device=cluster.device,
     )
     batch, rounds = dimo.batch_size_per_gpu, training.gradient_accumulation_steps
@@ -54,9 +55,10 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
             footprint.in_backward(batch, graphs=branches, branches=branches),
         ]
 
+    graphs = max(waiting + 1, generator, anchors)
     optimizer, samples = settings.optimizer_student, batch * rounds
     backbone = config.backbone_flops(footprint.length)
-    backward_cost = 1 if dimo.lora_rank else 2
+    backward_flops = config.backward_flops(footprint.length, not dimo.lora_rank)
     # A student's earlier steps: all of them at most, and half on average.
     earlier = dimo.student_steps - 1
     earlier_flops = earlier / 2 * (generator * backbone + config.head_flops(codes))
@@ -73,12 +75,17 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
         transient=max(moments, key=lambda parts: sum(parts.values())),
         forward_passes=samples * (forward + earlier * generator),
         backward_passes=samples * backward,
-        flops=samples * backbone * (forward + backward_cost * backward)
+        flops=samples * (forward * backbone + backward * backward_flops)
         + samples * head_products * config.head_flops(codes)
         + samples * earlier_flops,
         savings=_savings(settings),
         stages=list(_stages(settings, cluster, footprint)),
         keeps_best=settings.evaluation.every > 0,
+        recomputable=Recomputable(
+            flops=samples * backward * backbone,
+            attention_flops=samples * backward * config.attention_flops(footprint.length),
+            attention_bytes=batch * graphs * footprint.attention_outputs(),
+        ),
     )
 
 
@@ -118,13 +125,13 @@ def _fitting(settings: DistillSettings, footprint: Footprint) -> Workload:
     if dimo.lora_rank:
         lora.add_adapter(network.requires_grad_(False), "target", dimo.lora_rank, 1.0)
     samples = dimo.batch_size_per_gpu * settings.training.gradient_accumulation_steps
-    forward = config.backbone_flops(footprint.length) + config.head_flops(footprint.codes)
     return Workload(
         networks=[network_size("target", network, settings.optimizer_aux, ema_share=0)],
         transient=footprint.in_denoising(dimo.batch_size_per_gpu, trains_head=not dimo.lora_rank),
         forward_passes=samples,
         backward_passes=samples,
-        flops=samples * forward * (2 if dimo.lora_rank else 3),
+        flops=samples
+        * config.denoising_flops(footprint.length, footprint.codes, not dimo.lora_rank),
     )
 
 

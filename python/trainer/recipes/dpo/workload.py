@@ -41,7 +41,7 @@ def make_workload(settings: DPOSettings) -> Workload:
     sequences = 2 * dpo.branches * size
     itemsize = COMPUTE_DTYPES[training.mixed_precision].itemsize
     kept = footprint.activation_bytes(
-        itemsize, training.activation_checkpointing, not dpo.lora_rank
+        itemsize, bool(training.activation_checkpointing), not dpo.lora_rank
     )
     rounds = training.gradient_accumulation_steps * dpo.updates_per_step
     return Workload(

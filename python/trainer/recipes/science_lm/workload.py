@@ -54,7 +54,7 @@ def make_workload(settings: ScienceSettings) -> Workload:
     transient = {
         "quantised weights": sum(layer.bytes for layer in network.quantized.values()),
         "activations": footprint.activation_bytes(
-            rows, length, itemsize, training.activation_checkpointing
+            rows, length, itemsize, bool(training.activation_checkpointing)
         ),
         "output layer's gradients": footprint.head_gradient_bytes(),
     }

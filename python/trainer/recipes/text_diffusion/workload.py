@@ -24,7 +24,9 @@ def make_workload(settings: TextDiffusionSettings, cluster: Cluster) -> Workload
     length, canvas = objective.prompt_length + objective.response_length, objective.canvas_length
     itemsize = COMPUTE_DTYPES[training.mixed_precision].itemsize
     first_pass = objective.self_conditioning > 0
-    kept = footprint.activation_bytes(length, canvas, itemsize, training.activation_checkpointing)
+    kept = footprint.activation_bytes(
+        length, canvas, itemsize, bool(training.activation_checkpointing)
+    )
     weights = network_size(LEARNER, network, settings.optimizer, training.ema_decay > 0)
     return Workload(
         networks=[weights],

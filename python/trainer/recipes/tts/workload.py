@@ -53,7 +53,7 @@ def make_workload(settings: TTSSettings) -> Workload:
         ],
         transient={
             "activations": footprint.activation_bytes(
-                tokens, itemsize, training.activation_checkpointing
+                tokens, itemsize, bool(training.activation_checkpointing)
             )
         },
         forward_passes=rounds,

@@ -1,0 +1,57 @@
+"""What the backward pass computes again, rather than keeping it in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+# An operator that is missing here would be recomputed in silence.
+_ATTENTION = [
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+]
+# A block has one graph per network, adapter, batch size and gradient mode. Past torch's limit of
+# 8, the rest would run uncompiled.
+_MOST_GRAPHS = 64
+
+
+@dataclass(frozen=True)
+class Recomputation:
+    # So many of a network's last blocks keep everything. None is all of them.
+    whole_blocks: int | None
+    # Whether the others keep their attention's output, which is small and dear.
+    keeps_attention: bool = False
+
+    def recomputed(self, blocks: int) -> int:
+        return 0 if self.whole_blocks is None else max(0, blocks - self.whole_blocks)
+
+    def describe(self, blocks: int) -> str:
+        if not self.recomputed(blocks):
+            return "Nothing is recomputed."
+        attention = "but for" if self.keeps_attention else "with"
+        return (
+            f"{self.recomputed(blocks)} of {blocks} blocks are recomputed, {attention} attention."
+        )
+
+    def wrap(
+        self, forward: Callable[..., Any], index: int, blocks: int, compiled: bool
+    ) -> Callable[..., Any]:
+        maybe_compile = _compile if compiled else lambda function: function
+        if index >= self.recomputed(blocks):
+            return maybe_compile(forward)
+        if not self.keeps_attention:
+            return partial(checkpoint, maybe_compile(forward), use_reentrant=False)
+        # From outside a compiled block, its attention could not be seen.
+        keep = partial(create_selective_checkpoint_contexts, _ATTENTION)
+        return maybe_compile(partial(checkpoint, forward, use_reentrant=False, context_fn=keep))
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+    return torch.compile(function)

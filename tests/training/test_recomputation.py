@@ -1,0 +1,89 @@
+"""Recomputing less, and compiling, change the work and never the result."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from torch.profiler import profile
+
+from tests.training.ranks import Ranks
+from tests.training.support import arguments, assert_same_training, run
+from trainer.recipes.distill.update import Distiller
+
+CHECKPOINTED = {"training.activation_checkpointing": True}
+AMPLE = CHECKPOINTED | {"training.memory_budget_gib": 8}
+ATTENTION, SILU = "aten::_scaled_dot_product_flash_attention_for_cpu", "aten::silu"
+
+
+def last_update(folder, changes, monkeypatch):
+    """How often it ran each operator's kernel. Kept outputs take a call that does no work."""
+    calls, update = Counter(), Distiller.update
+
+    def profiled(distiller, step, prompt_ids):
+        if step < 2:
+            return update(distiller, step, prompt_ids)
+        with torch.compiler.set_stance("fail_on_recompile"), profile() as profiler:
+            update(distiller, step, prompt_ids)
+        for event in profiler.events():
+            if not any(child.name.startswith("PythonDispatch") for child in event.cpu_children):
+                calls[event.name] += 1
+
+    monkeypatch.setattr(Distiller, "update", profiled)
+    run(folder, changes)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("mode", "spare_blocks", "recomputed", "attention_too"),
+    [(True, -9, 2, True), (True, 9, 2, False), ("auto", 0.5, 2, False), ("auto", 9, 0, False)],
+)
+def test_the_budget_decides(
+    mode, spare_blocks, recomputed, attention_too, tmp_path, baseline, command, monkeypatch
+):
+    def planned(changes):
+        given = arguments(tmp_path, changes | {"training.device": "cpu"})
+        return json.loads(command("plan", *given, "--gpus=1", "--json"))["total_gib"]
+
+    least, most = planned(AMPLE), planned({})
+    budget = max(1e-9, least + spare_blocks * (most - least))
+    changes = {"training.activation_checkpointing": mode, "training.memory_budget_gib": budget}
+    calls = last_update(tmp_path, changes, monkeypatch)
+    assert_same_training(tmp_path, baseline)
+    # Of two blocks, in six calls of a network, four of which have a backward pass.
+    assert calls[f"{ATTENTION}_backward"] == 2 * 4
+    assert calls[SILU] == 2 * 6 + 4 * recomputed
+    assert calls[ATTENTION] == 2 * 6 + 4 * recomputed * attention_too
+
+
+def test_sharded_blocks_keep_their_attention_too(tmp_path, baseline):
+    output = Ranks(arguments(tmp_path, AMPLE | {"distill.batch_size_per_gpu": 2}), 2).succeed()
+    assert "2 of 2 blocks are recomputed, but for attention." in output
+    assert_same_training(tmp_path, baseline)
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "attention_calls"),
+    [
+        ("aot_eager", CHECKPOINTED, 20),
+        ("aot_eager", AMPLE, 12),
+        pytest.param("inductor", AMPLE, 12, marks=pytest.mark.slow),
+    ],
+)
+def test_compiled_blocks_match_and_settle(
+    backend, changes, attention_calls, tmp_path, baseline, monkeypatch
+):
+    graphs, compile_with = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", lambda f: compile_with(f, backend=counting, fullgraph=True)
+    )
+    calls = last_update(tmp_path, changes | {"training.compile": True}, monkeypatch)
+    assert graphs
+    assert calls[ATTENTION] == attention_calls
+    assert_same_training(tmp_path, baseline)
