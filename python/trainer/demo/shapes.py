@@ -110,7 +110,8 @@ def _model() -> ToyModel:
         shift=3.0,
         squares=_squares(),
         sampling=SamplingRecord(
-            num_inference_steps=25,
+            # Enough for the last step to be unguided, as a real teacher's is. It mends stray codes.
+            num_inference_steps=30,
             num_frames=FRAMES,
             height=CELLS * STRIDE,
             width=CELLS * STRIDE,
