@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedloss._arguments import wide_dtype
-from fusedloss._heads import Head
+from fusedloss._heads import ROW_ALIGNMENT, Head
 from fusedloss._matmul import matmul
 from fusedloss._memory import workspace
 
@@ -21,7 +21,6 @@ Rows = slice | Tensor
 
 _GPU_WORKSPACE_BYTES = 1 << 30
 _CPU_WORKSPACE_BYTES = 256 << 20
-_ROW_ALIGNMENT = 16
 
 
 def chunk_rows(device: torch.device, vocabulary: int, width: int, bytes_per_logit: int) -> int:
@@ -63,9 +62,9 @@ def chunked_logits(
 
 
 def _logit_buffer(rows: int, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """[rows, vocabulary]. A GPU's fast 16-bit matmuls need every row to start on a boundary."""
+    """[rows, vocabulary]."""
     vocabulary = weight.shape[0]
-    padding = -vocabulary % _ROW_ALIGNMENT if weight.itemsize == 2 else 0
+    padding = -vocabulary % ROW_ALIGNMENT if weight.itemsize == 2 else 0
     return workspace((rows, vocabulary + padding), dtype, weight.device)[:, :vocabulary]
 
 
@@ -74,24 +73,29 @@ def gradient_gain(dtype: torch.dtype) -> float:
     return 256.0 if dtype == torch.float16 else 1.0
 
 
-def zero_gradients(head: Head, needs: list[bool]) -> Head:
-    """Accumulators for a head's two gradients; one that is not needed is empty."""
+def gradient_buffers(head: Head, needs: list[bool]) -> Head:
+    """For `Backprop` to fill. One that is not needed is empty."""
     dtype = wide_dtype(head.weight)
     hidden, weight = (
-        workspace(tensor.shape if needed else (0, 0), dtype, tensor.device).zero_()
+        workspace(tensor.shape if needed else (0, 0), dtype, tensor.device)
         for tensor, needed in zip(head, needs, strict=True)
     )
-    return Head(hidden, weight)
+    return Head(hidden.zero_(), weight)
 
 
 class Backprop:
-    """Carries each chunk's logit gradient through the head, and adds it to `totals`."""
+    """Carries each chunk's logit gradient through the head, into `totals`.
+
+    With few tokens, a pass over the weight's gradient costs as much as a matmul. So the first
+    chunk overwrites it, and only `close` ever writes zeros.
+    """
 
     def __init__(self, head: Head, totals: Head, token_weight: Tensor | None) -> None:
         self._head = head
         self._totals = totals
         self._token_weight = token_weight
         self._buffer: Tensor | None = None
+        self._has_begun = False
         self.gain = gradient_gain(head.weight.dtype)
 
     def buffer(self, logits: Tensor) -> Tensor | None:
@@ -116,7 +120,18 @@ class Backprop:
             hidden = self._head.hidden[rows]
             if factor is not None:
                 hidden = (hidden * factor).to(hidden.dtype)
-            matmul(gradient.T, hidden, self._totals.weight, accumulate=True, alpha=1 / self.gain)
+            matmul(
+                gradient.T,
+                hidden,
+                self._totals.weight,
+                accumulate=self._has_begun,
+                alpha=1 / self.gain,
+            )
+        self._has_begun = True
+
+    def close(self) -> None:
+        if not self._has_begun:
+            self._totals.weight.zero_()
 
     def _add_to_hidden(self, rows: Rows, gradient: Tensor, factor: Tensor | None) -> None:
         total = self._totals.hidden
@@ -149,13 +164,18 @@ def needs_gradient(*tensors: Tensor) -> list[bool]:
     return [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
 
 
-def attach(value: Tensor, source: Tensor, gradient: Tensor, factor: Tensor | float) -> Tensor:
-    """Tell autograd that the gradient of the scalar `value` in `source` is factor · gradient."""
+def attach(
+    value: Tensor, source: Tensor, gradient: Tensor, factor: Tensor | float, shared: bool = False
+) -> Tensor:
+    """Tell autograd that the gradient of the scalar `value` in `source` is factor · gradient.
+
+    The backward pass may overwrite `gradient`, unless it is `shared` with another call.
+    """
     if not (torch.is_grad_enabled() and source.requires_grad):
         return value
     if not isinstance(factor, Tensor):
         factor = value.new_ones(()) * factor
-    attached: Tensor = _Attach.apply(value, source, gradient, factor)
+    attached: Tensor = _Attach.apply(value, source, gradient, factor, shared)
     return attached
 
 
@@ -173,18 +193,26 @@ def refuse_second_derivatives() -> None:
 class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, value: Tensor, source: Tensor, gradient: Tensor, factor: Tensor
+        ctx: Any, value: Tensor, source: Tensor, gradient: Tensor, factor: Tensor, shared: bool
     ) -> Tensor:
         ctx.save_for_backward(gradient, factor)
-        ctx.dtype = source.dtype
+        ctx.dtype, ctx.shared = source.dtype, shared
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         refuse_second_derivatives()
         gradient, factor = ctx.saved_tensors
         # Scale first and round after, so that a loss scale still rescues fp16 gradients. A GPU
         # would round a factor without dimensions to the gradient's dtype.
         factor = torch.atleast_2d(upstream * factor)
-        result = workspace(gradient.shape, ctx.dtype, gradient.device)
-        return upstream, torch.mul(gradient, factor, out=result), None, None
+        is_spare = not ctx.shared and gradient.dtype == ctx.dtype and _is_last_backward()
+        result = gradient if is_spare else workspace(gradient.shape, ctx.dtype, gradient.device)
+        return upstream, torch.mul(gradient, factor, out=result), None, None, None
+
+
+def _is_last_backward() -> bool:
+    """Whether autograd drops what was saved after this pass. A compiled graph plans for itself."""
+    return not (
+        torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedloss import _arguments as arguments
 from fusedloss import _chunks as chunks
 from fusedloss._backends import Backend, check_backend, select
-from fusedloss._heads import Head, guided_head, operand_dtype, operands
+from fusedloss._heads import Head, guided_head, operand_dtype, operands, with_bias
 from fusedloss._rows import CrossEntropy
 
 # A CUDA graph cannot replay an operator that reads values on the host.
@@ -27,7 +27,7 @@ class CodebookLoss(NamedTuple):
 
 
 class _Settings(NamedTuple):
-    ignore_index: int
+    ignore_index: int | None
     label_smoothing: float
     softcap: float | None
     backend: str
@@ -38,8 +38,9 @@ def cross_entropy(
     weight: Tensor,
     labels: Tensor,
     *,
+    bias: Tensor | None = None,
     token_weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     reduction: Literal["mean", "sum", "none"] = "mean",
@@ -51,8 +52,10 @@ def cross_entropy(
         hidden: [N, H] or [B, N, H].
         weight: [V, H].
         labels: [N] or [B, N], each in [0, V) or `ignore_index`. They are not shifted.
+        bias: [V], added to the logits.
         token_weight: Multiplies each token's loss, and broadcasts to the tokens.
-        ignore_index: The label of tokens that have none.
+        ignore_index: The label of tokens that have none. None says that all have one, and then
+            the call never waits for a GPU.
         label_smoothing: The share of the target that is spread evenly over the vocabulary.
         softcap: Replaces each logit z with softcap · tanh(z / softcap).
         reduction: "mean" divides by the number of labelled tokens, whatever their weights, and is
@@ -62,7 +65,8 @@ def cross_entropy(
     arguments.check_head("", hidden, weight)
     arguments.check_labels(labels, hidden.shape[:-1], hidden.device)
     check_backend(backend)
-    arguments.check_number("ignore_index", ignore_index, "an integer")
+    if ignore_index is not None:
+        arguments.check_number("ignore_index", ignore_index, "an integer")
     arguments.check_number("label_smoothing", label_smoothing)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
@@ -71,7 +75,7 @@ def cross_entropy(
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
     settings = _Settings(ignore_index, label_smoothing, softcap, backend)
-    head = guided_head(hidden, weight)
+    head = with_bias(guided_head(hidden, weight), bias)
     weights = arguments.token_weights(token_weight, hidden)
     labels = labels.long()[None]
     if weights is not None:
@@ -80,7 +84,11 @@ def cross_entropy(
         values: Tensor = _PerToken.apply(*head, labels, operand_dtype(*head), settings)
         return (values if weights is None else values * weights).view(hidden.shape[:-1])
     total, _ = _summed(head, labels, weights, settings)
-    return total if reduction == "sum" else total / (labels != ignore_index).sum().clamp_min(1)
+    return (
+        total
+        if reduction == "sum"
+        else total / (~_ignored(labels, ignore_index)).sum().clamp_min(1)
+    )
 
 
 @overload
@@ -90,6 +98,7 @@ def codebook_cross_entropy(
     labels: Tensor,
     codebook_weights: Tensor | Sequence[float],
     *,
+    bias: Tensor | None = None,
     counts: Tensor | None = None,
     return_stats: Literal[False] = False,
     backend: Backend = "auto",
@@ -103,6 +112,7 @@ def codebook_cross_entropy(
     labels: Tensor,
     codebook_weights: Tensor | Sequence[float],
     *,
+    bias: Tensor | None = None,
     counts: Tensor | None = None,
     return_stats: Literal[True],
     backend: Backend = "auto",
@@ -115,6 +125,7 @@ def codebook_cross_entropy(
     labels: Tensor,
     codebook_weights: Tensor | Sequence[float],
     *,
+    bias: Tensor | None = None,
     counts: Tensor | None = None,
     return_stats: bool = False,
     backend: Backend = "auto",
@@ -128,6 +139,7 @@ def codebook_cross_entropy(
         weight: [C · V, H], one codebook's rows after another's.
         labels: [B, C, L], each in [0, V) or −100.
         codebook_weights: w, C numbers that need not add up to 1.
+        bias: [C · V], added to the logits.
         counts: [C], used for n. With the counts of a whole optimiser step, the losses of its
             micro-batches and ranks add up to the loss of the step.
         return_stats: Return a `CodebookLoss`, which also has this batch's S and n.
@@ -157,7 +169,7 @@ def codebook_cross_entropy(
     arguments.check_tensor("counts", counts, hidden.device)
     if counts.shape != shares.shape:
         raise ValueError(f"counts has shape {list(counts.shape)}; expected [{codebooks}]")
-    head = guided_head(hidden, weight)
+    head = with_bias(guided_head(hidden, weight), bias)
     factors = shares / torch.where(counts > 0, counts, 1).to(shares.dtype)
     weights = _zero_where_ignored(factors[:, None], labels, _UNLABELLED)
     loss, values = _summed(head, labels, weights, _Settings(_UNLABELLED, 0.0, None, backend))
@@ -186,9 +198,19 @@ def _shares(weights: Tensor) -> Tensor:
 _shares.register_fake(lambda weights: torch.empty_like(weights))
 
 
-def _zero_where_ignored(weights: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+def _ignored(labels: Tensor, ignore_index: int | None) -> Tensor:
+    """[codebooks, tokens]."""
+    labels = labels.flatten(1)
+    return (
+        torch.zeros_like(labels, dtype=torch.bool)
+        if ignore_index is None
+        else labels == ignore_index
+    )
+
+
+def _zero_where_ignored(weights: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
     """Weights are scaled by their largest, which must not be an ignored token's 1 / 0."""
-    return torch.where(labels.flatten(1) == ignore_index, 0, weights)
+    return torch.where(_ignored(labels, ignore_index), 0, weights)
 
 
 def _summed(
@@ -242,7 +264,7 @@ def _cross_entropy(
     labels: Tensor,
     token_weight: Tensor | None,
     needs: list[bool],
-    ignore_index: int,
+    ignore_index: int | None,
     label_smoothing: float,
     softcap: float | None,
     backend: str,
@@ -264,6 +286,7 @@ def _cross_entropy(
                 logits, targets[rows], loss, gradient, backprop.gain
             )
             backprop.add(rows, gradient)
+        backprop.close()
     return values, hidden_total, weight_total
 
 
@@ -277,19 +300,25 @@ def _outputs(
     *settings: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
     values = hidden.new_zeros(labels.shape[0], hidden.shape[0], dtype=arguments.wide_dtype(weight))
-    return values, *chunks.zero_gradients(Head(hidden, weight), needs)
+    return values, *chunks.gradient_buffers(Head(hidden, weight), needs)
 
 
-def _labelled_tokens(labels: Tensor, vocabulary: int, ignore_index: int) -> list[Tensor | None]:
-    """Each codebook's labelled tokens, or None for all of them. This waits for the device once."""
-    ignored = (labels == ignore_index).flatten(1)
+def _labelled_tokens(
+    labels: Tensor, vocabulary: int, ignore_index: int | None
+) -> list[Tensor | None]:
+    """Each codebook's labelled tokens, or None for all. Finding them waits for the device once."""
+    ignored = _ignored(labels, ignore_index)
     invalid = ((labels < 0) | (labels >= vocabulary)).flatten(1) & ~ignored
+    allowed = f"in [0, {vocabulary})" + f" or {ignore_index}" * (ignore_index is not None)
+    if ignore_index is None and labels.is_cuda:
+        torch._assert_async(~invalid.any(), f"labels must be {allowed}")
+        return [None] * len(labels)
     *skipped, invalid_count = torch.cat([ignored.sum(1), invalid.sum()[None]]).tolist()
     if invalid_count:
         codebook, *token = invalid.view(labels.shape).nonzero()[0].tolist()
         place = f"token {token}" + (f" of codebook {codebook}" if labels.shape[0] > 1 else "")
         raise ValueError(
-            f"labels must be in [0, {vocabulary}) or {ignore_index}, but {place} has "
+            f"labels must be {allowed}, but {place} has "
             f"{labels[codebook, *token].item()} ({invalid_count} in all are out of range)"
         )
     return [

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusedloss import _arguments as arguments
 from fusedloss import _chunks as chunks
 from fusedloss._backends import Backend, check_backend, select
-from fusedloss._heads import Head, guided_head, operand_dtype, operands
+from fusedloss._heads import Head, guided_head, operand_dtype, operands, with_bias
 from fusedloss._rows import Divergence
 
 Direction = Literal["forward", "reverse", "jeffrey"]
@@ -20,6 +20,8 @@ def guided_kl(
     teacher_hidden: Tensor,
     teacher_weight: Tensor,
     *,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
     teacher_uncond: Tensor | None = None,
     student_uncond: Tensor | None = None,
     scale: float | Tensor = 1.0,
@@ -35,6 +37,8 @@ def guided_kl(
         student_weight: [V, H].
         teacher_hidden: The same tokens, of any width. Nothing of the teacher's gets a gradient.
         teacher_weight: [V, the teacher's width].
+        student_bias: [V], added to the student's logits.
+        teacher_bias: The same for the teacher.
         teacher_uncond: Unconditional states u; the teacher becomes u + scale · (hidden − u).
         student_uncond: The same for the student. Both branches get a gradient.
         scale: A number, or [B]. It guides each side that has unconditional states.
@@ -51,9 +55,9 @@ def guided_kl(
     )
     loss = kl_settings(direction, temperature)
     return _mean_divergence(
-        guided_head(*student, student_uncond, scale),
+        with_bias(guided_head(*student, student_uncond, scale), student_bias, "student_bias"),
         operand_dtype(*student),
-        _frozen(teacher_hidden, teacher_weight, teacher_uncond, scale, "scale"),
+        _teacher(teacher_hidden, teacher_weight, teacher_bias, teacher_uncond, scale, "scale"),
         None,
         loss,
         arguments.token_weights(token_weight, student_hidden),
@@ -69,6 +73,9 @@ def dimo_bridge(
     aux_hidden: Tensor,
     aux_weight: Tensor,
     *,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    aux_bias: Tensor | None = None,
     student_uncond: Tensor | None = None,
     student_scale: float | Tensor = 1.0,
     teacher_uncond: Tensor | None = None,
@@ -97,11 +104,20 @@ def dimo_bridge(
     arguments.check_positive("temperature", temperature)
     arguments.check_finite("forward_weight", forward_weight)
     arguments.check_finite("reverse_weight", reverse_weight)
+    guided = guided_head(*student, student_uncond, student_scale, "student_scale")
+    aux = with_bias(guided_head(aux_hidden, aux_weight), aux_bias, "aux_bias")
     return _mean_divergence(
-        guided_head(*student, student_uncond, student_scale, "student_scale"),
+        with_bias(guided, student_bias, "student_bias"),
         operand_dtype(*student),
-        _frozen(teacher_hidden, teacher_weight, teacher_uncond, teacher_scale, "teacher_scale"),
-        operands(guided_head(aux_hidden, aux_weight), operand_dtype(aux_hidden, aux_weight)),
+        _teacher(
+            teacher_hidden,
+            teacher_weight,
+            teacher_bias,
+            teacher_uncond,
+            teacher_scale,
+            "teacher_scale",
+        ),
+        operands(aux, operand_dtype(aux_hidden, aux_weight)),
         Divergence(temperature, forward_weight, reverse_weight, bridge=True),
         arguments.token_weights(token_weight, student_hidden),
         backend,
@@ -116,11 +132,18 @@ def kl_settings(direction: str, temperature: float) -> Divergence:
     return Divergence(temperature, 1 - reverse_shares[direction], reverse_shares[direction])
 
 
-def _frozen(
-    hidden: Tensor, weight: Tensor, uncond: Tensor | None, scale: float | Tensor, scale_name: str
+def _teacher(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    uncond: Tensor | None,
+    scale: float | Tensor,
+    scale_name: str,
 ) -> Head:
     with torch.no_grad():
-        head = guided_head(hidden, weight, uncond, scale, scale_name)
+        head = with_bias(
+            guided_head(hidden, weight, uncond, scale, scale_name), bias, "teacher_bias"
+        )
     return operands(head, operand_dtype(hidden, weight))
 
 
@@ -169,6 +192,7 @@ def _divergence(
         gradient = backprop.buffer(logits)
         values[rows] = operations.divergence(logits, teacher, loss, gradient, backprop.gain)
         backprop.add(rows, gradient)
+    backprop.close()
     return values, hidden_total, weight_total
 
 
@@ -177,4 +201,4 @@ def _outputs(
     hidden: Tensor, weight: Tensor, compared: list[Tensor], needs: list[bool], *settings: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     values = hidden.new_empty(hidden.shape[0], dtype=arguments.wide_dtype(*compared))
-    return values, *chunks.zero_gradients(Head(hidden, weight), needs)
+    return values, *chunks.gradient_buffers(Head(hidden, weight), needs)

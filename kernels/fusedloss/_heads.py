@@ -1,16 +1,19 @@
-"""A linear head: its guidance, and the precision of its matmuls."""
+"""A linear head: its guidance, its bias, and the precision of its matmuls."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from fusedloss._arguments import sample_scale, wide_dtype
+from fusedloss._arguments import check_floats, sample_scale, wide_dtype
 
 # Elsewhere a 16-bit matmul cannot write fp32, and on many CPUs it is 100 times slower.
 _NARROW_MATMUL_DEVICES = ("cuda",)
 # Up to this width a head costs so little that fp64 can stand in for a true fp32 matmul.
 _EXACT_WIDTH = 512
+# A GPU's fast 16-bit matmuls need every row to start at a multiple of so many values.
+ROW_ALIGNMENT = 16
 
 
 class Head(NamedTuple):
@@ -31,6 +34,22 @@ def guided_head(
         dtype = wide_dtype(hidden, uncond)
         hidden = mix(uncond.to(dtype), hidden.to(dtype), scale)
     return Head(hidden.flatten(0, -2), weight)
+
+
+def with_bias(head: Head, bias: Tensor | None, name: str = "bias") -> Head:
+    """The bias becomes a column of the weight, which costs less than a pass over the logits."""
+    if bias is None:
+        return head
+    hidden, weight = head
+    check_floats(name, bias, weight.device)
+    if bias.shape != weight.shape[:1]:
+        raise ValueError(f"{name} has shape {list(bias.shape)}; expected [{weight.shape[0]}]")
+
+    def widened(matrix: Tensor, column: Tensor) -> Tensor:
+        padding = -(matrix.shape[1] + 1) % ROW_ALIGNMENT
+        return torch.cat([matrix, F.pad(column.to(matrix.dtype)[:, None], (0, padding))], dim=1)
+
+    return Head(widened(hidden, hidden.new_ones(hidden.shape[0])), widened(weight, bias))
 
 
 def mix(uncond: Tensor, cond: Tensor, scale: float | Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The guided KL on logits that already exist, as behind a soft cap or a head with a bias."""
+"""The guided KL on logits that already exist, as behind a soft cap."""
 
 import math
 
@@ -62,8 +62,8 @@ def guided_kl_from_logits(
         factor = weights[:, None] * factor
     if student_uncond is None:
         return chunks.attach(value, student[0], gradient, factor)
-    value = chunks.attach(value, student[0], gradient, factor * scales)
-    return chunks.attach(value, student[1], gradient, factor * (1 - scales))
+    value = chunks.attach(value, student[0], gradient, factor * scales, shared=True)
+    return chunks.attach(value, student[1], gradient, factor * (1 - scales), shared=True)
 
 
 def _branches(cond: Tensor, uncond: Tensor | None) -> list[Tensor]:

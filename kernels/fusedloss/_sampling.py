@@ -6,7 +6,7 @@ from torch import Tensor
 from fusedloss import _arguments as arguments
 from fusedloss._backends import Backend, check_backend, select
 from fusedloss._chunks import chunked_logits
-from fusedloss._heads import Head, guided_head, operand_dtype, operands, unrounded
+from fusedloss._heads import Head, guided_head, operand_dtype, operands, unrounded, with_bias
 from fusedloss._noise import NoiseKey, hash_keys
 
 
@@ -15,6 +15,7 @@ def guided_sample(
     weight: Tensor,
     *,
     key: NoiseKey,
+    bias: Tensor | None = None,
     uncond: Tensor | None = None,
     scale: float | Tensor = 1.0,
     temperature: float = 1.0,
@@ -29,6 +30,7 @@ def guided_sample(
         hidden: [B, N, H], or [N, H] for one sample.
         weight: [V, H].
         key: Names the noise. The same key gives the same codes.
+        bias: [V], added to the logits.
         uncond: Unconditional states u; the head then reads u + scale · (hidden − u).
         scale: A number, or [B].
         temperature: A positive number.
@@ -43,7 +45,8 @@ def guided_sample(
             f"key must be a fusedloss.NoiseKey, not {type(key).__name__}; pass NoiseKey(seed, step)"
         )
     with torch.no_grad():
-        head = operands(guided_head(hidden, weight, uncond, scale), operand_dtype(hidden, weight))
+        head = with_bias(guided_head(hidden, weight, uncond, scale), bias)
+        head = operands(head, operand_dtype(hidden, weight))
     samples = hidden.shape[0] if hidden.ndim == 3 else 1
     words = [key.seed, key.step, key.draw, key.first_sample]
     codes: Tensor = _sample(*head, samples, hidden.shape[-2], words, temperature, backend)

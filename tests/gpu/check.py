@@ -35,20 +35,21 @@ class Outcome(NamedTuple):
 def parts(output: Path, device: str) -> dict[str, list[str]]:
     """Python's arguments, by the name of the part. On a CPU they are a rehearsal, at toy size."""
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    training = [*pytest, "tests/gpu/test_training.py", "tests/gpu/test_waiting.py"]
     losses = ["kernels/benchmarks/run.py", f"--output={output / 'losses'}"]
     update = ["benchmarks/update/real_size.py", "config=ursa_1.7b_video_1step"]
     attention = ["benchmarks/update/attention.py"]
     if device == "cpu":
         toy = ["teacher_ckpt=tests/data/ursa/checkpoint", "num_frames=2", "height=4", "width=6"]
         return {
-            "training": [*pytest, "tests/gpu/test_training.py", "-k", "fp32"],
+            "training": [*training, "-k", "not bf16"],
             "update": [*update, "training.compile=false", *(f"distill.{value}" for value in toy)],
             "attention": [*attention, "--tokens=65"],
             "kernels": [*pytest, "tests/losses/test_jump.py"],
             "losses": [*losses, "--suites=smoke", "--seconds=0", "--peers", "fusedloss", "eager"],
         }
     return {
-        "training": [*pytest, "tests/gpu/test_training.py"],
+        "training": training,
         "ranks": [*pytest, "tests/gpu/test_ranks.py"],
         "update-0.6b": [*update, "distill.teacher_ckpt=BAAI/URSA-0.6B-FSQ320"],
         "update-1.7b": update,

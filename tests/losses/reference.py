@@ -40,9 +40,10 @@ def guide(cond, uncond, scale):
     return uncond + scale * (cond - uncond)
 
 
-def logits(hidden, weight, uncond=None, scale=1.0):
+def logits(hidden, weight, bias=None, uncond=None, scale=1.0):
     """Guides after the head, as the definition does."""
-    return guide(hidden @ weight.T, None if uncond is None else uncond @ weight.T, scale)
+    uncond = None if uncond is None else F.linear(uncond, weight, bias)
+    return guide(F.linear(hidden, weight, bias), uncond, scale)
 
 
 def kl(log_p, log_q):
@@ -74,13 +75,15 @@ def guided_kl(
     student_weight,
     teacher_hidden,
     teacher_weight,
+    student_bias=None,
+    teacher_bias=None,
     teacher_uncond=None,
     student_uncond=None,
     scale=1.0,
     **options,
 ):
-    student = logits(student_hidden, student_weight, student_uncond, scale)
-    teacher = logits(teacher_hidden, teacher_weight, teacher_uncond, scale)
+    student = logits(student_hidden, student_weight, student_bias, student_uncond, scale)
+    teacher = logits(teacher_hidden, teacher_weight, teacher_bias, teacher_uncond, scale)
     return guided_kl_from_logits(student, teacher, **options)
 
 
@@ -88,7 +91,7 @@ def dimo_bridge(temperature=1.0, forward_weight=1.0, reverse_weight=0.0, token_w
     """The surrogate loss of the DiMO paper, with g found by autograd."""
     student, teacher, aux = (
         logits(
-            *(heads.get(f"{name}_{part}") for part in ("hidden", "weight", "uncond")),
+            *(heads.get(f"{name}_{part}") for part in ("hidden", "weight", "bias", "uncond")),
             heads.get(f"{name}_scale", 1.0),
         )
         for name in ("student", "teacher", "aux")
@@ -101,9 +104,9 @@ def dimo_bridge(temperature=1.0, forward_weight=1.0, reverse_weight=0.0, token_w
 
 
 def cross_entropy(
-    hidden, weight, labels, token_weight=1.0, softcap=None, reduction="mean", **options
+    hidden, weight, labels, bias=None, token_weight=1.0, softcap=None, reduction="mean", **options
 ):
-    z = hidden @ weight.T
+    z = logits(hidden, weight, bias)
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
     values = F.cross_entropy(z.flatten(0, -2), labels.flatten(), reduction="none", **options)
@@ -112,15 +115,15 @@ def cross_entropy(
     return {"none": values, "sum": values.sum(), "mean": values.sum() / labelled}[reduction]
 
 
-def codebook_sums(hidden, weight, labels):
-    z = (hidden @ weight.T).unflatten(-1, (labels.shape[1], -1)).permute(0, 3, 2, 1)
+def codebook_sums(hidden, weight, labels, bias=None):
+    z = logits(hidden, weight, bias).unflatten(-1, (labels.shape[1], -1)).permute(0, 3, 2, 1)
     return F.cross_entropy(z, labels, reduction="none").sum((0, 2))
 
 
-def codebook_cross_entropy(hidden, weight, labels, codebook_weights):
+def codebook_cross_entropy(hidden, weight, labels, codebook_weights, bias=None):
     shares = tensor(codebook_weights).double() / sum(codebook_weights)
     counts = (labels != -100).sum((0, 2)).clamp_min(1)
-    return (shares * codebook_sums(hidden, weight, labels) / counts).sum()
+    return (shares * codebook_sums(hidden, weight, labels, bias) / counts).sum()
 
 
 def assert_near(actual, expected, tolerance, name="value"):
@@ -135,7 +138,9 @@ def _leaves(inputs, frozen, dtype=None):
     def leaf(name, value):
         if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
             return value
-        trained = name.endswith(("hidden", "_weight", "uncond", "logits")) or name == "weight"
+        trained = (
+            name.endswith(("hidden", "_weight", "bias", "uncond", "logits")) or name == "weight"
+        )
         trained = trained and name not in ("token_weight", *frozen)
         return value.detach().to(dtype or value.dtype).requires_grad_(trained)
 

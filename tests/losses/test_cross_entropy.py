@@ -1,4 +1,5 @@
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -162,3 +163,11 @@ def test_only_labelled_pairs_get_logits():
         codebook_cross_entropy(**inputs)
     flops = sum(event.flops for event in run.events() if event.name == "aten::addmm")
     assert flops == 2 * (inputs["labels"] != -100).sum() * 33 * 8
+
+
+def test_without_an_ignore_index_every_label_counts(backend):
+    inputs = network("", (3,), 33) | {"labels": tensor([0, 32, 7]), "token_weight": randn(3)}
+    check(cross_entropy, inputs, backend, call=partial(cross_entropy, ignore_index=None))
+    if DEVICE.type == "cpu":  # A GPU's failed assertion would end the process.
+        with pytest.raises(ValueError, match=r"must be in \[0, 33\), but token \[1\] has -100"):
+            cross_entropy(**inputs | {"labels": tensor([0, -100, 7])}, ignore_index=None)

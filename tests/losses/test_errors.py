@@ -21,7 +21,7 @@ MISTAKES = [
     ("guided_kl", "scale", [7, 1], "or a tensor with one for each sample, not [7, 1]"),
     ("guided_kl", "temperature", None, "temperature must be a number, not None"),
     ("cross_entropy", "weight", torch.nn.Linear(8, 40), "not Linear; pass its .weight"),
-    ("cross_entropy", "ignore_index", None, "ignore_index must be an integer"),
+    ("cross_entropy", "ignore_index", "pad", "ignore_index must be an integer"),
     ("guided_kl", "scale", float("nan"), "scale must be finite"),
     ("guided_kl", "temperature", 0, "temperature must be positive"),
     ("guided_kl", "temperature", tensor(2.0).requires_grad_(), "temperature must be a number"),

@@ -225,3 +225,26 @@ def test_traces_on_fake_tensors(name):
         if name != "guided_sample":
             assert torch.autograd.grad(result.sum(), leaf)[0].shape == leaf.shape
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+
+
+def with_biases(inputs):
+    heads = (name for name in ("", "student_", "teacher_", "aux_") if f"{name}weight" in inputs)
+    return inputs | {f"{name}bias": randn(len(inputs[f"{name}weight"])) for name in heads}
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "guided_kl_from_logits"])
+def test_heads_with_a_bias(backend, name):
+    operation, inputs = case(name)
+    check(operation, with_biases(inputs), backend)
+
+
+def test_a_bias_rules_codes_in_and_out_of_sampling(backend):
+    _, inputs = case("guided_sample", length=50)
+    bias = torch.full((40,), -torch.inf, device=DEVICE).index_fill(0, tensor([3, 17]), 0)
+    assert guided_sample(**inputs, bias=bias, backend=backend).unique().tolist() == [3, 17]
+
+
+def test_a_bias_of_another_size_is_refused():
+    operation, inputs = case("guided_kl")
+    with pytest.raises(ValueError, match=r"teacher_bias has shape \[8\]; expected \[40\]"):
+        operation(**inputs, teacher_bias=randn(8))

@@ -17,7 +17,6 @@ from tests.training.support import load
 from tests.training.test_plan import EVERY_PASS
 from trainer.engine.budget import budgeted_plan, recomputed_flops
 from trainer.engine.engine import Engine
-from trainer.engine.learner import Learner
 from trainer.engine.plan import GIB, Cluster
 from trainer.engine.world import World
 from trainer.models.ursa.config import TransformerConfig
@@ -95,7 +94,6 @@ class NormOfAGPU(torch.autograd.Function):
 def traced_update(settings, world, recomputation, monkeypatch):
     config, engine = TransformerConfig(), Engine(settings, world, recomputation)
     shapes = {name: weight.shape for name, weight in URSA(config).named_parameters()}
-    monkeypatch.setattr(Learner, "_global_norm", lambda *_: 2.0)  # Fake tensors have no values.
     monkeypatch.setattr("torch.nn.functional.rms_norm", NormOfAGPU.apply)
     # Fake tensors' own bookkeeping would keep `to_empty` from replacing an adapter.
     monkeypatch.setattr(weakref, "getweakrefs", lambda _: [])

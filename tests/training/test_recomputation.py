@@ -62,6 +62,14 @@ def test_sharded_blocks_keep_their_attention_too(tmp_path, baseline):
     assert_same_training(tmp_path, baseline)
 
 
+@pytest.mark.parametrize("sharding", ["zero3", "replicated"])
+def test_gradients_that_wait_for_the_last_round_train_alike(sharding, tmp_path, baseline):
+    rounds = {"distill.batch_size_per_gpu": 1, "training.gradient_accumulation_steps": 2}
+    changes = AMPLE | rounds | {"parallel.sharding": sharding}
+    assert "reduced in the last round only" in Ranks(arguments(tmp_path, changes), 2).succeed()
+    assert_same_training(tmp_path, baseline)
+
+
 @pytest.mark.parametrize(
     ("backend", "changes", "attention_calls"),
     [

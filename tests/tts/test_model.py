@@ -64,7 +64,7 @@ def backbone(folder, kind, overrides=None, **changes):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("kernel", ["sdpa", "eager", "flex_attention"])
+@pytest.mark.parametrize("kernel", ["sdpa", "eager", "flex_attention", "flex_in_small_blocks"])
 def test_a_sample_is_the_same_alone_packed_or_padded_and_sees_what_follows(kernel):
     network, samples = golden_network()[0], random_samples((5, 140), (0, 9), (7, 1))
     alone = torch.cat([logits_of(network, [[sample]], kernel) for sample in samples])

@@ -10,6 +10,7 @@ from trainer.config.load import parse_overrides, read_request
 from trainer.config.settings import Settings
 from trainer.engine import resume
 from trainer.engine.checkpoints import find_checkpoint, saved_steps
+from trainer.engine.placement import attention_of
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.validation import Standing
@@ -75,6 +76,7 @@ def evaluate_run(path: Path, overrides: Sequence[str], choice: Choice) -> None:
     world = World.from_environment(settings.training.device)
     with (
         advising(settings),
+        attention_of(settings.training, world.device),
         world.connected(settings.parallel.timeout, even_alone=bool(settings.parallel.cpu_offload)),
     ):
         recipe, run = open_run(path, overrides, choice, world)

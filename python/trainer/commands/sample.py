@@ -4,7 +4,9 @@ from pathlib import Path
 
 import tokenstream
 from trainer.commands.runs import Choice, open_run
+from trainer.engine.placement import attention_of
 from trainer.engine.run_folder import RunFolder
+from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.hub import locate_model
 from trainer.recipes import recipe_that_recognises
@@ -40,7 +42,8 @@ def sample_from(
             return
         path = _run_that_wrote(path)
     recipe, run = open_run(path, overrides, choice)
-    recipe.sample(run, request)
+    with attention_of(run.settings.training, World.from_environment(request.device).device):
+        recipe.sample(run, request)
 
 
 def _run_that_wrote(final: Path) -> Path:

@@ -22,6 +22,7 @@ Precision = Literal["no", "fp32", "bf16", "fp16"]
 Sharding = Literal["replicated", "zero2", "zero3", "hybrid"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Backend = Literal["auto", "triton", "torch"]
+Attention = Literal["cudnn", "flash4", "flash3", "flash", "efficient", "math"]
 Optimizer = Literal["torch.optim.AdamW", "torch.optim.Adam", "torch.optim.SGD", "torch.optim.Muon"]
 Seed = Annotated[int, Rule(lambda value: 0 <= value < 2**63, "from 0 to 2^63 - 1")]
 
@@ -65,6 +66,8 @@ class TrainingSettings:
     allow_tf32: bool = False
     device: Device = "auto"
     loss_backend: Backend = "auto"
+    # In order of preference. Null leaves it to the model.
+    attention: list[Attention] | None = None
     activation_checkpointing: bool | Literal["auto"] = True
     # Null means the usable share of the GPU.
     memory_budget_gib: Positive | None = None

@@ -1,4 +1,4 @@
-"""Spending spare memory on recomputing less."""
+"""Spending spare memory on recomputing less, and then on reducing gradients less often."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,6 +7,7 @@ import torch
 
 from trainer.config import schema
 from trainer.config.settings import Settings
+from trainer.engine.engine import Engine
 from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, Workload, make_plan
 from trainer.engine.recomputation import Recomputation
 from trainer.engine.world import World
@@ -17,12 +18,25 @@ WorkloadOf = Callable[[Settings, Cluster], Workload]
 
 # Where a recipe does not say: a block holds at least eight tensors as large as this output.
 _ATTENTION_SHARE = 1 / 8
+_UNREDUCED = "gradients between rounds"
 
 
 def budgeted_plan(
     settings: Settings, cluster: Cluster, workload_of: WorkloadOf
 ) -> tuple[Plan, Recomputation]:
-    """The least recomputation that the settings and the memory allow, and its plan."""
+    """The least work that the settings and the memory allow, and its plan."""
+    plan, recomputation = _least_recomputation(settings, cluster, workload_of)
+    whole_gradient = torch.float32.itemsize * max(n.trained for n in plan.workload.networks)
+    if _reduces_often(settings, cluster) and plan.total + whole_gradient <= _budget(
+        settings, cluster
+    ):
+        plan = dataclasses.replace(plan, memory=plan.memory | {_UNREDUCED: whole_gradient})
+    return plan, recomputation
+
+
+def _least_recomputation(
+    settings: Settings, cluster: Cluster, workload_of: WorkloadOf
+) -> tuple[Plan, Recomputation]:
     plan = make_plan(settings, cluster, workload_of(settings, cluster))
     mode, budget = settings.training.activation_checkpointing, _budget(settings, cluster)
     if not mode:
@@ -55,24 +69,24 @@ def recomputed_flops(workload: Workload, recomputation: Recomputation) -> float 
     return share * (exact.flops - recomputation.keeps_attention * exact.attention_flops)
 
 
-def choose_recomputation(
-    settings: Settings, world: World, workload_of: WorkloadOf
-) -> Recomputation | None:
-    """None leaves it to `training.activation_checkpointing` alone."""
+def budgeted_engine(settings: Settings, world: World, workload_of: WorkloadOf) -> Engine:
     cluster, training = cluster_of(world), settings.training
-    if not (training.activation_checkpointing and _budget(settings, cluster)):
-        return None
+    has_choices = training.activation_checkpointing or _reduces_often(settings, cluster)
+    if not (has_choices and _budget(settings, cluster)):
+        return Engine(settings, world)
     try:
         plan, recomputation = budgeted_plan(settings, cluster, workload_of)
     except UserError as error:
-        log.info(f"Every block is recomputed, since no memory budget can apply: {error}")
-        return None
+        log.info(f"No memory budget can apply, so none is spent on speed: {error}")
+        return Engine(settings, world)
+    holds_gradients = _UNREDUCED in plan.memory
     log.info(
-        f"{recomputation.describe(plan.workload.blocks)} That is planned to take "
-        f"{plan.total / GIB:.3g} GiB, of a budget of {_budget(settings, cluster) / GIB:.3g} "
-        "(training.memory_budget_gib)."
+        f"{recomputation.describe(plan.workload.blocks)} "
+        f"{'Gradients are reduced in the last round only. ' * holds_gradients}"
+        f"That is planned to take {plan.total / GIB:.3g} GiB, of a budget of "
+        f"{_budget(settings, cluster) / GIB:.3g} (training.memory_budget_gib)."
     )
-    return recomputation
+    return Engine(settings, world, recomputation, holds_gradients)
 
 
 def cluster_of(world: World) -> Cluster:
@@ -86,3 +100,7 @@ def _budget(settings: Settings, cluster: Cluster) -> int:
     """Bytes. Without a GPU, there is only one that the user gives."""
     usable = USABLE_SHARE * cluster.memory_gib if cluster.device == "cuda" else 0
     return int((settings.training.memory_budget_gib or usable) * GIB)
+
+
+def _reduces_often(settings: Settings, cluster: Cluster) -> bool:
+    return cluster.gpus > 1 and settings.training.gradient_accumulation_steps > 1

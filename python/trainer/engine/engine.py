@@ -29,17 +29,22 @@ class MicroBatch:
     # so a pass may be skipped only if none of these slots needs it.
     round_slots: list[int]
     draws: Draws
+    is_last: bool = True
 
 
 class Engine:
     def __init__(
-        self, settings: Settings, world: World, recomputation: Recomputation | None = None
+        self,
+        settings: Settings,
+        world: World,
+        recomputation: Recomputation | None = None,
+        holds_gradients: bool = False,
     ) -> None:
         self.world = world
         self.meter = Meter(world, COMPUTE_DTYPES[settings.training.mixed_precision])
         self.place = Placement(world, settings.parallel, settings.training, recomputation).place
         self.learners: dict[str, Learner] = {}
-        self._training = settings.training
+        self._training, self._holds_gradients = settings.training, holds_gradients
         experiment = settings.experiment
         if not experiment.save_optimizer_state:
             log.warning(
@@ -54,7 +59,9 @@ class Engine:
 
     def add_learner(self, spec: LearnerSpec) -> Learner:
         """The engine saves and restores every learner, under its name."""
-        self.learners[spec.name] = Learner(spec, self._training, self.world, self.meter)
+        self.learners[spec.name] = Learner(
+            spec, self._training, self.world, self.meter, self._holds_gradients
+        )
         return self.learners[spec.name]
 
     def schedule(self, settings: ScheduleSettings) -> Callable[[int], float]:
@@ -74,6 +81,7 @@ class Engine:
                     slots=slice(start, start + size),
                     round_slots=[first + index for first in starts for index in range(size)],
                     draws=Draws(self._training.seed, step, range(start, start + size)),
+                    is_last=offset + size == per_rank,
                 )
             )
         return batches

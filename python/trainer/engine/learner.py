@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from trainer.config.settings import OptimizerSettings, TrainingSettings
 from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.meter import Meter
 from trainer.engine.optimizers import make_optimizers
-from trainer.engine.placement import release_gathered
+from trainer.engine.placement import reduce_in_backward, release_gathered
 from trainer.engine.shards import is_first_copy, local
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -44,13 +45,27 @@ class _Health:
 
 
 class Learner:
-    def __init__(self, spec: LearnerSpec, training: TrainingSettings, world: World, meter: Meter):
+    def __init__(
+        self,
+        spec: LearnerSpec,
+        training: TrainingSettings,
+        world: World,
+        meter: Meter,
+        holds_gradients: bool = False,
+    ) -> None:
         self._spec, self._training, self._world, self._meter = spec, training, world, meter
+        self._holds_gradients = holds_gradients
         self._parameters = list(spec.parameters.values())
         self._optimizers = make_optimizers(
             spec.optimizer, spec.network, self._parameters, training.fused_optimizer
         )
         self._scales_loss = training.mixed_precision == "fp16"
+        # A fused optimiser can drop an update by itself. fp16's next scale cannot wait.
+        self._decides_on_host = (
+            self._scales_loss
+            or world.device.type == "mps"
+            or not all(optimizer.defaults.get("fused") for optimizer in self._optimizers)
+        )
         self._health = _Health(_FIRST_FP16_SCALE if self._scales_loss else 1.0)
         # Above zero after a resume from a checkpoint that was saved without its schedule.
         self._schedule_start = 0
@@ -60,8 +75,13 @@ class Learner:
             else {}
         )
 
-    def backward(self, loss: torch.Tensor) -> None:
-        """Add the gradient of one micro-batch's mean loss. Ranks and micro-batches average."""
+    def backward(self, loss: torch.Tensor, *, is_last: bool = True) -> None:
+        """Add the gradient of one micro-batch's mean loss. Ranks and micro-batches average.
+
+        `is_last=False` promises another call before `step`, and may leave the reduction to it.
+        """
+        if self._holds_gradients:
+            reduce_in_backward(self._spec.network, is_last)
         (loss * (self._health.loss_scale / self._training.gradient_accumulation_steps)).backward()
 
     def step(self, completed: int) -> None:
@@ -71,24 +91,16 @@ class Learner:
         gradients = [weight.grad for weight in self._parameters if weight.grad is not None]
         norm = self._global_norm(gradients) / self._health.loss_scale
         rate = spec.optimizer.params.lr * spec.schedule(completed - self._schedule_start)
-        if math.isfinite(norm):
-            clipping = min(1.0, spec.max_grad_norm / (norm + 1e-6)) if spec.max_grad_norm else 1.0
-            if gradients and (factor := clipping / self._health.loss_scale) != 1:
-                torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
-            for optimizer in self._optimizers:
-                optimizer.param_groups[0]["lr"] = rate
-                optimizer.step()
-            self._update_average()
-            self._note_finite()
-        else:
-            self._note_skipped(completed + 1)
+        if not self._decides_on_host or norm.isfinite():
+            self._apply(gradients, norm, rate)
         for weight in self._parameters:
             weight.grad = None
         self._meter.record(f"{spec.name}_grad_norm", norm)
         self._meter.set(f"{spec.name}_lr", rate)
-        self._meter.set(f"{spec.name}_skipped", self._health.skipped)
-        if self._scales_loss:
-            self._meter.set(f"{spec.name}_loss_scale", self._health.loss_scale)
+        if self._decides_on_host:
+            self._note(completed + 1, float(norm))
+        else:
+            self._meter.later(norm, partial(self._note, completed + 1))
 
     def state(self, *, optimizer: bool = True, schedule: bool = True) -> State:
         tensors: dict[str, torch.Tensor] = {}
@@ -125,18 +137,36 @@ class Learner:
         if not self._scales_loss:  # The run may have been in fp16 until now.
             self._health.loss_scale = 1.0
 
-    def _global_norm(self, gradients: list[torch.Tensor]) -> float:
+    def _global_norm(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         parts = [local(part) for part in gradients if is_first_copy(part, self._world.rank)]
-        norm = torch.nn.utils.get_total_norm(parts).cpu().double()
-        return math.sqrt(self._world.sum(norm.square()).item())
+        norm = torch.nn.utils.get_total_norm(parts or [local(self._parameters[0]).new_zeros(1)])
+        norm = norm.cpu() if self._decides_on_host else norm
+        return self._world.sum(norm.double().square()).sqrt()
 
-    def _update_average(self) -> None:
-        if self._average:
-            torch._foreach_lerp_(
-                [local(average) for average in self._average.values()],
-                [local(weight) for weight in self._parameters],
-                1 - self._spec.ema_decay,
-            )
+    def _apply(self, gradients: list[torch.Tensor], norm: torch.Tensor, rate: float) -> None:
+        limit, is_finite = self._spec.max_grad_norm, norm.isfinite()
+        device = self._parameters[0].device
+        if gradients and (limit or self._scales_loss):
+            clipping = (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)
+            factor = (clipping / self._health.loss_scale).float()
+            torch._foreach_mul_([local(gradient) for gradient in gradients], factor.to(device))
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            if not self._decides_on_host:  # As PyTorch's GradScaler tells it.
+                optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
+            optimizer.step()
+        share = (is_finite * (1 - self._spec.ema_decay)).to(device)
+        for name, average in self._average.items():
+            local(average).lerp_(local(self._spec.parameters[name]), share)
+
+    def _note(self, step: int, norm: float) -> None:
+        if math.isfinite(norm):
+            self._note_finite()
+        else:
+            self._note_skipped(step)
+        self._meter.set(f"{self._spec.name}_skipped", self._health.skipped)
+        if self._scales_loss:
+            self._meter.set(f"{self._spec.name}_loss_scale", self._health.loss_scale)
 
     def _note_finite(self) -> None:
         health = self._health

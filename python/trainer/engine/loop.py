@@ -16,12 +16,11 @@ from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import to_yaml
 from trainer.config.settings import Backend, Settings
 from trainer.engine import resume
-from trainer.engine.budget import choose_recomputation
+from trainer.engine.budget import budgeted_engine
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.checkpoints import CheckpointWriter, find_checkpoint, saved_steps
-from trainer.engine.engine import Engine
 from trainer.engine.metrics import Sink, check_sinks, metrics_log
-from trainer.engine.placement import ranks_per_shard_group
+from trainer.engine.placement import attention_of, ranks_per_shard_group
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.stages import Stages, Stopped
@@ -43,7 +42,7 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
     warn_of_short_grace(world)
     torch.backends.cuda.matmul.allow_tf32 = settings.training.allow_tf32
     _check_loss_backend(settings.training.loss_backend, world.device)
-    with ExitStack() as opened:
+    with attention_of(settings.training, world.device), ExitStack() as opened:
 
         def connect() -> None:
             alone = bool(settings.parallel.cpu_offload)
@@ -124,8 +123,7 @@ class _Run:
         saved: Checkpoint | None,
     ) -> None:
         self._settings, self._world, self._recipe, self._folder = settings, world, recipe, folder
-        recomputation = choose_recomputation(settings, world, recipe.workload)
-        self._engine = Engine(settings, world, recomputation)
+        self._engine = budgeted_engine(settings, world, recipe.workload)
         recipe.build(self._engine)
         self._step = self._saved_step = saved.step if saved else 0
         self._best: Standing | None = None
@@ -203,6 +201,7 @@ class _Run:
 
     def _save(self) -> None:
         if self._step > self._saved_step:
+            self._engine.meter.settle()
             parts = resume.capture(self._settings, self._engine, self._recipe, self._best)
             self._writer.save(self._step, parts, spared=self._best.step if self._best else None)
             self._saved_step = self._step

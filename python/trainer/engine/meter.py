@@ -4,6 +4,7 @@ import resource
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -27,6 +28,7 @@ class Meter:
         self._world, self._dtype = world, dtype
         self._values: dict[str, list[torch.Tensor | float]] = defaultdict(list)
         self._settled: dict[str, float] = {}
+        self._waiting: list[tuple[torch.Tensor, Callable[[float], None]]] = []
         self._passes = 0
         self.start_window()
 
@@ -37,6 +39,15 @@ class Meter:
     def set(self, name: str, value: float) -> None:
         """A value that is the same on every rank."""
         self._settled[name] = value
+
+    def later(self, value: torch.Tensor, use: Callable[[float], None]) -> None:
+        """Hand over a value at the next log or save. Reading it now would wait for the device."""
+        self._waiting.append((value, use))
+
+    def settle(self) -> None:
+        while self._waiting:
+            value, use = self._waiting.pop(0)
+            use(float(value))
 
     def count(
         self, *, tokens: int = 0, passes: int = 0, flops: float = 0, data_wait: float = 0
@@ -60,6 +71,7 @@ class Meter:
 
     def read(self) -> dict[str, float]:
         """This step's values, and the speeds since the last reading. Every rank must call it."""
+        self.settle()
         means = {name: sum(map(float, seen)) / len(seen) for name, seen in self._values.items()}
         seconds = time.perf_counter() - self._started
         means["mfu"] = self._flops / seconds / _peak_flops(self._world.device, self._dtype)

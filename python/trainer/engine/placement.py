@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
+from trainer import attention
 from trainer.config.settings import ParallelSettings, TrainingSettings
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.recomputation import Recomputation
@@ -172,6 +174,19 @@ def overlaid(initial: Weights, trained: Checkpoint | None, prefix: str = "model.
         return trained.read(names[name], rows) if trained and name in names else initial(name, rows)
 
     return read
+
+
+def attention_of(training: TrainingSettings, device: torch.device) -> AbstractContextManager[None]:
+    return attention.preferring(
+        training.attention, device, COMPUTE_DTYPES[training.mixed_precision]
+    )
+
+
+def reduce_in_backward(network: nn.Module, reduces: bool) -> None:
+    """Or else each rank adds to a whole gradient of its own, for a later pass to reduce."""
+    for module in network.modules():
+        if isinstance(module, FSDPModule):
+            module.set_requires_gradient_sync(reduces, recurse=False)
 
 
 def release_gathered(network: nn.Module) -> None:

@@ -22,15 +22,20 @@ from trainer.terminal import log
 IMPLEMENTATION = "within_documents"
 PADDING = -1
 
-Kernel = Literal["flex_attention", "sdpa", "eager"]
+Kernel = Literal["flex_attention", "flex_in_small_blocks", "sdpa", "eager"]
+# The small blocks are for GPUs whose shared memory cannot hold the usual ones.
+_FLEX_OPTIONS: dict[Kernel, dict[str, int] | None] = {
+    "flex_attention": None,
+    "flex_in_small_blocks": {f"BLOCK_{side}": 32 for side in ("M", "N", "M1", "N1", "M2", "N2")},
+}
 # Queries [B, heads, L, D], keys, values and the scale, to outputs shaped like the queries.
 Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 def attention_within(document_ids: Tensor, kernel: Kernel, device: torch.device) -> Attend:
     """`document_ids` [B, L] is on the host, and each document's positions are consecutive."""
-    if kernel == "flex_attention":
-        return _flex(document_ids.to(device))
+    if kernel in _FLEX_OPTIONS:
+        return _flex(document_ids.to(device), kernel)
     if kernel == "eager":
         return _eager(document_ids.to(device))
     if len(document_ids) == 1:
@@ -53,19 +58,24 @@ def fastest_kernel(device: torch.device, dtype: torch.dtype, head_width: int) ->
     """Flex attention depends on the GPU, its shared memory and a compiler, so it is tried out."""
     if device.type != "cuda":
         return "sdpa"
-    try:
-        with torch.enable_grad():
-            states = torch.ones(1, 2, 256, head_width, device=device, dtype=dtype).requires_grad_()
-            attend = _flex(torch.zeros(1, 256, dtype=torch.int32, device=device))
-            attend(states, states, states, None).sum().backward()
-    except Exception as error:  # The compiler's, Triton's or the driver's own.
-        cause = str(error).strip().partition("\n")[0]
-        log.warning(f"This GPU cannot run flex attention ({cause}), so packs use SDPA.")
-        return "sdpa"
-    return "flex_attention"
+    for kernel in _FLEX_OPTIONS:
+        try:
+            _try_flex(kernel, torch.ones(1, 2, 256, head_width, device=device, dtype=dtype))
+        except Exception as error:  # The compiler's, Triton's or the driver's own.
+            cause = str(error).strip().partition("\n")[0]
+        else:
+            return kernel
+    log.warning(f"This GPU cannot run flex attention ({cause}), so packs use SDPA.")
+    return "sdpa"
 
 
-def _flex(document_ids: Tensor) -> Attend:
+@torch.enable_grad()
+def _try_flex(kernel: Kernel, states: Tensor) -> None:
+    attend = _flex(states.new_zeros(1, states.shape[2], dtype=torch.int32), kernel)
+    attend(states.requires_grad_(), states, states, None).sum().backward()
+
+
+def _flex(document_ids: Tensor, kernel: Kernel) -> Attend:
     def same_document(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return document_ids[row, query] == document_ids[row, key]
 
@@ -77,7 +87,15 @@ def _flex(document_ids: Tensor) -> Attend:
         # Some of its kernels share keys only among a power of two of heads.
         if query.shape[1] // key.shape[1] not in (1, 2, 4, 8, 16):
             key, value = _for_each_head(key, query), _for_each_head(value, query)
-        return run(query, key, value, block_mask=blocks, scale=scale, enable_gqa=True)
+        return run(
+            query,
+            key,
+            value,
+            block_mask=blocks,
+            scale=scale,
+            enable_gqa=True,
+            kernel_options=_FLEX_OPTIONS[kernel],
+        )
 
     return attend
 

@@ -20,6 +20,7 @@ from trainer.config.schema import Positive
 from trainer.config.settings import Backend
 from trainer.errors import SettingError, UserError
 from trainer.models.config_file import read_config
+from trainer.transfer import send
 
 Time = TypeVar("Time", float, NDArray[np.float64])
 
@@ -85,7 +86,7 @@ class MetricPath:
 
         Up to a constant, −β·d(x, x1) is β·[2 e_x1, −1] · [e_x, ‖e_x‖²]: a linear head.
         """
-        beta = torch.tensor(self.beta(t), dtype=torch.float32).to(clean.device)
+        beta = send(torch.tensor(self.beta(t), dtype=torch.float32), clean.device)
         hidden = F.pad(2 * self.vectors[clean], (0, 1), value=-1.0)
         hidden = hidden * beta.view(len(clean), -1, 1, 1, 1)
         head = torch.cat([self.vectors, self._squared_norms[:, None]], dim=1)

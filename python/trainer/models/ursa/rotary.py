@@ -11,8 +11,6 @@ from trainer.models.ursa.config import HEAD_WIDTH
 Rotation = tuple[Tensor, Tensor]
 
 _PAIRS = HEAD_WIDTH // 2
-# Frequencies take the three axes in turn; the lowest sixteen are for rows and columns only.
-_AXIS_OF_PAIR = [pair % 3 if pair < 48 else 1 + pair % 2 for pair in range(_PAIRS)]
 
 
 def positions(prompt_length: int, grid: Sequence[int], device: torch.device) -> Tensor:
@@ -25,8 +23,11 @@ def positions(prompt_length: int, grid: Sequence[int], device: torch.device) -> 
 def rotation_table(
     prompt_length: int, grid: Sequence[int], theta: float, device: torch.device
 ) -> Rotation:
-    frequencies = theta ** -(torch.arange(_PAIRS, device=device, dtype=torch.float32) / _PAIRS)
-    angles = positions(prompt_length, grid, device)[:, None, _AXIS_OF_PAIR] * frequencies
+    pairs = torch.arange(_PAIRS, device=device)
+    # Frequencies take the three axes in turn; the lowest sixteen are for rows and columns only.
+    axes = torch.where(pairs < 48, pairs % 3, 1 + pairs % 2)
+    frequencies = theta ** -(pairs.float() / _PAIRS)
+    angles = positions(prompt_length, grid, device)[:, None, axes] * frequencies
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 

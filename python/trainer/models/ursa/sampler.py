@@ -12,6 +12,7 @@ from trainer.draws import Draws
 from trainer.models.ursa.config import Grid
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.transformer import URSA
+from trainer.transfer import send
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,7 @@ class Sampler:
             return self.path.corrupt(clean, np.full(len(clean), following), key, self.backend)
         uniform = torch.from_numpy(draws.uniform(f"jump {step}", *self.grid, 2)).float()
         return self.path.jump(
-            codes, clean, (now, following), uniform.to(clean.device), self.backend
+            codes, clean, (now, following), send(uniform, clean.device), self.backend
         )
 
     def _working_steps(self) -> range:
@@ -66,7 +67,7 @@ class Sampler:
 
     def _predict(self, prompt_ids: Tensor, codes: Tensor, step: int, draws: Draws) -> Tensor:
         scale = self.guidance_at(step)
-        negative_ids = self.negative_ids.to(codes.device).expand_as(prompt_ids)
+        negative_ids = send(self.negative_ids, codes.device).expand_as(prompt_ids)
         cond, uncond = self.network.branches(
             codes, prompt_ids, negative_ids if scale > 1 else None, self.adapter
         )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trainer import attention
 from trainer.models.config_file import read_config
 from trainer.models.head import Head
 from trainer.models.hub import locate_model
@@ -137,21 +138,16 @@ class _Attention(nn.Module):
         return self.o_proj(mixed.transpose(1, 2).flatten(2), adapter)
 
 
-def attention_backends(length: int) -> list[SDPBackend]:
-    """Fastest first. Better an error than the math one, whose scores take 72 GB at full size."""
-    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    # At these lengths, cuDNN's backward pass can give NaN (pytorch issue 196678).
-    return others if length % 128 == 64 else [SDPBackend.CUDNN_ATTENTION, *others]
-
-
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """No mask: upstream attends to the padding too, and the weights expect it."""
     if not q.is_cuda:
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-    if q.dtype == torch.float32 or torch.cuda.get_device_capability(q.device) < (8, 0):
-        # Only the memory-efficient kernel runs here, and it does not take grouped heads.
+    generation = torch.cuda.get_device_capability(q.device)[0]
+    order = attention.long_sequence_order(k.shape[1], k.shape[2], generation)
+    if q.dtype == torch.float32 or generation < 8 or order[0] == SDPBackend.EFFICIENT_ATTENTION:
+        # The memory-efficient kernel will run, and it does not take grouped heads.
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
-    with sdpa_kernel(attention_backends(k.shape[2]), set_priority=True):
+    with sdpa_kernel(order, set_priority=True):
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1])
 
 

@@ -28,6 +28,7 @@ from trainer.models.ursa.transformer import URSA
 from trainer.recipes.denoise.grids import COLUMNS, read_grids
 from trainer.recipes.denoise.settings import DenoiseSettings, ObjectiveSettings
 from trainer.sampling_request import SampleRequest
+from trainer.transfer import send
 
 _CPU = torch.device("cpu")
 _PREVIEW_PROMPTS = 4
@@ -77,8 +78,8 @@ class Denoise(Recipe[DenoiseSettings]):
         for micro in engine.micro_batches(completed, self._settings.denoise.batch_size_per_gpu):
             codes = read_grids(self.stream, batch, micro.rows, config.lm_head_size)
             prompt_ids = token_ids(batch)[micro.rows]
-            loss = self._loss(prompt_ids, codes.to(engine.world.device), micro.draws)
-            self._learner.backward(loss)
+            loss = self._loss(prompt_ids, send(codes, engine.world.device), micro.draws)
+            self._learner.backward(loss, is_last=micro.is_last)
             length = prompt_ids.shape[1] + 1 + codes[0].numel()
             flops = config.denoising_flops(length, codes[0].numel(), not self._adapter)
             engine.meter.count(tokens=codes.numel(), passes=len(codes), flops=len(codes) * flops)
@@ -90,12 +91,16 @@ class Denoise(Recipe[DenoiseSettings]):
         path, network = self._base.path, self._network
         # Emptied prompts teach the unconditional branch that guidance needs.
         emptied = torch.from_numpy(draws.chance("prompt dropout", objective.prompt_dropout, 1))
-        prompt_ids = prompt_ids.masked_fill(emptied, self._base.tokenizer.pad_id).to(codes.device)
+        prompt_ids = send(
+            prompt_ids.masked_fill(emptied, self._base.tokenizer.pad_id), codes.device
+        )
         frames = range(codes.shape[1] if objective.time_per_frame else 1)
         uniform = np.stack([draws.uniform(f"time of frame {frame}") for frame in frames], axis=1)
         noisy = path.corrupt(codes, path.training_time(uniform), draws.key("noise"), backend)
         hidden = network.model(prompt_ids, noisy, self._adapter)
-        return network.lm_head(hidden, cross_entropy, codes.flatten(1), backend=backend)
+        return network.lm_head(
+            hidden, cross_entropy, codes.flatten(1), ignore_index=None, backend=backend
+        )
 
     def inputs(self) -> dict[str, str]:
         return self._inputs

@@ -130,7 +130,7 @@ class Evaluation:
             motion=fmean(scores.motion(self._vectors[grid]) for grid in codes)
             if is_video
             else None,
-            code_entropy=scores.code_entropy(codes),
+            code_entropy=float(scores.code_entropy(codes, len(self._vectors))),
         )
 
     def _features(self, codes: Tensor) -> Tensor:

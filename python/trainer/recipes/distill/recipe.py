@@ -1,6 +1,7 @@
 """Distillation as the engine sees it."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,9 @@ class Distill(Recipe[DistillSettings]):
 
     def update(self, completed: int, batch: tokenstream.Batch) -> None:
         self._distiller.update(completed, token_ids(batch))
-        self._watch_for_collapse(completed + 1)
+        assert self._distiller.previous is not None
+        entropy = code_entropy(self._distiller.previous, len(self._source.path.vectors))
+        self._meter.later(entropy, partial(self._watch_for_collapse, completed + 1))
 
     def validate(self, step: int) -> Report:
         evaluation = self._evaluation
@@ -185,9 +188,7 @@ class Distill(Recipe[DistillSettings]):
         record = student_record(self._settings.distill, self._teacher)
         return make_sampler(self._teacher, role.network, record, role.adapter, backend)
 
-    def _watch_for_collapse(self, step: int) -> None:
-        assert self._distiller.previous is not None
-        entropy = code_entropy(self._distiller.previous)
+    def _watch_for_collapse(self, step: int, entropy: float) -> None:
         self._meter.set("code_entropy", entropy)
         if self._first_entropy is None:
             self._first_entropy = entropy

@@ -24,9 +24,11 @@ def within_group_variance(features: Tensor, groups: Tensor) -> float:
     return float(torch.stack(variances).mean())
 
 
-def code_entropy(codes: Tensor) -> float:
-    """The entropy of the histogram of all codes, in nats."""
-    return float(torch.special.entr(torch.bincount(codes.flatten()) / codes.numel()).sum())
+def code_entropy(codes: Tensor, vocabulary: int) -> Tensor:
+    """The entropy of the histogram of all codes, in nats. `bincount` would wait for a GPU."""
+    codes = codes.flatten()
+    counts = codes.new_zeros(vocabulary).index_add_(0, codes, torch.ones_like(codes))
+    return torch.special.entr(counts / len(codes)).sum()
 
 
 def motion(frames: Tensor) -> float:

@@ -16,6 +16,7 @@ from trainer.models.ursa.transformer import Branches
 from trainer.recipes.distill.networks import Role, place_roles
 from trainer.recipes.distill.noise_levels import NoiseLevels, Passes, draw_times
 from trainer.recipes.distill.settings import DistillSettings
+from trainer.transfer import send
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +89,7 @@ class Distiller:
         batches = engine.micro_batches(step, size)
         # With accumulation, holding every micro-batch's graph would defeat its purpose.
         keep_graph = len(batches) == 1 and dimo.bridge_weight > 0
-        prompt_ids = prompt_ids.to(self._device)
+        prompt_ids = send(prompt_ids, self._device)
         generations = [self._generate(b, prompt_ids[b.rows], keep_graph) for b in batches]
 
         # Only the bridge reads the aux.
@@ -132,7 +133,7 @@ class Distiller:
         sampler, codes = self._sampler, self._starting_codes(batch)
         # One choice for all ranks, which must run the same passes.
         whole_update = replace(batch.draws, samples=range(1))
-        trained = int(whole_update.integers("trained step", sampler.steps))
+        trained = int(whole_update.uniform("trained step")[0] * sampler.steps)
         for step in range(trained):
             codes = sampler.advance(prompt_ids, codes, step, replace(batch.draws, scope="student "))
             self.student.count(codes, prompt_ids, branches=1 + (sampler.guidance_at(step) > 1))
@@ -146,7 +147,7 @@ class Distiller:
     def _starting_codes(self, batch: MicroBatch) -> Tensor:
         """Uniform codes; or for some samples, their slot's last sample with a share replaced."""
         dimo, draws = self._dimo, batch.draws
-        start = draws.integers("start", len(self._path.vectors), *self._grid).to(self._device)
+        start = send(draws.integers("start", len(self._path.vectors), *self._grid), self._device)
         if self.previous is None or not dimo.p_init_mix_ratio:
             return start
         # After a resume with a larger global batch, the new slots have no previous sample.
@@ -155,7 +156,7 @@ class Distiller:
         kept = mixed & ~draws.chance("replacement", dimo.p_mix_corrupt_frac, *self._grid)
         count = len(previous)
         start[:count] = previous.where(
-            torch.from_numpy(kept[:count]).to(start.device), start[:count]
+            send(torch.from_numpy(kept[:count]), start.device), start[:count]
         )
         return start
 
@@ -166,26 +167,32 @@ class Distiller:
         key = draws.key(f"aux noise {round_number}")
         noisy = self._path.corrupt(codes, times, key, self._backend)
         hidden = self._aux(noisy, generation.prompt_ids, None).cond
-        loss = self._aux.head(hidden, cross_entropy, codes.flatten(1), backend=self._backend)
-        self._aux_learner.backward(loss)
+        loss = self._aux.head(
+            hidden, cross_entropy, codes.flatten(1), ignore_index=None, backend=self._backend
+        )
+        self._aux_learner.backward(loss, is_last=generation.batch.is_last)
         self._engine.meter.record("loss_aux", loss)
 
     def _correct_student(self, generation: _Generation, levels: NoiseLevels) -> None:
         """The bridge and the KL terms go backward in turn, so their graphs never coexist."""
         dimo, batch = self._dimo, generation.batch
         passes = levels.passes(dimo, batch.round_slots)
+        # Without a bridge, the later rounds may have no backward pass at all.
+        is_last = batch.is_last or not dimo.bridge_weight
         bridge = kd = kd_uncond = torch.zeros((), device=self._device)
         if passes.teacher_cond or passes.teacher_uncond:
             comparison = self._ask_teacher(generation, levels, passes)
             if dimo.bridge_weight:
                 bridge = self._bridge(generation, comparison)
-                self._student_learner.backward(dimo.bridge_weight * bridge)
+                self._student_learner.backward(dimo.bridge_weight * bridge, is_last=is_last)
             if passes.kd or passes.kd_uncond:
                 anchored = torch.tensor(levels.anchored[batch.slots, None], dtype=torch.float32)
                 kd, kd_uncond = self._anchors(
-                    generation, comparison, passes, anchored.to(kd.device)
+                    generation, comparison, passes, send(anchored, kd.device)
                 )
-                self._student_learner.backward(dimo.lambda_kd * kd + dimo.uncond_weight * kd_uncond)
+                self._student_learner.backward(
+                    dimo.lambda_kd * kd + dimo.uncond_weight * kd_uncond, is_last=is_last
+                )
         total = dimo.bridge_weight * bridge + dimo.lambda_kd * kd + dimo.uncond_weight * kd_uncond
         terms = {"loss": total, "loss_bridge": bridge, "loss_kd": kd, "loss_kd_uncond": kd_uncond}
         for name, value in terms.items():
@@ -203,7 +210,7 @@ class Distiller:
             generation.prompt_ids if passes.teacher_cond else None,
             generation.negative_ids if passes.teacher_uncond else None,
         )
-        scales = torch.tensor(levels.scales[batch.slots], dtype=torch.float32).to(self._device)
+        scales = send(torch.tensor(levels.scales[batch.slots], dtype=torch.float32), self._device)
         return _Comparison(noisy, scales, hidden, self._teacher.network.lm_head.snapshot())
 
     def _bridge(self, generation: _Generation, comparison: _Comparison) -> Tensor:

@@ -104,7 +104,7 @@ class DPO(Recipe[DPOSettings]):
             scores = self._objective(
                 pairs, dataclasses.replace(micro.draws, samples=slots), "training"
             )
-            self._learner.backward(scores["loss"].mean())
+            self._learner.backward(scores["loss"].mean(), is_last=micro.is_last)
             for metric, name in _METRICS.items():
                 engine.meter.record(metric, scores[name].mean())
             footprint = footprint_of(pairs, self._base.config)

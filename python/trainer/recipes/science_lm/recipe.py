@@ -136,7 +136,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         for inputs in batch.inputs:
             terms = self._network(self._objective, inputs.to(world.device)) * factors
             loss = (terms * weights).sum()
-            self._learner.backward(loss)
+            self._learner.backward(loss, is_last=inputs is batch.inputs[-1])
             self._record(inputs, loss, terms)
         self._learner.step(completed)
 

@@ -73,7 +73,7 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
         looks_twice = self_conditioned(engine.global_draws(completed, self._micro_batch), objective)
         for micro in engine.micro_batches(completed, self._micro_batch):
             inputs = make_inputs(examples[micro.rows], micro.draws, objective, eos_id, vocabulary)
-            self._accumulate(inputs, first_pass=bool(looks_twice[micro.round_slots].any()))
+            self._accumulate(inputs, bool(looks_twice[micro.round_slots].any()), micro.is_last)
         self._learner.step(completed)
 
     def _tokenised(self, records: list[Record]) -> list[Example]:
@@ -87,14 +87,14 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
             self._engine.meter.set(name, count)
         return examples
 
-    def _accumulate(self, inputs: Inputs, first_pass: bool) -> None:
+    def _accumulate(self, inputs: Inputs, first_pass: bool, is_last: bool) -> None:
         objective, meter = self._objective, self._engine.meter
         backend = self._settings.training.loss_backend
         decoder, encoder = self._network(
             losses, inputs.to(self._world.device), objective, backend, first_pass
         )
         loss = objective.decoder_loss_weight * decoder + objective.encoder_loss_weight * encoder
-        self._learner.backward(loss)
+        self._learner.backward(loss, is_last=is_last)
         for name, value in {"loss": loss, "loss_decoder": decoder, "loss_encoder": encoder}.items():
             meter.record(name, value)
         for length in inputs.lengths.tolist():

@@ -103,7 +103,7 @@ def attention_kernel(
     if asked == "auto" and settings.batching.mode == "grouped":
         return "sdpa"
     fastest = fastest_kernel(device, dtype, network.model.head_width)
-    if asked not in ("auto", fastest):
+    if asked == "flex_attention" and fastest == "sdpa":
         raise UserError(f"tts.attention={asked} cannot train on this {device.type}. Use auto.")
     return fastest
 

@@ -75,7 +75,7 @@ class TTS(Recipe[TTSSettings]):
         counts, backend = self._shared_counts(batch.batches), self._settings.training.loss_backend
         for inputs in batch.batches:
             loss = self._network(OmniVoice.loss, inputs, self._kernel, counts, backend)
-            self._learner.backward(loss)
+            self._learner.backward(loss, is_last=inputs is batch.batches[-1])
             self._meter.record("loss", loss)
             self._count(inputs)
         self._learner.step(completed)
