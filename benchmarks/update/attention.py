@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -11,14 +10,12 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.benchmark import Timer
 
+from trainer.attention import tried
+from trainer.config.settings import Attention
 from trainer.models.ursa.config import HEAD_WIDTH, TransformerConfig
 from trainer.terminal import print_table
 
-_BACKENDS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
+_BACKENDS: list[Attention] = ["cudnn", "flash4", "flash3", "flash", "efficient"]
 # Only so many queries are compared with fp64, since all scores would not fit.
 _CHECKED_QUERIES, _MOST_ERROR = 64, 0.03
 
@@ -72,14 +69,14 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=33_601)
     tokens, device = parser.parse_args().tokens, "cuda" if torch.cuda.is_available() else "cpu"
     results = {}
-    for name, backend in _BACKENDS.items():
+    for name in _BACKENDS:
         # This one does not take grouped heads.
         config = TransformerConfig()
         heads = config.num_attention_heads if name == "efficient" else config.num_key_value_heads
         try:
-            with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
+            with tried(name, torch.device(device), torch.bfloat16) as backend, sdpa_kernel(backend):
                 results[name] = measure(tokens, heads, device)
-        except RuntimeError as refusal:
+        except (ImportError, RuntimeError) as refusal:
             print(f"{name} did not run: {str(refusal).splitlines()[0]}")
     print_table(
         [f"{tokens:,} tokens", "forward TFLOP/s", "with backward", "error against fp64"],

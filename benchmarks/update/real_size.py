@@ -18,6 +18,7 @@ from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import request_from_arguments
 from trainer.engine.budget import budgeted_plan, cluster_of
 from trainer.engine.engine import Engine
+from trainer.engine.placement import attention_of
 from trainer.engine.plan import GIB
 from trainer.engine.world import World
 from trainer.models.ursa.footprint import read_sizes
@@ -80,7 +81,11 @@ def main() -> None:
     print(recomputation.describe(plan.workload.blocks))
     print(f"Planned: {plan.total / GIB:.1f} GiB, and {plan.workload.flops:.3g} FLOPs per update.")
 
-    with world.connected(settings.parallel.timeout, even_alone=bool(settings.parallel.cpu_offload)):
+    alone = bool(settings.parallel.cpu_offload)
+    with (
+        attention_of(settings.training, world.device),
+        world.connected(settings.parallel.timeout, even_alone=alone),
+    ):
         engine, teacher = Engine(settings, world, recomputation), random_teacher(dimo, world.device)
         distiller = Distiller(settings, engine, teacher)
         samples = dimo.batch_size_per_gpu * settings.training.gradient_accumulation_steps

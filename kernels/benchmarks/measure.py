@@ -19,7 +19,7 @@ from workloads import Case, build
 # Without a GPU's catchable out-of-memory error, peers that hold whole logits must be left out.
 _EAGER_BYTES_PER_LOGIT = 40
 _ALWAYS_RUN = ("fusedloss", "matmuls")
-_MAX_ROUNDS = 12
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 40
 # If even the fastest peer takes this long, warming up is negligible and one round will do.
 _LONG_SECONDS = 20
 
@@ -47,7 +47,7 @@ def measure(
         for name in results.keys() - _ALWAYS_RUN:
             results[name].skipped = "not run at this size"
     deadline = math.inf
-    for _ in range(_MAX_ROUNDS):
+    for number in range(1, _MAX_ROUNDS + 1):
         for name, result in results.items():
             try:
                 if result.skipped is None:
@@ -60,7 +60,7 @@ def measure(
                 traceback.print_exc()
                 result.skipped = f"failed with {type(error).__name__}"
         fastest = min((min(r.seconds) for r in results.values() if r.seconds), default=math.inf)
-        if time.monotonic() > deadline or fastest > _LONG_SECONDS:
+        if (time.monotonic() > deadline and number >= _MIN_ROUNDS) or fastest > _LONG_SECONDS:
             break
         deadline = min(deadline, time.monotonic() + seconds)
     _check_agreement(case, results, device)
@@ -76,7 +76,8 @@ def _run(
     gc.collect()
     before = _reset_peak(device)
     start = time.perf_counter()
-    loss = peer()
+    output = peer()
+    loss = output if trained else None
     if loss is not None:
         torch.autograd.grad(loss, trained)
     if device.type == "cuda":

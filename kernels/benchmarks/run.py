@@ -9,9 +9,13 @@ import gc
 import importlib.metadata
 import importlib.util
 import json
+import os
 import platform
 import re
 from pathlib import Path
+
+# The peers get the huge pages that fusedloss asks for. PyTorch reads this once.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import report
 import torch
@@ -19,7 +23,7 @@ from measure import measure
 from workloads import HAS_LIGER, Case
 
 KL = "guided KL"
-OPERATIONS = (KL, "cross-entropy", "sampling")
+OPERATIONS = (KL, "bridge", "cross-entropy", "sampling")
 # On a CPU these take slower paths than the plain case does.
 HARD_INPUTS = ("guided KL near the teacher", "guided KL with large logits")
 
@@ -27,11 +31,21 @@ HARD_INPUTS = ("guided KL near the teacher", "guided KL with large logits")
 def suites(device: torch.device) -> dict[str, list[Case]]:
     on_gpu = device.type == "cuda"
     tokens, width = (33_280, 2048) if on_gpu else (2048, 256)
-    token_counts = (2048, 8192, 33_280) if on_gpu else (128, 512, 2048, 33_280)
-    codebooks = Case("codebook loss", 8192, 1025, 1024)
+    token_counts = (2048, 8192, 33_280) if on_gpu else (128, 512, 2048, 8192)
+
+    def every_operation(count: int) -> list[Case]:
+        return [
+            *(Case(name, count, 64_000, width) for name in OPERATIONS),
+            Case("codebook loss", count if count < 2048 else 8192, 1025, 1024),
+        ]
+
+    def without_a_head(count: int) -> list[Case]:
+        return [Case("jump", count, 64_000, 6), Case(f"{KL} from logits", count, 64_000, 0)]
+
     return {
-        "operations": [*(Case(name, tokens, 64_000, width) for name in OPERATIONS), codebooks],
-        "jump": [Case("jump", min(tokens, 8192), 64_000, 6)],
+        "operations": every_operation(tokens),
+        "headless": without_a_head(min(tokens, 8192)),
+        "few": [case for n in (16, 128) for case in (*every_operation(n), *without_a_head(n))],
         "hard": [Case(name, tokens, 64_000, width) for name in HARD_INPUTS],
         "tokens": [Case(KL, count, 64_000, width) for count in token_counts],
         "vocabulary": [
@@ -39,7 +53,7 @@ def suites(device: torch.device) -> dict[str, list[Case]]:
         ],
         "smoke": [
             Case(name, 64, 1025, 32)
-            for name in (*OPERATIONS, *HARD_INPUTS, codebooks.operation, "jump")
+            for name in (*OPERATIONS, *HARD_INPUTS, "codebook loss", "jump", f"{KL} from logits")
         ],
     }
 
@@ -60,7 +74,7 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     cases = suites(device)
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["operations", "jump", "hard", "tokens", "vocabulary"]
+    default = ["operations", "headless", "few", "hard", "tokens", "vocabulary"]
     parser.add_argument("--suites", nargs="+", choices=cases, default=default)
     parser.add_argument("--peers", nargs="+", help="run only these, as the table names them")
     parser.add_argument("--seconds", type=float, default=20, help="time to spend on each case")

@@ -18,6 +18,9 @@ CODEBOOK_WEIGHTS = (8, 8, 6, 6, 4, 4, 2, 2)
 LABELLED_SHARE = 0.4
 HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None
 
+# Each returns a loss, or its codes, or None if it has no result.
+Peers = dict[str, Callable[[], Tensor | None]]
+
 
 @dataclass(frozen=True)
 class Case:
@@ -27,12 +30,12 @@ class Case:
     width: int
 
     def __str__(self) -> str:
-        return f"{self.operation}, {self.tokens:,} × {self.vocabulary:,}, width {self.width:,}"
+        width = f", width {self.width:,}" if self.width else ""
+        return f"{self.operation}, {self.tokens:,} × {self.vocabulary:,}{width}"
 
 
 class Workload(NamedTuple):
-    # Each returns a loss, or None if there is nothing to compare or differentiate.
-    peers: dict[str, Callable[[], Tensor | None]]
+    peers: Peers
     trained: tuple[Tensor, ...]
 
 
@@ -42,6 +45,8 @@ def build(case: Case, dtype: torch.dtype) -> Workload:
         "guided KL": _guided_kl,
         "guided KL near the teacher": partial(_guided_kl, near=True),
         "guided KL with large logits": partial(_guided_kl, sharpness=6.0),
+        "guided KL from logits": _guided_kl_from_logits,
+        "bridge": _bridge,
         "cross-entropy": _cross_entropy,
         "codebook loss": _codebook_loss,
         "sampling": _sampling,
@@ -76,13 +81,12 @@ def _guided_kl(
         log_q = (hidden @ weight.T).float().log_softmax(-1)
         return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
 
-    peers: dict[str, Callable[[], Tensor | None]] = {
+    peers: Peers = {
         "fusedloss": lambda: fusedloss.guided_kl(
             *trained, cond, teacher_weight, teacher_uncond=uncond, scale=SCALE
         ),
         "matmuls": lambda: _matmuls(*trained, (cond, teacher_weight)),
-        "eager": eager,
-        "torch.compile": torch.compile(eager),
+        **_plain(eager),
     }
     if HAS_LIGER:
         from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
@@ -98,6 +102,46 @@ def _guided_kl(
     return Workload(peers, trained)
 
 
+def _guided_kl_from_logits(case: Case, dtype: torch.dtype) -> Workload:
+    student, cond, noise = (
+        torch.randn(case.tokens, case.vocabulary, dtype=dtype) for _ in range(3)
+    )
+    uncond = cond + 0.2 * noise
+    student.requires_grad_()
+
+    def eager() -> Tensor:
+        log_p = torch.lerp(uncond.float(), cond.float(), SCALE).log_softmax(-1)
+        return F.kl_div(
+            student.float().log_softmax(-1), log_p, reduction="batchmean", log_target=True
+        )
+
+    def ours() -> Tensor:
+        return fusedloss.guided_kl_from_logits(student, cond, teacher_uncond=uncond, scale=SCALE)
+
+    return Workload({"fusedloss": ours, **_plain(eager)}, (student,))
+
+
+def _bridge(case: Case, dtype: torch.dtype) -> Workload:
+    hidden, weight = (tensor.requires_grad_() for tensor in _head(case, dtype))
+    teacher, aux = _head(case, dtype), _head(case, dtype)
+
+    def eager() -> Tensor:
+        p, a = (F.linear(*head).float().softmax(-1) for head in (teacher, aux))
+        logits = (hidden @ weight.T).float()
+        return (logits - logits.detach() + (a - p)).square().sum(-1).mean() / 2
+
+    peers: Peers = {
+        "fusedloss": lambda: fusedloss.dimo_bridge(hidden, weight, *teacher, *aux),
+        "matmuls": lambda: _matmuls(*aux, teacher),
+        **_plain(eager),
+    }
+    return Workload(peers, (hidden, weight))
+
+
+def _plain(eager: Callable[[], Tensor | None]) -> Peers:
+    return {"eager": eager, "torch.compile": torch.compile(eager)}
+
+
 def _cross_entropy(case: Case, dtype: torch.dtype) -> Workload:
     hidden, weight = (tensor.requires_grad_() for tensor in _head(case, dtype))
     labels = torch.randint(case.vocabulary, (case.tokens,))
@@ -105,11 +149,10 @@ def _cross_entropy(case: Case, dtype: torch.dtype) -> Workload:
     def eager() -> Tensor:
         return F.cross_entropy((hidden @ weight.T).float(), labels)
 
-    peers: dict[str, Callable[[], Tensor | None]] = {
+    peers: Peers = {
         "fusedloss": lambda: fusedloss.cross_entropy(hidden, weight, labels),
         "matmuls": lambda: _matmuls(hidden, weight),
-        "eager": eager,
-        "torch.compile": torch.compile(eager),
+        **_plain(eager),
     }
     if hasattr(torch.nn, "LinearCrossEntropyOptions"):
         options = torch.nn.LinearCrossEntropyOptions()  # Without options it is the eager version.
@@ -142,13 +185,12 @@ def _codebook_loss(case: Case, dtype: torch.dtype) -> Workload:
         for size, codebook in zip(sizes, weight.chunk(codebooks), strict=True):
             _matmuls(hidden[:size], codebook)
 
-    peers: dict[str, Callable[[], Tensor | None]] = {
+    peers: Peers = {
         "fusedloss": lambda: fusedloss.codebook_cross_entropy(
             hidden[None], weight, labels[None], CODEBOOK_WEIGHTS
         ),
         "matmuls": matmuls,
-        "eager": eager,
-        "torch.compile": torch.compile(eager),
+        **_plain(eager),
     }
     return Workload(peers, (hidden, weight))
 
@@ -156,16 +198,16 @@ def _codebook_loss(case: Case, dtype: torch.dtype) -> Workload:
 def _sampling(case: Case, dtype: torch.dtype) -> Workload:
     hidden, weight = _head(case, dtype)
 
-    def ours() -> None:
-        fusedloss.guided_sample(hidden, weight, key=fusedloss.NoiseKey(0))
+    def ours() -> Tensor:
+        return fusedloss.guided_sample(hidden, weight, key=fusedloss.NoiseKey(0))
 
-    def eager() -> None:
-        torch.multinomial((hidden @ weight.T).float().softmax(-1), 1)
+    def eager() -> Tensor:
+        return torch.multinomial((hidden @ weight.T).float().softmax(-1), 1)
 
-    peers: dict[str, Callable[[], Tensor | None]] = {
+    peers: Peers = {
         "fusedloss": ours,
         "matmuls": lambda: _matmuls(hidden, weight, backward=False),
-        "eager": eager,
+        **_plain(eager),
     }
     return Workload(peers, ())
 
@@ -176,18 +218,20 @@ def _jump(case: Case, dtype: torch.dtype) -> Workload:
     codes, goals = torch.randint(case.vocabulary, (2, case.tokens))
     uniform, beta, beta_step = torch.rand(case.tokens, 2), 2.0, 0.2
 
-    def ours() -> None:
-        fusedloss.metric_jump(codes, goals, codebook, uniform, beta=beta, beta_step=beta_step)
+    def ours() -> Tensor:
+        return fusedloss.metric_jump(
+            codes, goals, codebook, uniform, beta=beta, beta_step=beta_step
+        )
 
-    def eager() -> None:
+    def eager() -> Tensor:
         distances = 2 - 2 * codebook[goals] @ codebook.T
         gain = (distances.gather(1, codes[:, None]) - distances).clamp_min(0)
         cumulative = ((-beta * distances).softmax(1) * gain).cumsum_(1)
         total = cumulative[:, -1]
         target = torch.searchsorted(cumulative, (uniform[:, 1] * total)[:, None])[:, 0]
-        torch.where(uniform[:, 0] < -torch.expm1(-beta_step * total), target, codes)
+        return torch.where(uniform[:, 0] < -torch.expm1(-beta_step * total), target, codes)
 
-    return Workload({"fusedloss": ours, "eager": eager}, ())
+    return Workload({"fusedloss": ours, **_plain(eager)}, ())
 
 
 @torch.no_grad()
@@ -201,7 +245,7 @@ def _matmuls(
     empty = partial(workspace, dtype=hidden.dtype, device=hidden.device)
     buffers = empty((len(heads), min(step, hidden.shape[0]), weight.shape[0]))
     if backward:
-        hidden_gradient, weight_gradient = empty(hidden.shape), empty(weight.shape).zero_()
+        hidden_gradient, weight_gradient = empty(hidden.shape), empty(weight.shape)
     for start in range(0, hidden.shape[0], step):
         rows = slice(start, start + step)
         logits = buffers[:, : hidden.shape[0] - start]
@@ -209,4 +253,4 @@ def _matmuls(
             torch.mm(states[rows], head.T, out=out)
         if backward:
             torch.mm(logits[0], weight, out=hidden_gradient[rows])
-            weight_gradient.addmm_(logits[0].T, hidden[rows])
+            weight_gradient.addmm_(logits[0].T, hidden[rows], beta=int(start > 0))

@@ -56,7 +56,7 @@ def parts(output: Path, device: str) -> dict[str, list[str]]:
         "attention": attention,
         # The tests that are left out need no GPU.
         "kernels": [*pytest, "tests/losses", "-k", "not every_variant and not test_tools"],
-        "losses": [*losses, "--suites", "operations", "jump", "--seconds=2"],
+        "losses": [*losses, "--suites", "operations", "headless", "--seconds=2"],
     }
 
 

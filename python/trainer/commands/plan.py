@@ -36,6 +36,7 @@ def print_plan(
     workload, steps = plan.workload, settings.training.max_train_steps
     disk = plan.checkpoint * _most_checkpoints(settings, workload.keeps_best)
     disk += sum(stage.disk for stage in workload.stages)
+    steps -= sum(stage.steps for stage in workload.stages)
     flops = steps * gpus * workload.flops + sum(stage.flops for stage in workload.stages)
     hours = flops / (gpus * _UTILISATION * _H100_FLOPS) / 3600
     again = recomputed_flops(workload, recomputation)
@@ -55,7 +56,7 @@ def print_plan(
             "stages": {
                 stage.name: {
                     "flops": stage.flops,
-                    "memory_gib": stage.memory / GIB,
+                    "memory_gib": (stage.memory or plan.total) / GIB,
                     "disk_gb": stage.disk / 1e9,
                 }
                 for stage in workload.stages
@@ -73,12 +74,12 @@ def print_plan(
     )
     if workload.stages:
         print_table(
-            ["Besides the steps", "FLOPs in all", "GiB on each GPU", "GB on disk"],
+            ["Stage", "FLOPs in all", "GiB on each GPU", "GB on disk"],
             (
                 [
                     stage.name,
                     f"{stage.flops:.3g}",
-                    f"{stage.memory / GIB:.2f}",
+                    f"{(stage.memory or plan.total) / GIB:.2f}",
                     f"{stage.disk / 1e9:.2f}",
                 ]
                 for stage in workload.stages

@@ -74,6 +74,8 @@ class Stage:
     # Bytes on each GPU, and bytes that it leaves on disk.
     memory: int
     disk: int
+    # How many of the run's steps it takes the place of. It then has their memory.
+    steps: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,7 @@ class Sampler:
     guidance_until: float = 0.9
     # A student's times. Between them, its prediction is corrupted afresh in place of a jump.
     student_times: tuple[float, ...] | None = None
+    temperature: float = 1.0
     adapter: str | None = None
     backend: Backend = "auto"
 
@@ -77,6 +78,7 @@ class Sampler:
             key=draws.key(f"prediction {step}"),
             uncond=uncond,
             scale=scale,
+            temperature=self.temperature,
             backend=self.backend,
         )
         return clean.view_as(codes)

@@ -30,8 +30,13 @@ def advise(settings: DistillSettings, decoder: DecoderFolder) -> None:
         log.warning("distill.teacher_steps does nothing in a run with no pool and no evaluation.")
     if not dimo.bridge_weight:
         log.warning("distill.lambda_pg is 0: the aux is not trained, so its settings do nothing.")
-    if dimo.tau != 1:
-        log.warning(f"distill.tau is {dimo.tau:g}, but samplers run the student at temperature 1.")
+    if dimo.tau != 1 and dimo.student_temperature == 1:
+        log.warning(
+            f"distill.tau is {dimo.tau:g}, but samplers run the student at temperature 1. "
+            "distill.student_temperature changes that."
+        )
+    if dimo.pairing_steps >= settings.training.max_train_steps:
+        log.warning("The run ends within its distill.pairing_steps, before any distillation.")
     if (warmup := settings.lr_scheduler.params.warmup_steps) > settings.training.max_train_steps:
         log.info(f"The run ends before the learning rate's warm-up of {warmup} steps does.")
 
@@ -48,6 +53,8 @@ def _advise_on_method(dimo: DiMOSettings) -> None:
                 "teacher's samples. distill.target_samples=N fits a target to them first, and "
                 "comes nearer: see `python -m trainer configs ursa_1.7b_video_1step`."
             )
+    if dimo.pairing_lr != DiMOSettings.pairing_lr and not dimo.pairing_steps:
+        log.warning("distill.pairing_lr applies only with distill.pairing_steps above 0.")
     if given := [name for name in idle if getattr(dimo, name) != getattr(DiMOSettings, name)]:
         log.warning(f"These apply only {proviso}: {', '.join(f'distill.{n}' for n in given)}.")
 

@@ -45,11 +45,6 @@ class Evaluation:
     def __init__(
         self, settings: DistillSettings, teacher: URSACheckpoint, folder: RunFolder, world: World
     ) -> None:
-        if not settings.has_unseen_prompts:
-            log.warning(
-                "No prompts were held out, so the scores are on training prompts. "
-                "Give others with evaluation.prompts=FILE."
-            )
         dimo, options = settings.distill, settings.evaluation
         self._settings, self._teacher, self._world = settings, teacher, world
         self._vectors = teacher.path.vectors.cpu()
@@ -163,6 +158,11 @@ def evaluate_saved(run: SavedRun[DistillSettings], world: World) -> dict[str, An
     comparison = evaluation.compare(codes)
     comparison.print()
     log.info(f"Step {run.checkpoint.step}: {comparison.summary()}")
+    if not run.settings.has_unseen_prompts:
+        log.warning(
+            "No prompts were held out, so the scores are on training prompts. "
+            "Give others with evaluation.prompts=FILE."
+        )
     return {
         **comparison.by_score(),
         "step": run.checkpoint.step,

@@ -1,6 +1,6 @@
 """Where on the path each sample is compared with the teacher, and which passes that takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,11 @@ def draw_times(
     """One time a sample. The curriculum favours clean inputs at first, and ends uniform."""
     power = 2 - _ramp(draws.step, dimo.t_curriculum_steps)
     return path.training_time(1 - (1 - draws.uniform(purpose)) ** power)
+
+
+def trained_step(draws: Draws, steps: int) -> int:
+    """Which of a student's steps an update trains. All ranks must run the same passes."""
+    return int(replace(draws, samples=range(1)).uniform("trained step")[0] * steps)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,15 @@
 """The pool: samples of the guided teacher at its full step count, as `denoise` reads them."""
 
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from torch import Tensor
 
 from trainer.draws import Draws
@@ -17,6 +22,7 @@ from trainer.models.ursa.grids import write_grids
 from trainer.recipes.distill.prompts import pool_captions
 from trainer.recipes.distill.sampling import sample_in_rounds, teacher_record, teacher_steps
 from trainer.recipes.distill.settings import DistillSettings
+from trainer.terminal import log
 
 # `denoise` reads a row group at a time, so one should be small.
 _CODES_PER_ROW_GROUP = 2**22
@@ -59,6 +65,7 @@ class Pool:
         dimo, training, world = settings.distill, settings.training, stages.world
         done = world.on_leader(self.rows_so_far)
         if done < dimo.target_samples:
+            log.info(f"Stage 1 of 3: drawing {dimo.target_samples - done:,} teacher samples.")
             captions = pool_captions(settings, teacher)
             ids = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score)
             record = teacher_record(dimo, teacher_steps(dimo, teacher))
@@ -96,6 +103,35 @@ class Pool:
 
     def _part_files(self) -> list[Path]:
         return sorted(self.parts.glob("from-*.parquet"))
+
+
+class PoolByPrompt:
+    """A finished pool, of which only the captions stay in memory. It is opened at first use."""
+
+    def __init__(self, pool: Pool, encode: Callable[[list[str]], Tensor]) -> None:
+        self._pool, self._encode = pool, encode
+
+    def draw(self, draws: Draws, most: int) -> tuple[Tensor, Tensor]:
+        """A prompt's ids, and the codes of some of its samples."""
+        shared, path = replace(draws, samples=range(1)), self._pool.file
+        try:
+            with pq.ParquetFile(path) as file:
+                caption, rows = self._prompts[int(shared.uniform("prompt")[0] * len(self._prompts))]
+                order = shared.uniform("rows", len(rows))[0].argsort()[:most]
+                read = cache(lambda group: file.read_row_group(group, ["codes"])["codes"])
+                places = (divmod(rows[n], file.metadata.row_group(0).num_rows) for n in order)
+                codes = np.stack([read(group)[row].values.to_numpy() for group, row in places])
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"{path} cannot be read, and pairing needs it: {error}") from None
+        return self._encode([caption]), torch.from_numpy(codes).long()
+
+    @cached_property
+    def _prompts(self) -> list[tuple[str, list[int]]]:
+        """For each row, its caption and all the rows that have it."""
+        captions, rows = self._pool.captions(), defaultdict(list)
+        for row, caption in enumerate(captions):
+            rows[caption].append(row)
+        return [(caption, rows[caption]) for caption in captions]
 
 
 def _rows_of(part: Path) -> int:

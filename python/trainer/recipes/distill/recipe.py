@@ -17,11 +17,11 @@ from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint, is_checkpoint
-from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
-from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.generate import Previewer, write_samples
 from trainer.recipes.distill import student
 from trainer.recipes.distill.advice import advise
 from trainer.recipes.distill.evaluation import Evaluation, evaluate_saved
+from trainer.recipes.distill.pool import PoolByPrompt
 from trainer.recipes.distill.prompts import evaluation_ids, training_options
 from trainer.recipes.distill.sampling import student_record
 from trainer.recipes.distill.scores import code_entropy
@@ -94,7 +94,7 @@ class Distill(Recipe[DistillSettings]):
             ),
         )
         self._meter, self._folder = engine.meter, RunFolder(self._settings.experiment.folder)
-        self._distiller = Distiller(self._settings, engine, teacher)
+        self._distiller = Distiller(self._settings, engine, teacher, self._pool_to_pair())
 
     def update(self, completed: int, batch: tokenstream.Batch) -> None:
         self._distiller.update(completed, token_ids(batch))
@@ -104,7 +104,7 @@ class Distill(Recipe[DistillSettings]):
 
     def validate(self, step: int) -> Report:
         evaluation = self._evaluation
-        codes = evaluation.draw_student(self._sampler())
+        codes = evaluation.draw_student(self._distiller.sampler)
         comparison = evaluation.compare(codes)
         log.info(f"Step {step}: {comparison.summary()}")
         self._latest_score = comparison.headline()
@@ -135,7 +135,7 @@ class Distill(Recipe[DistillSettings]):
 
     def preview(self, stem: Path) -> None:
         seed = self._settings.training.seed
-        self._previewer.write(stem, self._sampler(), self._preview_ids, seed)
+        self._previewer.write(stem, self._distiller.sampler, self._preview_ids, seed)
 
     @classmethod
     def write_final(cls, run: SavedRun[DistillSettings], folder: Path) -> None:
@@ -183,10 +183,14 @@ class Distill(Recipe[DistillSettings]):
         self._source = self._target.open(self._teacher.device)
         self._inputs |= student.target_inputs(self._source)
 
-    def _sampler(self) -> Sampler:
-        role, backend = self._distiller.student, self._settings.training.loss_backend
-        record = student_record(self._settings.distill, self._teacher)
-        return make_sampler(self._teacher, role.network, record, role.adapter, backend)
+    def _pool_to_pair(self) -> PoolByPrompt | None:
+        dimo, encode = self._settings.distill, self._teacher.tokenizer.encode
+        if not dimo.pairing_steps:
+            return None
+        return PoolByPrompt(
+            self._target.pool,
+            lambda texts: encode(texts, dimo.max_prompt_length, dimo.motion_score),
+        )
 
     def _watch_for_collapse(self, step: int, entropy: float) -> None:
         self._meter.set("code_entropy", entropy)

@@ -24,6 +24,8 @@ from trainer.config.settings import (
 from trainer.errors import SettingError
 
 Guidance = Annotated[float, Rule(lambda value: value >= 1, "at least 1")]
+# Of the steps of the fit, and of pairing.
+WARMUP_SHARE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,8 @@ class DiMOSettings(AdapterSettings):
 
     student_steps: Fixed[Annotated[int, Rule(lambda value: value in (1, 2, 4), "1, 2 or 4")]] = 1
     student_mode: Fixed[Literal["guided", "baked"]] = "guided"
+    # The student is sampled at this, and its saved weights have it in their head.
+    student_temperature: Positive = 1.0
     # Null means what the teacher records, or else 50 for video and 25 for images.
     teacher_steps: Count | None = None
 
@@ -47,6 +51,9 @@ class DiMOSettings(AdapterSettings):
     target_samples: Fixed[Whole] = 0
     target_steps: Fixed[Count] = 1000
     target_lr: Fixed[Positive] = 1e-5
+    # So many of the run's first updates learn the pool's samples, at a rate of their own.
+    pairing_steps: Fixed[Whole] = 0
+    pairing_lr: Positive = 1e-5
     reuse: Location | None = None
 
     lambda_pg: NonNegative = 1.0
@@ -77,8 +84,9 @@ class DiMOSettings(AdapterSettings):
         super().__post_init__()
         if self.lambda_ent:
             raise SettingError("lambda_ent", "must be 0: the method has no entropy bonus.")
-        if self.reuse and not self.target_samples:
-            raise SettingError("reuse", "applies only with distill.target_samples above 0.")
+        for name in ("reuse", "pairing_steps"):
+            if getattr(self, name) and not self.target_samples:
+                raise SettingError(name, "applies only with distill.target_samples above 0.")
         if self.target_samples and not self.bridge_weight:
             raise SettingError("lambda_pg", "must be above 0: a target is distilled by the bridge.")
         if not (self.bridge_weight or self.lambda_kd or self.uncond_weight):

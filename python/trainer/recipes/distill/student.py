@@ -32,7 +32,12 @@ def target_inputs(target: URSACheckpoint) -> dict[str, str]:
 
 
 def reader(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.Reader:
-    """Reads the student's weights by upstream's names, in fp32, with any adapter merged."""
+    """Reads the student's weights by upstream's names, in fp32, for a sampler at temperature 1."""
+    read, temperature = _merged(run, teacher), run.settings.distill.student_temperature
+    return lambda name: read(name) / temperature if name == "lm_head.weight" else read(name)
+
+
+def _merged(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.Reader:
     saved, dimo, base = run.weights("student"), run.settings.distill, teacher
     if not dimo.lora_rank:
         return saved.read

@@ -26,7 +26,7 @@ from trainer.recipes import load_recipe
 from trainer.recipes.distill.pool import Pool
 from trainer.recipes.distill.prompts import UnseenPrompts, pool_captions
 from trainer.recipes.distill.sampling import teacher_steps
-from trainer.recipes.distill.settings import DistillSettings
+from trainer.recipes.distill.settings import WARMUP_SHARE, DistillSettings
 from trainer.terminal import log
 
 _FORMAT_VERSION = 1
@@ -43,7 +43,6 @@ _SHAPE_THE_POOL = (
 )
 _SIZE = "target_samples"
 _SHAPE_THE_FIT = (_SIZE, "target_steps", "target_lr", "lora_rank", "lora_alpha")
-_WARMUP_SHARE = 0.05
 _ELSEWHERE = "target-checkpoints"
 
 
@@ -87,7 +86,7 @@ class Target:
 
     def __init__(self, run: Path) -> None:
         self._run, self._origin = run, run / "target.json"
-        self._pool, self._fit = Pool(run), RunFolder(run / "target")
+        self.pool, self._fit = Pool(run), RunFolder(run / "target")
 
     @property
     def is_begun(self) -> bool:
@@ -103,15 +102,14 @@ class Target:
         return URSACheckpoint(self._fit.final, device)
 
     def check_reusable(self) -> None:
-        if not (self._origin.exists() and self._pool.file.exists()):
+        if not (self._origin.exists() and self.pool.file.exists()):
             raise UserError(f"distill.reuse: {self._run} is not a run with a finished pool.")
 
     def make(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
         world = stages.world
         world.on_leader(lambda: self._begin(settings, teacher, stages.folder))
-        if not world.on_leader(self._pool.file.exists):
-            log.info(f"Stage 1 of 3: drawing {settings.distill.target_samples:,} teacher samples.")
-            self._pool.complete(settings, teacher, stages)
+        if not world.on_leader(self.pool.file.exists):
+            self.pool.complete(settings, teacher, stages)
         if not world.on_leader(lambda: self.is_fitted):
             log.info("Stage 2 of 3: fitting the target to them.")
             stages.train(*self.fitting(settings))
@@ -131,7 +129,7 @@ class Target:
                 for name in (*same, "lora_rank", "lora_alpha")
             },
             "denoise.model": dimo.teacher_ckpt,
-            "denoise.data": str(self._pool.file.absolute()),
+            "denoise.data": str(self.pool.file.absolute()),
             "denoise.prompt_dropout": 0.0,
             "denoise.time_per_frame": False,
             "denoise.baked": True,
@@ -141,7 +139,7 @@ class Target:
             "parallel.deepspeed_config": None,
             "optimizer.params.lr": dimo.target_lr,
             "lr_scheduler.params.lr_max": dimo.target_lr,
-            "lr_scheduler.params.warmup_steps": round(_WARMUP_SHARE * dimo.target_steps),
+            "lr_scheduler.params.warmup_steps": round(WARMUP_SHARE * dimo.target_steps),
             "experiment.name": f"{experiment.name} target",
             "experiment.output_dir": str(run.path / self._fit.path.name),
             "experiment.tensorboard_dir": str(run.within(experiment.tensorboard_dir) / "target"),
@@ -169,7 +167,7 @@ class Target:
                 raise UserError("distill.reuse must name another run than experiment.output_dir.")
             other._refuse_other_pool(wanted)
             other._refuse_unseen_prompts(settings, teacher)
-        made = [self._pool.file, self._pool.parts, self._fit.path, folder.checkpoints / _ELSEWHERE]
+        made = [self.pool.file, self.pool.parts, self._fit.path, folder.checkpoints / _ELSEWHERE]
         if any(map(Path.exists, made)):
             aside = folder.set_aside(*made, self._origin)
             log.warning(f"An earlier pool and target have been moved to {aside}.")
@@ -198,9 +196,9 @@ class Target:
     def _take_from(self, other: "Target", wanted: _Origin) -> None:
         """Copies, so that this run outlives the other."""
         theirs = _Origin.read(other._origin)
-        self._pool.start_from(other._pool, wanted.fit[_SIZE])
+        self.pool.start_from(other.pool, wanted.fit[_SIZE])
         log.info(
-            f"Took {self._pool.rows_so_far():,} samples, with their prompts, "
+            f"Took {self.pool.rows_so_far():,} samples, with their prompts, "
             f"from the pool of {other._run}."
         )
         if changes := _changes(theirs.fit, wanted.fit):
@@ -212,7 +210,7 @@ class Target:
 
     def _refuse_unseen_prompts(self, settings: DistillSettings, teacher: URSACheckpoint) -> None:
         dimo, unseen = settings.distill, UnseenPrompts(settings, teacher)
-        captions = self._pool.captions()[: dimo.target_samples]
+        captions = self.pool.captions()[: dimo.target_samples]
         rows = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score)
         for number, (caption, ids) in enumerate(zip(captions, rows, strict=True), 1):
             if ids in unseen:

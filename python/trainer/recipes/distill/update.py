@@ -1,6 +1,7 @@
 """One DiMO update: generate, fit the aux to that, then correct the student."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,9 @@ from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import Branches
 from trainer.recipes.distill.networks import Role, place_roles
-from trainer.recipes.distill.noise_levels import NoiseLevels, Passes, draw_times
+from trainer.recipes.distill.noise_levels import NoiseLevels, Passes, draw_times, trained_step
+from trainer.recipes.distill.pairing import Pairing, rate_multiple
+from trainer.recipes.distill.pool import PoolByPrompt
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.transfer import send
 
@@ -57,7 +60,13 @@ class _Comparison:
 
 
 class Distiller:
-    def __init__(self, settings: DistillSettings, engine: Engine, teacher: Teacher) -> None:
+    def __init__(
+        self,
+        settings: DistillSettings,
+        engine: Engine,
+        teacher: Teacher,
+        pool: PoolByPrompt | None = None,
+    ) -> None:
         self._settings, self._dimo, self._engine = settings, settings.distill.of_updates(), engine
         self._path, self._grid = teacher.path, teacher.grid
         self._device, self._backend = engine.world.device, settings.training.loss_backend
@@ -68,7 +77,7 @@ class Distiller:
         self._teacher, self.student, self._aux = roles["teacher"], roles["student"], roles["aux"]
         self._student_learner = self._add_learner("student", self.student)
         self._aux_learner = self._add_learner("aux", self._aux)
-        self._sampler = Sampler(
+        self.sampler = Sampler(
             network=self.student.network,
             adapter=self.student.adapter,
             path=teacher.path,
@@ -78,13 +87,25 @@ class Distiller:
             guidance=self._dimo.student_scale,
             guidance_until=self._dimo.teacher_cfg_trunc,
             negative_ids=self._negative_ids,
+            temperature=self._dimo.student_temperature,
             backend=self._backend,
+        )
+        self._pairing = pool and Pairing(
+            engine, pool, self.student, self._student_learner, self.sampler
         )
         # The last update's samples, [global batch, *grid], on every rank.
         self.previous: Tensor | None = None
 
     def update(self, step: int, prompt_ids: Tensor) -> None:
         """`prompt_ids` are this rank's for the whole step."""
+        if self._pairing and step < self._dimo.pairing_steps:
+            codes = self._pairing.update(step, self._dimo.batch_size_per_gpu)
+        else:
+            codes = self._distil(step, prompt_ids)
+        self.previous = self._engine.world.concatenate(codes)
+        self._engine.meter.count(tokens=codes.numel())
+
+    def _distil(self, step: int, prompt_ids: Tensor) -> Tensor:
         engine, dimo, size = self._engine, self._dimo, self._dimo.batch_size_per_gpu
         batches = engine.micro_batches(step, size)
         # With accumulation, holding every micro-batch's graph would defeat its purpose.
@@ -103,9 +124,8 @@ class Distiller:
             self._correct_student(generation, levels)
         self._student_learner.step(step)
 
-        self.previous = engine.world.concatenate(torch.cat([g.codes for g in generations]))
         engine.meter.set("guided_share", float((levels.scales != 1).mean()))
-        engine.meter.count(tokens=sum(g.codes.numel() for g in generations))
+        return torch.cat([generation.codes for generation in generations])
 
     def _generate(self, batch: MicroBatch, prompt_ids: Tensor, keep_graph: bool) -> _Generation:
         start, scale = self._earlier_steps(batch, prompt_ids)
@@ -130,10 +150,8 @@ class Distiller:
     @torch.no_grad()
     def _earlier_steps(self, batch: MicroBatch, prompt_ids: Tensor) -> tuple[Tensor, float]:
         """An update trains one of the student's steps, on what the steps before it really give."""
-        sampler, codes = self._sampler, self._starting_codes(batch)
-        # One choice for all ranks, which must run the same passes.
-        whole_update = replace(batch.draws, samples=range(1))
-        trained = int(whole_update.uniform("trained step")[0] * sampler.steps)
+        sampler, codes = self.sampler, self._starting_codes(batch)
+        trained = trained_step(batch.draws, sampler.steps)
         for step in range(trained):
             codes = sampler.advance(prompt_ids, codes, step, replace(batch.draws, scope="student "))
             self.student.count(codes, prompt_ids, branches=1 + (sampler.guidance_at(step) > 1))
@@ -280,7 +298,7 @@ class Distiller:
                 network=role.network,
                 parameters=role.trained(),
                 optimizer=settings.optimizer_student if is_student else settings.optimizer_aux,
-                schedule=self._engine.schedule(settings.lr_scheduler),
+                schedule=partial(rate_multiple, settings),
                 max_grad_norm=self._dimo.grad_clip,
                 ema_decay=settings.training.ema_decay if is_student else 0.0,
             )

@@ -21,6 +21,7 @@ from trainer.models import lora
 from trainer.models.ursa.footprint import Footprint, read_default_steps, read_sizes
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.distill.networks import blueprints
+from trainer.recipes.distill.pairing import most_grids
 from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
 
 _BYTES_PER_STORED_CODE = 4
@@ -114,9 +115,25 @@ def _stages(settings: DistillSettings, cluster: Cluster, footprint: Footprint) -
         yield Stage(
             name="target", flops=flops, memory=plan.total, disk=plan.checkpoint + 4 * weights
         )
+    if dimo.pairing_steps:
+        yield _pairing(settings, cluster, footprint)
     if settings.evaluates:
         samples = 2 * options.max_prompts * options.samples_per_prompt
         yield sampling("evaluation", samples, options.batch_size, options.teacher_steps)
+
+
+def _pairing(settings: DistillSettings, cluster: Cluster, footprint: Footprint) -> Stage:
+    """As if each prompt had as many samples in the pool as an update takes."""
+    dimo, training, config = settings.distill, settings.training, footprint.config
+    rounds, length = training.gradient_accumulation_steps, footprint.length
+    noises = cluster.gpus * rounds * dimo.batch_size_per_gpu
+    grids = most_grids(noises, footprint.codes)
+    heads = noises * (grids + 1) + cluster.gpus * rounds * grids * (2 if dimo.lora_rank else 3)
+    passes = (1 + (rounds > 1)) * config.backbone_flops(length)
+    passes += config.backward_flops(length, not dimo.lora_rank)
+    steps = min(dimo.pairing_steps, training.max_train_steps)
+    flops = steps * (noises * passes + heads * config.head_flops(footprint.codes))
+    return Stage(name="pairing", flops=flops, memory=0, disk=0, steps=steps)
 
 
 def _fitting(settings: DistillSettings, footprint: Footprint) -> Workload:

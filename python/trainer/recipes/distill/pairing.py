@@ -1,0 +1,122 @@
+"""A student's first updates, which teach it to take its choices from its input noise.
+
+A denoiser has learnt to ignore pure noise. A student that starts as one draws each code for
+itself, so the parts of its video disagree, and the bridge is slow to mend that. Here a whole batch
+of noises gets one prompt, and each of the prompt's samples in the pool is learnt from the noise
+that explains it best. Different noises thus come to stand for different videos.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedloss import cross_entropy, guided_sample
+from trainer.config.settings import ScheduleParameters
+from trainer.engine.engine import Engine, MicroBatch
+from trainer.engine.learner import Learner
+from trainer.engine.schedule import cosine_rate
+from trainer.models.ursa.sampler import Sampler
+from trainer.recipes.distill.networks import Role
+from trainer.recipes.distill.noise_levels import trained_step
+from trainer.recipes.distill.pool import PoolByPrompt
+from trainer.recipes.distill.settings import WARMUP_SHARE, DistillSettings
+from trainer.transfer import send
+
+# The loss holds a hidden state for each code of each grid.
+_MOST_CODES = 2**18
+
+
+class Pairing:
+    def __init__(
+        self, engine: Engine, pool: PoolByPrompt, student: Role, learner: Learner, sampler: Sampler
+    ) -> None:
+        self._engine, self._pool, self._device = engine, pool, engine.world.device
+        self._student, self._learner, self._sampler = student, learner, sampler
+
+    def update(self, step: int, batch_size: int) -> Tensor:
+        """Returns samples of the student, for this rank's slots."""
+        engine, everyone = self._engine, self._engine.global_draws(step, batch_size)
+        batches, slots = engine.micro_batches(step, batch_size), len(everyone.samples)
+        prompt, grids = self._pool.draw(everyone, most_grids(slots, math.prod(self._sampler.grid)))
+        prompt_ids = send(prompt.expand(batch_size, -1).contiguous(), self._device)
+        grids = send(grids.view(-1, *self._sampler.grid), self._device)
+        trained = trained_step(everyone, self._sampler.steps)
+        starts = [self._start(batch, grids, trained) for batch in batches]
+
+        def run(start: Tensor) -> Tensor:
+            hidden = self._student(start, prompt_ids, None).cond
+            assert hidden is not None
+            return hidden
+
+        # With accumulation, holding every micro-batch's graph would defeat its purpose.
+        with torch.set_grad_enabled(len(batches) == 1):
+            outputs = [run(start) for start in starts]
+        partners = torch.arange(len(grids), device=self._device)
+        if not trained:
+            misfits = torch.cat([self._misfits(hidden, grids) for hidden in outputs])
+            partners = engine.world.concatenate(misfits).argmin(0)
+        samples = [self._sample(*pair) for pair in zip(outputs, batches, strict=True)]
+        for batch, start, hidden in zip(batches, starts, outputs, strict=True):
+            hidden = hidden if len(batches) == 1 else run(start)
+            # The engine averages ranks and rounds, of which only one has each partner.
+            loss = self._loss(hidden, grids, partners - batch.slots.start) * (slots / batch_size)
+            self._learner.backward(loss, is_last=batch.is_last)
+            engine.meter.record("loss", loss)
+        self._learner.step(step)
+        return torch.cat(samples)
+
+    def _start(self, batch: MicroBatch, grids: Tensor, trained: int) -> Tensor:
+        """A student's later steps need no search: slot n starts from a noisy copy of grid n."""
+        sampler, draws = self._sampler, batch.draws
+        if not trained:
+            noise = draws.integers("start", len(sampler.path.vectors), *sampler.grid)
+            return send(noise, self._device)
+        clean = torch.stack([grids[slot % len(grids)] for slot in draws.samples])
+        times = np.full(len(clean), sampler.times()[trained])
+        return sampler.path.corrupt(clean, times, draws.key("pairing noise"), sampler.backend)
+
+    @torch.no_grad()
+    def _misfits(self, hidden: Tensor, grids: Tensor) -> Tensor:
+        """[noises, grids]: the cross-entropy of each grid under each noise's prediction."""
+        labels = (grid.flatten().expand(len(hidden), -1) for grid in grids)
+        return torch.stack([self._cross_entropies(hidden, codes) for codes in labels], dim=1)
+
+    def _loss(self, hidden: Tensor, grids: Tensor, partners: Tensor) -> Tensor:
+        """A grid whose partner is in another micro-batch gets no weight."""
+        rows = partners.clamp(0, len(hidden) - 1)
+        return self._student.head(
+            hidden[rows],
+            cross_entropy,
+            grids.flatten(1),
+            token_weight=(rows == partners)[:, None].float(),
+            ignore_index=None,
+            backend=self._sampler.backend,
+        )
+
+    def _cross_entropies(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        options = {"ignore_index": None, "reduction": "none", "backend": self._sampler.backend}
+        return self._student.head(hidden, cross_entropy, labels, **options).mean(1)
+
+    @torch.no_grad()
+    def _sample(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        key, backend = batch.draws.key("generation"), self._sampler.backend
+        codes = self._student.head(hidden, guided_sample, key=key, backend=backend)
+        return codes.view(-1, *self._sampler.grid)
+
+
+def most_grids(noises: int, codes: int) -> int:
+    """How many of a prompt's samples an update takes, if the pool has them."""
+    return max(1, min(noises, _MOST_CODES // codes))
+
+
+def rate_multiple(settings: DistillSettings, completed: int) -> float:
+    """Pairing has a cosine of its own, and `lr_scheduler` starts where that ends."""
+    steps, params = settings.distill.pairing_steps, settings.lr_scheduler.params
+    if completed < steps:
+        peak = settings.distill.pairing_lr / settings.optimizer_student.params.lr
+        own = ScheduleParameters(lr_max=peak, warmup_steps=round(WARMUP_SHARE * steps))
+        return cosine_rate(own, completed, steps)
+    remaining = settings.training.max_train_steps - steps
+    return cosine_rate(params, completed - steps, remaining) / params.lr_max
