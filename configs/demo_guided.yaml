@@ -17,13 +17,15 @@ distill:
   max_prompt_length: 3
   batch_size_per_gpu: 16
   teacher_cfg_scale: 7.0
-  target_samples: 1000
-  target_steps: 600
+  target_samples: 1500
+  target_steps: 900
   target_lr: 2.0e-3
+  pairing_steps: 200
+  pairing_lr: 2.0e-3
   use_surrogate_grad: true
   fake_rounds: 1
 optimizer_student:
-  params: {lr: 3.0e-4, betas: [0.9, 0.95], weight_decay: 0.01}
+  params: {lr: 2.0e-4, betas: [0.9, 0.95], weight_decay: 0.01}
 optimizer_aux:
   params: {lr: 2.0e-3, betas: [0.9, 0.95], weight_decay: 0.01}
 lr_scheduler:

@@ -25,6 +25,8 @@ distill:
   target_samples: 4000
   target_steps: 2000
   target_lr: 1.0e-5
+  pairing_steps: 1000
+  pairing_lr: 1.0e-5
   use_surrogate_grad: true
   fake_rounds: 1
 optimizer_student:

@@ -3,10 +3,10 @@ recipe: distill
 experiment:
   name: video_demo
   log_every: 50
-  save_every: 200
+  save_every: 350
 training:
   seed: 0
-  max_train_steps: 800
+  max_train_steps: 1050
   activation_checkpointing: false
 distill:
   teacher_ckpt: ${_package_}/demo/video_teacher
@@ -15,23 +15,29 @@ distill:
   height: 32
   width: 32
   max_prompt_length: 5
-  batch_size_per_gpu: 16
+  batch_size_per_gpu: 32
   teacher_cfg_scale: 7.0
-  target_samples: 1200
-  target_steps: 600
-  target_lr: 1.0e-3
+  target_samples: 1920
+  target_steps: 500
+  target_lr: 3.0e-3
+  pairing_steps: 900
+  pairing_lr: 3.0e-3
   use_surrogate_grad: true
   fake_rounds: 1
+  tau: 0.2
+  student_temperature: 0.2
 optimizer_student:
-  params: {lr: 3.0e-4, betas: [0.9, 0.95], weight_decay: 0.01}
+  target: torch.optim.Muon
+  params: {lr: 5.0e-5, betas: [0.9, 0.95], momentum: 0.9, weight_decay: 0.01}
 optimizer_aux:
+  target: torch.optim.Muon
   params: {lr: 1.0e-3, betas: [0.9, 0.95], weight_decay: 0.01}
 lr_scheduler:
   params:
     lr_max: ${optimizer_student.params.lr}
     warmup_steps: 10
 evaluation:
-  every: 200
+  every: 350
   prompts: ${_package_}/demo/shapes_held_out.txt
   samples_per_prompt: 40
-  batch_size: 24
+  batch_size: 32

@@ -57,7 +57,7 @@ def plot(results: Mapping[str, list[Result]], path: Path) -> None:
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     for axes, score in zip(figure.subplots(1, len(_PLOTTED)), _PLOTTED, strict=True):
         axes.axhline(1, color="grey", linestyle=":", label="teacher")
-        for (case, runs), marker in zip(results.items(), "osDv^X", strict=False):
+        for (case, runs), marker in zip(results.items(), "osDv^PX", strict=False):
             costs, values = [r.flops / 1e12 for r in runs], [r.shares()[score] for r in runs]
             axes.scatter(costs, values, label=case, marker=marker)
         axes.set(title=score, xlabel="TFLOP, with pool and fit")

@@ -16,37 +16,47 @@ from report import Result, plot, table
 from trainer.config.load import PACKAGE
 
 DEMO = OmegaConf.load(PACKAGE / "configs/video_demo.yaml")
-POOL, UPDATES = DEMO.distill.target_samples, DEMO.training.max_train_steps
+POOL, UPDATES = DEMO.distill.target_samples, 900
+# For the cases in which every update is the bridge's.
+BRIDGE_ALONE = {
+    "training.max_train_steps": UPDATES,
+    "distill.batch_size_per_gpu": 16,
+    "optimizer_student.params.lr": 2e-4,
+    "optimizer_aux.params.lr": 1e-3,
+}
 # The other cases take their pool, their target and the teacher's samples from this one.
 MAIN, DIRECT = "1-step", "direct"
+ON_EVERY_SEED = (MAIN, "2-step")
 THROUGH_A_TARGET = {
     MAIN: [],
     "2-step": ["distill.student_steps=2"],
     "4-step": ["distill.student_steps=4"],
     **{f"pool-{size}": [f"distill.target_samples={size}"] for size in (POOL // 4, POOL // 16)},
+    "no-pairing": [
+        "distill={pairing_steps: 0, pairing_lr: 1e-5, tau: 0.5}",
+        *(f"{key}={value}" for key, value in BRIDGE_ALONE.items()),
+    ],
 }
 
 
 def direct_arguments() -> list[str]:
-    """URSA's users' file, with the demo's model, rates and length, and its schedules scaled."""
+    """URSA's users' file, with the demo's model, and its schedules scaled."""
     users = OmegaConf.load(PACKAGE / "configs/distill_dimo.yaml")
     task = ("teacher_ckpt", "prompt_source", "num_frames", "height", "width", "max_prompt_length")
     from_demo = [
-        *(f"distill.{name}" for name in (*task, "batch_size_per_gpu")),
+        *(f"distill.{name}" for name in task),
         *(f"evaluation.{name}" for name in ("prompts", "samples_per_prompt", "batch_size")),
-        *(f"optimizer_{name}.params.lr" for name in ("student", "aux")),
-        "training.max_train_steps",
         "training.activation_checkpointing",
     ]
     DEMO._package_ = str(PACKAGE)
-    values = {key: OmegaConf.select(DEMO, key) for key in from_demo}
+    values = {key: OmegaConf.select(DEMO, key) for key in from_demo} | BRIDGE_ALONE
     for key in (
         "distill.teacher_cfg_warmup_steps",
         "distill.t_curriculum_steps",
         "lr_scheduler.params.warmup_steps",
     ):
         values[key] = OmegaConf.select(users, key) * UPDATES // users.training.max_train_steps
-    values["lr_scheduler.params.lr_min"] = DEMO.optimizer_student.params.lr / 10
+    values["lr_scheduler.params.lr_min"] = BRIDGE_ALONE["optimizer_student.params.lr"] / 10
     values["training.mixed_precision"] = "fp32"
     return ["config=distill_dimo", *(f"{key}={value}" for key, value in values.items())]
 
@@ -86,7 +96,10 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("reports/distillation"))
     options = parser.parse_args()
     results = {
-        case: [measure(case, seed, options.output) for seed in options.seeds]
+        case: [
+            measure(case, seed, options.output)
+            for seed in (options.seeds if case in ON_EVERY_SEED else options.seeds[:1])
+        ]
         for case in options.cases
     }
     print(table(results))

@@ -21,8 +21,8 @@ from trainer.engine.engine import Engine
 from trainer.engine.placement import attention_of
 from trainer.engine.plan import GIB
 from trainer.engine.world import World
-from trainer.models.ursa.footprint import read_sizes
 from trainer.models.ursa.path import MetricPath, PathConfig
+from trainer.models.ursa.sizes import read_sizes
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes import load_recipe
 from trainer.recipes.distill.settings import DiMOSettings

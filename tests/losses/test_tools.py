@@ -16,9 +16,9 @@ def test_the_benchmark_runs_every_operation_beside_eager(tmp_path):
     command = [sys.executable, KERNELS / "benchmarks" / "run.py", *options, "--output", tmp_path]
     subprocess.run(command, check=True)
     cases = json.loads((tmp_path / "results.json").read_text())["cases"]
-    *heads, jump = (list(case["peers"]) for case in cases)
-    assert heads == [["fusedloss", "matmuls", "eager"]] * 6
-    assert jump == ["fusedloss", "eager"]
+    *heads, jump, from_logits = (list(case["peers"]) for case in cases)
+    assert heads == [["fusedloss", "matmuls", "eager"]] * 7
+    assert jump == from_logits == ["fusedloss", "eager"]
     assert "| codebook loss" in (tmp_path / "table.md").read_text(encoding="utf-8")
 
 

@@ -153,4 +153,4 @@ def test_work_and_memory(changes, gpus, card, attention, most_pflop, most_gib, w
     # `plan` has the head too, and takes attention's backward pass as twice its forward one.
     planned = workload.flops + recomputed_flops(workload, recomputation)
     assert planned == pytest.approx(flops - trace.work["backward"] * ATTENTION_FLOPS / 2, rel=0.06)
-    assert trace.peak <= plan.total <= 1.15 * trace.peak
+    assert plan.total == pytest.approx(trace.peak, rel=0.03)

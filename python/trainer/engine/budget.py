@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -37,27 +38,36 @@ def budgeted_plan(
 def _least_recomputation(
     settings: Settings, cluster: Cluster, workload_of: WorkloadOf
 ) -> tuple[Plan, Recomputation]:
-    plan = make_plan(settings, cluster, workload_of(settings, cluster))
-    mode, budget = settings.training.activation_checkpointing, _budget(settings, cluster)
+    workload, mode = workload_of(settings, cluster), settings.training.activation_checkpointing
+    plain = make_plan(settings, cluster, workload)
     if not mode:
-        return plan, Recomputation(None)
-    off = {"training.activation_checkpointing": False, "training.memory_budget_gib": None}
-    keeping = schema.changed(settings, off)
-    whole = make_plan(keeping, cluster, workload_of(keeping, cluster))
-    if mode == "auto" and whole.total <= budget:
-        return whole, Recomputation(None)
+        return plain, Recomputation(None)
+    plan_with: Callable[[Recomputation], Plan] = partial(make_plan, settings, cluster, workload)
+    if not workload.recomputable:
+        off = {"training.activation_checkpointing": False, "training.memory_budget_gib": None}
+        keeping = schema.changed(settings, off)
+        plan_with = partial(
+            _between, plain, make_plan(keeping, cluster, workload_of(keeping, cluster))
+        )
+    counts = reversed(range(workload.blocks if mode == "auto" else 1))
+    choices = [Recomputation(count, keeps_attention=True) for count in counts]
+    for choice in [Recomputation(None), *choices] if mode == "auto" else choices:
+        if (plan := plan_with(choice)).total <= _budget(settings, cluster):
+            return plan, choice
+    return plain, Recomputation(0)
 
-    saved, exact = max(0, whole.total - plan.total), plan.workload.recomputable
-    attention = exact.attention_bytes if exact else int(_ATTENTION_SHARE * saved)
-    spare = budget - plan.total - attention
-    if spare < 0:
-        return plan, Recomputation(0)
-    # `plan` holds one block whole already, the one at work, so the others share what it saves.
-    per_block = max(1, (saved - attention) // max(1, plan.workload.blocks - 1))
-    count = min(spare // per_block, plan.workload.blocks - 1) if mode == "auto" else 0
-    kept = {"attention outputs": attention, "blocks kept whole": count * per_block}
-    memory = plan.memory | {part: size for part, size in kept.items() if size}
-    return dataclasses.replace(plan, memory=memory), Recomputation(count, keeps_attention=True)
+
+def _between(plain: Plan, whole: Plan, choice: Recomputation) -> Plan:
+    """An estimate, from the plans for recomputing everything and nothing."""
+    if choice.whole_blocks is None:
+        return whole
+    saved = max(0, whole.total - plain.total)
+    attention = int(_ATTENTION_SHARE * saved)
+    # `plain` holds one block whole already, the one at work, so the others share what it saves.
+    per_block = (saved - attention) // max(1, plain.workload.blocks - 1)
+    kept = {"attention outputs": attention, "blocks kept whole": choice.whole_blocks * per_block}
+    memory = plain.memory | {part: size for part, size in kept.items() if size}
+    return dataclasses.replace(plain, memory=memory)
 
 
 def recomputed_flops(workload: Workload, recomputation: Recomputation) -> float | None:

@@ -69,8 +69,7 @@ class Placement:
         training: TrainingSettings,
         recomputation: Recomputation | None = None,
     ) -> None:
-        all_or_none = Recomputation(0 if training.activation_checkpointing else None)
-        self._recomputation = recomputation or all_or_none
+        self._recomputation = recomputation or Recomputation.plain(training)
         self._world, self._parallel, self._training = world, parallel, training
         self._dtype = COMPUTE_DTYPES[training.mixed_precision]
         self._mesh = self._make_mesh() if world.size > 1 or parallel.cpu_offload else None

@@ -1,7 +1,7 @@
 """What a run will need, worked out from sizes alone."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -9,6 +9,7 @@ from torch import nn
 from trainer.config import schema
 from trainer.config.settings import OptimizerSettings, Settings
 from trainer.engine.placement import COMPUTE_DTYPES, Network, ranks_per_shard_group
+from trainer.engine.recomputation import Recomputation
 
 GIB = 2**30
 # The rest goes to the CUDA context, NCCL's buffers and the allocator's fragmentation.
@@ -78,14 +79,25 @@ class Stage:
     steps: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Moment:
+    """A time in a step at which memory may peak."""
+
+    # Bytes by name, besides weights and their gradients.
+    transient: dict[str, int]
+    # How many parameters have a gradient, and how many are in a reduction. None is the most.
+    gradients: int | None = None
+    reducing: int | None = None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recomputable:
-    """The blocks' forward work in the passes that one GPU's step differentiates."""
+    """What recomputation changes in one GPU's step, where a recipe knows that exactly."""
 
+    # The blocks' forward work in the passes that are differentiated.
     flops: float
     attention_flops: float
-    # Of the attention outputs that would be alive at once.
-    attention_bytes: int
+    moments: Callable[[Recomputation], Iterable[Moment]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,7 +106,7 @@ class Workload:
 
     networks: list[NetworkSize]
     # Bytes by name, of what is alive at the step's peak besides weights and their gradients.
-    transient: dict[str, int]
+    transient: dict[str, int] = dataclasses.field(default_factory=dict)
     # Backbone passes over one sample, and FLOPs.
     forward_passes: int
     backward_passes: int
@@ -106,6 +118,7 @@ class Workload:
     stages: Sequence[Stage] = ()
     # Whether the checkpoint of the best step stays, besides the last ones.
     keeps_best: bool = False
+    # It takes the place of `transient`.
     recomputable: Recomputable | None = None
 
     @property
@@ -148,14 +161,31 @@ class Plan:
         return self.peak <= USABLE_SHARE * cluster.memory_gib * GIB
 
 
-def make_plan(settings: Settings, cluster: Cluster, workload: Workload) -> Plan:
+def make_plan(
+    settings: Settings,
+    cluster: Cluster,
+    workload: Workload,
+    recomputation: Recomputation | None = None,
+) -> Plan:
+    """At the moment that takes the most memory."""
+    moments: Iterable[Moment] = [Moment(workload.transient)]
+    if workload.recomputable:
+        moments = workload.recomputable.moments(
+            recomputation or Recomputation.plain(settings.training)
+        )
+    plans = (_plan_at(moment, settings, cluster, workload) for moment in moments)
+    return max(plans, key=lambda plan: plan.total)
+
+
+def _plan_at(moment: Moment, settings: Settings, cluster: Cluster, workload: Workload) -> Plan:
     parallel, networks = settings.parallel, workload.networks
     shards = ranks_per_shard_group(parallel, cluster.gpus, min(cluster.gpus, cluster.gpus_per_node))
     width = COMPUTE_DTYPES[settings.training.mixed_precision].itemsize
 
     stored = {f"{n.name} weights": _FP32 * n.trained + width * n.frozen for n in networks}
     # Each learner drops its gradient when it steps, before the next one's backward pass.
-    stored["gradients"] = _FP32 * max(n.trained for n in networks)
+    most = max(n.trained for n in networks)
+    stored["gradients"] = _FP32 * (most if moment.gradients is None else moment.gradients)
     stored["optimiser state"] = _FP32 * sum(n.trained * n.optimizer_slots for n in networks)
     stored["EMA"] = _FP32 * sum(n.averaged for n in networks)
     stored = {name: size // shards for name, size in stored.items() if size}
@@ -165,20 +195,24 @@ def make_plan(settings: Settings, cluster: Cluster, workload: Workload) -> Plan:
 
     memory = {} if parallel.cpu_offload else dict(stored)
     if cluster.gpus > 1 or parallel.cpu_offload:
-        memory |= _sharding_overhead(networks, width, parallel.sharding in ("zero3", "hybrid"))
+        reshards = parallel.sharding in ("zero3", "hybrid")
+        memory |= _sharding_overhead(networks, width, reshards, moment.reducing)
     host = checkpoint // shards + (sum(stored.values()) if parallel.cpu_offload else 0)
     if settings.experiment.export_checkpoints:
         checkpoint += workload.export or _FP32 * max(n.trained + n.frozen for n in networks)
-    return Plan(workload, memory | workload.transient, host, checkpoint)
+    return Plan(workload, memory | moment.transient, host, checkpoint)
 
 
-def _sharding_overhead(networks: list[NetworkSize], width: int, reshards: bool) -> dict[str, int]:
+def _sharding_overhead(
+    networks: list[NetworkSize], width: int, reshards: bool, reducing: int | None
+) -> dict[str, int]:
     # The module around the blocks, the block at work, and the next one arriving.
     in_flight = max(n.entry + 2 * n.block for n in networks)
     gathered = in_flight if reshards else sum(n.trained + n.frozen for n in networks)
     # A unit's whole gradient, and its fp32 copy on the way to the other ranks.
     unit = max(min(n.trained, max(n.entry, n.block)) for n in networks)
-    return {"gathered weights": width * gathered, "gradient buffers": (width + _FP32) * unit}
+    buffers = (width + _FP32) * unit if reducing is None else _FP32 * reducing
+    return {"gathered weights": width * gathered, "gradient buffers": buffers}
 
 
 def alternatives(

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from trainer.config.settings import TrainingSettings
+
 # An operator that is missing here would be recomputed in silence.
 _ATTENTION = [
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
@@ -26,6 +28,11 @@ class Recomputation:
     whole_blocks: int | None
     # Whether the others keep their attention's output, which is small and dear.
     keeps_attention: bool = False
+
+    @classmethod
+    def plain(cls, training: TrainingSettings) -> "Recomputation":
+        """All or nothing, as without a memory budget."""
+        return cls(0 if training.activation_checkpointing else None)
 
     def recomputed(self, blocks: int) -> int:
         return 0 if self.whole_blocks is None else max(0, blocks - self.whole_blocks)

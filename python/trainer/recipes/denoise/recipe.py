@@ -16,15 +16,15 @@ from trainer.engine.data import open_stream, token_ids, training_stream
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.placement import COMPUTE_DTYPES, Weights
-from trainer.engine.plan import Cluster, Recomputable, Workload, network_size
+from trainer.engine.plan import Cluster, Workload, network_size
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.world import World
 from trainer.models import lora
 from trainer.models.hub import locate_model
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
-from trainer.models.ursa.footprint import Footprint
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
 from trainer.models.ursa.transformer import URSA
+from trainer.recipes.denoise.footprint import Footprint, Loss
 from trainer.recipes.denoise.grids import COLUMNS, read_grids
 from trainer.recipes.denoise.settings import DenoiseSettings, ObjectiveSettings
 from trainer.sampling_request import SampleRequest
@@ -142,24 +142,26 @@ class Denoise(Recipe[DenoiseSettings]):
             length=objective.max_prompt_length + 1 + codes,
             codes=codes,
             width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
-            checkpointing=bool(training.activation_checkpointing),
             device=cluster.device,
         )
         batch = objective.batch_size_per_gpu
         samples = batch * training.gradient_accumulation_steps
         network = _blueprint(base, objective)
         flops = base.config.denoising_flops(footprint.length, codes, not objective.lora_rank)
+        size = network_size("model", network, settings.optimizer, training.ema_decay > 0)
+        loss = Loss(
+            batch=batch,
+            sequences=batch,
+            trained=size.trained,
+            trains_all=not objective.lora_rank,
+            accumulates=samples > batch,
+        )
         return Workload(
-            networks=[network_size("model", network, settings.optimizer, training.ema_decay > 0)],
-            transient=footprint.in_denoising(batch, trains_head=not objective.lora_rank),
+            networks=[size],
             forward_passes=samples,
             backward_passes=samples,
             flops=samples * flops,
-            recomputable=Recomputable(
-                flops=samples * base.config.backbone_flops(footprint.length),
-                attention_flops=samples * base.config.attention_flops(footprint.length),
-                attention_bytes=batch * footprint.attention_outputs(),
-            ),
+            recomputable=footprint.in_denoising(loss, samples),
         )
 
 

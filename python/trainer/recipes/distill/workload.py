@@ -9,6 +9,7 @@ from trainer.config.settings import Settings
 from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import (
     Cluster,
+    Moment,
     Recomputable,
     Stage,
     Workload,
@@ -17,9 +18,11 @@ from trainer.engine.plan import (
     network_size,
     saving,
 )
+from trainer.engine.recomputation import Recomputation
 from trainer.models import lora
-from trainer.models.ursa.footprint import Footprint, read_default_steps, read_sizes
+from trainer.models.ursa.sizes import read_default_steps, read_sizes
 from trainer.models.ursa.transformer import URSA
+from trainer.recipes.denoise.footprint import Footprint, Loss
 from trainer.recipes.distill.networks import blueprints
 from trainer.recipes.distill.pairing import most_grids
 from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
@@ -37,60 +40,69 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
         length=dimo.max_prompt_length + 1 + codes,
         codes=codes,
         width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
-        checkpointing=bool(training.activation_checkpointing),
         device=cluster.device,
     )
     batch, rounds = dimo.batch_size_per_gpu, training.gradient_accumulation_steps
     generator, anchors = _student_branches(dimo)
     forward, backward, head_products = _passes(dimo, recomputes=rounds > 1)
 
-    # The generator's graph waits while the aux trains, unless accumulation has it recomputed.
-    waiting = generator if rounds == 1 and dimo.bridge_weight else 0
-    moments = [
-        footprint.at_loss(batch, graphs=waiting + 1, heads=1, trains_head=not dimo.lora_rank),
-        footprint.in_backward(batch, graphs=waiting + 1, branches=1),
+    networks = [
+        network_size(
+            "shared" if dimo.lora_rank else role,
+            network,
+            settings.optimizer_student,
+            ema_share=(0.5 if dimo.lora_rank else role == "student") * bool(training.ema_decay),
+        )
+        for role, network in blueprints(config, dimo).items()
     ]
-    for branches, heads in ((generator, 3), (anchors, 2)):
-        moments += [
-            footprint.at_loss(batch, branches, heads, trains_head=not dimo.lora_rank),
-            footprint.in_backward(batch, graphs=branches, branches=branches),
-        ]
+    aux = Loss(
+        batch=batch,
+        sequences=batch,
+        # The shared network has two adapters.
+        trained=networks[-1].trained // (2 if dimo.lora_rank else 1),
+        trains_all=not dimo.lora_rank,
+        accumulates=rounds > 1,
+    )
+    losses = []
+    if dimo.bridge_weight:
+        # The generator's graph waits while the aux trains, unless accumulation has it recomputed.
+        losses += [replace(aux, waiting=batch * generator * (rounds == 1))]
+        losses += [replace(aux, sequences=batch * generator, heads=3)]
+    if anchors:
+        follows = rounds > 1 or dimo.bridge_weight > 0
+        losses += [replace(aux, sequences=batch * anchors, heads=2, accumulates=follows)]
 
-    graphs = max(waiting + 1, generator, anchors)
-    optimizer, samples = settings.optimizer_student, batch * rounds
+    def moments(recomputation: Recomputation) -> Iterator[Moment]:
+        for loss in losses:
+            yield from footprint.around_a_loss(loss, recomputation)
+
+    samples = batch * rounds
     backbone = config.backbone_flops(footprint.length)
     backward_flops = config.backward_flops(footprint.length, not dimo.lora_rank)
     # A student's earlier steps: all of them at most, and half on average.
     earlier = dimo.student_steps - 1
     earlier_flops = earlier / 2 * (generator * backbone + config.head_flops(codes))
     return Workload(
-        networks=[
-            network_size(
-                "shared" if dimo.lora_rank else role,
-                network,
-                optimizer,
-                ema_share=(0.5 if dimo.lora_rank else role == "student") * bool(training.ema_decay),
-            )
-            for role, network in blueprints(config, dimo).items()
-        ],
-        transient=max(moments, key=lambda parts: sum(parts.values())),
+        networks=networks,
         forward_passes=samples * (forward + earlier * generator),
         backward_passes=samples * backward,
         flops=samples * (forward * backbone + backward * backward_flops)
         + samples * head_products * config.head_flops(codes)
         + samples * earlier_flops,
         savings=_savings(settings),
-        stages=list(_stages(settings, cluster, footprint)),
+        stages=list(_stages(settings, cluster, footprint, aux)),
         keeps_best=settings.evaluation.every > 0,
         recomputable=Recomputable(
             flops=samples * backward * backbone,
             attention_flops=samples * backward * config.attention_flops(footprint.length),
-            attention_bytes=batch * graphs * footprint.attention_outputs(),
+            moments=moments,
         ),
     )
 
 
-def _stages(settings: DistillSettings, cluster: Cluster, footprint: Footprint) -> Iterator[Stage]:
+def _stages(
+    settings: DistillSettings, cluster: Cluster, footprint: Footprint, aux: Loss
+) -> Iterator[Stage]:
     dimo, options, config = settings.distill, settings.evaluation, footprint.config
     backbone, head = config.backbone_flops(footprint.length), config.head_flops(footprint.codes)
     weights = sum(parameter.numel() for parameter in URSA(config).parameters())
@@ -109,7 +121,7 @@ def _stages(settings: DistillSettings, cluster: Cluster, footprint: Footprint) -
     if dimo.target_samples:
         batch = dimo.batch_size_per_gpu
         yield sampling("pool", dimo.target_samples, batch, None)
-        fit = _fitting(settings, footprint)
+        fit = _fitting(settings, footprint, aux)
         plan = make_plan(schema.changed(settings, _AS_IN_THE_FIT), cluster, fit)
         flops = dimo.target_steps * cluster.gpus * fit.flops
         yield Stage(
@@ -136,7 +148,7 @@ def _pairing(settings: DistillSettings, cluster: Cluster, footprint: Footprint) 
     return Stage(name="pairing", flops=flops, memory=0, disk=0, steps=steps)
 
 
-def _fitting(settings: DistillSettings, footprint: Footprint) -> Workload:
+def _fitting(settings: DistillSettings, footprint: Footprint, aux: Loss) -> Workload:
     """A step of the target's fit is a round of the aux, with no other network beside it."""
     dimo, config, network = settings.distill, footprint.config, URSA(footprint.config)
     if dimo.lora_rank:
@@ -144,7 +156,7 @@ def _fitting(settings: DistillSettings, footprint: Footprint) -> Workload:
     samples = dimo.batch_size_per_gpu * settings.training.gradient_accumulation_steps
     return Workload(
         networks=[network_size("target", network, settings.optimizer_aux, ema_share=0)],
-        transient=footprint.in_denoising(dimo.batch_size_per_gpu, trains_head=not dimo.lora_rank),
+        recomputable=footprint.in_denoising(aux, samples),
         forward_passes=samples,
         backward_passes=samples,
         flops=samples

@@ -1,0 +1,46 @@
+"""A checkpoint's sizes, read without its weights."""
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from trainer.errors import UserError
+from trainer.models.config_file import read_config
+from trainer.models.hub import locate_model
+from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, usual_steps
+from trainer.models.ursa.config import TransformerConfig
+from trainer.models.ursa.decoders import DecoderFolder
+from trainer.models.ursa.decoders.blocks import DecoderConfig
+from trainer.models.ursa.decoders.cosmos import CosmosConfig
+from trainer.models.ursa.decoders.ibq import IBQConfig
+from trainer.terminal import log
+
+_SMALL = {"hidden_size": 1024, "intermediate_size": 3072}
+_IBQ = {"lm_head_size": 131072, "vocab_size": 282741}
+# So that a run can be planned before its teacher is downloaded.
+_RELEASES: dict[str, tuple[TransformerConfig, DecoderConfig]] = {
+    "URSA-1.7B-FSQ320": (TransformerConfig(), CosmosConfig()),
+    "URSA-0.6B-FSQ320": (TransformerConfig(**_SMALL), CosmosConfig()),
+    "URSA-1.7B-IBQ1024": (TransformerConfig(**_IBQ), IBQConfig()),
+    "URSA-0.6B-IBQ1024": (TransformerConfig(**_SMALL, **_IBQ), IBQConfig()),
+}
+
+
+@cache
+def read_sizes(name: str) -> tuple[TransformerConfig, DecoderConfig]:
+    try:
+        folder = locate_model(name, only=["*/config.json"])
+    except UserError:
+        if (release := Path(name).name) not in _RELEASES:
+            raise
+        log.warning(f"{name} was not found; assuming the usual sizes of {release}.")
+        return _RELEASES[release]
+    config = read_config(TransformerConfig, folder / "transformer/config.json")
+    return config, DecoderFolder(folder / "vae").config
+
+
+def read_default_steps(name: str) -> int:
+    with suppress(UserError):
+        recorded = locate_model(name, only=[SAMPLING_FILE]) / SAMPLING_FILE
+        return read_config(SamplingRecord, recorded).num_inference_steps
+    return usual_steps(is_video=isinstance(read_sizes(name)[1], CosmosConfig))

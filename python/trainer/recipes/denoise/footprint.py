@@ -1,0 +1,111 @@
+"""The memory that passes through URSA take, besides its weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from trainer.engine.plan import Moment, Recomputable
+from trainer.engine.recomputation import Recomputation
+from trainer.models.ursa.config import TransformerConfig
+
+_FP32 = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """One backward pass of an update."""
+
+    batch: int
+    # Sequences that it goes through, and others whose graphs wait meanwhile.
+    sequences: int
+    waiting: int = 0
+    # Networks whose logits it compares.
+    heads: int = 1
+    # The learner's parameters, and whether they are the whole network rather than an adapter.
+    trained: int
+    trains_all: bool
+    # Whether an earlier pass has left them a gradient.
+    accumulates: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Bytes by part, at the moments when memory may peak."""
+
+    config: TransformerConfig
+    length: int
+    codes: int
+    # Bytes a value in the compute type.
+    width: int
+    device: str
+
+    def around_a_loss(self, loss: Loss, recomputation: Recomputation) -> Iterator[Moment]:
+        """The loss itself, and the start and end of its backward pass."""
+        config, graph = self.config, self._graph(recomputation)
+        head, embedding = (
+            loss.trains_all * rows * config.hidden_size
+            for rows in (config.lm_head_size, config.vocab_size)
+        )
+        before = loss.trained * loss.accumulates
+        alive = {"activations": (loss.waiting + loss.sequences) * graph}
+        workspace = self._loss_workspace(loss.batch, loss.heads, loss.trains_all)
+        yield Moment(alive | {"losses": workspace}, before, reducing=0)
+
+        recomputed = recomputation.recomputed(config.num_hidden_layers)
+        last_layer = self._at_work(loss.sequences, recomputed == config.num_hidden_layers)
+        yield Moment(alive | last_layer, max(before, head), reducing=head)
+        waiting = {"activations": loss.waiting * graph}
+        first_layer = self._at_work(loss.sequences, is_recomputed=True)
+        yield Moment(waiting | first_layer, max(before, loss.trained - embedding), reducing=0)
+        yield Moment(waiting | {"the embedding's gradient": embedding * self.width}, loss.trained)
+
+    def in_denoising(self, loss: Loss, samples: int) -> Recomputable:
+        return Recomputable(
+            flops=samples * self.config.backbone_flops(self.length),
+            attention_flops=samples * self.config.attention_flops(self.length),
+            moments=partial(self.around_a_loss, loss),
+        )
+
+    def in_sampling(self, sequences: int) -> int:
+        """With no graph to keep, a layer's largest moment is in its MLP."""
+        config = self.config
+        working = 3 * config.intermediate_size + 3 * config.hidden_size
+        drawing = self._loss_workspace(sequences, heads=1, trains_head=False)
+        return max(sequences * self.length * working * self.width, drawing)
+
+    def _loss_workspace(self, batch: int, heads: int, trains_head: bool) -> int:
+        hidden, vocabulary = self.config.hidden_size, self.config.lm_head_size
+        tokens = batch * self.codes
+        if self.device == "cuda":
+            workspace = 2**30
+        else:
+            workspace = min(2**28, heads * _FP32 * max(hidden * vocabulary, 2**21))
+        logits = min(workspace, heads * tokens * vocabulary * (_FP32 + self.width % _FP32))
+        weights = vocabulary * hidden * ((heads - 1) * self.width + trains_head * _FP32)
+        states = tokens * hidden * (heads * self.width + _FP32)
+        return logits + weights + states
+
+    def _at_work(self, sequences: int, is_recomputed: bool) -> dict[str, int]:
+        config = self.config
+        gradients = max(2 * config.intermediate_size, config.query_width + config.key_width)
+        values = is_recomputed * self._saved_by_a_layer() + gradients
+        return {"one layer's backward pass": sequences * self.length * values * self.width}
+
+    def _graph(self, recomputation: Recomputation) -> int:
+        """Of one sequence. Attention's output comes with its log-sum-exp."""
+        config, layers = self.config, self.config.num_hidden_layers
+        attention = config.query_width * self.width + config.num_attention_heads * _FP32
+        kept = config.hidden_size * self.width + recomputation.keeps_attention * attention
+        recomputed, whole = recomputation.recomputed(layers), self._saved_by_a_layer() * self.width
+        ends = 2 * config.hidden_size * self.width
+        return self.length * (recomputed * kept + (layers - recomputed) * whole + ends)
+
+    def _saved_by_a_layer(self) -> int:
+        """Values a token."""
+        config = self.config
+        normed = 2 * config.hidden_size + config.query_width + config.key_width
+        # On a CPU the norms are not fused, and keep one more tensor each.
+        copies = 2 if self.device == "cuda" else 3
+        return (
+            copies * normed + config.query_width + config.key_width + 4 * config.intermediate_size
+        )
