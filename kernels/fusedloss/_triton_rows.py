@@ -109,6 +109,9 @@ def _launch(
     rows, vocabulary = logits.shape
     sizes = {"vocabulary": vocabulary, "logits_stride": logits.stride(0), **strides}
     unit = 1 if any(size % 16 for size in sizes.values()) else 16
+    sizes = {name: size // unit for name, size in sizes.items()}
+    if INTERPRETED:  # With NumPy 2.4, Triton 3.6's interpreter can loop only up to a constant.
+        sizes["vocabulary"] = triton.language.constexpr(sizes["vocabulary"])
     long = INTERPRETED and vocabulary > _INTERPRETED_LONG_BLOCK
     # The interpreter computes with NumPy, which warns of NaNs in lanes that are then masked.
     quiet = warnings.catch_warnings(action="ignore") if INTERPRETED else contextlib.nullcontext()
@@ -116,7 +119,7 @@ def _launch(
         target = None if INTERPRETED else triton.runtime.driver.active.get_current_target()
         kernel[(rows,)](
             logits_ptr=logits,
-            **{name: size // unit for name, size in sizes.items()},
+            **sizes,
             **arguments,
             UNIT=unit,
             BLOCK=_INTERPRETED_LONG_BLOCK if long else BLOCK,

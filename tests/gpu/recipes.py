@@ -23,6 +23,8 @@ def distill_through_a_target(folder):
         "target_samples": 8,
         "target_steps": 2,
         "target_lr": 1e-4,
+        "pairing_steps": 1,
+        "pairing_lr": 1e-4,
         "student_steps": 2,
         "use_surrogate_grad": True,
     }

@@ -33,12 +33,23 @@ def test_the_demo_ends_with_a_table_and_a_picture(tmp_path):
 
 
 @pytest.mark.learning
-def test_the_student_closes_the_gap(tmp_path):
-    _, scores = demo(tmp_path)
-    frechet, variance = scores["frechet"], scores["variance"]
-    gap = frechet["teacher_1_step"] - frechet["teacher_many_steps"]
-    assert frechet["teacher_1_step"] - frechet["student_1_step"] >= 0.8 * gap > 0.1
-    assert variance["student_1_step"] >= 0.8 * variance["teacher_many_steps"]
+def test_a_video_student_learns_through_a_target(tmp_path):
+    (tmp_path / "two.txt").write_text("a red ring moving left\na blue cross moving down\n")
+    sizes = "target_samples: 64, target_steps: 40, pairing_steps: 150, batch_size_per_gpu: 16"
+    output, _ = demo(
+        tmp_path,
+        "config=video_demo",
+        "experiment.name=demo",
+        "training.max_train_steps=170",
+        f"distill={{prompt_source: two.txt, {sizes}}}",
+        "evaluation={prompts: null, max_prompts: 2}",
+    )
+    judged = json.loads((tmp_path / "experiments/demo/judged.json").read_text())
+    frechet, variance, match = (judged[name] for name in ("frechet", "variance", "prompt_match"))
+    assert frechet["student_1_step"] < 0.4 * frechet["teacher_1_step"]
+    assert variance["student_1_step"] > 0.7 * variance["teacher_many_steps"]
+    assert match["student_1_step"] > 0.75 > 0.5 > match["teacher_1_step"]
+    assert Image.open(tmp_path / output.split("Picture: ")[1].strip()).n_frames == 3
 
 
 @pytest.mark.learning

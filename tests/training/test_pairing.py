@@ -106,3 +106,14 @@ def test_saved_weights_have_the_temperature_in_their_head(lora, tmp_path):
     # One score is of the network in training, and the other of the saved weights.
     saved = json.loads((cold / "eval.json").read_text())["frechet"]["student_1_step"]
     assert metrics(cold)[-1]["eval/frechet"] == pytest.approx(saved)
+
+
+def test_plan_counts_pairing_in_place_of_its_steps(paired, tmp_path, command):
+    changes = paired | {"distill.target_samples": 4}
+    plan = json.loads(command("plan", *arguments(tmp_path, changes), "--gpus=1", "--json"))
+    config = URSA.from_pretrained(TEACHER).config
+    # Four noises are scored on four grids and sampled, and four grids go forward and back.
+    step = 4 * 3 * config.backbone_flops(8 + 1 + 12) + (16 + 4 + 4 * 3) * config.head_flops(12)
+    stages = {name: stage["flops"] for name, stage in plan["stages"].items()}
+    assert stages["pairing"] == 2 * step
+    assert plan["flops"] == plan["flops_per_step"] + sum(stages.values())

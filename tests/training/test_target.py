@@ -303,6 +303,7 @@ def test_the_main_job_from_prompts_to_an_mp4_on_both_back_ends(tmp_path, video_t
         "distill": "{num_frames: 5, height: 16, width: 16, max_prompt_length: 16}",
         "distill.target_samples": 4,
         "distill.target_steps": 2,
+        "distill.pairing_steps": 1,
         "distill.teacher_steps": 3,
         "training": "{max_train_steps: 3, mixed_precision: 'no', compile: false}",
         "prompt_dataloader.holdout": 2,
@@ -313,7 +314,14 @@ def test_the_main_job_from_prompts_to_an_mp4_on_both_back_ends(tmp_path, video_t
         given = arguments(tmp_path / backend, {"training.loss_backend": backend}, small)
         subprocess.run([*torchrun(2), *given], check=True, timeout=300)
     assert pool(tmp_path / "torch") == pool(tmp_path / "triton")
-    assert_same_training(tmp_path / "torch", tmp_path / "triton")
+    torch.testing.assert_close(
+        student(tmp_path / "torch"), student(tmp_path / "triton"), rtol=0, atol=2e-5
+    )
+    got, wanted = (
+        [line["student_grad_norm"] for line in metrics(tmp_path / name)]
+        for name in ("triton", "torch")
+    )
+    assert got == pytest.approx(wanted, rel=1e-3)
     command("export", tmp_path / "triton", "--output", tmp_path / "export")
     command("sample", tmp_path / "export", "--prompt", "a fox", "--output", tmp_path)
     with av.open(tmp_path / "0000.mp4") as video:

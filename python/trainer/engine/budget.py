@@ -10,9 +10,9 @@ from trainer.config import schema
 from trainer.config.settings import Settings
 from trainer.engine.engine import Engine
 from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, Workload, make_plan
-from trainer.engine.recomputation import Recomputation
 from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.recomputation import Recomputation
 from trainer.terminal import log
 
 WorkloadOf = Callable[[Settings, Cluster], Workload]

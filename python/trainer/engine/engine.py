@@ -8,9 +8,9 @@ from trainer.draws import Draws
 from trainer.engine.learner import Learner, LearnerSpec
 from trainer.engine.meter import Meter
 from trainer.engine.placement import COMPUTE_DTYPES, Placement
-from trainer.engine.recomputation import Recomputation
 from trainer.engine.schedule import cosine_rate
 from trainer.engine.world import World
+from trainer.recomputation import Recomputation
 from trainer.terminal import log
 
 

@@ -20,10 +20,10 @@ from torch.distributed.fsdp import (
 from trainer import attention
 from trainer.config.settings import ParallelSettings, TrainingSettings
 from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.recomputation import Recomputation
 from trainer.engine.shards import local, local_rows
 from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.recomputation import Recomputation
 
 # Gives the named parameter's rows, so that no rank reads or holds more than its own.
 Weights = Callable[[str, slice], torch.Tensor]

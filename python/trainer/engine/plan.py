@@ -1,7 +1,7 @@
 """What a run will need, worked out from sizes alone."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -9,7 +9,7 @@ from torch import nn
 from trainer.config import schema
 from trainer.config.settings import OptimizerSettings, Settings
 from trainer.engine.placement import COMPUTE_DTYPES, Network, ranks_per_shard_group
-from trainer.engine.recomputation import Recomputation
+from trainer.recomputation import Moment, Recomputable, Recomputation
 
 GIB = 2**30
 # The rest goes to the CUDA context, NCCL's buffers and the allocator's fragmentation.
@@ -77,27 +77,6 @@ class Stage:
     disk: int
     # How many of the run's steps it takes the place of. It then has their memory.
     steps: int = 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Moment:
-    """A time in a step at which memory may peak."""
-
-    # Bytes by name, besides weights and their gradients.
-    transient: dict[str, int]
-    # How many parameters have a gradient, and how many are in a reduction. None is the most.
-    gradients: int | None = None
-    reducing: int | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Recomputable:
-    """What recomputation changes in one GPU's step, where a recipe knows that exactly."""
-
-    # The blocks' forward work in the passes that are differentiated.
-    flops: float
-    attention_flops: float
-    moments: Callable[[Recomputation], Iterable[Moment]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

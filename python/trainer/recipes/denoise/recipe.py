@@ -22,9 +22,9 @@ from trainer.engine.world import World
 from trainer.models import lora
 from trainer.models.hub import locate_model
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
+from trainer.models.ursa.footprint import Footprint, Loss
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.denoise.footprint import Footprint, Loss
 from trainer.recipes.denoise.grids import COLUMNS, read_grids
 from trainer.recipes.denoise.settings import DenoiseSettings, ObjectiveSettings
 from trainer.sampling_request import SampleRequest

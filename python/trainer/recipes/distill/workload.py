@@ -9,8 +9,6 @@ from trainer.config.settings import Settings
 from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import (
     Cluster,
-    Moment,
-    Recomputable,
     Stage,
     Workload,
     make_plan,
@@ -18,14 +16,14 @@ from trainer.engine.plan import (
     network_size,
     saving,
 )
-from trainer.engine.recomputation import Recomputation
 from trainer.models import lora
+from trainer.models.ursa.footprint import Footprint, Loss
 from trainer.models.ursa.sizes import read_default_steps, read_sizes
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.denoise.footprint import Footprint, Loss
 from trainer.recipes.distill.networks import blueprints
 from trainer.recipes.distill.pairing import most_grids
 from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
+from trainer.recomputation import Moment, Recomputable, Recomputation
 
 _BYTES_PER_STORED_CODE = 4
 _AS_IN_THE_FIT = {"experiment.export_checkpoints": False, "experiment.save_optimizer_state": True}

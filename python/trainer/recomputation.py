@@ -1,6 +1,6 @@
 """What the backward pass computes again, rather than keeping it in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -56,6 +56,27 @@ class Recomputation:
         # From outside a compiled block, its attention could not be seen.
         keep = partial(create_selective_checkpoint_contexts, _ATTENTION)
         return maybe_compile(partial(checkpoint, forward, use_reentrant=False, context_fn=keep))
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A time in a step at which memory may peak."""
+
+    # Bytes by name, besides weights and their gradients.
+    transient: dict[str, int]
+    # How many parameters have a gradient, and how many are in a reduction. None is the most.
+    gradients: int | None = None
+    reducing: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recomputable:
+    """What recomputation changes in one GPU's step, where a recipe knows that exactly."""
+
+    # The blocks' forward work in the passes that are differentiated.
+    flops: float
+    attention_flops: float
+    moments: Callable[[Recomputation], Iterable[Moment]]
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:

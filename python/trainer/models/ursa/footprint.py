@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from trainer.engine.plan import Moment, Recomputable
-from trainer.engine.recomputation import Recomputation
 from trainer.models.ursa.config import TransformerConfig
+from trainer.recomputation import Moment, Recomputable, Recomputation
 
 _FP32 = 4
 
