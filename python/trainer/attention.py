@@ -25,7 +25,8 @@ _REPLACEMENTS = {"flash3": "FA3", "flash4": "FA4"}
 # Better an error than the math back end, whose scores take 72 GB at video lengths.
 _FOR_LONG_SEQUENCES = [_CUDNN, _FLASH, _EFFICIENT]
 # cuDNN plans anew for each shape, and any of them may be one that it gets wrong.
-_FOR_VARYING_LENGTHS = [_FLASH, _EFFICIENT, _MATH]
+_FOR_VARYING_LENGTHS = [_FLASH]
+_FOR_ANY_CALL = [_EFFICIENT, _MATH]
 
 _chosen: list[SDPBackend] = []
 
@@ -48,7 +49,9 @@ def preferring(
         if names and not _chosen:
             raise UserError("None of the back ends in training.attention runs here. Add another.")
         if names or device.type == "cuda":
-            undo.enter_context(sdpa_kernel([*_chosen] or _FOR_VARYING_LENGTHS, set_priority=True))
+            # The fast ones refuse masks, fp32 and wide heads, which decoders have.
+            order = dict.fromkeys([*(_chosen or _FOR_VARYING_LENGTHS), *_FOR_ANY_CALL])
+            undo.enter_context(sdpa_kernel(list(order), set_priority=True))
         yield
 
 

@@ -18,8 +18,8 @@ def test_a_wrong_gradient_of_the_student_is_seen(
 ):
     backward = Learner.backward
 
-    def sabotaged(learner, loss):
-        backward(learner, loss * factor if learner._spec.name == "student" else loss)
+    def sabotaged(learner, loss, **options):
+        backward(learner, loss * factor if learner._spec.name == "student" else loss, **options)
 
     monkeypatch.setattr(Learner, "backward", sabotaged)
     run(tmp_path, base=base)

@@ -51,7 +51,8 @@ def test_draws_what_the_definition_draws(backend, vocabulary):
     inputs = network("", (2, 3), vocabulary, guided=True)
     key, scale = NoiseKey(2**62 + 1, step=5, draw=2, first_sample=9), tensor([7.0, 1.0])
     codes = guided_sample(**inputs, key=key, scale=scale, temperature=0.8, backend=backend)
-    logits = reference.logits(*(value.double() for value in inputs.values()), scale) / 0.8
+    hidden, weight, uncond = (value.double() for value in inputs.values())
+    logits = reference.logits(hidden, weight, uncond=uncond, scale=scale) / 0.8
     assert codes.dtype == torch.int64
     assert codes.tolist() == [
         [plain_sample(logits[b, n], key, b, n) for n in range(3)] for b in range(2)

@@ -39,6 +39,13 @@ def test_the_first_that_runs_is_taken(names, operator, tmp_path, baseline, monke
     assert_same_training(tmp_path, baseline)
 
 
+def test_a_call_that_suits_none_of_the_list_still_runs():
+    states, narrower = torch.ones(1, 1, 4, 8), torch.ones(1, 1, 4, 2)
+    with attention.preferring(["flash"], CPU, torch.float32):
+        output = torch.nn.functional.scaled_dot_product_attention(states, states, narrower)
+    torch.testing.assert_close(output, narrower)
+
+
 def test_back_ends_that_do_not_run_are_named(tmp_path, caplog):
     with pytest.raises(UserError, match=r"None of the back ends in training\.attention runs here"):
         run(tmp_path, {"training.attention": "[flash3,cudnn]"})

@@ -59,7 +59,7 @@ def test_a_mistake_is_answered_with_its_remedy(typed, command, baseline, tmp_pat
 
 
 def test_running_out_of_memory_points_to_plan(command, tmp_path, monkeypatch):
-    def overflow(*_):
+    def overflow(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 8.50 GiB. GPU 0 has")
 
     monkeypatch.setattr(Learner, "backward", overflow)

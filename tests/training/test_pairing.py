@@ -62,7 +62,7 @@ def test_an_update_is_the_plain_formula(steps, seed, trained, paired, tmp_path):
         noise = draw(nearness, draws.key("pairing noise")).view_as(noise)
     logits = network.visual_logits(teacher.tokenizer.encode(["a fox"] * 4, 8), noise)
     misfits = torch.stack([torch.stack([F.cross_entropy(z, g) for z in logits]) for g in grids])
-    loss = (misfits.diagonal() if trained else misfits.amin(1)).mean()
+    loss = (misfits[[0, 1, 2, 0], range(4)] if trained else misfits.amin(1)).mean()
     loss.backward()
 
     assert metrics(tmp_path)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -95,6 +95,11 @@ def test_pairing_needs_the_pool(paired, tmp_path):
         run(tmp_path, paired)
 
 
+def test_pairing_warns_if_it_has_no_noises_to_choose_from(paired, tmp_path, caplog):
+    run(tmp_path, paired | {"distill.batch_size_per_gpu": 1, "training.max_train_steps": 1})
+    assert "Pairing has one noise to choose from" in caplog.text
+
+
 @pytest.mark.parametrize("lora", [0, 4])
 def test_saved_weights_have_the_temperature_in_their_head(lora, tmp_path):
     scored = {"evaluation": f"{{every: 3, prompts: {PROMPTS}, max_prompts: 4, teacher_steps: 2}}"}
@@ -106,6 +111,8 @@ def test_saved_weights_have_the_temperature_in_their_head(lora, tmp_path):
     # One score is of the network in training, and the other of the saved weights.
     saved = json.loads((cold / "eval.json").read_text())["frechet"]["student_1_step"]
     assert metrics(cold)[-1]["eval/frechet"] == pytest.approx(saved)
+    with pytest.raises(UserError, match=r"student_temperature was 1\.0 and is now 0\.25"):
+        run(warm, {"distill.lora_rank": lora, "distill.student_temperature": 0.25})
 
 
 def test_plan_counts_pairing_in_place_of_its_steps(paired, tmp_path, command):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.profiler import profile
 
+from tests.gpu import recipes
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_same_training, run
 from trainer.recipes.distill.update import Distiller
@@ -95,3 +96,26 @@ def test_compiled_blocks_match_and_settle(
     assert graphs
     assert calls[ATTENTION] == attention_calls
     assert_same_training(tmp_path, baseline)
+
+
+@pytest.mark.parametrize("recipe", [recipes.tts, recipes.science_lm])
+def test_a_budget_does_not_keep_other_blocks_from_compiling(recipe, tmp_path, monkeypatch):
+    compile_with = torch.compile
+
+    class Compiled(BaseException):
+        """Ends the run."""
+
+    def interrupting(graph, inputs):
+        raise Compiled
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda f: compile_with(f, backend=interrupting))
+    changes = AMPLE | {"training.compile": True, "training.device": "cpu"}
+    with pytest.raises(Compiled):
+        run(tmp_path / "run", changes, recipe(tmp_path))
+    torch.compiler.reset()
+
+
+def test_a_budget_with_nothing_to_decide_is_warned_of(tmp_path, caplog):
+    run(tmp_path, {"training.memory_budget_gib": 8, "training.max_train_steps": 1})
+    assert "memory_budget_gib applies only with" in caplog.text

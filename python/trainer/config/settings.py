@@ -76,10 +76,6 @@ class TrainingSettings:
     ema_decay: Fixed[Decay] = 0.0
     max_skipped_updates: Count = 10
 
-    def __post_init__(self) -> None:
-        if self.memory_budget_gib and not self.activation_checkpointing:
-            raise SettingError("memory_budget_gib", "needs activation_checkpointing true or auto.")
-
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelSettings:

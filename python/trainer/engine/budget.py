@@ -44,13 +44,12 @@ def _least_recomputation(
         return plain, Recomputation(None)
     plan_with: Callable[[Recomputation], Plan] = partial(make_plan, settings, cluster, workload)
     if not workload.recomputable:
-        off = {"training.activation_checkpointing": False, "training.memory_budget_gib": None}
-        keeping = schema.changed(settings, off)
+        keeping = schema.changed(settings, {"training.activation_checkpointing": False})
         plan_with = partial(
             _between, plain, make_plan(keeping, cluster, workload_of(keeping, cluster))
         )
     counts = reversed(range(workload.blocks if mode == "auto" else 1))
-    choices = [Recomputation(count, keeps_attention=True) for count in counts]
+    choices = [Recomputation(count, workload.can_keep_attention) for count in counts]
     for choice in [Recomputation(None), *choices] if mode == "auto" else choices:
         if (plan := plan_with(choice)).total <= _budget(settings, cluster):
             return plan, choice
@@ -62,7 +61,7 @@ def _between(plain: Plan, whole: Plan, choice: Recomputation) -> Plan:
     if choice.whole_blocks is None:
         return whole
     saved = max(0, whole.total - plain.total)
-    attention = int(_ATTENTION_SHARE * saved)
+    attention = int(_ATTENTION_SHARE * saved) * choice.keeps_attention
     # `plain` holds one block whole already, the one at work, so the others share what it saves.
     per_block = (saved - attention) // max(1, plain.workload.blocks - 1)
     kept = {"attention outputs": attention, "blocks kept whole": choice.whole_blocks * per_block}
@@ -80,15 +79,29 @@ def recomputed_flops(workload: Workload, recomputation: Recomputation) -> float 
 
 
 def budgeted_engine(settings: Settings, world: World, workload_of: WorkloadOf) -> Engine:
-    cluster, training = cluster_of(world), settings.training
+    # Ranks that chose differently would wait for each other in different collectives.
+    cluster = min(world.gather(cluster_of(world)), key=lambda own: own.memory_gib)
+    return Engine(settings, world, *world.on_leader(lambda: _spend(settings, cluster, workload_of)))
+
+
+def _spend(
+    settings: Settings, cluster: Cluster, workload_of: WorkloadOf
+) -> tuple[Recomputation | None, bool]:
+    """What to recompute, and whether to hold gradients until the last round."""
+    training = settings.training
     has_choices = training.activation_checkpointing or _reduces_often(settings, cluster)
+    if training.memory_budget_gib and not has_choices:
+        log.warning(
+            "training.memory_budget_gib applies only with activation_checkpointing, or with "
+            "accumulation on several ranks."
+        )
     if not (has_choices and _budget(settings, cluster)):
-        return Engine(settings, world)
+        return None, False
     try:
         plan, recomputation = budgeted_plan(settings, cluster, workload_of)
     except UserError as error:
         log.info(f"No memory budget can apply, so none is spent on speed: {error}")
-        return Engine(settings, world)
+        return None, False
     holds_gradients = _UNREDUCED in plan.memory
     log.info(
         f"{recomputation.describe(plan.workload.blocks)} "
@@ -96,7 +109,7 @@ def budgeted_engine(settings: Settings, world: World, workload_of: WorkloadOf) -
         f"That is planned to take {plan.total / GIB:.3g} GiB, of a budget of "
         f"{_budget(settings, cluster) / GIB:.3g} (training.memory_budget_gib)."
     )
-    return Engine(settings, world, recomputation, holds_gradients)
+    return recomputation, holds_gradients
 
 
 def cluster_of(world: World) -> Cluster:

@@ -156,9 +156,7 @@ def for_inference(
     world: World, training: TrainingSettings, parallel: ParallelSettings | None = None
 ) -> Placement:
     """In the precision of training, and by default sharded over the world."""
-    plain = dataclasses.replace(
-        training, activation_checkpointing=False, memory_budget_gib=None, compile=False
-    )
+    plain = dataclasses.replace(training, activation_checkpointing=False, compile=False)
     return Placement(world, parallel or ParallelSettings(sharding="zero3"), plain)
 
 

@@ -99,6 +99,8 @@ class Workload:
     keeps_best: bool = False
     # It takes the place of `transient`.
     recomputable: Recomputable | None = None
+    # Whether a recomputed block can keep its attention. Compiled, it must be one graph for that.
+    can_keep_attention: bool = True
 
     @property
     def blocks(self) -> int:

@@ -16,7 +16,7 @@ _DIRECT_ONLY = [
 ]
 
 
-def advise(settings: DistillSettings, decoder: DecoderFolder) -> None:
+def advise(settings: DistillSettings, decoder: DecoderFolder, ranks: int) -> None:
     dimo = settings.distill
     if decoder.kind is not PaletteDecoder:
         _warn_outside_verified_regime(settings, decoder)
@@ -30,10 +30,16 @@ def advise(settings: DistillSettings, decoder: DecoderFolder) -> None:
         log.warning("distill.teacher_steps does nothing in a run with no pool and no evaluation.")
     if not dimo.bridge_weight:
         log.warning("distill.lambda_pg is 0: the aux is not trained, so its settings do nothing.")
-    if dimo.tau != 1 and dimo.student_temperature == 1:
+    if dimo.tau != dimo.student_temperature:
         log.warning(
-            f"distill.tau is {dimo.tau:g}, but samplers run the student at temperature 1. "
-            "distill.student_temperature changes that."
+            f"distill.tau is {dimo.tau:g}, but samplers run the student at temperature "
+            f"{dimo.student_temperature:g}. distill.student_temperature changes that."
+        )
+    noises = ranks * dimo.batch_size_per_gpu * settings.training.gradient_accumulation_steps
+    if dimo.pairing_steps and noises == 1:
+        log.warning(
+            "Pairing has one noise to choose from, so it teaches the student to ignore its noise. "
+            "Raise training.gradient_accumulation_steps, or set distill.pairing_steps=0."
         )
     if dimo.pairing_steps >= settings.training.max_train_steps:
         log.warning("The run ends within its distill.pairing_steps, before any distillation.")

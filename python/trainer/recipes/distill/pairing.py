@@ -7,6 +7,7 @@ that explains it best. Different noises thus come to stand for different videos.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,15 +54,16 @@ class Pairing:
         # With accumulation, holding every micro-batch's graph would defeat its purpose.
         with torch.set_grad_enabled(len(batches) == 1):
             outputs = [run(start) for start in starts]
-        partners = torch.arange(len(grids), device=self._device)
-        if not trained:
-            misfits = torch.cat([self._misfits(hidden, grids) for hidden in outputs])
-            partners = engine.world.concatenate(misfits).argmin(0)
+        partners = None if trained else self._partners(outputs, grids)
         samples = [self._sample(*pair) for pair in zip(outputs, batches, strict=True)]
         for batch, start, hidden in zip(batches, starts, outputs, strict=True):
             hidden = hidden if len(batches) == 1 else run(start)
-            # The engine averages ranks and rounds, of which only one has each partner.
-            loss = self._loss(hidden, grids, partners - batch.slots.start) * (slots / batch_size)
+            if partners is None:
+                loss = self._cross_entropy(hidden, _grid_of_each(batch, grids).flatten(1))
+            else:
+                # The engine averages ranks and rounds, of which only one has each partner.
+                share = slots / batch_size
+                loss = self._loss(hidden, grids, partners - batch.slots.start) * share
             self._learner.backward(loss, is_last=batch.is_last)
             engine.meter.record("loss", loss)
         self._learner.step(step)
@@ -73,37 +75,41 @@ class Pairing:
         if not trained:
             noise = draws.integers("start", len(sampler.path.vectors), *sampler.grid)
             return send(noise, self._device)
-        clean = torch.stack([grids[slot % len(grids)] for slot in draws.samples])
+        clean = _grid_of_each(batch, grids)
         times = np.full(len(clean), sampler.times()[trained])
         return sampler.path.corrupt(clean, times, draws.key("pairing noise"), sampler.backend)
 
     @torch.no_grad()
+    def _partners(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
+        """For each grid, the slot of the global batch under whose noise it is likeliest."""
+        misfits = torch.cat([self._misfits(hidden, grids) for hidden in outputs])
+        return self._engine.world.concatenate(misfits).argmin(0)
+
     def _misfits(self, hidden: Tensor, grids: Tensor) -> Tensor:
         """[noises, grids]: the cross-entropy of each grid under each noise's prediction."""
         labels = (grid.flatten().expand(len(hidden), -1) for grid in grids)
-        return torch.stack([self._cross_entropies(hidden, codes) for codes in labels], dim=1)
+        per_code = (self._cross_entropy(hidden, codes, reduction="none") for codes in labels)
+        return torch.stack([values.mean(1) for values in per_code], dim=1)
 
     def _loss(self, hidden: Tensor, grids: Tensor, partners: Tensor) -> Tensor:
         """A grid whose partner is in another micro-batch gets no weight."""
         rows = partners.clamp(0, len(hidden) - 1)
-        return self._student.head(
-            hidden[rows],
-            cross_entropy,
-            grids.flatten(1),
-            token_weight=(rows == partners)[:, None].float(),
-            ignore_index=None,
-            backend=self._sampler.backend,
-        )
+        is_here = (rows == partners)[:, None].float()
+        return self._cross_entropy(hidden[rows], grids.flatten(1), token_weight=is_here)
 
-    def _cross_entropies(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        options = {"ignore_index": None, "reduction": "none", "backend": self._sampler.backend}
-        return self._student.head(hidden, cross_entropy, labels, **options).mean(1)
+    def _cross_entropy(self, hidden: Tensor, labels: Tensor, **options: Any) -> Tensor:
+        options |= {"ignore_index": None, "backend": self._sampler.backend}
+        return self._student.head(hidden, cross_entropy, labels, **options)
 
     @torch.no_grad()
     def _sample(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         key, backend = batch.draws.key("generation"), self._sampler.backend
         codes = self._student.head(hidden, guided_sample, key=key, backend=backend)
         return codes.view(-1, *self._sampler.grid)
+
+
+def _grid_of_each(batch: MicroBatch, grids: Tensor) -> Tensor:
+    return torch.stack([grids[slot % len(grids)] for slot in batch.draws.samples])
 
 
 def most_grids(noises: int, codes: int) -> int:

@@ -44,7 +44,7 @@ class Distill(Recipe[DistillSettings]):
         self._teacher = teacher = URSACheckpoint(dimo.teacher_ckpt, world.device)
         self._inputs = student.inputs(teacher)
         teacher.decoder.check_size(dimo.num_frames, dimo.height, dimo.width)
-        advise(settings, teacher.decoder)
+        advise(settings, teacher.decoder, world.size)
         self._previewer = Previewer(teacher, settings.experiment.sample_every, world.is_leader)
         self.stream = training_stream(
             dimo.prompt_source,

@@ -43,7 +43,7 @@ class DiMOSettings(AdapterSettings):
     student_steps: Fixed[Annotated[int, Rule(lambda value: value in (1, 2, 4), "1, 2 or 4")]] = 1
     student_mode: Fixed[Literal["guided", "baked"]] = "guided"
     # The student is sampled at this, and its saved weights have it in their head.
-    student_temperature: Positive = 1.0
+    student_temperature: Fixed[Positive] = 1.0
     # Null means what the teacher records, or else 50 for video and 25 for images.
     teacher_steps: Count | None = None
 

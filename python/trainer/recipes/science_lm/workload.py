@@ -68,4 +68,5 @@ def make_workload(settings: ScienceSettings) -> Workload:
         flops=rounds * footprint.flops([length] * rows),
         savings={} if rows % 2 else more_rounds(settings, 2, "science_lm.micro_batch_size"),
         export=_FP32 * (size.trained + size.frozen + quantized),
+        can_keep_attention=not training.compile,
     )

@@ -157,4 +157,4 @@ class TTS(Recipe[TTSSettings]):
 
     @classmethod
     def workload(cls, settings: TTSSettings, cluster: Cluster) -> Workload:
-        return make_workload(settings)
+        return make_workload(settings, cluster)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.engine.placement import COMPUTE_DTYPES
-from trainer.engine.plan import Workload, more_rounds, network_size
+from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
 from trainer.models.library import LibraryNetwork
 from trainer.recipes.tts import networks
 from trainer.recipes.tts.settings import TTSSettings
@@ -38,7 +38,7 @@ class Footprint:
         return tokens * (kept + block // 2)
 
 
-def make_workload(settings: TTSSettings) -> Workload:
+def make_workload(settings: TTSSettings, cluster: Cluster) -> Workload:
     training, tokens = settings.training, settings.batching.batch_tokens
     network = networks.open_origin(settings.model).outline()
     if settings.model.lora_rank:
@@ -47,6 +47,8 @@ def make_workload(settings: TTSSettings) -> Workload:
     itemsize = COMPUTE_DTYPES[training.mixed_precision].itemsize
     documents = max(1, tokens // _USUAL_LENGTH)
     cells = tokens * network.model.audio.num_audio_codebook
+    tries_flex = settings.tts.attention in ("auto", "flex_attention") and cluster.device == "cuda"
+    uses_flex = tries_flex and settings.batching.mode == "packed"
     return Workload(
         networks=[
             network_size(networks.LEARNER, network, settings.optimizer, training.ema_decay > 0)
@@ -60,4 +62,5 @@ def make_workload(settings: TTSSettings) -> Workload:
         backward_passes=rounds,
         flops=rounds * footprint.flops([tokens // documents] * documents, cells),
         savings=more_rounds(settings, 2, "batching.batch_tokens") if tokens >= 4096 else {},
+        can_keep_attention=not (uses_flex or training.compile),
     )
