@@ -140,7 +140,7 @@ def evaluate(
 ) -> None:
     """Score a run. Under torchrun, the ranks share the work.
 
-    The scores go to evaluations/step-N.json, and those of the newest step also to eval.json.
+    The scores go to evaluations/step-N.json, and a copy of the latest to eval.json.
     """
     from trainer.commands.runs import Choice, evaluate_run
 

@@ -1,6 +1,7 @@
 """Recomputing less, and compiling, change the work and never the result."""
 
 import json
+import os
 from collections import Counter
 
 import pytest
@@ -10,6 +11,8 @@ from torch.profiler import profile
 from tests.gpu import recipes
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_same_training, run
+from trainer.engine import budget
+from trainer.engine.plan import Cluster
 from trainer.recipes.distill.update import Distiller
 
 CHECKPOINTED = {"training.activation_checkpointing": True}
@@ -37,7 +40,7 @@ def last_update(folder, changes, monkeypatch):
 
 @pytest.mark.parametrize(
     ("mode", "spare_blocks", "recomputed", "attention_too"),
-    [(True, -9, 2, True), (True, 9, 2, False), ("auto", 0.5, 2, False), ("auto", 9, 0, False)],
+    [(True, -9, 2, True), (True, 9, 2, False), ("auto", 0.5, 1, False), ("auto", 9, 0, False)],
 )
 def test_the_budget_decides(
     mode, spare_blocks, recomputed, attention_too, tmp_path, baseline, command, monkeypatch
@@ -47,8 +50,8 @@ def test_the_budget_decides(
         return json.loads(command("plan", *given, "--gpus=1", "--json"))["total_gib"]
 
     least, most = planned(AMPLE), planned({})
-    budget = max(1e-9, least + spare_blocks * (most - least))
-    changes = {"training.activation_checkpointing": mode, "training.memory_budget_gib": budget}
+    gib = max(1e-9, least + spare_blocks * (most - least))
+    changes = {"training.activation_checkpointing": mode, "training.memory_budget_gib": gib}
     calls = last_update(tmp_path, changes, monkeypatch)
     assert_same_training(tmp_path, baseline)
     # Of two blocks, in six calls of a network, four of which have a backward pass.
@@ -69,6 +72,18 @@ def test_gradients_that_wait_for_the_last_round_train_alike(sharding, tmp_path, 
     changes = AMPLE | rounds | {"parallel.sharding": sharding}
     assert "reduced in the last round only" in Ranks(arguments(tmp_path, changes), 2).succeed()
     assert_same_training(tmp_path, baseline)
+
+
+def have_gpus_of_two_sizes():
+    memory = (8, 1e-6)[int(os.environ["RANK"])]
+    budget.cluster_of = lambda world: Cluster(world.size, memory, world.ranks_per_node)
+
+
+def test_the_smallest_gpu_decides_for_all(tmp_path):
+    rounds = {"distill.batch_size_per_gpu": 1, "training.gradient_accumulation_steps": 2}
+    given = arguments(tmp_path, CHECKPOINTED | rounds | {"training.max_train_steps": 1})
+    output = Ranks(given, 2, have_gpus_of_two_sizes).succeed()
+    assert "recomputed, with attention. That is planned" in output
 
 
 @pytest.mark.parametrize(

@@ -105,11 +105,13 @@ def test_the_teacher_is_drawn_once_and_each_step_has_its_own_file(
 ):
     folder, steps, sample = shutil.copytree(watched, tmp_path / "run"), [], Sampler.sample
     monkeypatch.setattr(Sampler, "sample", lambda *a: steps.append(a[0].steps) or sample(*a))
+    (folder / "evaluations/step-000003.json").unlink()  # As in a run that has only eval.json.
     for step in (1, 2):
         command("eval", folder, "--step", step)
     assert set(steps) == {1}
     assert [scores(path)["step"] for path in sorted(folder.glob("evaluations/*.json"))] == [1, 2, 3]
-    assert scores(folder / "eval.json") == scores(watched / "eval.json")
+    assert scores(folder / "evaluations/step-000003.json") == scores(watched / "eval.json")
+    assert scores(folder / "eval.json")["step"] == 2
     command("eval", folder, "evaluation.teacher_steps=4")
     assert set(steps) == {1, 4}
 

@@ -9,7 +9,7 @@ from trainer.commands.advice import advising
 from trainer.config.load import parse_overrides, read_request
 from trainer.config.settings import Settings
 from trainer.engine import resume
-from trainer.engine.checkpoints import find_checkpoint, saved_steps
+from trainer.engine.checkpoints import find_checkpoint
 from trainer.engine.placement import attention_of
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.run_folder import RunFolder
@@ -81,11 +81,8 @@ def evaluate_run(path: Path, overrides: Sequence[str], choice: Choice) -> None:
     ):
         recipe, run = open_run(path, overrides, choice, world)
         scores = recipe.evaluate(run, world)
-        is_newest = not (choice.step or choice.best) or run.checkpoint.step == max(
-            saved_steps(run.folder.checkpoints)
-        )
-        written = world.on_leader(lambda: run.write_scores(scores, is_newest))
-    log.info(f"Wrote {written}")
+        written = world.on_leader(lambda: run.write_scores(scores))
+    log.info(f"Wrote {written}, and a copy in {run.folder.evaluation}")
 
 
 def export_run(path: Path, overrides: Sequence[str], choice: Choice, output: Path | None) -> None:

@@ -45,13 +45,13 @@ class SavedRun(Generic[S]):
                     "from. Point it at those, or start afresh in another experiment.output_dir."
                 )
 
-    def write_scores(self, scores: dict[str, Any], is_newest: bool = True) -> Path:
-        """To this step's own file. The newest step's are also the run's `eval.json`."""
+    def write_scores(self, scores: dict[str, Any]) -> Path:
+        """To this step's own file, which is returned, and to `eval.json`."""
+        self.folder.file_lone_evaluation()
         own = self.folder.evaluation_of(self.checkpoint.step, self.ema)
         write_json(own, scores)
-        if is_newest:
-            write_json(self.folder.evaluation, scores)
-        return self.folder.evaluation if is_newest else own
+        write_json(self.folder.evaluation, scores)
+        return own
 
 
 class Recipe(ABC, Generic[S]):

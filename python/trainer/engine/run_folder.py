@@ -15,7 +15,7 @@ from pathlib import Path
 from trainer.engine.checkpoints import saved_steps
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import read_text, remove, write_text
+from trainer.files import read_json, read_text, remove, write_json, write_text
 from trainer.terminal import log
 
 _CONFIG_HEADING = "# The resolved settings of this run, written by the trainer.\n"
@@ -55,6 +55,12 @@ class RunFolder:
 
     def evaluation_of(self, step: int, ema: bool = False) -> Path:
         return self.evaluations / f"step-{step:06d}{'-ema' * ema}.json"
+
+    def file_lone_evaluation(self) -> None:
+        """An older run has its scores in `eval.json` alone, where the next would replace them."""
+        if self.evaluation.exists() and not any(self.evaluations.glob("step-*.json")):
+            scores = read_json(self.evaluation)
+            write_json(self.evaluation_of(scores.get("step", 0), scores.get("ema", False)), scores)
 
     @property
     def finished_marker(self) -> Path:
