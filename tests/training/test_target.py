@@ -321,7 +321,8 @@ def test_the_main_job_from_prompts_to_an_mp4_on_both_back_ends(tmp_path, video_t
         [line["student_grad_norm"] for line in metrics(tmp_path / name)]
         for name in ("triton", "torch")
     )
-    assert got == pytest.approx(wanted, rel=1e-3)
+    # The aux starts equal to the target, so the bridge's first gradient is next to nothing.
+    assert got == pytest.approx(wanted, rel=1e-3, abs=1e-6)
     command("export", tmp_path / "triton", "--output", tmp_path / "export")
     command("sample", tmp_path / "export", "--prompt", "a fox", "--output", tmp_path)
     with av.open(tmp_path / "0000.mp4") as video:

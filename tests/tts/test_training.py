@@ -269,15 +269,12 @@ def test_flex_attention_is_refused_where_it_cannot_train(tmp_path):
 
 
 @pytest.mark.learning
-def test_a_few_steps_on_smollm2_lower_the_loss(tmp_path):
-    changes = {
-        "init_from_checkpoint": "null",
-        "llm_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    }
-    changes |= {"steps": 3, "gradient_accumulation_steps": 1, "learning_rate": 3e-4}
+def test_a_few_steps_on_a_pretrained_backbone_lower_the_loss(tmp_path):
+    changes = {"init_from_checkpoint": "null", "llm_name_or_path": "distilbert/distilgpt2"}
+    changes |= {"steps": 6, "gradient_accumulation_steps": 1, "learning_rate": 3e-4}
     run(tmp_path, changes | {"optimizer.params.eps": 1e-8}, SMALL)
     assert scores(tmp_path)["loss"] < min(metrics(tmp_path)[0]["loss"], math.log(1025))
-    assert final_weights(tmp_path)["llm.embed_tokens.weight"].shape == (49152 + 7, 576)
+    assert final_weights(tmp_path)["llm.wte.weight"].shape == (50257 + 7, 768)
     shutil.rmtree(tmp_path / "checkpoints")
 
 
