@@ -2,11 +2,11 @@
 recipe: distill
 experiment:
   name: video_demo
-  log_every: 50
-  save_every: 350
+  log_every: 100
+  save_every: 500
 training:
   seed: 0
-  max_train_steps: 1050
+  max_train_steps: 2150
   activation_checkpointing: false
 distill:
   teacher_ckpt: ${_package_}/demo/video_teacher
@@ -20,7 +20,8 @@ distill:
   target_samples: 1920
   target_steps: 500
   target_lr: 3.0e-3
-  pairing_steps: 900
+  pairing_steps: 2000
+  pairing_pull: 0.5
   pairing_lr: 3.0e-3
   use_surrogate_grad: true
   fake_rounds: 1
@@ -37,7 +38,7 @@ lr_scheduler:
     lr_max: ${optimizer_student.params.lr}
     warmup_steps: 10
 evaluation:
-  every: 350
+  every: 500
   prompts: ${_package_}/demo/shapes_held_out.txt
   samples_per_prompt: 40
   batch_size: 32

@@ -33,7 +33,7 @@ THROUGH_A_TARGET = {
     "4-step": ["distill.student_steps=4"],
     **{f"pool-{size}": [f"distill.target_samples={size}"] for size in (POOL // 4, POOL // 16)},
     "no-pairing": [
-        "distill={pairing_steps: 0, pairing_lr: 1e-5, tau: 0.5}",
+        "distill={pairing_steps: 0, pairing_lr: 1e-5, pairing_pull: 0, tau: 0.5}",
         *(f"{key}={value}" for key, value in BRIDGE_ALONE.items()),
     ],
 }

@@ -24,7 +24,7 @@ from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
 
-RATE = 0.3
+RATE, PULL = 0.3, 0.7
 PLAIN_SGD = "{target: torch.optim.SGD, params: {lr: 0.01, betas: null, eps: null, weight_decay: 0}}"
 
 
@@ -39,6 +39,7 @@ def paired(tmp_path_factory):
         "distill.target_steps": 1,
         "distill.pairing_steps": 2,
         "distill.pairing_lr": 0.01,
+        "distill.pairing_pull": PULL,
     }
 
 
@@ -62,7 +63,8 @@ def test_an_update_is_the_plain_formula(steps, seed, trained, paired, tmp_path):
         noise = draw(nearness, draws.key("pairing noise")).view_as(noise)
     logits = network.visual_logits(teacher.tokenizer.encode(["a fox"] * 4, 8), noise)
     misfits = torch.stack([torch.stack([F.cross_entropy(z, g) for z in logits]) for g in grids])
-    loss = (misfits[[0, 1, 2, 0], range(4)] if trained else misfits.amin(1)).mean()
+    paired_loss = misfits.amin(1).mean() + PULL * misfits.amin(0).mean()
+    loss = misfits[[0, 1, 2, 0], range(4)].mean() if trained else paired_loss
     loss.backward()
 
     assert metrics(tmp_path)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -119,8 +121,8 @@ def test_plan_counts_pairing_in_place_of_its_steps(paired, tmp_path, command):
     changes = paired | {"distill.target_samples": 4}
     plan = json.loads(command("plan", *arguments(tmp_path, changes), "--gpus=1", "--json"))
     config = URSA.from_pretrained(TEACHER).config
-    # Four noises are scored on four grids and sampled, and four grids go forward and back.
-    step = 4 * 3 * config.backbone_flops(8 + 1 + 12) + (16 + 4 + 4 * 3) * config.head_flops(12)
+    # Four noises are scored on four grids and sampled, and four pairs of each kind are learnt.
+    step = 4 * 3 * config.backbone_flops(8 + 1 + 12) + (16 + 4 + 8 * 3) * config.head_flops(12)
     stages = {name: stage["flops"] for name, stage in plan["stages"].items()}
     assert stages["pairing"] == 2 * step
     assert plan["flops"] == plan["flops_per_step"] + sum(stages.values())

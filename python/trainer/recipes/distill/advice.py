@@ -7,6 +7,7 @@ from trainer.terminal import log
 
 _HIGH_GUIDANCE = 4
 _TARGET_ONLY = ["target_steps", "target_lr"]
+_PAIRING_ONLY = ["pairing_lr", "pairing_pull"]
 _DIRECT_ONLY = [
     "lambda_kd",
     "lambda_kd_uncond",
@@ -59,8 +60,12 @@ def _advise_on_method(dimo: DiMOSettings) -> None:
                 "teacher's samples. distill.target_samples=N fits a target to them first, and "
                 "comes nearer: see `python -m trainer configs ursa_1.7b_video_1step`."
             )
-    if dimo.pairing_lr != DiMOSettings.pairing_lr and not dimo.pairing_steps:
-        log.warning("distill.pairing_lr applies only with distill.pairing_steps above 0.")
+    _warn_if_given(dimo, idle, proviso)
+    if not dimo.pairing_steps:
+        _warn_if_given(dimo, _PAIRING_ONLY, "with distill.pairing_steps above 0")
+
+
+def _warn_if_given(dimo: DiMOSettings, idle: list[str], proviso: str) -> None:
     if given := [name for name in idle if getattr(dimo, name) != getattr(DiMOSettings, name)]:
         log.warning(f"These apply only {proviso}: {', '.join(f'distill.{n}' for n in given)}.")
 

@@ -31,10 +31,17 @@ _MOST_CODES = 2**18
 
 class Pairing:
     def __init__(
-        self, engine: Engine, pool: PoolByPrompt, student: Role, learner: Learner, sampler: Sampler
+        self,
+        engine: Engine,
+        pool: PoolByPrompt,
+        student: Role,
+        learner: Learner,
+        sampler: Sampler,
+        pull: float,
     ) -> None:
         self._engine, self._pool, self._device = engine, pool, engine.world.device
         self._student, self._learner, self._sampler = student, learner, sampler
+        self._pull = pull
 
     def update(self, step: int, batch_size: int) -> Tensor:
         """Returns samples of the student, for this rank's slots."""
@@ -54,16 +61,14 @@ class Pairing:
         # With accumulation, holding every micro-batch's graph would defeat its purpose.
         with torch.set_grad_enabled(len(batches) == 1):
             outputs = [run(start) for start in starts]
-        partners = None if trained else self._partners(outputs, grids)
         samples = [self._sample(*pair) for pair in zip(outputs, batches, strict=True)]
+        misfits = None if trained else self._misfits(outputs, grids)
         for batch, start, hidden in zip(batches, starts, outputs, strict=True):
             hidden = hidden if len(batches) == 1 else run(start)
-            if partners is None:
-                loss = self._cross_entropy(hidden, _grid_of_each(batch, grids).flatten(1))
+            if misfits is None:
+                loss = self._cross_entropy(hidden, _grid_of_each(batch, grids))
             else:
-                # The engine averages ranks and rounds, of which only one has each partner.
-                share = slots / batch_size
-                loss = self._loss(hidden, grids, partners - batch.slots.start) * share
+                loss = self._paired_loss(hidden, grids, misfits, batch.slots)
             self._learner.backward(loss, is_last=batch.is_last)
             engine.meter.record("loss", loss)
         self._learner.step(step)
@@ -80,26 +85,29 @@ class Pairing:
         return sampler.path.corrupt(clean, times, draws.key("pairing noise"), sampler.backend)
 
     @torch.no_grad()
-    def _partners(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
-        """For each grid, the slot of the global batch under whose noise it is likeliest."""
-        misfits = torch.cat([self._misfits(hidden, grids) for hidden in outputs])
-        return self._engine.world.concatenate(misfits).argmin(0)
+    def _misfits(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
+        """[noises of the global batch, grids]: a grid's cross-entropy under a noise."""
 
-    def _misfits(self, hidden: Tensor, grids: Tensor) -> Tensor:
-        """[noises, grids]: the cross-entropy of each grid under each noise's prediction."""
-        labels = (grid.flatten().expand(len(hidden), -1) for grid in grids)
-        per_code = (self._cross_entropy(hidden, codes, reduction="none") for codes in labels)
-        return torch.stack([values.mean(1) for values in per_code], dim=1)
+        def under(hidden: Tensor) -> Tensor:
+            copies = (grid.expand(len(hidden), *grid.shape) for grid in grids)
+            per_code = (self._cross_entropy(hidden, same, reduction="none") for same in copies)
+            return torch.stack([values.mean(1) for values in per_code], dim=1)
 
-    def _loss(self, hidden: Tensor, grids: Tensor, partners: Tensor) -> Tensor:
-        """A grid whose partner is in another micro-batch gets no weight."""
+        return self._engine.world.concatenate(torch.cat([under(hidden) for hidden in outputs]))
+
+    def _paired_loss(self, hidden: Tensor, grids: Tensor, misfits: Tensor, slots: slice) -> Tensor:
+        partners = misfits.argmin(0) - slots.start
         rows = partners.clamp(0, len(hidden) - 1)
-        is_here = (rows == partners)[:, None].float()
-        return self._cross_entropy(hidden[rows], grids.flatten(1), token_weight=is_here)
+        # The engine averages ranks and rounds, of which only one has each partner.
+        weights = (rows == partners)[:, None] * (len(misfits) / len(hidden))
+        loss = self._cross_entropy(hidden[rows], grids, token_weight=weights)
+        if not self._pull:
+            return loss
+        return loss + self._pull * self._cross_entropy(hidden, grids[misfits[slots].argmin(1)])
 
-    def _cross_entropy(self, hidden: Tensor, labels: Tensor, **options: Any) -> Tensor:
+    def _cross_entropy(self, hidden: Tensor, grids: Tensor, **options: Any) -> Tensor:
         options |= {"ignore_index": None, "backend": self._sampler.backend}
-        return self._student.head(hidden, cross_entropy, labels, **options)
+        return self._student.head(hidden, cross_entropy, grids.flatten(1), **options)
 
     @torch.no_grad()
     def _sample(self, hidden: Tensor, batch: MicroBatch) -> Tensor:

@@ -54,6 +54,8 @@ class DiMOSettings(AdapterSettings):
     # So many of the run's first updates learn the pool's samples, at a rate of their own.
     pairing_steps: Fixed[Whole] = 0
     pairing_lr: Positive = 1e-5
+    # How strongly each noise is also pulled toward the sample that it explains best.
+    pairing_pull: NonNegative = 0.0
     reuse: Location | None = None
 
     lambda_pg: NonNegative = 1.0

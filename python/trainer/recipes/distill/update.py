@@ -91,7 +91,7 @@ class Distiller:
             backend=self._backend,
         )
         self._pairing = pool and Pairing(
-            engine, pool, self.student, self._student_learner, self.sampler
+            engine, pool, self.student, self._student_learner, self.sampler, self._dimo.pairing_pull
         )
         # The last update's samples, [global batch, *grid], on every rank.
         self.previous: Tensor | None = None

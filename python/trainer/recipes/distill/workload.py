@@ -138,7 +138,8 @@ def _pairing(settings: DistillSettings, cluster: Cluster, footprint: Footprint) 
     rounds, length = training.gradient_accumulation_steps, footprint.length
     noises = cluster.gpus * rounds * dimo.batch_size_per_gpu
     grids = most_grids(noises, footprint.codes)
-    heads = noises * (grids + 1) + cluster.gpus * rounds * grids * (2 if dimo.lora_rank else 3)
+    learnt = cluster.gpus * rounds * grids + noises * (dimo.pairing_pull > 0)
+    heads = noises * (grids + 1) + learnt * (2 if dimo.lora_rank else 3)
     passes = (1 + (rounds > 1)) * config.backbone_flops(length)
     passes += config.backward_flops(length, not dimo.lora_rank)
     steps = min(dimo.pairing_steps, training.max_train_steps)
