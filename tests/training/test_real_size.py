@@ -129,9 +129,10 @@ def world(gpus):
     [
         ({"config": "distill_dimo", **EVERY_PASS}, 8, 80, 24, 8.8, 72),
         ({"config": "ursa_1.7b_video_1step"}, 8, 80, 9, 3.3, 72),
+        ({"config": "ursa_1.7b_video_1step"}, 1, 80, 9, 3.3, 70),
         ({"config": "ursa_1.7b_video_1step", "distill.lora_rank": 64}, 1, 24, 11, 4.6, 22),
     ],
-    ids=["users", "1step", "LoRA on 24 GB"],
+    ids=["users", "1step", "one GPU", "LoRA on 24 GB"],
 )
 def test_work_and_memory(changes, gpus, card, attention, most_pflop, most_gib, world, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
