@@ -153,6 +153,16 @@ def normalised(token_weight: Tensor | None) -> tuple[Tensor | None, Tensor | flo
     return token_weight / largest, largest
 
 
+def split_weights(
+    token_weight: Tensor | None, factor: Tensor | float, shape: torch.Size, operand: Tensor
+) -> tuple[Tensor | None, Tensor | float]:
+    """factor · token_weight, as what the matmuls carry and what is left for the backward pass."""
+    if operand.itemsize > 2:
+        return (operand.new_ones(shape) if token_weight is None else token_weight) * factor, 1.0
+    weights, largest = normalised(token_weight)
+    return weights, largest * factor
+
+
 def weighted_sum(values: Tensor, token_weight: Tensor | None) -> Tensor:
     """Σ w · value, to which a token of weight zero adds nothing even if its value is infinite."""
     if token_weight is None:
@@ -207,6 +217,9 @@ class _Attach(torch.autograd.Function):
         # would round a factor without dimensions to the gradient's dtype.
         factor = torch.atleast_2d(upstream * factor)
         is_spare = not ctx.shared and gradient.dtype == ctx.dtype and _is_last_backward()
+        # With few tokens, this pass would cost as much as a matmul. Only a CPU can ask for free.
+        if is_spare and type(factor) is Tensor and factor.is_cpu and bool((factor == 1).all()):
+            return upstream, gradient, None, None, None
         result = gradient if is_spare else workspace(gradient.shape, ctx.dtype, gradient.device)
         return upstream, torch.mul(gradient, factor, out=result), None, None, None
 

@@ -83,12 +83,10 @@ def cross_entropy(
     if reduction == "none":
         values: Tensor = _PerToken.apply(*head, labels, operand_dtype(*head), settings)
         return (values if weights is None else values * weights).view(hidden.shape[:-1])
-    total, _ = _summed(head, labels, weights, settings)
-    return (
-        total
-        if reduction == "sum"
-        else total / (~_ignored(labels, ignore_index)).sum().clamp_min(1)
-    )
+    if reduction == "sum":
+        return _summed(head, labels, weights, settings)[0]
+    count = (~_ignored(labels, ignore_index)).sum(dtype=arguments.wide_dtype(*head))
+    return _summed(head, labels, weights, settings, count.clamp_min(1))[0]
 
 
 @overload
@@ -214,16 +212,20 @@ def _zero_where_ignored(weights: Tensor, labels: Tensor, ignore_index: int | Non
 
 
 def _summed(
-    head: Head, labels: Tensor, token_weight: Tensor | None, settings: _Settings
+    head: Head,
+    labels: Tensor,
+    token_weight: Tensor | None,
+    settings: _Settings,
+    divisor: Tensor | int = 1,
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum with its gradient, and the [codebooks, tokens] losses without theirs."""
-    weights, largest = chunks.normalised(token_weight)
-    needs = chunks.needs_gradient(*head)
-    values, *gradients = _cross_entropy(
-        *operands(head, operand_dtype(*head)), labels, weights, needs, *settings
+    cast, needs = operands(head, operand_dtype(*head)), chunks.needs_gradient(*head)
+    weights, factor = chunks.split_weights(
+        token_weight, 1 / divisor, labels.flatten(1).shape, cast.weight
     )
-    total = chunks.weighted_sum(values, token_weight)
-    return chunks.attach_head(total, head, Head(*gradients), largest), values
+    values, *gradients = _cross_entropy(*cast, labels, weights, needs, *settings)
+    total = chunks.weighted_sum(values, token_weight) / divisor
+    return chunks.attach_head(total, head, Head(*gradients), factor), values
 
 
 class _PerToken(torch.autograd.Function):

@@ -159,15 +159,17 @@ def _mean_divergence(
     """Compare the aux, or else the student's `head`, with the teacher."""
     check_backend(backend)
     student = operands(head, dtype)
-    weights, largest = chunks.normalised(token_weight)
+    # The KL is multiplied by T², and its gradient is taken in logits / T.
+    unit = 1.0 if loss.bridge else loss.temperature
+    tokens = max(head.hidden.shape[0], 1)
+    weights, factor = chunks.split_weights(
+        token_weight, unit / tokens, head.hidden.shape[:1], student.weight
+    )
     needs = chunks.needs_gradient(*head)
     compared = [*(aux or student), *teacher]
     values, *gradients = _divergence(*student, compared, needs, weights, *loss, backend)
-    # The KL is multiplied by T², and its gradient is taken in logits / T.
-    unit = 1.0 if loss.bridge else loss.temperature
-    tokens = max(values.shape[0], 1)
     value = chunks.weighted_sum(values.clamp_min(0), token_weight) * (unit**2 / tokens)
-    return chunks.attach_head(value, head, Head(*gradients), largest * unit / tokens)
+    return chunks.attach_head(value, head, Head(*gradients), factor)
 
 
 @torch.library.custom_op("fusedloss::divergence", mutates_args=())

@@ -10,6 +10,7 @@ from fusedloss import _chunks as chunks
 from fusedloss._backends import Backend, check_backend, select
 from fusedloss._divergence import Direction, kl_settings
 from fusedloss._heads import mix
+from fusedloss._memory import workspace
 from fusedloss._rows import Divergence
 
 # Guiding a chunk makes up to six fp32 copies of it.
@@ -122,7 +123,7 @@ def _outputs(
     *settings: object,
 ) -> tuple[Tensor, Tensor]:
     shape = student[0].shape if needs_gradient else (0, 0)
-    gradient = student[0].new_empty(shape, dtype=torch.float32 if widen else None)
+    gradient = workspace(shape, torch.float32 if widen else student[0].dtype, scales.device)
     return scales.new_empty(scales.shape[0]), gradient
 
 
@@ -130,4 +131,6 @@ def _guided(scales: Tensor, cond: Tensor, uncond: Tensor | None = None) -> Tenso
     if uncond is None:
         return cond
     mixed = mix(uncond.to(scales.dtype), cond.to(scales.dtype), scales)
+    if mixed.is_cpu and mixed.sum().isfinite():  # No code is ruled out.
+        return mixed
     return torch.where((cond == -math.inf) | (scales == 1), cond, mixed)
