@@ -6,7 +6,7 @@ experiment:
   save_every: 100
 training:
   seed: 0
-  max_train_steps: 500
+  max_train_steps: 700
   activation_checkpointing: false
 distill:
   teacher_ckpt: ${_package_}/demo/teacher
@@ -17,15 +17,15 @@ distill:
   max_prompt_length: 3
   batch_size_per_gpu: 16
   teacher_cfg_scale: 7.0
-  target_samples: 1500
+  target_samples: 2500
   target_steps: 900
   target_lr: 2.0e-3
-  pairing_steps: 200
+  pairing_steps: 600
   pairing_lr: 2.0e-3
   use_surrogate_grad: true
   fake_rounds: 1
 optimizer_student:
-  params: {lr: 2.0e-4, betas: [0.9, 0.95], weight_decay: 0.01}
+  params: {lr: 5.0e-5, betas: [0.9, 0.95], weight_decay: 0.01}
 optimizer_aux:
   params: {lr: 2.0e-3, betas: [0.9, 0.95], weight_decay: 0.01}
 lr_scheduler:
@@ -33,6 +33,6 @@ lr_scheduler:
     lr_max: ${optimizer_student.params.lr}
     warmup_steps: 10
 evaluation:
-  every: 250
+  every: 350
   samples_per_prompt: 50
   batch_size: 25

@@ -216,12 +216,18 @@ class _Attach(torch.autograd.Function):
         # Scale first and round after, so that a loss scale still rescues fp16 gradients. A GPU
         # would round a factor without dimensions to the gradient's dtype.
         factor = torch.atleast_2d(upstream * factor)
-        is_spare = not ctx.shared and gradient.dtype == ctx.dtype and _is_last_backward()
-        # With few tokens, this pass would cost as much as a matmul. Only a CPU can ask for free.
-        if is_spare and type(factor) is Tensor and factor.is_cpu and bool((factor == 1).all()):
+        if not ctx.shared and gradient.dtype == ctx.dtype and _is_last_backward():
+            _scale_(gradient, factor)
             return upstream, gradient, None, None, None
-        result = gradient if is_spare else workspace(gradient.shape, ctx.dtype, gradient.device)
+        result = workspace(gradient.shape, ctx.dtype, gradient.device)
         return upstream, torch.mul(gradient, factor, out=result), None, None, None
+
+
+@torch.library.custom_op("fusedloss::scale_", mutates_args=["gradient"])
+def _scale_(gradient: Tensor, factor: Tensor) -> None:
+    """With few tokens, this costs as much as a matmul. A CPU can ask for free whether it must."""
+    if not (factor.is_cpu and (factor == 1).all()):
+        gradient.mul_(factor)
 
 
 def _is_last_backward() -> bool:
