@@ -31,6 +31,7 @@ from trainer.engine.stop import StopVote
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.sampler import Sampler
 from trainer.recipes.denoise.recipe import Denoise
 from trainer.recipes.distill.update import Distiller
@@ -202,8 +203,19 @@ def half_drawn(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("change", [{"training.seed": 1}, {"prompt_dataloader.holdout": 6}])
 def test_a_half_drawn_pool_is_not_finished_with_other_prompts_or_noise(change, half_drawn):
+    recorded = (half_drawn / "config.yaml").read_text()
     with pytest.raises(UserError, match=r"those held out, or training\.seed differed"):
         run(half_drawn, STAGED | change)
+    assert (half_drawn / "config.yaml").read_text() == recorded
+
+
+def test_a_fresh_start_that_is_refused_leaves_the_earlier_run_in_place(tmp_path, staged):
+    folder = shutil.copytree(staged, tmp_path / "run")
+    afresh = {"experiment.resume": False, "distill.reuse": staged, "distill.teacher_steps": 5}
+    with pytest.raises(UserError, match="drawn with other settings"):
+        run(folder, STAGED | afresh)
+    assert_identical(student(folder), student(staged))
+    assert (folder / "config.yaml").read_text() == (staged / "config.yaml").read_text()
 
 
 def test_the_fit_may_change_until_it_starts(half_drawn, staged):
@@ -261,6 +273,15 @@ def test_the_pool_shares_neither_prompts_nor_noise_with_evaluation(tmp_path):
     assert len(set(map(tuple, grids))) == 33
 
 
+@pytest.mark.parametrize("is_in_pool", [False, True])
+def test_eval_never_calls_a_pools_prompt_held_out(is_in_pool, tmp_path, staged, command):
+    folder, prompts = shutil.copytree(staged, tmp_path / "run"), tmp_path / "prompts.txt"
+    prompts.write_text(pool(staged)[0]["caption"] if is_in_pool else "boat boat fox")
+    printed = command("eval", folder, f"evaluation.prompts={prompts}")
+    assert json.loads((folder / "eval.json").read_text())["held_out"] is not is_in_pool
+    assert ("pool.parquet, row 1" in printed) is is_in_pool
+
+
 @pytest.mark.parametrize(
     ("changes", "message", "times"),
     [
@@ -290,6 +311,34 @@ def test_plan_counts_every_stage(tmp_path, staged, command):
     }
     assert plan["flops"] == 3 * plan["flops_per_step"] + sum(stages.values())
     assert plan["forward_passes"] == metrics(staged)[0]["backbone_passes"]
+
+
+@pytest.mark.parametrize("every", [0, 2, 3])
+def test_plan_counts_the_samples_that_evaluation_draws(every, tmp_path, command, monkeypatch):
+    changes = {
+        "distill.teacher_steps": 4,
+        "distill.student_steps": 2,
+        "prompt_dataloader.holdout": 2,
+        "evaluation": f"{{every: {every}, max_prompts: 2, samples_per_prompt: 3}}",
+        "experiment.sample_every": 0,
+    }
+    sequences, sample, branches = [], Sampler.sample, URSA.branches
+
+    def noted(network, codes, prompts, negative, adapter):
+        sequences.append(len(codes) * (1 if negative is None else 2))
+        return branches(network, codes, prompts, negative, adapter)
+
+    def counted(*given):
+        with monkeypatch.context() as patch:
+            patch.setattr(URSA, "branches", noted)
+            return sample(*given)
+
+    monkeypatch.setattr(Sampler, "sample", counted)
+    command(*arguments(tmp_path, changes))
+    monkeypatch.setattr(TransformerConfig, "head_flops", lambda *_: 0)
+    monkeypatch.setattr(TransformerConfig, "backbone_flops", lambda *_: 1)
+    plan = json.loads(command("plan", *arguments(tmp_path, changes), "--gpus=1", "--json"))
+    assert plan["stages"]["evaluation"]["flops"] == sum(sequences)
 
 
 @pytest.mark.slow

@@ -80,12 +80,11 @@ def _train(
             connect()
         opened.enter_context(folder.claimed(world))
         saved = _starting_point(settings, world, recipe, folder)
-        if not saved:
-            world.on_leader(lambda: _prepare_folder(folder, settings, 0))
         stages = Stages(
             world=world,
             folder=folder,
             is_resumed=bool(saved),
+            prepare_folder=partial(_prepare_folder, folder, settings, 0),
             stop_if_asked=stop_if_asked,
             train=partial(_train, world=world, stop=stop),
         )
@@ -129,10 +128,10 @@ class _Run:
         self._best: Standing | None = None
         if saved:
             resume.restore(saved, self._engine, recipe)
-            world.on_leader(lambda: _prepare_folder(folder, settings, saved.step))
-            # A kill may have come between a save and its export.
-            world.on_leader(lambda: self._export(saved.folder))
             self._best = world.on_leader(lambda: _best_still_kept(saved))
+        world.on_leader(lambda: _prepare_folder(folder, settings, self._step))
+        if saved:  # A kill may have come between a save and its export.
+            world.on_leader(lambda: self._export(saved.folder))
         channel = world.side_channel(settings.parallel.timeout)
         keep_last = settings.experiment.keep_last
         self._writer = CheckpointWriter(folder.checkpoints, keep_last, channel, self._export)

@@ -21,6 +21,9 @@ class Stages:
     folder: RunFolder
     # Whether the run itself has a checkpoint, so that all of its stages were once finished.
     is_resumed: bool
+    # Records the settings and sets an earlier run aside. The leader of a run that is not resumed
+    # calls it after a stage's last refusal and before its first write.
+    prepare_folder: Callable[[], None]
     # Raises `Stopped` after a signal or at the time limit. All ranks must call it together.
     stop_if_asked: Callable[[], None]
     # Trains or resumes another run, given its recipe and settings, on the same ranks.

@@ -28,6 +28,7 @@ from trainer.models.ursa.sampler import Sampler
 from trainer.models.weights import write_safetensors
 from trainer.recipes.distill import sampling, scores, student
 from trainer.recipes.distill.comparison import Comparison, Scores
+from trainer.recipes.distill.pool import Pool
 from trainer.recipes.distill.prompts import evaluation_ids, open_training_prompts
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.terminal import log
@@ -46,7 +47,7 @@ class Evaluation:
         self, settings: DistillSettings, teacher: URSACheckpoint, folder: RunFolder, world: World
     ) -> None:
         dimo, options = settings.distill, settings.evaluation
-        self._settings, self._teacher, self._world = settings, teacher, world
+        self._settings, self.teacher, self._world = settings, teacher, world
         self._vectors = teacher.path.vectors.cpu()
         self.prompt_ids = evaluation_ids(settings, teacher, options.max_prompts)
         # Each sample's prompt.
@@ -64,7 +65,7 @@ class Evaluation:
 
     def draw_teacher(self, between_rounds: Callable[[], None] = lambda: None) -> None:
         """The teacher is loaded only for a set that is missing, and is dropped afterwards."""
-        load, backend = cache(self._teacher.load), self._settings.training.loss_backend
+        load, backend = cache(self.teacher.load), self._settings.training.loss_backend
         many = self.teacher_steps
         for name, steps, noise in [
             ("reference", many, 1),
@@ -75,7 +76,7 @@ class Evaluation:
             codes = self._world.on_leader(partial(_read_codes, path))
             if codes is None:
                 record = replace(self._record, num_inference_steps=steps)
-                sampler = make_sampler(self._teacher, load(), record, backend=backend)
+                sampler = make_sampler(self.teacher, load(), record, backend=backend)
                 title = f"teacher, {name.replace('_', ' ')}"
                 codes = self._draw(sampler, noise, title, between_rounds)
                 self._world.on_leader(partial(_write_codes, path, codes))
@@ -158,11 +159,8 @@ def evaluate_saved(run: SavedRun[DistillSettings], world: World) -> dict[str, An
     comparison = evaluation.compare(codes)
     comparison.print()
     log.info(f"Step {run.checkpoint.step}: {comparison.summary()}")
-    if not run.settings.has_unseen_prompts:
-        log.warning(
-            "No prompts were held out, so the scores are on training prompts. "
-            "Give others with evaluation.prompts=FILE."
-        )
+    if doubt := _why_not_held_out(run, evaluation.teacher):
+        log.warning(f"{doubt} Give others with evaluation.prompts=FILE.")
     return {
         **comparison.by_score(),
         "step": run.checkpoint.step,
@@ -170,8 +168,19 @@ def evaluate_saved(run: SavedRun[DistillSettings], world: World) -> dict[str, An
         "teacher_steps": evaluation.teacher_steps,
         "prompts": len(evaluation.prompt_ids),
         "samples": len(codes),
-        "held_out": run.settings.has_unseen_prompts,
+        "held_out": not doubt,
     }
+
+
+def _why_not_held_out(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> str | None:
+    settings, pool = run.settings, Pool(run.folder.path)
+    if not settings.has_unseen_prompts:
+        return "No prompts were held out, so the scores are on training prompts."
+    if settings.distill.target_samples and (
+        shared := pool.first_kept_for_evaluation(settings, teacher)
+    ):
+        return f"{pool.file}, {shared} was trained on, and is a prompt for evaluation too."
+    return None
 
 
 def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> None:

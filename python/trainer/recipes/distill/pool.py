@@ -19,7 +19,7 @@ from trainer.files import atomically, discard
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import make_sampler
 from trainer.models.ursa.grids import write_grids
-from trainer.recipes.distill.prompts import pool_captions
+from trainer.recipes.distill.prompts import UnseenPrompts, pool_captions
 from trainer.recipes.distill.sampling import sample_in_rounds, teacher_record, teacher_steps
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.terminal import log
@@ -44,6 +44,18 @@ class Pool:
             except (OSError, pa.ArrowException) as error:
                 raise _unreadable(path, error) from None
         return captions
+
+    def first_kept_for_evaluation(
+        self, settings: DistillSettings, teacher: URSACheckpoint
+    ) -> str | None:
+        """Names the first row whose prompt these settings take to be unseen."""
+        dimo, unseen = settings.distill, UnseenPrompts(settings, teacher)
+        captions = self.captions()[: dimo.target_samples]
+        rows = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score)
+        for number, (caption, ids) in enumerate(zip(captions, rows, strict=True), 1):
+            if ids in unseen:
+                return f"row {number}: {caption!r}"
+        return None
 
     def start_from(self, other: "Pool", most_rows: int) -> None:
         """Take another pool's first rows."""

@@ -24,7 +24,7 @@ from trainer.files import atomically, read_json, write_json
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.recipes import load_recipe
 from trainer.recipes.distill.pool import Pool
-from trainer.recipes.distill.prompts import UnseenPrompts, pool_captions
+from trainer.recipes.distill.prompts import pool_captions
 from trainer.recipes.distill.sampling import teacher_steps
 from trainer.recipes.distill.settings import WARMUP_SHARE, DistillSettings
 from trainer.terminal import log
@@ -107,7 +107,7 @@ class Target:
 
     def make(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
         world = stages.world
-        world.on_leader(lambda: self._begin(settings, teacher, stages.folder))
+        world.on_leader(lambda: self._begin(settings, teacher, stages))
         if not world.on_leader(self.pool.file.exists):
             self.pool.complete(settings, teacher, stages)
         if not world.on_leader(lambda: self.is_fitted):
@@ -152,13 +152,14 @@ class Target:
             own["experiment.checkpoint_dir"] = str(run.checkpoints.resolve() / _ELSEWHERE)
         return load_recipe(Request(run.config, nested(literal(shared | optimizer | own)), {}))
 
-    def _begin(self, settings: DistillSettings, teacher: URSACheckpoint, folder: RunFolder) -> None:
-        wanted = _Origin.of(settings, teacher)
+    def _begin(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
+        wanted, folder = _Origin.of(settings, teacher), stages.folder
         if settings.experiment.resume and self.is_begun:
             earlier = _Origin.read(self._origin)
             if wanted.reuse in (None, earlier.reuse):
                 self._refuse_changes(earlier, wanted)
                 self._refuse_unseen_prompts(settings, teacher)
+                stages.prepare_folder()
                 dataclasses.replace(wanted, reuse=earlier.reuse).write(self._origin)
                 return
         other = Target(Path(wanted.reuse)) if wanted.reuse else None
@@ -167,6 +168,7 @@ class Target:
                 raise UserError("distill.reuse must name another run than experiment.output_dir.")
             other._refuse_other_pool(wanted)
             other._refuse_unseen_prompts(settings, teacher)
+        stages.prepare_folder()
         made = [self.pool.file, self.pool.parts, self._fit.path, folder.checkpoints / _ELSEWHERE]
         if any(map(Path.exists, made)):
             aside = folder.set_aside(*made, self._origin)
@@ -209,15 +211,11 @@ class Target:
             log.info("Took its target too.")
 
     def _refuse_unseen_prompts(self, settings: DistillSettings, teacher: URSACheckpoint) -> None:
-        dimo, unseen = settings.distill, UnseenPrompts(settings, teacher)
-        captions = self.pool.captions()[: dimo.target_samples]
-        rows = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score)
-        for number, (caption, ids) in enumerate(zip(captions, rows, strict=True), 1):
-            if ids in unseen:
-                raise UserError(
-                    f"The pool of {self._run}, row {number}: {caption!r} is a prompt that this "
-                    "run keeps for evaluation. Hold out the same prompts as when it was drawn."
-                )
+        if shared := self.pool.first_kept_for_evaluation(settings, teacher):
+            raise UserError(
+                f"The pool of {self._run}, {shared} is a prompt that this run keeps for "
+                "evaluation. Hold out the same prompts as when it was drawn."
+            )
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any]) -> str:

@@ -128,8 +128,15 @@ def _stages(
     if dimo.pairing_steps:
         yield _pairing(settings, cluster, footprint)
     if settings.evaluates:
-        samples = 2 * options.max_prompts * options.samples_per_prompt
-        yield sampling("evaluation", samples, options.batch_size, options.teacher_steps)
+        samples = options.max_prompts * options.samples_per_prompt
+        references = sampling("evaluation", 2 * samples, options.batch_size, options.teacher_steps)
+        one_step = sampling("evaluation", samples, options.batch_size, 1)
+        student = samples * dimo.student_steps * (_student_branches(dimo)[0] * backbone + head)
+        # At step 0, at each interval, at the last step, and once more from the saved weights.
+        last = settings.training.max_train_steps
+        times = 1 + (1 + math.ceil(last / options.every) if options.every else 0)
+        flops = references.flops + one_step.flops + times * student
+        yield replace(references, flops=flops, disk=references.disk + one_step.disk)
 
 
 def _pairing(settings: DistillSettings, cluster: Cluster, footprint: Footprint) -> Stage:
