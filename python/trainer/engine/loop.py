@@ -84,7 +84,7 @@ def _train(
             world=world,
             folder=folder,
             is_resumed=bool(saved),
-            prepare_folder=partial(_prepare_folder, folder, settings, 0),
+            prepare_folder=lambda: None if saved else _prepare_folder(folder, settings, 0),
             stop_if_asked=stop_if_asked,
             train=partial(_train, world=world, stop=stop),
         )

@@ -21,7 +21,7 @@ class Stages:
     folder: RunFolder
     # Whether the run itself has a checkpoint, so that all of its stages were once finished.
     is_resumed: bool
-    # Records the settings and sets an earlier run aside. The leader of a run that is not resumed
+    # Records the settings and sets an earlier run aside, unless this one is resumed. The leader
     # calls it after a stage's last refusal and before its first write.
     prepare_folder: Callable[[], None]
     # Raises `Stopped` after a signal or at the time limit. All ranks must call it together.

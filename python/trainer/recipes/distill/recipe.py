@@ -80,8 +80,7 @@ class Distill(Recipe[DistillSettings]):
             self._open_target()
         if settings.evaluation.every:
             self._evaluation = Evaluation(settings, self._teacher, stages.folder, stages.world)
-            if not stages.is_resumed:
-                stages.world.on_leader(stages.prepare_folder)
+            stages.world.on_leader(stages.prepare_folder)
             self._evaluation.draw_teacher(stages.stop_if_asked)
 
     def build(self, engine: Engine) -> None:
