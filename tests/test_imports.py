@@ -10,12 +10,14 @@ ROOT = Path(__file__).parent.parent
 RECIPES = [path.parent.name for path in ROOT.glob("python/trainer/recipes/*/__init__.py")]
 ABOVE_RECIPES = ["trainer.api", "trainer.cli", "trainer.commands", "trainer.demo"]
 ABOVE_CONFIG = ["trainer.engine", "trainer.models", "trainer.recipes", *ABOVE_RECIPES]
-SHARED = ["draws", "files", "sampling_request", "terminal", "transfer"]
+SHARED = ["draws", "sampling_request", "terminal", "transfer"]
 FORBIDDEN = {
     "python/tokenstream": ["trainer", "fusedloss"],
     "python/trainer/config": [*ABOVE_CONFIG, "torch"],
     **{f"python/trainer/{name}.py": [*ABOVE_CONFIG, "trainer.config"] for name in SHARED},
     **{f"python/trainer/{name}.py": ABOVE_CONFIG for name in ("attention", "recomputation")},
+    "python/trainer/io": [*ABOVE_CONFIG, "trainer.config", "trainer.data"],
+    "python/trainer/data": ["trainer.models", "trainer.recipes", *ABOVE_RECIPES],
     "python/trainer/engine": ["trainer.models", "trainer.recipes", *ABOVE_RECIPES],
     "python/trainer/models": ["trainer.engine", "trainer.recipes", *ABOVE_RECIPES],
     **{

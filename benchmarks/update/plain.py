@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trainer.draws import Draws
+from trainer.io.weights import materialize
 from trainer.models.ursa.transformer import URSA
-from trainer.models.weights import materialize
 from trainer.recipes.distill.noise_levels import NoiseLevels, draw_times
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.recipes.distill.update import Teacher

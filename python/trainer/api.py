@@ -8,8 +8,8 @@ from trainer.config.settings import (
     ScheduleSettings,
     Settings,
 )
+from trainer.data.streams import training_stream
 from trainer.draws import normal_rows
-from trainer.engine.data import training_stream
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.recipe import Recipe, SavedRun

@@ -11,8 +11,8 @@ from typer import Argument, Option
 
 import tokenstream
 from trainer.config.load import shipped_configs
-from trainer.config.verl import is_verl_command
 from trainer.errors import UserError
+from trainer.recipes.dpo.verl import is_verl_command
 from trainer.sampling_request import SampleRequest
 from trainer.terminal import start_logging
 

@@ -14,9 +14,9 @@ from tests.dpo.support import PAIRS, VERL_ARGUMENTS, command, lora
 from tests.training.ranks import Ranks
 from tests.training.support import ROOT, assert_identical, metrics
 from trainer.config import schema
-from trainer.config.verl import VerlCommand
 from trainer.errors import UserError
 from trainer.recipes import load_recipe
+from trainer.recipes.dpo.verl import VerlCommand
 
 ACTOR = "actor_rollout_ref.actor."
 RUN = "checkpoints/verl-test/sd35-offline-dpo-e2e"

@@ -6,10 +6,11 @@ import torch
 
 from tests.science_lm.support import settings_with
 from tests.training.support import ROOT, run
-from trainer.config import schema, vortex
+from trainer.config import schema
 from trainer.config.load import read_request, shipped_configs
 from trainer.errors import UserError
 from trainer.recipes import load_recipe
+from trainer.recipes.science_lm import vortex
 
 FILE = ROOT / "configs/vortex.json"
 BARE = {"config": FILE, "model_name_or_path": "some/model", "train_files": "some.jsonl"}

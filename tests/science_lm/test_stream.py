@@ -12,12 +12,12 @@ import pytest
 import tokenstream
 from tests.science_lm.support import records, settings_with, write_records
 from tests.training.support import DATA
-from trainer.config.science import Stage
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.causal_lm.origin import Origin
 from trainer.recipes.science_lm.curriculum import Curriculum
 from trainer.recipes.science_lm.data import ScienceData
+from trainer.recipes.science_lm.groups import Stage
 
 # General for three steps, science for four, and then both.
 STAGES = [

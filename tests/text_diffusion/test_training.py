@@ -24,7 +24,7 @@ from trainer.config.settings import ParallelSettings
 from trainer.draws import Draws
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.models import weights
+from trainer.io import weights
 from trainer.recipes.text_diffusion import networks, tiny
 from trainer.recipes.text_diffusion.examples import Encoder, Example
 from trainer.recipes.text_diffusion.objective import losses, make_inputs

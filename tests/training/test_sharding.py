@@ -19,8 +19,8 @@ from tests.training.support import (
     student,
 )
 from trainer.draws import Draws
+from trainer.io.weights import StoredWeights
 from trainer.models.ursa.path import MetricPath
-from trainer.models.weights import StoredWeights
 from trainer.recipes.distill.noise_levels import NoiseLevels
 
 

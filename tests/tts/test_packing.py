@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.tts.support import GOLDEN, settings_with
-from trainer.engine.batching import group_by_length, pack
+from trainer.data.batching import group_by_length, pack
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.recipes.tts import networks

@@ -8,11 +8,11 @@ import pytest
 from tests.tts.support import CHECKPOINT, DATA_CONFIG, GOLDEN, SMALL, settings_with
 from trainer.config import schema
 from trainer.config.load import read_request
-from trainer.config.omnivoice import TrainingConfig, training_config
 from trainer.errors import UserError
 from trainer.recipes import load_recipe
 from trainer.recipes.tts import networks
 from trainer.recipes.tts.data_config import read_data_config
+from trainer.recipes.tts.omnivoice_json import TrainingConfig, training_config
 
 UPSTREAM = json.loads(SMALL["config"].read_text())
 

@@ -1,5 +1,5 @@
 from trainer.config.load import PACKAGE, find_config
-from trainer.files import read_text
+from trainer.io.files import read_text
 
 # These formats have no comments, so their first line cannot say what they are.
 _SUMMARIES = {

@@ -6,10 +6,10 @@ from trainer.commands.verl import request_to_plan
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import request_from_arguments
 from trainer.config.settings import Settings
-from trainer.config.verl import is_verl_command
 from trainer.engine.budget import budgeted_plan, recomputed_flops
 from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, alternatives
 from trainer.recipes import load_recipe
+from trainer.recipes.dpo.verl import is_verl_command
 from trainer.terminal import console, print_table
 
 _H100_FLOPS, _UTILISATION = 989e12, 0.4

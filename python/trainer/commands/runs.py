@@ -16,7 +16,7 @@ from trainer.engine.run_folder import RunFolder
 from trainer.engine.validation import Standing
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import new_folder, require_unused
+from trainer.io.files import new_folder, require_unused
 from trainer.recipes import load_recipe
 from trainer.terminal import log
 

@@ -8,7 +8,7 @@ from trainer.engine.placement import attention_of
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.models.hub import locate_model
+from trainer.io.hub import locate_model
 from trainer.recipes import recipe_that_recognises
 from trainer.sampling_request import SampleRequest
 

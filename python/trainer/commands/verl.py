@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tokenstream import FileError
 from trainer.commands.launch import run_ranks
 from trainer.config.load import Request
-from trainer.config.verl import VerlCommand
+from trainer.recipes.dpo.verl import VerlCommand
 from trainer.terminal import log
 
 
@@ -43,7 +43,7 @@ def request_to_plan(arguments: Sequence[str], gpus: int | None) -> tuple[Request
 
 
 def _count_pairs(request: Request) -> int:
-    from trainer.engine.data import open_stream
+    from trainer.data.streams import open_stream
     from trainer.recipes.dpo.settings import DPOSettings
 
     settings = request.settings(DPOSettings)

@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config import schema
 from trainer.errors import SettingError, UserError
-from trainer.files import read_json, read_text
+from trainer.io.files import read_json, read_text
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from trainer.demo import digits
 from trainer.draws import Draws
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
-from trainer.files import write_json
-from trainer.models.media import write_panels
+from trainer.io.files import write_json
+from trainer.io.media import write_panels
 from trainer.models.ursa.generate import make_sampler, sample_in_batches
 from trainer.recipes.distill import student
 from trainer.recipes.distill.sampling import student_record, teacher_record, teacher_steps

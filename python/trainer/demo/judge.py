@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.demo.shapes import COLOURS, DIRECTIONS, SHAPES, STRIDE, Subject, outline
-from trainer.models.media import Clip
+from trainer.io.media import Clip
 
 _LIT = 64
 # Intersection over union. No two of the shapes overlap by this much.

@@ -10,11 +10,11 @@ import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from torch import Tensor
 
-from trainer.files import atomically, require_unused, write_json
+from trainer.io.files import atomically, require_unused, write_json
+from trainer.io.weights import WEIGHTS_FILE, write_safetensors
 from trainer.models.ursa.checkpoint import SamplingRecord
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.grids import write_grids
-from trainer.models.weights import WEIGHTS_FILE, write_safetensors
 from trainer.terminal import log
 
 _PAD, _UNKNOWN, _BEGIN = "<|endoftext|>", "<|unk|>", "<|vision_start|>"

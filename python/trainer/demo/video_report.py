@@ -10,8 +10,8 @@ from trainer.demo.judge import read_clip
 from trainer.demo.shapes import CELLS, FRAMES, STRIDE, SUBJECTS, Subject
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
-from trainer.files import write_json
-from trainer.models.media import write_panels
+from trainer.io.files import write_json
+from trainer.io.media import write_panels
 from trainer.recipes.distill import scores, student
 from trainer.recipes.distill.comparison import Comparison, Scores
 from trainer.recipes.distill.evaluation import sample_saved

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from trainer.engine.shards import is_first_copy, local, local_rows
 from trainer.errors import UserError
-from trainer.files import flush, read_json
+from trainer.io.files import flush, read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -17,7 +17,7 @@ from trainer.engine.checkpoint_format import (
 )
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import discard, draft_of, publish, remove, write_json
+from trainer.io.files import discard, draft_of, publish, remove, write_json
 from trainer.terminal import log
 
 

@@ -28,7 +28,7 @@ from trainer.engine.stop import StopVote, warn_of_short_grace
 from trainer.engine.validation import Report, Standing
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import new_folder, write_text
+from trainer.io.files import new_folder, write_text
 from trainer.terminal import log, progress_bar
 
 

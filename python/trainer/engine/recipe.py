@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from trainer.config.settings import Settings
+from trainer.data.streams import ResumableStream
 from trainer.engine.checkpoint_format import Checkpoint, State
-from trainer.engine.data import ResumableStream
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.run_folder import RunFolder
@@ -16,7 +16,7 @@ from trainer.engine.stages import Stages
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import write_json
+from trainer.io.files import write_json
 from trainer.sampling_request import SampleRequest
 
 S = TypeVar("S", bound=Settings)

@@ -15,7 +15,7 @@ from pathlib import Path
 from trainer.engine.checkpoints import saved_steps
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import read_json, read_text, remove, write_json, write_text
+from trainer.io.files import read_json, read_text, remove, write_json, write_text
 from trainer.terminal import log
 
 _CONFIG_HEADING = "# The resolved settings of this run, written by the trainer.\n"

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from trainer.config import schema
 from trainer.errors import SettingError, UserError
-from trainer.files import read_json
+from trainer.io.files import read_json
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from trainer.errors import UserError
-from trainer.models.weights import StoredWeights
+from trainer.io.weights import StoredWeights
 from trainer.terminal import log
 
 M = TypeVar("M", bound=nn.Module)

@@ -6,10 +6,11 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from trainer.config import omnivoice, vortex
 from trainer.config.load import Request
 from trainer.config.settings import Settings
 from trainer.errors import UserError
+from trainer.recipes.science_lm import vortex
+from trainer.recipes.tts import omnivoice_json
 
 if TYPE_CHECKING:
     from trainer.engine.recipe import Recipe
@@ -31,7 +32,7 @@ _BUILT_IN = {
     "text_diffusion": "trainer.recipes.text_diffusion.recipe:TextDiffusion",
     "science_lm": "trainer.recipes.science_lm.recipe:ScienceLM",
 }
-_FOREIGN: dict[str, _ForeignSettings] = {"science_lm": vortex, "tts": omnivoice}
+_FOREIGN: dict[str, _ForeignSettings] = {"science_lm": vortex, "tts": omnivoice_json}
 
 
 def load_recipe(request: Request) -> tuple[type["Recipe[Any]"], Settings]:

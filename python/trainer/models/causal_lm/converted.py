@@ -16,7 +16,7 @@ from transformers.core_model_loading import (
 )
 
 from trainer.errors import UserError
-from trainer.models.weights import StoredWeights
+from trainer.io.weights import StoredWeights
 
 
 class ConvertedWeights(StoredWeights):

@@ -13,13 +13,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from trainer.errors import UserError
-from trainer.files import read_json
+from trainer.io.files import read_json
+from trainer.io.hub import locate_model
+from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 from trainer.models.causal_lm.converted import ConvertedWeights
 from trainer.models.causal_lm.fresh import FreshWeights
 from trainer.models.causal_lm.tokenizer import TextTokenizer
-from trainer.models.hub import locate_model
 from trainer.models.library import LibraryNetwork, Reader, blueprint
-from trainer.models.weights import TRANSFORMERS_FILE, StoredWeights
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 # In the top folder only: many repositories hold other formats of the model below it.

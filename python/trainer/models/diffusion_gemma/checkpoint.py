@@ -14,12 +14,12 @@ from torch import Tensor
 from transformers import DiffusionGemmaConfig
 
 from trainer.errors import UserError
-from trainer.files import read_json, write_json
+from trainer.io.files import read_json, write_json
+from trainer.io.hub import locate_model
+from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights, write_shards
 from trainer.models.diffusion_gemma.model import DiffusionGemma
 from trainer.models.diffusion_gemma.text import ChatTokenizer
-from trainer.models.hub import locate_model
 from trainer.models.library import LibraryNetwork, Reader, blueprint
-from trainer.models.weights import TRANSFORMERS_FILE, StoredWeights, write_shards
 
 MODEL_TYPE = "diffusion_gemma"
 _CONFIG = "config.json"

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from trainer.config.schema import Count
 from trainer.errors import UserError
-from trainer.files import read_text
+from trainer.io.files import read_text
 
 BOS, EOS, TURN, END_OF_TURN = MARKERS = ("<bos>", "<eos>", "<|turn>", "<turn|>")
 # The model hands over to a tool with this, which ends its turn too.

@@ -15,15 +15,15 @@ from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedMode
 
 from trainer.draws import normal_rows
 from trainer.errors import UserError
-from trainer.files import read_json, write_json
+from trainer.io.files import read_json, write_json
+from trainer.io.hub import locate_model
+from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights, write_safetensors
 from trainer.models import document_attention
 from trainer.models.config_file import read_config
-from trainer.models.hub import locate_model
 from trainer.models.library import LibraryNetwork, Reader, blueprint
 from trainer.models.omnivoice.config import CODEC_FOLDER, MODEL_TYPE, AudioConfig, is_checkpoint
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.text import TextTokenizer
-from trainer.models.weights import TRANSFORMERS_FILE, StoredWeights, write_safetensors
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja"]
 _FRESH_DEVIATION = 0.02

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from trainer.errors import UserError
-from trainer.files import atomically, read_json
-from trainer.models.hub import locate_model
+from trainer.io.files import atomically, read_json
+from trainer.io.hub import locate_model
 from trainer.models.omnivoice.config import CODEC_FOLDER, AudioConfig
 from trainer.models.omnivoice.inputs import Codes
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.config.schema import Count, Fixed, NonNegative, Whole
 from trainer.errors import SettingError
-from trainer.files import read_json
+from trainer.io.files import read_json
 
 MODEL_TYPE = "omnivoice"
 CODEC_FOLDER = "audio_tokenizer"

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from trainer.errors import UserError
-from trainer.files import read_json
+from trainer.io.files import read_json
 from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
 
 CLIP_POSITIONS = 77

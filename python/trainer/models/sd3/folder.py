@@ -12,10 +12,10 @@ from diffusers import FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
 from torch import Tensor
 
 from trainer.errors import UserError
-from trainer.files import read_json
-from trainer.models.hub import locate_model
+from trainer.io.files import read_json
+from trainer.io.hub import locate_model
+from trainer.io.weights import WEIGHTS_FILE, StoredWeights, write_safetensors
 from trainer.models.library import LibraryNetwork
-from trainer.models.weights import WEIGHTS_FILE, StoredWeights, write_safetensors
 
 _TRANSFORMER_CONFIG = "transformer/config.json"
 _SCHEDULER_CONFIG = "scheduler/scheduler_config.json"

@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from trainer.files import atomically
+from trainer.io.files import atomically
 from trainer.models.sd3.encoders import CLIP_POSITIONS, make_pipeline
 
 _WIDTH = 8

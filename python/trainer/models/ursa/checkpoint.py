@@ -13,15 +13,9 @@ import torch
 
 from trainer.config.schema import Count, Decay, NonNegative, Positive
 from trainer.errors import SettingError, UserError
-from trainer.files import read_json, write_json
-from trainer.models.config_file import read_config
-from trainer.models.hub import locate_model
-from trainer.models.ursa.config import TransformerConfig
-from trainer.models.ursa.decoders import DecoderFolder
-from trainer.models.ursa.path import MetricPath
-from trainer.models.ursa.prompts import PromptTokenizer
-from trainer.models.ursa.transformer import URSA
-from trainer.models.weights import (
+from trainer.io.files import read_json, write_json
+from trainer.io.hub import locate_model
+from trainer.io.weights import (
     INDEX_FILE,
     WEIGHTS_FILE,
     StoredWeights,
@@ -29,6 +23,12 @@ from trainer.models.weights import (
     materialize,
     write_safetensors,
 )
+from trainer.models.config_file import read_config
+from trainer.models.ursa.config import TransformerConfig
+from trainer.models.ursa.decoders import DecoderFolder
+from trainer.models.ursa.path import MetricPath
+from trainer.models.ursa.prompts import PromptTokenizer
+from trainer.models.ursa.transformer import URSA
 
 SAMPLING_FILE = "sampling.json"
 _NEWEST_SAMPLING_FORMAT = 2

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from trainer.config.settings import Backend
 from trainer.draws import Draws
-from trainer.files import write_json
-from trainer.models.media import first_free_number, write_clip, write_panels, write_preview
-from trainer.models.previews import can_preview, forgiving
+from trainer.io.files import write_json
+from trainer.io.media import first_free_number, write_clip, write_panels, write_preview
+from trainer.io.previews import can_preview, forgiving
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.prompts import motion_prefix

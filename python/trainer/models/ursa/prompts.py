@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 import tokenstream
 from trainer.errors import UserError
-from trainer.files import read_json
+from trainer.io.files import read_json
 
 _QWEN_PAD = "<|endoftext|>"
 _QWEN_SPLIT = (

@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from trainer.errors import UserError
+from trainer.io.hub import locate_model
 from trainer.models.config_file import read_config
-from trainer.models.hub import locate_model
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, usual_steps
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.decoders import DecoderFolder

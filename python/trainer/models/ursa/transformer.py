@@ -13,13 +13,13 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer import attention
+from trainer.io.hub import locate_model
+from trainer.io.weights import StoredWeights, materialize
 from trainer.models.config_file import read_config
 from trainer.models.head import Head
-from trainer.models.hub import locate_model
 from trainer.models.lora import AdaptableLinear
 from trainer.models.ursa.config import HEAD_WIDTH, NORM_EPSILON, TransformerConfig
 from trainer.models.ursa.rotary import Rotation, rotate, rotation_table
-from trainer.models.weights import StoredWeights, materialize
 
 
 class Branches(NamedTuple):

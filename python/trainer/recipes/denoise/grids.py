@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import tokenstream
-from trainer.engine.rows import blaming
+from trainer.data.rows import blaming
 
 COLUMNS = ("codes", "shape")
 

@@ -10,17 +10,17 @@ from torch import Tensor
 
 import tokenstream
 from fusedloss import cross_entropy
+from trainer.data.streams import open_stream, token_ids, training_stream
 from trainer.draws import Draws, normal_rows
 from trainer.engine.checkpoint_format import State
-from trainer.engine.data import open_stream, token_ids, training_stream
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.placement import COMPUTE_DTYPES, Weights
 from trainer.engine.plan import Cluster, Workload, network_size
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.world import World
+from trainer.io.hub import locate_model
 from trainer.models import lora
-from trainer.models.hub import locate_model
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.footprint import Footprint, Loss
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples

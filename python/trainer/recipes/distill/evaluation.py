@@ -21,11 +21,11 @@ from trainer.engine.recipe import SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import atomically
+from trainer.io.files import atomically
+from trainer.io.weights import write_safetensors
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import make_sampler
 from trainer.models.ursa.sampler import Sampler
-from trainer.models.weights import write_safetensors
 from trainer.recipes.distill import sampling, scores, student
 from trainer.recipes.distill.comparison import Comparison, Scores
 from trainer.recipes.distill.pool import Pool

@@ -15,7 +15,7 @@ from torch import Tensor
 from trainer.draws import Draws
 from trainer.engine.stages import Stages
 from trainer.errors import UserError
-from trainer.files import atomically, discard
+from trainer.io.files import atomically, discard
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import make_sampler
 from trainer.models.ursa.grids import write_grids

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import tokenstream
-from trainer.engine.data import open_stream, token_ids
+from trainer.data.streams import open_stream, token_ids
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.recipes.distill.settings import DistillSettings

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import tokenstream
+from trainer.data.streams import token_ids, training_stream
 from trainer.engine.checkpoint_format import Checkpoint, State
-from trainer.engine.data import token_ids, training_stream
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun

@@ -20,7 +20,7 @@ from trainer.engine.recipe import Recipe
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.stages import Stages
 from trainer.errors import UserError
-from trainer.files import atomically, read_json, write_json
+from trainer.io.files import atomically, read_json, write_json
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.recipes import load_recipe
 from trainer.recipes.distill.pool import Pool

@@ -3,8 +3,8 @@
 from typing import Any
 
 import tokenstream
-from trainer.engine.data import open_stream, training_stream
-from trainer.engine.rows import blaming, rows_of
+from trainer.data.rows import blaming, rows_of
+from trainer.data.streams import open_stream, training_stream
 from trainer.engine.world import World
 from trainer.recipes.dpo.pairs import SCORES, PairReader, Pairs, checked_scores
 from trainer.recipes.dpo.settings import DPOSettings

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from trainer.files import atomically
+from trainer.io.files import atomically
 from trainer.models.sd3.tiny import write_tiny_pipeline
 from trainer.recipes.dpo.prepare import Encoding, Preference, write_pairs
 from trainer.terminal import log

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import tokenstream
-from trainer.engine.rows import blaming, rows_of
+from trainer.data.rows import blaming, rows_of
 from trainer.models.sd3.flow import Prompts
 from trainer.recipes.dpo.cells import TensorDecoder
 

@@ -12,9 +12,9 @@ from trainer.draws import Draws
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import atomically, write_json
-from trainer.models.media import first_free_number, tile
-from trainer.models.previews import can_preview, forgiving
+from trainer.io.files import atomically, write_json
+from trainer.io.media import first_free_number, tile
+from trainer.io.previews import can_preview, forgiving
 from trainer.models.sd3.encoders import CLIP_POSITIONS, Autoencoder, PromptEncoder
 from trainer.models.sd3.flow import Prompts, denoise
 from trainer.models.sd3.folder import SD3Folder

@@ -16,10 +16,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from trainer.engine.rows import blaming_place, read_table
+from trainer.data.rows import blaming_place, read_table
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import atomically
+from trainer.io.files import atomically
 from trainer.models.sd3.encoders import Autoencoder, PromptEncoder
 from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo.cells import encode_tensor

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from trainer.config.science import Stage
 from trainer.errors import UserError
+from trainer.recipes.science_lm.groups import Stage
 from trainer.terminal import log
 
 _USUAL_MIXTURES = {

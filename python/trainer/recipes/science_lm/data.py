@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 import tokenstream
-from trainer.config.science import Corpus, Files
-from trainer.engine.batching import pack
-from trainer.engine.data import open_stream
+from trainer.data.batching import pack
+from trainer.data.streams import open_stream
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.recipes.science_lm.curriculum import Curriculum
 from trainer.recipes.science_lm.documents import ANNOTATIONS, Document, DocumentReader, Piece
+from trainer.recipes.science_lm.groups import Corpus, Files
 from trainer.recipes.science_lm.inputs import Inputs, collate
 from trainer.recipes.science_lm.settings import ScienceSettings
 from trainer.recipes.science_lm.stream import CurriculumStream, Layout, Source

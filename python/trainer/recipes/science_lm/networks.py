@@ -16,14 +16,14 @@ from trainer.engine.placement import COMPUTE_DTYPES, for_inference, overlaid, re
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import write_json
+from trainer.io.files import write_json
+from trainer.io.weights import write_safetensors
 from trainer.models import peft_lora
 from trainer.models.causal_lm.generate import position_limit
 from trainer.models.causal_lm.origin import Origin
 from trainer.models.causal_lm.probe import Behaviour, probe
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.quantized import QuantizedLinear, linear_layers, load_quantized, quantize
-from trainer.models.weights import write_safetensors
 from trainer.recipes.science_lm.objective import Heads
 from trainer.recipes.science_lm.settings import ModelSettings, ScienceSettings
 from trainer.terminal import log

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fusedloss
-from trainer.config.science import LossWeights
 from trainer.config.settings import Backend
 from trainer.models.causal_lm.passes import LogitRule, final_states
+from trainer.recipes.science_lm.groups import LossWeights
 from trainer.recipes.science_lm.inputs import IGNORED, Inputs
 
 TERMS = tuple(field.name for field in dataclasses.fields(LossWeights))

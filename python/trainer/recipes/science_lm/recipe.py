@@ -17,7 +17,7 @@ from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import write_json
+from trainer.io.files import write_json
 from trainer.models.causal_lm.generate import continuations, position_limit
 from trainer.models.causal_lm.origin import Origin, is_causal_lm
 from trainer.models.quantized import require_bitsandbytes

@@ -8,9 +8,9 @@ import torch
 from trainer.config.load import request_for_sampling
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.world import World
+from trainer.io.completions import write_completions
 from trainer.models.causal_lm.generate import continuations
 from trainer.models.causal_lm.origin import Origin
-from trainer.models.completions import write_completions
 from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.settings import ScienceSettings
 from trainer.sampling_request import SampleRequest

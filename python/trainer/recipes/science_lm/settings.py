@@ -14,12 +14,12 @@ from trainer.config.schema import (
     Text,
     Whole,
 )
-from trainer.config.science import Corpus, LossWeights, Stage, check_stages, usual_stages
 from trainer.config.settings import LoaderSettings, OptimizerSettings, Settings
 from trainer.errors import SettingError
 from trainer.models.causal_lm.generate import SamplerSettings
 from trainer.models.quantized import Quantization
 from trainer.recipes.science_lm.documents import plain_name
+from trainer.recipes.science_lm.groups import Corpus, LossWeights, Stage, check_stages, usual_stages
 
 _DOMAINS = "physics mathematics chemistry biology medicine earth_science astronomy computer_science"
 _RANK_WHEN_QUANTISED = 16

@@ -16,7 +16,7 @@ from trainer.config.settings import ParallelSettings
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import write_text
+from trainer.io.files import write_text
 from trainer.models.diffusion_gemma.sampler import Generation, Sampler
 from trainer.models.diffusion_gemma.text import ChatTokenizer
 from trainer.models.library import LibraryNetwork

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import UserError
-from trainer.files import atomically
+from trainer.io.files import atomically
 from trainer.terminal import log
 
 DECISIONS = ("yes", "no", "maybe")

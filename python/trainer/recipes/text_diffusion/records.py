@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import tokenstream
-from trainer.engine.data import open_stream
+from trainer.data.streams import open_stream
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.recipes.text_diffusion.pubmedqa import DECISIONS, MARKER, stated_decision

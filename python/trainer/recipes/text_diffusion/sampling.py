@@ -11,8 +11,8 @@ from trainer.config.settings import ParallelSettings
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import read_json, write_json
-from trainer.models.completions import write_completions
+from trainer.io.completions import write_completions
+from trainer.io.files import read_json, write_json
 from trainer.models.diffusion_gemma.checkpoint import Pretrained
 from trainer.models.diffusion_gemma.sampler import Sampler, SamplerSettings
 from trainer.recipes.text_diffusion import networks

@@ -17,7 +17,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from trainer.files import new_folder, require_unused
+from trainer.io.files import new_folder, require_unused
 from trainer.models.diffusion_gemma.text import BOS, END_OF_TURN, EOS, TURN
 from trainer.recipes.text_diffusion.pubmedqa import MARKER
 from trainer.terminal import log

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import tokenstream
-from trainer.engine.batching import group_by_length, pack
-from trainer.engine.planned_stream import PlannedStream
+from trainer.data.batching import group_by_length, pack
+from trainer.data.planned_stream import PlannedStream
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.omnivoice.checkpoint import Origin

@@ -7,7 +7,7 @@ from pathlib import Path
 from trainer.config import schema
 from trainer.config.schema import Text, Whole
 from trainer.errors import SettingError, UserError
-from trainer.files import read_json
+from trainer.io.files import read_json
 
 _SPLITS = ("train", "dev")
 

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 
 from trainer.config import schema
-from trainer.config.omnivoice import training_config
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.placement import COMPUTE_DTYPES, for_inference, overlaid
 from trainer.engine.recipe import SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import write_json
+from trainer.io.files import write_json
 from trainer.models import peft_lora
 from trainer.models.document_attention import Kernel, fastest_kernel
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.omnivoice.checkpoint import Origin, copy_codec
 from trainer.models.omnivoice.codec import locate_codec
 from trainer.models.omnivoice.config import AudioConfig, is_checkpoint
+from trainer.recipes.tts.omnivoice_json import training_config
 from trainer.recipes.tts.settings import ModelSettings, TTSSettings
 from trainer.terminal import log
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.engine.rows import Row, blaming_place, read_table
+from trainer.data.rows import Row, blaming_place, read_table
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import require_unused
+from trainer.io.files import require_unused
 from trainer.models.omnivoice.codec import Codec, locate_codec
 from trainer.models.omnivoice.processor import Utterance
 from trainer.recipes.tts.shards import DATA_CONFIG, Record, write_shards

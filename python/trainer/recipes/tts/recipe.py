@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from trainer.data.planned_stream import Step
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
-from trainer.engine.planned_stream import Step
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World

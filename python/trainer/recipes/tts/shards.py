@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.files import atomically, require_unused, write_json
+from trainer.io.files import atomically, require_unused, write_json
 from trainer.models.omnivoice.inputs import Codes
 
 DATA_CONFIG = "data_config.json"

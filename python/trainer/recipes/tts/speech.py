@@ -12,7 +12,7 @@ from trainer.config.load import request_for_sampling
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.files import atomically, write_text
+from trainer.io.files import atomically, write_text
 from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.codec import Codec, can_run_codec, write_wav
 from trainer.models.omnivoice.config import AudioConfig

@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3Model
 
-from trainer.files import atomically, require_unused
+from trainer.io.files import atomically, require_unused
 from trainer.recipes.tts.shards import DATA_CONFIG, Record, write_shards
 from trainer.terminal import log
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 
 from trainer.errors import UserError
-from trainer.files import read_json
+from trainer.io.files import read_json
+from trainer.io.weights import StoredWeights, materialize
 from trainer.models.config_file import read_config
 from trainer.models.ursa.decoders.blocks import Decoder, DecoderConfig
 from trainer.models.ursa.decoders.cosmos import CosmosDecoder
 from trainer.models.ursa.decoders.ibq import IBQDecoder
 from trainer.models.ursa.decoders.palette import PaletteDecoder
-from trainer.models.weights import StoredWeights, materialize
 from trainer.terminal import log
 
 _DECODERS: dict[str, type[Decoder]] = {

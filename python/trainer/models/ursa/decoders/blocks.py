@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer.config.schema import Count
-from trainer.models.media import Clip
+from trainer.io.media import Clip
 from trainer.models.ursa.config import Grid
 
 NORM_EPSILON = 1e-6

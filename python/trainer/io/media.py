@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from trainer.files import atomically
+from trainer.io.files import atomically
 
 Clip = NDArray[np.uint8]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.load import Request
-from trainer.config.verl_keys import ACTOR, FIXED, MODEL, RENAMED, WITHOUT_EFFECT
 from trainer.errors import UserError
+from trainer.recipes.dpo.verl_keys import ACTOR, FIXED, MODEL, RENAMED, WITHOUT_EFFECT
 
 _OUR_GROUPS = (
     "experiment",

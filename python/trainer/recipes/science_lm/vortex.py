@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from trainer.config import schema
 from trainer.config.load import Request, nested
 from trainer.config.schema import Count, Decay, Location, NonNegative, Positive, Rule, Text, Whole
-from trainer.config.science import Corpus, LossWeights, Stage, check_stages, usual_stages
 from trainer.config.settings import Device
+from trainer.recipes.science_lm.groups import Corpus, LossWeights, Stage, check_stages, usual_stages
 from trainer.terminal import log
 
 _PRECISIONS = {

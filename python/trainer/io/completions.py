@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from trainer.files import write_json
-from trainer.models.media import first_free_number
+from trainer.io.files import write_json
+from trainer.io.media import first_free_number
 from trainer.terminal import console
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from trainer.errors import UserError
-from trainer.files import read_json, write_json
+from trainer.io.files import read_json, write_json
 
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"

@@ -12,8 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import tokenstream
-from trainer.engine.batching import Batches
-from trainer.engine.data import ResumableStream
+from trainer.data.batching import Batches
+from trainer.data.streams import ResumableStream
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.terminal import log

@@ -1,0 +1,1 @@
+"""From streams to the rows and batches that recipes train on."""

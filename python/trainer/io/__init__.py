@@ -1,0 +1,1 @@
+"""Reading and writing files: small ones, weights, media and the hub."""
