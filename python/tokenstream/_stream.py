@@ -11,9 +11,11 @@ from typing import Any, Self
 from tokenstream import _checks as check
 from tokenstream import _native
 from tokenstream._batch import Batch, LazyTexts
-from tokenstream._data import MAX_ROW_BYTES, Data, Progress, ReadOptions, Request
-from tokenstream._errors import DamagedIndexError, DataError, SettingsError, TokenizerError
+from tokenstream._data import Data, Progress, Request
+from tokenstream._errors import DamagedIndexError, SettingsError, TokenizerError
 from tokenstream._manifest import IDS_COLUMN
+from tokenstream._objects import decode_objects
+from tokenstream._options import MAX_ROW_BYTES, ReadOptions
 from tokenstream._sources import PathLike, SourceLike
 from tokenstream._state import Identity
 from tokenstream._tokenizer import Padding, Tokenizer, load_tokenizer
@@ -255,7 +257,7 @@ class Stream:
         options = self._request.options
         columns = dict(zip((*options.columns, *options.objects), arrays, strict=True))
         for name in options.objects:
-            self._parse_json(name, columns[name], row_ids)
+            decode_objects(name, columns[name], row_ids, self.locate)
         input_ids, attention_mask = tokens or (None, None)
         batch = Batch(
             row_ids,
@@ -267,14 +269,6 @@ class Stream:
         )
         self._position, self._steps_to_skip, self._running = end, self._stride - 1, running
         return batch
-
-    def _parse_json(self, name: str, values: Any, row_ids: Any) -> None:
-        for row, value in enumerate(values):
-            try:
-                values[row] = json.loads(value) if isinstance(value, str) else value
-            except (ValueError, RecursionError) as error:
-                place = self.locate(int(row_ids[row]))
-                raise DataError(f"{place}: column {name!r} cannot be read: {error}") from None
 
     def _reopen(self) -> None:
         data = Data(self._request)

@@ -18,8 +18,9 @@ from typer import Argument, Option
 
 from tokenstream import _report as report
 from tokenstream._batch import Batch
-from tokenstream._data import MAX_ROW_BYTES, Data, ReadOptions, Request
+from tokenstream._data import Data, Request
 from tokenstream._errors import DataError, Error, NoRowsError, SettingsError
+from tokenstream._options import MAX_ROW_BYTES, ReadOptions
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import load_tokenizer
 
