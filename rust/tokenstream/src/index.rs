@@ -19,7 +19,7 @@ use crate::order::mix;
 
 /// Ends every index and is part of its key. A change to the layout, or to how any file is
 /// parsed, needs a new number.
-pub(crate) const MAGIC: &str = "tsindex1";
+pub(crate) const MAGIC: &str = "tsindex2";
 const SPAN_BYTES: usize = 16;
 
 /// Rows left out, by cause.
