@@ -2,7 +2,16 @@
 
 
 class Error(Exception):
-    """The base of every error that tokenstream raises."""
+    """The base of every error that tokenstream raises.
+
+    Attributes:
+        path: The source at which nothing was found, as it was written, less any credentials.
+        option: The argument that would mend the error, such as `"encoding"`.
+    """
+
+    def __init__(self, *args: object, path: str | None = None, option: str | None = None) -> None:
+        super().__init__(*args)
+        self.path, self.option = path, option
 
 
 class SettingsError(Error, ValueError):

@@ -104,7 +104,7 @@ class Source:
         if not chosen:
             is_glob = any(sign in pattern for sign in "*?[")
             cause = "no data file matches" if is_glob else "no such file or folder"
-            raise MissingFileError(f"{pattern}: {cause}")
+            raise MissingFileError(f"{pattern}: {cause}", path=pattern)
         self.add(chosen)
 
 
@@ -116,7 +116,7 @@ def _is_data(path: Path) -> bool:
     return _native.is_data_file(path)
 
 
-def find_sources(source: SourceLike) -> list[Source]:
+def find_sources(source: SourceLike, **mirroring: Any) -> list[Source]:
     """One `Source`, or one for each part of a mixture."""
     parts = list(source.items()) if isinstance(source, Mapping) else [(source, 1.0)]
     for part, weight in parts:
