@@ -50,8 +50,19 @@ pub struct Column {
     pub(crate) first_text: Option<(u64, String)>,
 }
 
+/// Stands for a column's first text where that cannot be shown.
+pub(crate) const DAMAGE: &str = "half a character, or bytes in another encoding";
+
+fn fold(name: &str) -> impl Iterator<Item = char> {
+    name.trim().chars().flat_map(char::to_lowercase)
+}
+
+/// What all spellings of a name have in common: a key for maps.
+pub(crate) fn folded(name: &str) -> String {
+    fold(name).collect()
+}
+
 pub(crate) fn same_name(a: &str, b: &str) -> bool {
-    let fold = |name| str::trim(name).chars().flat_map(char::to_lowercase);
     fold(a).eq(fold(b))
 }
 

@@ -4,7 +4,7 @@
 //! (`a 12" pizza`), and a field that merely begins with a quotation (`"Stop" on a sign`).
 //! `csv-core` would accept any misplaced quote and drop it, which changes a caption in silence.
 
-use memchr::{memchr, memchr2};
+use memchr::{memchr2, memchr3};
 use serde::{Deserialize, Serialize};
 
 use super::{Flaw, Frame};
@@ -15,6 +15,7 @@ pub(crate) struct Dialect {
     pub delimiter: u8,
     pub newline: u8,
     pub quoting: bool,
+    pub escape: Option<u8>,
     /// Spaces after a delimiter belong to it.
     pub spaced: bool,
 }
@@ -23,8 +24,8 @@ pub(crate) struct Dialect {
 pub(crate) enum Quotes {
     None,
     Enclosing,
-    /// Enclosing, with doubled quotes inside.
-    Doubled,
+    /// Enclosing, with doubled or escaped quotes inside.
+    Escaping,
 }
 
 /// A field's content within its record, enclosing quotes left out.
@@ -35,27 +36,52 @@ pub(crate) struct Field {
     pub quotes: Quotes,
 }
 
-impl Field {
-    pub fn cell<'a>(&self, record: &'a str) -> Cell<'a> {
-        let text = &record[self.start..self.end];
-        match self.quotes {
-            _ if text.is_empty() => Cell::Null,
-            Quotes::Doubled => Cell::Untyped(undouble(text).into()),
-            _ => Cell::Untyped(text.into()),
+impl Dialect {
+    pub fn cell<'a>(&self, field: &Field, record: &'a str) -> Cell<'a> {
+        let text = &record[field.start..field.end];
+        if text.is_empty() {
+            Cell::Null
+        } else if field.quotes == Quotes::Escaping || self.escape.is_some() {
+            Cell::Untyped(self.unescape(text, field.quotes).into())
+        } else {
+            Cell::Untyped(text.into())
         }
     }
-}
 
-fn undouble(mut text: &str) -> String {
-    let mut single = String::with_capacity(text.len());
-    while let Some(quote) = memchr(b'"', text.as_bytes()) {
-        single.push_str(&text[..=quote]);
-        text = &text[quote + 2..];
+    fn unescape(&self, mut text: &str, quotes: Quotes) -> String {
+        let mut plain = String::with_capacity(text.len());
+        while let Some(at) = memchr2(b'"', self.escape.unwrap_or(b'"'), text.as_bytes()) {
+            let is_doubled = quotes == Quotes::Escaping && text.as_bytes()[at] == b'"';
+            let dropped = usize::from(is_doubled || self.escapes(&text.as_bytes()[at..]));
+            plain.push_str(&text[..at]);
+            plain.push_str(&text[at + dropped..=at + dropped]);
+            text = &text[at + dropped + 1..];
+        }
+        plain + text
     }
-    single + text
-}
 
-impl Dialect {
+    /// Whether `bytes` begin with an escape that has something to do. Spark leaves the backslashes
+    /// of an unquoted `C:\data` as they are.
+    fn escapes(&self, bytes: &[u8]) -> bool {
+        matches!(*bytes, [first, next, ..] if Some(first) == self.escape
+            && [first, self.delimiter, b'"', b'\r', b'\n'].contains(&next))
+    }
+
+    /// The first of `a` and `b` from `start` on that is not escaped.
+    #[inline]
+    fn find(&self, a: u8, b: u8, buffer: &[u8], mut start: usize) -> Option<usize> {
+        let Some(escape) = self.escape else {
+            return memchr2(a, b, &buffer[start..]).map(|at| start + at);
+        };
+        loop {
+            start += memchr3(a, b, escape, &buffer[start..])?;
+            if buffer[start] != escape {
+                return Some(start);
+            }
+            start += 1 + usize::from(self.escapes(&buffer[start..]));
+        }
+    }
+
     pub fn split(
         &self,
         buffer: &[u8],
@@ -83,7 +109,7 @@ impl Dialect {
 
     /// An unquoted field, and the position of whatever ends it.
     fn bare(&self, buffer: &[u8], start: usize, at_end: bool) -> Result<(Field, usize), Flaw> {
-        let stop = memchr2(self.delimiter, self.newline, &buffer[start..]).map(|at| start + at);
+        let stop = self.find(self.delimiter, self.newline, buffer, start);
         let stop = stop.or(at_end.then_some(buffer.len())).ok_or(Flaw::Incomplete)?;
         let is_last = buffer.get(stop) != Some(&self.delimiter);
         let end = if is_last { Frame::ending(buffer, stop).len } else { stop };
@@ -95,12 +121,15 @@ impl Dialect {
         let mut close = open + 1;
         loop {
             let unclosed = if at_end { Flaw::UnclosedQuote } else { Flaw::Incomplete };
-            close += memchr(b'"', &buffer[close..]).ok_or(unclosed)?;
+            close = self.find(b'"', b'"', buffer, close).ok_or(unclosed)?;
             if buffer.get(close + 1) != Some(&b'"') {
                 break;
             }
-            quotes = Quotes::Doubled;
+            quotes = Quotes::Escaping;
             close += 2;
+        }
+        if self.escape.is_some() && buffer[open + 1..close].contains(&b'"') {
+            quotes = Quotes::Escaping;
         }
 
         let ends_field = |byte: u8| byte == self.delimiter || byte == self.newline;
@@ -125,12 +154,13 @@ mod tests {
     use super::*;
     use crate::testing::Random;
 
-    const CSV: Dialect = Dialect { delimiter: b',', newline: b'\n', quoting: true, spaced: false };
+    const CSV: Dialect =
+        Dialect { delimiter: b',', newline: b'\n', quoting: true, escape: None, spaced: false };
 
     fn parse(text: &str) -> Result<Vec<String>, Flaw> {
         let mut fields = Vec::new();
         let frame = CSV.split(text.as_bytes(), true, &mut fields)?;
-        let content = |field: &Field| match field.cell(&text[..frame.len]) {
+        let content = |field: &Field| match CSV.cell(field, &text[..frame.len]) {
             Cell::Untyped(text) => text.into_owned(),
             _ => String::new(),
         };
@@ -164,11 +194,12 @@ mod tests {
         let mut random = Random::new(2);
         let mut fields = Vec::new();
         for _ in 0..random.rounds(50_000) {
-            let text = random.text("a ,\"\"\r\n", 14);
-            let dialect = Dialect { spaced: random.below(2) == 0, ..CSV };
+            let text = random.text("a ,\"\"\\\r\n", 14);
+            let escape = [None, Some(b'\\')][random.below(2)];
+            let dialect = Dialect { spaced: random.below(2) == 0, escape, ..CSV };
             let whole = dialect.split(text.as_bytes(), true, &mut fields);
             if let Ok(frame) = whole {
-                fields.iter().for_each(|field| drop(field.cell(&text[..frame.len])));
+                fields.iter().for_each(|field| drop(dialect.cell(field, &text[..frame.len])));
             }
             for cut in 0..=text.len() {
                 let part = dialect.split(&text.as_bytes()[..cut], false, &mut fields);

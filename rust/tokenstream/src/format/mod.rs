@@ -19,7 +19,7 @@ use std::path::Path;
 use memchr::{memchr, memchr_iter};
 use serde::{Deserialize, Serialize};
 
-use crate::columns::{Cell, Column, find_name};
+use crate::columns::{Cell, Column, DAMAGE, find_name};
 use crate::error::{Error, Place, Result};
 use delimited::{Dialect, Field};
 
@@ -78,6 +78,8 @@ pub struct ReadOptions {
     pub format: Option<Format>,
     pub delimiter: Option<u8>,
     pub quoting: Option<bool>,
+    /// Makes plain text of a quote, delimiter or line end that follows it, and of itself.
+    pub escape: Option<char>,
     pub decimal_comma: Option<bool>,
     pub encoding: Option<String>,
     pub max_row_bytes: u32,
@@ -123,6 +125,13 @@ pub(crate) struct Layout {
 impl Layout {
     pub fn find(&self, name: &str) -> Result<usize, String> {
         find_name(self.columns.iter().map(|column| column.name.as_str()), name)
+    }
+
+    /// The offset of the first row that is damaged in this column alone, and what is wrong.
+    /// Whoever reads the column must refuse it.
+    pub fn damage(&self, name: &str) -> Option<(u64, String)> {
+        let (offset, what) = self.columns[self.find(name).ok()?].first_text.as_ref()?;
+        (what == DAMAGE).then(|| (*offset, format!("column {name:?} has {what}")))
     }
 
     pub fn parser(&self) -> Parser {
@@ -181,7 +190,9 @@ impl Parser {
         // Files joined with `cat` have byte-order marks in the middle.
         let line = record.trim_start_matches('\u{feff}');
         match self.syntax {
-            Syntax::Delimited(_) => Ok(self.fields.iter().map(|f| Some(f.cell(record))).collect()),
+            Syntax::Delimited(dialect) => {
+                Ok(self.fields.iter().map(|field| Some(dialect.cell(field, record))).collect())
+            }
             Syntax::JsonLines { .. } => jsonl::cells(line, &mut self.names),
             _ => Ok(vec![Some(Cell::Text(line.into()))]),
         }

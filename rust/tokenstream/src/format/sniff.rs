@@ -50,7 +50,8 @@ pub(crate) fn open(
     let delimiters =
         options.delimiter.map_or(vec![usual, b',', b';', b'\t', b'|'], |given| vec![given]);
     let quoting = options.quoting.unwrap_or(true);
-    let dialect = |delimiter| Dialect { delimiter, newline, quoting, spaced: false };
+    let escape = options.escape.and_then(|escape| u8::try_from(escape).ok());
+    let dialect = |delimiter| Dialect { delimiter, newline, quoting, escape, spaced: false };
     let dialects: Vec<_> = delimiters.into_iter().map(dialect).collect();
 
     let header = find_header(head, &dialects, &options.column);
@@ -178,7 +179,7 @@ fn uses_quoting(
                         rest[field.start..field.end].iter().any(|b| bytes.contains(b))
                     };
                     match field.quotes {
-                        Quotes::Doubled => return Ok(true),
+                        Quotes::Escaping => return Ok(true),
                         Quotes::Enclosing => {
                             needed |= field.start == field.end || holds(b"\t\r\n,")
                         }
