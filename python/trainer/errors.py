@@ -1,8 +1,17 @@
 """Problems that the user can fix. The command prints them without a traceback."""
 
+from os import PathLike
+
 
 class UserError(Exception):
-    """A mistake in the settings, the files or the machine; its message says what to do."""
+    """A mistake in the settings, the files or the machine; its message says what to do.
+
+    `path` is a file or folder that is not where a setting says. The command then names the setting.
+    """
+
+    def __init__(self, *message: object, path: str | PathLike[str] | None = None) -> None:
+        super().__init__(*message)
+        self.path = path
 
 
 class SettingError(UserError):

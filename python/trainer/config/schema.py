@@ -109,6 +109,17 @@ def flat_defaults(section: type) -> dict[str, Any]:
     return values
 
 
+def former_keys(section: type) -> Mapping[str, str]:
+    """Today's key for each one that has been renamed."""
+    return getattr(section, "former_keys", {})
+
+
+def recorded(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What `flatten` once gave, by today's keys. A setting that is newer had its default."""
+    today = former_keys(section)
+    return flat_defaults(section) | {today.get(key, key): value for key, value in stored.items()}
+
+
 def fixed_keys(section: type) -> set[str]:
     return {key for key, annotation in leaves(section) if Mark.FIXED in _unwrap(annotation)[1]}
 
