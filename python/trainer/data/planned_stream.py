@@ -8,11 +8,12 @@ import dataclasses
 import json
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import tokenstream
 from trainer.data.batching import Batches
+from trainer.data.notices import Notices
+from trainer.data.prefetch import PrefetchingStream
 from trainer.data.streams import ResumableStream
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -54,51 +55,32 @@ class Step(Generic[T]):
     dropped_samples: int
 
 
-class PlannedStream(Generic[T]):
+class PlannedStream(PrefetchingStream[Step[T]]):
     """`source` never ends, gives every rank the same windows, and is closed with this stream."""
 
     def __init__(
         self, source: ResumableStream, plan: Callable[[Any], Window[T]], world: World, rounds: int
     ) -> None:
         self._source, self._plan, self._world, self._rounds = source, plan, world, rounds
-        self._delivered = _Cursor(source.state_dict())
-        self._thread = ThreadPoolExecutor(1, "planner")
-        self._ahead: Future[tuple[Step[T], _Cursor]] | None = None
-        # The planner's own place, a step ahead of what was delivered.
-        self._cursor = self._delivered
+        self._cursor = _Cursor(source.state_dict())
         self._window: Window[T] | None = None
-        self._has_warned = False
+        self._notices = Notices()
+        super().__init__(steps_ahead=1)
 
-    def __iter__(self) -> Self:
-        return self
+    def _state(self) -> dict[str, Any]:
+        return {"version": VERSION, **dataclasses.asdict(self._cursor)}
 
-    def __next__(self) -> Step[T]:
-        step, self._delivered = (self._ahead or self._thread.submit(self._prepare)).result()
-        self._ahead = self._thread.submit(self._prepare)
-        return step
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, **dataclasses.asdict(self._delivered)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def _seek(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != VERSION or "consumed" not in state:
             raise tokenstream.StateError(f"this is not a state of version {VERSION} of packed data")
-        if self._ahead:
-            self._ahead.exception()
         cursor = _Cursor(**{name: value for name, value in state.items() if name != "version"})
         self._source.load_state_dict(cursor.source)
-        self._cursor = self._delivered = cursor
-        self._ahead = self._window = None
+        self._cursor, self._window = cursor, None
 
-    def __enter__(self) -> Self:
-        self._source.__enter__()
-        return self
+    def _close(self) -> None:
+        self._source.__exit__(None, None, None)
 
-    def __exit__(self, *exception: object) -> None:
-        self._thread.shutdown(cancel_futures=True)
-        self._source.__exit__(*exception)
-
-    def _prepare(self) -> tuple[Step[T], _Cursor]:
+    def _prepare(self) -> Step[T]:
         batches = []
         for slot in range(self._world.size * self._rounds):
             window = self._window_with_batches_left()
@@ -107,7 +89,7 @@ class PlannedStream(Generic[T]):
                 batches.append(window.load(window.batches.members[consumed]))
             self._cursor = dataclasses.replace(self._cursor, consumed=consumed + 1)
         dropped = self._cursor.dropped_before + len(window.batches.dropped)
-        return Step(batches, dropped), self._cursor
+        return Step(batches, dropped)
 
     def _window_with_batches_left(self) -> Window[T]:
         window = self._window or self._plan_next()
@@ -124,13 +106,13 @@ class PlannedStream(Generic[T]):
             raise UserError(
                 f"{len(dropped):,} samples in a row are dropped. {window.why_dropped(dropped[0])}"
             )
-        if dropped and not self._has_warned:
+        if dropped:
             total = len(dropped) + sum(map(len, members))
-            log.warning(
+            self._notices.warn(
                 f"{len(dropped):,} of the next {total:,} samples are dropped; dropped_samples in "
-                f"the metrics keeps count. {window.why_dropped(dropped[0])}"
+                f"the metrics keeps count. {window.why_dropped(dropped[0])}",
+                subject="dropped",
             )
-            self._has_warned = True
         checksum, consumed = zlib.crc32(json.dumps(members).encode()), self._cursor.consumed
         if consumed and checksum != self._cursor.checksum:
             log.warning(

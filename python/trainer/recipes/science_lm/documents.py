@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tokenstream
+from trainer.data.notices import Notices
 from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.recipes.science_lm.spans import Span, find_citations, find_equations, overlapping
-from trainer.terminal import log
 
 ANNOTATIONS = ("domain", "equation_spans", "citation_spans")
 UNLABELLED = -1
@@ -74,7 +74,7 @@ class DocumentReader:
     def __init__(self, tokenizer: TextTokenizer, domains: Sequence[str]) -> None:
         self._tokenizer, self._domains = tokenizer, domains
         self._classes = {plain_name(name): number for number, name in enumerate(domains)}
-        self._told: set[object] = set()
+        self._notices = Notices(_FAULTS_TO_NAME)
 
     def read(self, rows: tokenstream.Batch, locate: Callable[[int], str]) -> list[Document | None]:
         """None stands for a bad record."""
@@ -86,15 +86,15 @@ class DocumentReader:
             except ValueError as error:
                 documents.append(None)
                 place = locate(int(rows.row_ids[row]))
-                self._tell(place, f"{place} is dropped, and counted in bad_records: {error}.")
+                self._notices.warn(f"{place} is dropped, and counted in bad_records: {error}.")
                 continue
             if document.has_unknown_domain:
                 label = reprlib.repr(notes["domain"])
-                self._tell(
-                    label,
+                self._notices.warn(
                     f"{locate(int(rows.row_ids[row]))}: the domain {label} is none of "
                     f"science_lm.domains ({', '.join(self._domains)}). Such documents train "
                     "without a label, and are counted in unknown_domains.",
+                    subject=label,
                 )
         return documents
 
@@ -117,11 +117,6 @@ class DocumentReader:
             return UNLABELLED
         name = str(int(label) if _is_whole(label) else label)
         return self._classes.get(plain_name(name), UNLABELLED)
-
-    def _tell(self, subject: object, message: str) -> None:
-        if subject not in self._told and len(self._told) < _FAULTS_TO_NAME:
-            self._told.add(subject)
-            log.warning(message)
 
 
 def plain_name(domain: str) -> str:

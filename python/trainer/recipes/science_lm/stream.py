@@ -6,20 +6,18 @@ between steps: a stage changes at its exact step, and the state is one place in 
 Every rank plans the whole step from lengths, and then builds only its own sequences.
 """
 
-import copy
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 import tokenstream
+from trainer.data.notices import Notices
+from trainer.data.prefetch import PrefetchingStream
 from trainer.errors import UserError
 from trainer.recipes.science_lm.curriculum import Curriculum, Phase
 from trainer.recipes.science_lm.documents import Document, DocumentReader, Piece
-from trainer.terminal import log
 
 VERSION = 1
 _COUNTS = ("documents", "split_documents", "bad_records", "unknown_domains")
@@ -86,7 +84,7 @@ class Step(Generic[T]):
     counts: dict[str, int]
 
 
-class CurriculumStream(Generic[T]):
+class CurriculumStream(PrefetchingStream[Step[T]]):
     """`load` turns all of a step's sequences into this rank's inputs, on the planner's thread."""
 
     def __init__(
@@ -104,24 +102,10 @@ class CurriculumStream(Generic[T]):
         # The mixture in force, and the documents that each source has given under it.
         self._shares: dict[str, float] = {}
         self._drawn: dict[str, int] = {}
-        self._delivered = self._state()
-        self._prefetch, self._thread = prefetch, ThreadPoolExecutor(1, "planner")
-        self._ahead: deque[Future[tuple[Step[T], dict[str, Any]]]] = deque()
-        self._warned: set[str] = set()
+        self._notices = Notices()
+        super().__init__(prefetch)
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Step[T]:
-        while len(self._ahead) <= self._prefetch:
-            self._ahead.append(self._thread.submit(self._prepare))
-        step, self._delivered = self._ahead.popleft().result()
-        return step
-
-    def state_dict(self) -> dict[str, Any]:
-        return copy.deepcopy(self._delivered)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def _seek(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != VERSION or "sources" not in state:
             raise tokenstream.StateError(
                 f"this is not a state of version {VERSION} of a curriculum"
@@ -129,18 +113,11 @@ class CurriculumStream(Generic[T]):
         if state["sources"].keys() != self._sources.keys():
             then, now = (", ".join(sorted(names)) for names in (state["sources"], self._sources))
             raise tokenstream.StateError(f"the sources were {then}, and are now {now}")
-        while self._ahead:
-            self._ahead.popleft().exception()
         for name, source in self._sources.items():
             source.seek(state["sources"][name])
         self._step, self._shares, self._drawn = state["step"], state["shares"], {**state["drawn"]}
-        self._delivered = self._state()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._thread.shutdown(cancel_futures=True)
+    def _close(self) -> None:
         for source in self._sources.values():
             source.rows.close()
 
@@ -153,7 +130,7 @@ class CurriculumStream(Generic[T]):
             "sources": {name: source.place() for name, source in self._sources.items()},
         }
 
-    def _prepare(self) -> tuple[Step[T], dict[str, Any]]:
+    def _prepare(self) -> Step[T]:
         phase = self._curriculum.at(self._step)
         if phase.shares != self._shares:
             self._shares, self._drawn = phase.shares, dict.fromkeys(phase.shares, 0)
@@ -161,13 +138,12 @@ class CurriculumStream(Generic[T]):
         inputs = self._load(self._pack())
         for name, before in drawn.items():
             if self._drawn[name] - before > (held := self._sources[name].rows.num_rows):
-                self._warn_once(
-                    f"repeats in {name}",
+                self._notices.warn(
                     f"Source {name} is too small for a step, which repeats its {held:,} documents. "
-                    "Lower sequence_length or micro_batch_size, or add data.",
+                    "Lower sequence_length or micro_batch_size, or add data."
                 )
         self._step += 1
-        return Step(phase, inputs, self._counts()), self._state()
+        return Step(phase, inputs, self._counts())
 
     def _pack(self) -> list[list[Piece]]:
         """Each piece goes to the first sequence with room, so that short ones fill the gaps."""
@@ -186,17 +162,12 @@ class CurriculumStream(Generic[T]):
             self._sources[name].take(piece)
             self._drawn[name] += piece.is_last
             if not piece.is_last:
-                self._warn_once(
-                    "split",
+                self._notices.warn(
                     f"A document of {piece.document.length:,} tokens is longer than "
                     f"sequence_length={layout.length}. All its tokens train, in pieces that do "
                     "not see each other; split_documents in the metrics keeps count.",
+                    subject="split",
                 )
-
-    def _warn_once(self, subject: str, message: str) -> None:
-        if subject not in self._warned:
-            self._warned.add(subject)
-            log.warning(message)
 
     def _counts(self) -> dict[str, int]:
         sources = self._sources

@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenstream
 from trainer.data.batching import group_by_length, pack
+from trainer.data.notices import Notices
 from trainer.data.planned_stream import PlannedStream
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -81,7 +82,7 @@ class SpeechData:
         self._settings, self._origin = settings, origin
         self._path = data_config_path(settings)
         self._splits = read_data_config(self._path)
-        self._faults_told: set[str] = set()
+        self._notices = Notices(_FAULTS_TO_NAME)
         self.has_dev = bool(self._splits["dev"])
         self._processor = Processor(
             settings.processor, origin.tokenizer, origin.audio.audio_mask_id
@@ -154,8 +155,5 @@ class SpeechData:
             try:
                 utterances[row] = Utterance.from_label(label, frames)
             except ValueError as error:
-                fault = f"{rows.locate(row)} is dropped: in its label, {error}."
-                if fault not in self._faults_told and len(self._faults_told) < _FAULTS_TO_NAME:
-                    self._faults_told.add(fault)
-                    log.warning(fault)
+                self._notices.warn(f"{rows.locate(row)} is dropped: in its label, {error}.")
         return utterances
