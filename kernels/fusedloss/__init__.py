@@ -4,6 +4,7 @@ Each operation checks its arguments, walks the tokens in chunks (`_chunks`), and
 of logits to a back end: Triton kernels on a GPU, or PyTorch operations anywhere (`_backends`).
 """
 
+from fusedloss._chunks import logits_bytes
 from fusedloss._cross_entropy import CodebookLoss, codebook_cross_entropy, cross_entropy
 from fusedloss._divergence import dimo_bridge, guided_kl
 from fusedloss._jump import metric_jump
@@ -20,5 +21,6 @@ __all__ = [
     "guided_kl",
     "guided_kl_from_logits",
     "guided_sample",
+    "logits_bytes",
     "metric_jump",
 ]

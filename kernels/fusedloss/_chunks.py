@@ -15,6 +15,7 @@ from fusedloss._arguments import wide_dtype
 from fusedloss._heads import ROW_ALIGNMENT, Head
 from fusedloss._matmul import matmul
 from fusedloss._memory import workspace
+from fusedloss._torch_private import keeps_graph
 
 # The tokens of one chunk: a run of them, or their indices.
 Rows = slice | Tensor
@@ -36,6 +37,30 @@ def chunk_rows(device: torch.device, vocabulary: int, width: int, bytes_per_logi
     return max(rows - rows % tile, 1)
 
 
+def logits_bytes(
+    tokens: int,
+    vocabulary: int,
+    width: int,
+    *,
+    heads: int = 1,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cuda",
+) -> int:
+    """The memory for logits in a loss over `heads` weights of [vocabulary, width] and `dtype`.
+
+    It is worked out from the sizes, so `device` need not exist.
+    """
+    each = _bytes_per_logit(heads, dtype, torch.promote_types(dtype, torch.float32))
+    return (
+        min(tokens, chunk_rows(torch.device(device), vocabulary, width, each)) * vocabulary * each
+    )
+
+
+def _bytes_per_logit(heads: int, weight: torch.dtype, logit: torch.dtype) -> int:
+    """A gradient overwrites its logit, unless it is narrower."""
+    return heads * logit.itemsize + (weight.itemsize if weight.itemsize < logit.itemsize else 0)
+
+
 def chunked_logits(
     *heads: Head, selected: Tensor | None = None
 ) -> Iterator[tuple[Rows, list[Tensor]]]:
@@ -43,10 +68,9 @@ def chunked_logits(
     hidden, weight = heads[0]
     dtype = wide_dtype(*(head.weight for head in heads))
     tokens = hidden.shape[0] if selected is None else selected.shape[0]
-    narrow_gradient = weight.itemsize if weight.itemsize < dtype.itemsize else 0
     vocabulary, width = weight.shape
     step = chunk_rows(
-        weight.device, vocabulary, width, len(heads) * dtype.itemsize + narrow_gradient
+        weight.device, vocabulary, width, _bytes_per_logit(len(heads), weight.dtype, dtype)
     )
     buffers = [_logit_buffer(min(step, tokens), weight, dtype) for _ in heads]
     for start in range(0, tokens, step):
@@ -232,6 +256,4 @@ def _scale_(gradient: Tensor, factor: Tensor) -> None:
 
 def _is_last_backward() -> bool:
     """Whether autograd drops what was saved after this pass. A compiled graph plans for itself."""
-    return not (
-        torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()
-    )
+    return not (torch.compiler.is_compiling() or keeps_graph())

@@ -12,6 +12,7 @@ from fusedloss import _chunks as chunks
 from fusedloss._backends import Backend, check_backend, select
 from fusedloss._heads import Head, guided_head, operand_dtype, operands, with_bias
 from fusedloss._rows import CrossEntropy
+from fusedloss._torch_private import assert_on_device
 
 # A CUDA graph cannot replay an operator that reads values on the host.
 _READS_ON_HOST = (torch.Tag.cudagraph_unsafe,)
@@ -313,7 +314,7 @@ def _labelled_tokens(
     invalid = ((labels < 0) | (labels >= vocabulary)).flatten(1) & ~ignored
     allowed = f"in [0, {vocabulary})" + f" or {ignore_index}" * (ignore_index is not None)
     if ignore_index is None and labels.is_cuda:
-        torch._assert_async(~invalid.any(), f"labels must be {allowed}")
+        assert_on_device(~invalid.any(), f"labels must be {allowed}")
         return [None] * len(labels)
     *skipped, invalid_count = torch.cat([ignored.sum(1), invalid.sum()[None]]).tolist()
     if invalid_count:

@@ -15,6 +15,16 @@ class ValidationSchedule:
     at_resume: bool = False
     at_end: bool = False
 
+    @classmethod
+    def throughout(cls, every: int) -> "ValidationSchedule":
+        """With both ends of the run, unless `every` is zero."""
+        return cls(every=every, at_start=every > 0, at_end=every > 0)
+
+    def count(self, total: int) -> int:
+        """In a run of so many steps that is never resumed."""
+        steps = {*range(0, total, self.every or total), total} - {0}
+        return self.is_due_before(0) + sum(self.is_due_after(step, total) for step in steps)
+
     def is_due_before(self, completed: int) -> bool:
         """Whether a process that starts after so many steps validates first."""
         return self.at_resume if completed else self.at_start

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+
+from fusedloss import logits_bytes
 from trainer.models.diffusion_gemma import readout
 from trainer.models.library import LibraryNetwork
 
@@ -68,8 +71,9 @@ class Footprint:
         # The layer in its backward pass has gradients of about half its size.
         return inputs + (max(layers) if checkpointing else sum(layers)) + max(layers) // 2
 
-    def head_bytes(self, tokens: int, on_gpu: bool) -> int:
+    def head_bytes(self, tokens: int, dtype: torch.dtype, device: str) -> int:
         """A chunk of logits, and the two losses' fp32 gradients of a table that trains."""
-        most = max(1 << 30 if on_gpu else 256 << 20, 3 * _FP32 * readout.CHUNK_LOGITS)
-        chunk = min(most, _FP32 * tokens * self._config.vocab_size)
-        return chunk + 2 * _FP32 * self._table * self._trains_all
+        vocabulary, width = self._config.vocab_size, self._config.hidden_size
+        loss = logits_bytes(tokens, vocabulary, width, dtype=dtype, device=device)
+        belief = _FP32 * min(3 * readout.CHUNK_LOGITS, tokens * vocabulary)
+        return max(loss, belief) + 2 * _FP32 * self._table * self._trains_all

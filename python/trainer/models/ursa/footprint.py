@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
+from fusedloss import logits_bytes
 from trainer.models.ursa.config import TransformerConfig
 from trainer.recomputation import Moment, Recomputable, Recomputation
 
@@ -75,11 +78,10 @@ class Footprint:
     def _loss_workspace(self, batch: int, heads: int, trains_head: bool) -> int:
         hidden, vocabulary = self.config.hidden_size, self.config.lm_head_size
         tokens = batch * self.codes
-        if self.device == "cuda":
-            workspace = 2**30
-        else:
-            workspace = min(2**28, heads * _FP32 * max(hidden * vocabulary, 2**21))
-        logits = min(workspace, heads * tokens * vocabulary * (_FP32 + self.width % _FP32))
+        dtype = torch.float32 if self.width == _FP32 else torch.bfloat16
+        logits = logits_bytes(
+            tokens, vocabulary, hidden, heads=heads, dtype=dtype, device=self.device
+        )
         weights = vocabulary * hidden * ((heads - 1) * self.width + trains_head * _FP32)
         states = tokens * hidden * (heads * self.width + _FP32)
         return logits + weights + states

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from trainer.config import schema
 from trainer.config.settings import Settings
 from trainer.engine.placement import COMPUTE_DTYPES
@@ -16,11 +18,13 @@ from trainer.engine.plan import (
     network_size,
     saving,
 )
+from trainer.engine.validation import ValidationSchedule
 from trainer.models import lora
 from trainer.models.ursa.footprint import Footprint, Loss
 from trainer.models.ursa.sizes import read_default_steps, read_sizes
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.distill.networks import blueprints
+from trainer.recipes.distill.noise_levels import NoiseLevels
 from trainer.recipes.distill.pairing import most_grids
 from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
 from trainer.recomputation import Moment, Recomputable, Recomputation
@@ -41,8 +45,17 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
         device=cluster.device,
     )
     batch, rounds = dimo.batch_size_per_gpu, training.gradient_accumulation_steps
-    generator, anchors = _student_branches(dimo)
-    forward, backward, head_products = _passes(dimo, recomputes=rounds > 1)
+    # The dearest sample is one that is guided and has the KL terms.
+    passes = NoiseLevels(np.ones(1), np.array([dimo.teacher_scale]), np.array([True])).passes(
+        dimo, [0]
+    )
+    generator, anchors = _generator_branches(dimo), passes.kd + passes.student_uncond
+    bridge, gradients = dimo.bridge_weight > 0, 1 if dimo.lora_rank else 2
+    backward = anchors + bridge * (dimo.fake_rounds + generator)
+    forward = generator + passes.teacher_cond + passes.teacher_uncond + anchors
+    forward += bridge * (dimo.fake_rounds + 1 + (rounds > 1) * generator)
+    head_products = 1 + (bridge + passes.kd + passes.kd_uncond) * (2 + gradients)
+    head_products += bridge * dimo.fake_rounds * (1 + gradients)
 
     networks = [
         network_size(
@@ -62,12 +75,12 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
         accumulates=rounds > 1,
     )
     losses = []
-    if dimo.bridge_weight:
+    if bridge:
         # The generator's graph waits while the aux trains, unless accumulation has it recomputed.
         losses += [replace(aux, waiting=batch * generator * (rounds == 1))]
         losses += [replace(aux, sequences=batch * generator, heads=3)]
     if anchors:
-        follows = rounds > 1 or dimo.bridge_weight > 0
+        follows = rounds > 1 or bridge
         losses += [replace(aux, sequences=batch * anchors, heads=2, accumulates=follows)]
 
     def moments(recomputation: Recomputation) -> Iterator[Moment]:
@@ -131,10 +144,10 @@ def _stages(
         samples = options.max_prompts * options.samples_per_prompt
         references = sampling("evaluation", 2 * samples, options.batch_size, options.teacher_steps)
         one_step = sampling("evaluation", samples, options.batch_size, 1)
-        student = samples * dimo.student_steps * (_student_branches(dimo)[0] * backbone + head)
-        # At step 0, at each interval, at the last step, and once more from the saved weights.
-        last = settings.training.max_train_steps
-        times = 1 + (1 + math.ceil(last / options.every) if options.every else 0)
+        student = samples * dimo.student_steps * (_generator_branches(dimo) * backbone + head)
+        # The finished run is scored once more, from its saved weights.
+        schedule = ValidationSchedule.throughout(options.every)
+        times = schedule.count(settings.training.max_train_steps) + 1
         flops = references.flops + one_step.flops + times * student
         yield replace(references, flops=flops, disk=references.disk + one_step.disk)
 
@@ -170,27 +183,8 @@ def _fitting(settings: DistillSettings, footprint: Footprint, aux: Loss) -> Work
     )
 
 
-def _student_branches(dimo: DiMOSettings) -> tuple[int, int]:
-    """How many sequences a sample takes in the generator, and in the KL terms."""
-    guided = dimo.student_scale != 1
-    uncond = dimo.uncond_weight > 0 or (guided and dimo.lambda_kd > 0)
-    return 1 + guided, (dimo.lambda_kd > 0) + uncond
-
-
-def _passes(dimo: DiMOSettings, recomputes: bool) -> tuple[int, int, int]:
-    """Forward passes, backward passes and head products a sample, when nothing is skipped."""
-    generator, anchors = _student_branches(dimo)
-    bridge = dimo.bridge_weight > 0
-    teacher_cond = bridge or dimo.lambda_kd > 0
-    teacher = teacher_cond + (dimo.uncond_weight > 0 or (teacher_cond and dimo.teacher_scale != 1))
-    forward = (
-        generator + teacher + anchors + bridge * (dimo.fake_rounds + 1 + recomputes * generator)
-    )
-    backward = anchors + bridge * (dimo.fake_rounds + generator)
-    gradients = 1 if dimo.lora_rank else 2
-    kl_terms = (dimo.lambda_kd > 0) + (dimo.uncond_weight > 0)
-    aux_and_bridge = dimo.fake_rounds * (1 + gradients) + 2 + gradients
-    return forward, backward, 1 + kl_terms * (2 + gradients) + bridge * aux_and_bridge
+def _generator_branches(dimo: DiMOSettings) -> int:
+    return 1 + (dimo.student_scale != 1)
 
 
 def _savings(settings: DistillSettings) -> dict[str, Settings]:

@@ -22,24 +22,24 @@ def make_workload(settings: TextDiffusionSettings, cluster: Cluster) -> Workload
     footprint, rounds = Footprint(network), training.gradient_accumulation_steps
     size = _micro_batch(settings, cluster.gpus)
     length, canvas = objective.prompt_length + objective.response_length, objective.canvas_length
-    itemsize = COMPUTE_DTYPES[training.mixed_precision].itemsize
+    dtype = COMPUTE_DTYPES[training.mixed_precision]
     first_pass = objective.self_conditioning > 0
     kept = footprint.activation_bytes(
-        length, canvas, itemsize, bool(training.activation_checkpointing)
+        length, canvas, dtype.itemsize, bool(training.activation_checkpointing)
     )
     weights = network_size(LEARNER, network, settings.optimizer, training.ema_decay > 0)
     return Workload(
         networks=[weights],
         transient={
             "activations": size * kept,
-            "losses": footprint.head_bytes(size * length, cluster.device == "cuda"),
+            "losses": footprint.head_bytes(size * length, dtype, cluster.device),
         },
         forward_passes=rounds * size * (2 + first_pass),
         backward_passes=rounds * size * 2,
         flops=rounds * size * footprint.flops(length, canvas, first_pass),
         savings=more_rounds(settings, size),
         # An export keeps the stored type, which is usually that of training.
-        export=itemsize * (weights.trained + weights.frozen),
+        export=dtype.itemsize * (weights.trained + weights.frozen),
     )
 
 
