@@ -64,10 +64,12 @@ class Engine:
         )
         return self.learners[spec.name]
 
-    def schedule(self, settings: ScheduleSettings) -> Callable[[int], float]:
+    def schedule(
+        self, settings: ScheduleSettings, *, from_zero: bool = False
+    ) -> Callable[[int], float]:
         """The schedule as a multiple of its peak, for any optimiser's own rate."""
-        params, run_length = settings.params, self._training.max_train_steps
-        return lambda completed: cosine_rate(params, completed, run_length) / params.lr_max
+        params, steps = settings.params, self._training.max_train_steps
+        return lambda done: cosine_rate(params, done, steps, from_zero=from_zero) / params.lr_max
 
     def micro_batches(self, step: int, size: int) -> list[MicroBatch]:
         per_rank = size * self._training.gradient_accumulation_steps

@@ -7,9 +7,16 @@ from trainer.config.settings import ScheduleParameters
 _WARMUP_START = 0.001
 
 
-def cosine_rate(schedule: ScheduleParameters, completed: int, run_length: int) -> float:
-    """A linear warm-up, then half a cosine down to `lr_min`, where it stays."""
+def cosine_rate(
+    schedule: ScheduleParameters, completed: int, run_length: int, *, from_zero: bool = False
+) -> float:
+    """A linear warm-up, then half a cosine down to `lr_min`, where it stays.
+
+    The warm-up is URSA's, whose first update has a rate above zero, or `from_zero` transformers'.
+    """
     if completed < schedule.warmup_steps:
+        if from_zero:
+            return schedule.lr_max * completed / schedule.warmup_steps
         warmth = (completed + 1) / schedule.warmup_steps
         return schedule.lr_max * (warmth + _WARMUP_START * (1 - warmth))
     span = (schedule.max_steps or run_length) - schedule.warmup_steps
