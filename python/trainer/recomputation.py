@@ -9,14 +9,8 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from trainer.config.settings import TrainingSettings
+from trainer.torch_private import ATTENTION_OPERATORS, allow_graphs
 
-# An operator that is missing here would be recomputed in silence.
-_ATTENTION = [
-    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
-    torch.ops.aten._scaled_dot_product_flash_attention.default,
-    torch.ops.aten._scaled_dot_product_efficient_attention.default,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
-]
 # A block has one graph per network, adapter, batch size and gradient mode. Past torch's limit of
 # 8, the rest would run uncompiled.
 _MOST_GRAPHS = 64
@@ -54,7 +48,7 @@ class Recomputation:
         if not self.keeps_attention:
             return partial(checkpoint, maybe_compile(forward), use_reentrant=False)
         # From outside a compiled block, its attention could not be seen.
-        keep = partial(create_selective_checkpoint_contexts, _ATTENTION)
+        keep = partial(create_selective_checkpoint_contexts, ATTENTION_OPERATORS)
         return maybe_compile(partial(checkpoint, forward, use_reentrant=False, context_fn=keep))
 
 
@@ -80,6 +74,5 @@ class Recomputable:
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+    allow_graphs(_MOST_GRAPHS)
     return torch.compile(function)

@@ -1,6 +1,7 @@
 """Kills, signals, full disks and bad gradients, on real processes."""
 
 import errno
+import itertools
 import os
 import random
 import resource
@@ -8,15 +9,18 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import pytest
 import torch
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+import tokenstream
 from tests.training.ranks import Ranks, torchrun
 from tests.training.support import (
     arguments,
     assert_identical,
+    assert_same_training,
     metrics,
     repeatable_metrics,
     run,
@@ -25,8 +29,11 @@ from tests.training.support import (
 from trainer.engine.checkpoints import saved_steps
 from trainer.engine.learner import Learner
 from trainer.engine.stop import warn_of_short_grace
+from trainer.engine.validation import ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.io.weights import StoredWeights
+from trainer.recipes.distill.recipe import Distill
 
 PAIR = {"distill.batch_size_per_gpu": 2}
 ENDLESS = PAIR | {"training.max_train_steps": 100_000, "experiment.save_every": 0}
@@ -148,6 +155,59 @@ def test_a_failing_tensorboard_does_not_cost_the_result(tmp_path, monkeypatch, s
     assert (tmp_path / "finished").exists()
 
 
+def fail_on_the_second_rank(owner, name, call, error):
+    """After the call has done its work, so that a stream has moved on."""
+    method, calls = getattr(owner, name), itertools.count(1)
+
+    def failing(*given):
+        result = method(*given)
+        if next(calls) == call and os.environ["RANK"] == "1":
+            raise error
+        return result
+
+    setattr(owner, name, failing)
+
+
+@pytest.mark.parametrize(
+    ("error", "statuses"),
+    [(tokenstream.FileError("the mount is gone"), [2, 2]), (KeyError("the mount is gone"), [2, 1])],
+    ids=["foreseen", "unforeseen"],
+)
+def test_a_data_error_on_one_rank_saves_the_steps_before_it(error, statuses, tmp_path, baseline):
+    failing = partial(fail_on_the_second_rank, Distill, "next_batch", 3, error)
+    ranks = Ranks(arguments(tmp_path, ENDLESS), 2, failing)
+    assert ranks.wait() == statuses, ranks.output
+    assert ranks.output.count("the mount is gone") == 2
+    assert "saved up to step 2" in ranks.output
+    assert steps_saved(tmp_path) == [2]
+    run(tmp_path)
+    assert_same_training(tmp_path, baseline)
+
+
+def test_an_error_in_validation_saves_its_step(tmp_path, baseline, monkeypatch):
+    def unreadable(self, step):
+        raise tokenstream.DataError("a bad held-out row")
+
+    with monkeypatch.context() as patch, pytest.raises(tokenstream.DataError):
+        patch.setattr(Distill, "validate", unreadable)
+        patch.setattr(ValidationSchedule, "is_due_after", lambda _, step, total: step == 2)
+        run(tmp_path)
+    assert steps_saved(tmp_path) == [2]
+    run(tmp_path)
+    assert_identical(student(tmp_path), student(baseline))
+
+
+def test_a_bad_weight_in_one_ranks_rows_ends_all(tmp_path):
+    failing = partial(fail_on_the_second_rank, StoredWeights, "read", 1, UserError("a bad weight"))
+    output = Ranks(arguments(tmp_path, PAIR), 2, partial(once_placing, failing)).refuse()
+    assert output.count("error: a bad weight") == 2
+
+
+def once_placing(action):
+    build = Distill.build
+    Distill.build = lambda *given: (action(), build(*given))
+
+
 def spoil_the_second_step_on_the_second_rank():
     step = Learner.step
 
@@ -177,13 +237,21 @@ def test_a_run_of_bad_gradients_stops(tmp_path):
         run(tmp_path, changes | {"training.max_skipped_updates": 4})
 
 
-def test_fp16_lowers_its_loss_scale_until_gradients_fit(tmp_path):
+def test_fp16_has_no_result_until_its_loss_scale_lets_gradients_fit(tmp_path, said):
     changes = {"training.mixed_precision": "fp16", "distill.lambda_pg": 300}
-    run(tmp_path, changes | {"training.max_train_steps": 12, "training.max_skipped_updates": 1})
+    changes |= {"training.max_skipped_updates": 1}
+    run(tmp_path, changes | {"training.max_train_steps": 12})
     first, *_, last = metrics(tmp_path)
     assert first["student_grad_norm"] is None
     assert last["student_grad_norm"] > 0
     assert last["student_loss_scale"] == 2 ** (16 - last["student_skipped"])
+
+
+def test_an_optimiser_that_would_not_skip_is_refused(tmp_path, monkeypatch):
+    step = torch.optim.AdamW.step
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda o: (delattr(o, "found_inf"), step(o))[1])
+    with pytest.raises(RuntimeError, match=r"Set training\.fused_optimizer=false"):
+        run(tmp_path)
 
 
 @pytest.mark.parametrize(("can_wait", "warnings"), [(True, 0), (False, 1)])

@@ -97,6 +97,7 @@ def traced_update(settings, world, recomputation, monkeypatch):
     monkeypatch.setattr("torch.nn.functional.rms_norm", NormOfAGPU.apply)
     # Fake tensors' own bookkeeping would keep `to_empty` from replacing an adapter.
     monkeypatch.setattr(weakref, "getweakrefs", lambda _: [])
+    monkeypatch.setattr(World, "each", lambda _, action: action())  # A fake flag has no value.
     with FakeTensorMode(allow_non_fake_inputs=True), Trace(monkeypatch) as trace:
         teacher = Teacher(
             config=config,

@@ -22,6 +22,7 @@ from tests.training.support import (
 )
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.errors import UserError
+from trainer.recipes.distill.recipe import Distill
 
 
 @pytest.fixture
@@ -188,6 +189,15 @@ def test_inputs_may_move_but_not_change(folder, tmp_path):
     prompts.write_text(PROMPTS.read_text().replace("red", "blue"))
     with pytest.raises(UserError, match=r"prompts\.txt"):
         run(folder, moved | {"training.max_train_steps": 5})
+
+
+def test_an_input_that_a_checkpoint_lacks_is_guarded_from_then_on(folder, monkeypatch):
+    inputs, added = Distill.inputs, {"vocabulary": "first"}
+    monkeypatch.setattr(Distill, "inputs", lambda self: inputs(self) | added)
+    run(folder, {"training.max_train_steps": 4})
+    added["vocabulary"] = "second"
+    with pytest.raises(UserError, match="vocabulary now holds other"):
+        run(folder, {"training.max_train_steps": 5})
 
 
 @pytest.mark.parametrize("part", ["weights", "path"])

@@ -18,6 +18,7 @@ from trainer.engine.shards import is_first_copy, local
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.terminal import log
+from trainer.torch_private import multiply_all_, skip_step_if
 
 _FIRST_FP16_SCALE = 2.0**16
 _UPDATES_BEFORE_SCALE_GROWS = 2000
@@ -42,6 +43,7 @@ class _Health:
     finite_in_a_row: int = 0
     skipped_in_a_row: int = 0
     skipped: int = 0
+    applied: int = 0
 
 
 class Learner:
@@ -74,6 +76,11 @@ class Learner:
             if spec.ema_decay
             else {}
         )
+
+    @property
+    def has_only_skipped(self) -> bool:
+        """As of the meter's last `settle`."""
+        return self._health.skipped > 0 and not self._health.applied
 
     def backward(self, loss: torch.Tensor, *, is_last: bool = True) -> None:
         """Add the gradient of one micro-batch's mean loss. Ranks and micro-batches average.
@@ -133,6 +140,8 @@ class Learner:
         values = dict(saved.values)
         start = values.pop("schedule_start", 0)
         self._schedule_start = saved.step if start is None else start
+        # Older checkpoints did not count these.
+        values.setdefault("applied", max(values["finite_in_a_row"], saved.step - values["skipped"]))
         self._health = _Health(**values)
         if not self._scales_loss:  # The run may have been in fp16 until now.
             self._health.loss_scale = 1.0
@@ -149,11 +158,11 @@ class Learner:
         if gradients and (limit or self._scales_loss):
             clipping = (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)
             factor = (clipping / self._health.loss_scale).float()
-            torch._foreach_mul_([local(gradient) for gradient in gradients], factor.to(device))
+            multiply_all_([local(gradient) for gradient in gradients], factor.to(device))
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = rate
-            if not self._decides_on_host:  # As PyTorch's GradScaler tells it.
-                optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
+            if not self._decides_on_host:
+                skip_step_if(optimizer, ~is_finite)
             optimizer.step()
         share = (is_finite * (1 - self._spec.ema_decay)).to(device)
         for name, average in self._average.items():
@@ -172,6 +181,7 @@ class Learner:
         health = self._health
         health.skipped_in_a_row = 0
         health.finite_in_a_row += 1
+        health.applied += 1
         if self._scales_loss and health.finite_in_a_row % _UPDATES_BEFORE_SCALE_GROWS == 0:
             health.loss_scale *= 2
 

@@ -1,10 +1,11 @@
 """The training loop."""
 
+import copy
 import dataclasses
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import new_folder, write_text
 from trainer.terminal import log, progress_bar
+from trainer.torch_private import check_skipping
 
 
 def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] | None:
@@ -42,6 +44,8 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
     warn_of_short_grace(world)
     torch.backends.cuda.matmul.allow_tf32 = settings.training.allow_tf32
     _check_loss_backend(settings.training.loss_backend, world.device)
+    if settings.training.fused_optimizer:
+        check_skipping()
     with attention_of(settings.training, world.device), ExitStack() as opened:
 
         def connect() -> None:
@@ -126,6 +130,8 @@ class _Run:
         recipe.build(self._engine)
         self._step = self._saved_step = saved.step if saved else 0
         self._best: Standing | None = None
+        # The stream's as of `_step`. A read that fails may leave the stream itself further on.
+        self._position: dict[str, Any] = {}
         if saved:
             resume.restore(saved, self._engine, recipe)
             self._best = world.on_leader(lambda: _best_still_kept(saved))
@@ -159,7 +165,8 @@ class _Run:
                 if self._is_due(experiment.save_every) or self._is_best():
                     self._save()
                 if self._is_due(sample_every):
-                    self._recipe.preview(self._folder.samples / f"step-{self._step:06d}")
+                    with self._saving_on_error():
+                        self._recipe.preview(self._folder.samples / f"step-{self._step:06d}")
                 reason = stop.reason(save_failed=self._writer.has_failed)
             self._save()
             self._writer.wait()
@@ -170,10 +177,24 @@ class _Run:
         meter = self._engine.meter
         meter.start_step()
         asked = time.perf_counter()
-        batch = next(batches)
+        with self._saving_on_error():
+            batch = self._world.each(lambda: self._recipe.next_batch(batches))
         meter.count(data_wait=time.perf_counter() - asked)
         self._recipe.update(self._step, batch)
         self._step += 1
+        self._position = copy.deepcopy(self._recipe.stream.state_dict())
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """Around work between updates. A save takes all ranks, so all must know of the error."""
+        try:
+            yield
+        except Exception as error:
+            if self._step and self._world.all_raised(error):
+                self._save()
+                self._writer.wait()
+                log.warning(f"The run cannot go on, but is saved up to step {self._step}.")
+            raise
 
     def _is_due(self, every: int) -> bool:
         is_last = self._step == self._settings.training.max_train_steps
@@ -190,7 +211,8 @@ class _Run:
     def _log(self, sink: Sink, validate: bool) -> str:
         metrics, report = self._engine.meter.read(), Report(metrics={})
         if validate:
-            report = self._recipe.validate(self._step)
+            with self._saving_on_error():
+                report = self._recipe.validate(self._step)
             if report.standing and report.standing.beats(self._best):
                 self._best = report.standing
             self._engine.meter.start_window()  # The speeds are those of training alone.
@@ -201,7 +223,9 @@ class _Run:
     def _save(self) -> None:
         if self._step > self._saved_step:
             self._engine.meter.settle()
-            parts = resume.capture(self._settings, self._engine, self._recipe, self._best)
+            parts = resume.capture(
+                self._settings, self._engine, self._recipe, self._position, self._best
+            )
             self._writer.save(self._step, parts, spared=self._best.step if self._best else None)
             self._saved_step = self._step
 

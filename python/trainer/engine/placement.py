@@ -93,9 +93,8 @@ class Placement:
             self._wrap_entry(entry)
             self._shard(entry)
         self._allocate(network)
-        for name, parameter in network.named_parameters():
-            if local(parameter).numel():
-                local(parameter).copy_(weights(name, local_rows(parameter)))
+        # Only the rank that holds a bad row of a weight can see it.
+        self._world.each(lambda: _fill(network, weights))
         return network
 
     def _allocate(self, network: nn.Module) -> None:
@@ -150,6 +149,12 @@ class Placement:
         return DeviceMesh.from_group(
             groups, world.device.type, ranks, mesh_dim_names=("replica", "shard")
         )
+
+
+def _fill(network: nn.Module, weights: Weights) -> None:
+    for name, parameter in network.named_parameters():
+        if local(parameter).numel():
+            local(parameter).copy_(weights(name, local_rows(parameter)))
 
 
 def for_inference(

@@ -1,7 +1,7 @@
 """The seam between the engine and a recipe."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -37,12 +37,13 @@ class SavedRun(Generic[S]):
         return self.checkpoint.within(learner).within("ema" if self.ema else "weights")
 
     def check_inputs(self, current: dict[str, str]) -> None:
-        """Refuse inputs whose content is not what the run was trained from."""
+        """Refuse inputs that are not what the run was trained from, as far as it recorded them."""
         for key, fingerprint in self.checkpoint.within("run").values["inputs"].items():
             if current.get(key, fingerprint) != fingerprint:
                 raise UserError(
-                    f"{key} now holds other weights or configs than {self.folder.path} was started "
-                    "from. Point it at those, or start afresh in another experiment.output_dir."
+                    f"{key} now holds other weights, configs or tokens than {self.folder.path} was "
+                    "started from. Point it at those, or start afresh in another "
+                    "experiment.output_dir."
                 )
 
     def write_scores(self, scores: dict[str, Any]) -> Path:
@@ -74,9 +75,17 @@ class Recipe(ABC, Generic[S]):
     def build(self, engine: Engine) -> None:
         """Place the networks and add their learners."""
 
+    def next_batch(self, stream: Iterator[Any]) -> Any:
+        """Take all of a step's data, and check its rows, without waiting for other ranks.
+
+        After an error here, on any rank, the steps so far are saved. After one in `update` they
+        cannot be, since some weights may have changed.
+        """
+        return next(stream)
+
     @abstractmethod
     def update(self, completed: int, batch: Any) -> None:
-        """Train on the stream's next item, and record at least `loss` on the engine's meter."""
+        """Train on what `next_batch` gave, and record at least `loss` on the engine's meter."""
 
     def validate(self, step: int) -> Report:
         """Score the present weights on held-out data."""

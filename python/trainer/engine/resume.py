@@ -18,7 +18,11 @@ _START_AFRESH = "or start afresh in another experiment.output_dir"
 
 
 def capture(
-    settings: Settings, engine: Engine, recipe: Recipe[Any], best: Standing | None
+    settings: Settings,
+    engine: Engine,
+    recipe: Recipe[Any],
+    position: dict[str, Any],
+    best: Standing | None,
 ) -> dict[str, State]:
     run = {
         "settings": schema.flatten(settings),
@@ -33,7 +37,7 @@ def capture(
     }
     return {
         "run": State(values=run),
-        "stream": State(values=recipe.stream.state_dict()),
+        "stream": State(values=position),
         "recipe": recipe.state(),
         **{name: learner.state(**kept) for name, learner in engine.learners.items()},
     }
@@ -88,9 +92,7 @@ def restore(saved: Checkpoint, engine: Engine, recipe: Recipe[Any]) -> None:
 
 def _changes(run: SavedRun[Any]) -> dict[str, str]:
     """By key, in words. A setting that is newer than the checkpoint had its default."""
-    then = (
-        schema.flat_defaults(type(run.settings)) | run.checkpoint.within("run").values["settings"]
-    )
+    then = schema.recorded(type(run.settings), run.checkpoint.within("run").values["settings"])
     then, now = json.loads(json.dumps([then, schema.flatten(run.settings)]))
     return {
         key: f"{key} was {json.dumps(then[key])} and is now {json.dumps(value)}"

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+import tokenstream
 from trainer.errors import UserError
 
 T = TypeVar("T")
+_ON_EVERY_RANK = "on_every_rank"
 
 
 @dataclass(frozen=True)
@@ -84,24 +86,42 @@ class World:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def together(self, action: Callable[[], T]) -> list[T]:
-        """Run `action` on every rank. A UserError on any of them is raised on all."""
-        outcome: T | UserError
+    def each(self, action: Callable[[], T]) -> T:
+        """This rank's result of `action`, which must not wait for other ranks.
+
+        An error on any rank is raised on all. Asking them does not wait for the GPU.
+        """
         try:
-            outcome = action()
-        except UserError as error:
-            outcome = error
-        results = []
-        for result in self.gather(outcome):
-            if isinstance(result, UserError):
-                raise result
-            results.append(result)
-        return results
+            result = action()
+        except Exception as error:
+            self._hear_failures(error)
+            raise
+        if failure := self._hear_failures(None):
+            raise failure
+        return result
+
+    def all_raised(self, error: Exception) -> bool:
+        """Whether the ranks are still in step, as they are after an error from `each`."""
+        return self.size == 1 or _ON_EVERY_RANK in vars(error)
+
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result of `action`, as for `each`."""
+        return self.gather(self.each(action))
 
     def on_leader(self, action: Callable[[], T]) -> T:
-        """Run `action` on the first rank, and give all ranks its result or its UserError."""
+        """Run `action` on the first rank, and give all ranks its result or its error."""
         results: list[Any] = self.together(action if self.is_leader else lambda: None)
         return results[0]
+
+    def _hear_failures(self, own: Exception | None) -> Exception | None:
+        if self.size == 1 or not self.sum(torch.tensor(int(own is not None), device="cpu")):
+            return None
+        told = own
+        if own and not isinstance(own, UserError | tokenstream.Error):  # It may not pickle.
+            told = UserError(f"Rank {self.rank} failed with {own!r}.")
+        first = next(filter(None, self.gather(told)))
+        vars(own or first)[_ON_EVERY_RANK] = True
+        return first
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
