@@ -17,7 +17,7 @@ from trainer.draws import Draws
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.library import LibraryNetwork
-from trainer.models.peft_lora import add_lora
+from trainer.models.lora.library import add_lora
 from trainer.models.sd3.footprint import Footprint
 from trainer.recipes.dpo.networks import lora_config
 

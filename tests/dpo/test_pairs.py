@@ -12,7 +12,7 @@ from tests.dpo.support import cell, golden_rows, lora, small, tensor, write_rows
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, run
 from trainer.errors import UserError
-from trainer.recipes.dpo.cells import TensorDecoder
+from trainer.recipes.dpo.cells import decode_tensor
 
 NEGATIVES = [name for name in golden_rows()[0] if name.startswith("negative_")]
 
@@ -121,12 +121,12 @@ def test_pairs_without_a_path_are_reported_and_can_be_kept(model, baseline, tmp_
     assert_identical(lora(tmp_path / "all"), lora(baseline))
 
 
-def test_a_known_layout_is_viewed_as_torch_would_load_it():
-    decode, generator = TensorDecoder(), torch.Generator().manual_seed(0)
-    for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.int32) * 2:
+def test_a_cell_holds_any_view_and_a_short_one_is_refused():
+    generator = torch.Generator().manual_seed(0)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.int32):
         values = (100 * torch.randn(5, 6, generator=generator)).to(dtype)
         for view in (values, values.T, values[2:, ::2], values[1].expand(3, 6), values[:0]):
-            assert_identical(decode(cell(view)), view)
+            assert_identical(decode_tensor(cell(view)), view)
     with (
         zipfile.ZipFile(io.BytesIO(cell(values))) as whole,
         zipfile.ZipFile(cut := io.BytesIO(), "w") as short,
@@ -134,7 +134,7 @@ def test_a_known_layout_is_viewed_as_torch_would_load_it():
         for name in whole.namelist():
             short.writestr(name, whole.read(name)[: 8 if name.endswith("data/0") else None])
     with pytest.raises(ValueError, match="damaged"):
-        decode(cut.getvalue())
+        decode_tensor(cut.getvalue())
 
 
 def test_a_cell_is_never_executed(model, tmp_path):

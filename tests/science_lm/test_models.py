@@ -15,7 +15,7 @@ from trainer.models.causal_lm.origin import Origin
 from trainer.models.causal_lm.passes import LogitRule
 from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.models.library import LibraryNetwork
-from trainer.models.peft_lora import merged_state
+from trainer.models.lora.library import merged_state
 
 TEXTS = ["Energy is $E=mc^2$ [1].", "Short.", "A longer one, of 42 µm and more words.", "x"]
 GEMMA = {"head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 2.0}

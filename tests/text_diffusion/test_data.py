@@ -27,9 +27,10 @@ ORIGINAL = {
 
 
 def convert(folder, records, test_ids, compress=bytes):
-    (folder / "ori").write_bytes(compress(json.dumps(records).encode()))
+    content = compress(json.dumps(records).encode())
+    (source := folder / ("ori" if content.startswith(b"{") else "ori.gz")).write_bytes(content)
     (folder / "ids").write_text(json.dumps(test_ids))
-    pubmedqa.convert(folder / "ori", folder / "ids", folder / "out")
+    pubmedqa.convert(source, folder / "ids", folder / "out")
 
 
 def records_of(path, base, holdout=0, **changes):

@@ -18,7 +18,7 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 from trainer.models.library import LibraryNetwork, blueprint
-from trainer.models.peft_lora import add_lora, lora_config, with_fresh_adapter, without_adapter
+from trainer.models.lora.library import add_lora, lora_config, with_fresh_adapter, without_adapter
 
 IDS = torch.arange(12).view(2, 6)
 

@@ -188,7 +188,7 @@ def test_texts_are_tidied_for_sampling():
     assert spoken_text(" two\t （2）\r\n. ", " one ") == "one two (2)."
     assert spoken_text("山 上 a b 雪", None) == "山上a b雪"
     tokenizer = TextTokenizer(CHECKPOINT)
-    pieces = tokenizer.encode(["Oh ", "[laughter]", " that"])
+    pieces = tokenizer.library(["<|text_start|>Oh ", "[laughter]", " that<|text_end|>"]).input_ids
     assert tokenizer.encode_with_tags_apart("Oh [laughter] that") == [i for p in pieces for i in p]
 
 

@@ -1,8 +1,10 @@
 """Reading small files with clear errors, and writing files that are whole or absent."""
 
+import gzip
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,20 +14,36 @@ from trainer.errors import UserError
 
 
 def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark. `.gz` is gzipped."""
     try:
-        content = path.read_bytes()
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            content = file.read()
         return content.decode(json.detect_encoding(content))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is damaged ({error}). Was its download complete?") from None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+        advice = "Save the file as UTF-8. If it is gzipped, end its name in .gz."
+        raise UserError(f"{path}, line {line}: not UTF-8. {advice}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        last = dict(pairs)
+        for key, value in pairs:
+            if value is not last[key] and value != last[key]:
+                raise UserError(
+                    f"{path} has the key {key!r} twice, as {value!r:.40} and {last[key]!r:.40}. "
+                    "Remove one of them."
+                )
+        return last
+
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(read_text(path), object_pairs_hook=without_repeats)
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be read.") from None
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
     if not isinstance(content, dict):

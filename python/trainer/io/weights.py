@@ -37,16 +37,26 @@ class StoredWeights:
         """The stored names and shapes must be the network's, apart from prefixes to ignore."""
         expected = {name: list(weight.shape) for name, weight in network.named_parameters()}
         for name in sorted(expected.keys() | self.shapes.keys()):
-            stored, wanted = self.shapes.get(name, "absent"), expected.get(name, "absent")
-            if stored != wanted and not name.startswith(ignoring):
-                raise UserError(
-                    f"{self.folder}: {name} is {stored} in the weights, "
-                    f"but {wanted} in the network that config.json describes."
-                )
+            if not name.startswith(ignoring):
+                self.expect(name, expected.get(name, "absent"))
 
-    def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
-        with _opened(self.files[name]) as file:
-            return file.get_slice(name)[rows] if self.shapes[name] else file.get_tensor(name)
+    def expect(self, name: str, shape: object) -> None:
+        if (stored := self.shapes.get(name, "absent")) != shape:
+            raise UserError(
+                f"{self.folder}: {name} is {stored} in the weights, "
+                f"but {shape} in the network that config.json describes."
+            )
+
+    def read(self, name: str, rows: slice = slice(None), checked: bool = True) -> torch.Tensor:
+        """Only what is read is checked, so a rank pays for its own rows alone."""
+        with _opened(path := self.files[name]) as file:
+            tensor = file.get_slice(name)[rows] if self.shapes[name] else file.get_tensor(name)
+        return finite(tensor, path, name) if checked else tensor
+
+    def check_finite(self) -> None:
+        """For weights that a library is to load."""
+        for name in self.shapes:
+            self.read(name)
 
     def fingerprint(self, edge: int = 8) -> str:
         """Tells sets of weights apart by the first and last `edge` rows of every tensor."""
@@ -55,8 +65,17 @@ class StoredWeights:
             digest.update(f"{name}{shape}".encode())
             length = shape[0] if shape else 1
             for rows in (slice(0, edge), slice(max(0, length - edge), length)):
-                digest.update(self.read(name, rows).float().numpy().tobytes())
+                digest.update(self.read(name, rows, checked=False).float().numpy().tobytes())
         return digest.hexdigest()
+
+
+def finite(tensor: torch.Tensor, path: Path, name: str) -> torch.Tensor:
+    if tensor.is_floating_point() and tensor.numel():
+        # The extremes take one pass and no memory, but have no kernel for 8-bit types.
+        extremes = (tensor if tensor.itemsize > 1 else tensor.float()).aminmax()
+        if not torch.stack(extremes).isfinite().all():
+            raise UserError(f"{path}: {name} holds NaN or infinity, so the model cannot be used.")
+    return tensor
 
 
 def materialize(

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
+from trainer.models import internals
 from trainer.terminal import log
 
 M = TypeVar("M", bound=nn.Module)
@@ -62,26 +62,27 @@ class LibraryNetwork(nn.Module):
         """For a learner, by the model's own names. Ask after the network is placed."""
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
-    def reader(self, stored: StoredWeights) -> Reader:
-        """Check the files against the model, and load the buffers they hold. Ask before LoRA."""
+    def reader(self, stored: StoredWeights, leftovers: Sequence[str] = ()) -> Reader:
+        """Check the files against the model, and load the buffers they hold. Ask before LoRA.
+
+        `leftovers` are patterns of stored tensors that it is known to have no place for.
+        """
         sources, used = {}, set()
         for tensor, names in _aliases(self.model):
             found = [key for name in names for key in self._spellings(name) if key in stored.shapes]
             if not found and not tensor.is_meta:
                 continue
-            if (shape := stored.shapes[found[0]] if found else "absent") != list(tensor.shape):
-                raise UserError(
-                    f"{stored.folder}: {names[0]} is {shape} in the weights, "
-                    f"but {list(tensor.shape)} in the network that config.json describes."
-                )
+            stored.expect(found[0] if found else names[0], list(tensor.shape))
             used.update(found)
             for name in names:
                 sources[f"model.{name}"] = found[0]
                 if not isinstance(tensor, nn.Parameter):
                     owner, _, attribute = name.rpartition(".")
-                    value = stored.read(found[0]).to(tensor.dtype, copy=True)
+                    # A mask or a bound may be infinite by design.
+                    checked = tensor.is_meta or bool(tensor.isfinite().all())
+                    value = stored.read(found[0], checked=checked).to(tensor.dtype, copy=True)
                     setattr(self.model.get_submodule(owner), attribute, value)
-        self._mention_unused(stored, used)
+        _mention_unused(stored, used, [*leftovers, *internals.leftover_patterns(self.model)])
         return lambda name, rows: stored.read(sources[name], rows)
 
     def _spellings(self, name: str) -> list[str]:
@@ -89,19 +90,18 @@ class LibraryNetwork(nn.Module):
         prefix = f"{getattr(self.model, 'base_model_prefix', '')}."
         return [name, name.removeprefix(prefix), prefix + name]
 
-    def _mention_unused(self, stored: StoredWeights, used: set[str]) -> None:
-        expected = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        unused = sorted(stored.shapes.keys() - used)
-        if unused := [key for key in unused if not any(re.search(p, key) for p in expected)]:
-            log.warning(
-                f"{stored.folder}: the network has no place for {len(unused)} of the stored "
-                f"tensors, such as {unused[0]}."
-            )
+
+def _mention_unused(stored: StoredWeights, used: set[str], leftovers: Sequence[str]) -> None:
+    unused = sorted(stored.shapes.keys() - used)
+    if unused := [key for key in unused if not any(re.search(p, key) for p in leftovers)]:
+        log.warning(
+            f"{stored.folder}: the network has no place for {len(unused)} of the stored "
+            f"tensors, such as {unused[0]}."
+        )
 
 
 def _unsplittable(model: nn.Module) -> list[nn.Module]:
-    """Both libraries list the classes of most models' repeated layers."""
-    classes = {name for m in model.modules() for name in getattr(m, "_no_split_modules", ()) or ()}
+    classes = internals.block_classes(model)
 
     def outermost(module: nn.Module) -> list[nn.Module]:
         if type(module).__name__ in classes:

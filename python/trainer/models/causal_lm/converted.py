@@ -40,9 +40,9 @@ class ConvertedWeights(StoredWeights):
             for name, outline in outlines.items():
                 self.shapes[name], self._group_of[name] = list(outline.shape), group
 
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+    def read(self, name: str, rows: slice = slice(None), checked: bool = True) -> Tensor:
         if name in self._renamed:
-            return self._stored.read(self._renamed[name], rows)
+            return self._stored.read(self._renamed[name], rows, checked)
         return self._convert(self._group_of[name], self._stored.read)[name][rows]
 
     def _sort_keys(self) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from trainer.errors import UserError
+from trainer.models import internals
 from trainer.models.library import LibraryNetwork
 
 
@@ -45,7 +46,7 @@ class FreshWeights:
             label = f"{self._seed} {self._names[unit[-1]]}"
             torch.default_generator.manual_seed(zlib.crc32(label.encode()))
             for module in unit:
-                self._owner(module)._init_weights(module)
+                internals.initialise(self._owner(module), module)
         drawn = {f"{self._names[m]}.{key}": getattr(m, key).detach() for m, key, _ in slots}
         for module, key, outline in slots:
             setattr(module, key, outline)

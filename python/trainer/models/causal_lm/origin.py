@@ -1,7 +1,5 @@
 """Where a causal language model starts from, and how it is stored again."""
 
-import hashlib
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,60 +11,50 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from trainer.errors import UserError
-from trainer.io.files import read_json
-from trainer.io.hub import locate_model
-from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
+from trainer.io.weights import StoredWeights
 from trainer.models.causal_lm.converted import ConvertedWeights
 from trainer.models.causal_lm.fresh import FreshWeights
 from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.models.library import LibraryNetwork, Reader, blueprint
-
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
-# In the top folder only: many repositories hold other formats of the model below it.
-_WEIGHT_FILES = ["model*.safetensors"]
+from trainer.models.pretrained import PretrainedFolder, config_in, digest, refusing
 
 
 def is_causal_lm(folder: Path) -> bool:
-    path = folder / "config.json"
-    names = read_json(path).get("architectures") if path.is_file() else None
+    names = config_in(folder).get("architectures")
     known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     return isinstance(names, list) and any(name in known for name in names)
 
 
-class Origin:
-    """A folder or Hugging Face id. `from_scratch` takes only its config and tokenizer."""
+class Origin(PretrainedFolder):
+    """`from_scratch` takes only the config and the tokenizer."""
 
     def __init__(self, name: str | Path, from_scratch: bool = False) -> None:
-        self.name, self._from_scratch = name, from_scratch
-        self._folder = locate_model(name, only=_SMALL_FILES)
-        self._stored_config = read_json(self._folder / "config.json")
-        if self._stored_config.get("quantization_config"):
-            raise UserError(
-                f"{name} is quantised already. Give the unquantised model, and set quantization."
-            )
+        super().__init__(name)
+        self._from_scratch, self._config = from_scratch, self.stored_config
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:
-        return TextTokenizer(self._folder)
+        return TextTokenizer(self.folder)
 
     @cached_property
-    def _weights(self) -> StoredWeights:
-        folder = locate_model(self.name, only=[*_SMALL_FILES, *_WEIGHT_FILES])
+    def weights(self) -> StoredWeights:
         try:
-            return StoredWeights(folder, TRANSFORMERS_FILE)
+            return super().weights
         except UserError as error:
             raise UserError(f"{error} For random weights, set model.from_scratch=true.") from None
 
     def fingerprint(self) -> str:
-        """Of the weights, the config and the vocabulary, wherever they lie."""
-        weights = None if self._from_scratch else self._weights.fingerprint()
-        parts = [weights, self._stored_config, self.tokenizer.library.get_vocab()]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+        weights = None if self._from_scratch else self.weights.fingerprint()
+        return digest([weights, self._config, self.tokenizer.library.get_vocab()])
+
+    def part_fingerprints(self) -> dict[str, str]:
+        return {"tokenizer": self.tokenizer.fingerprint()}
 
     def outline(self) -> Any:
         """The model on the meta device, which takes no weights to make."""
-        try:
-            config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+        path = self.config_path
+        with refusing(f"{path} describes no causal language model that transformers has"):
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             # transformers' SDPA path leaves a cap on attention scores out.
             is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
             model = blueprint(
@@ -77,14 +65,8 @@ class Origin:
                     trust_remote_code=False,
                 )
             )
-            if (self._folder / "generation_config.json").is_file():
-                model.generation_config = GenerationConfig.from_pretrained(self._folder)
-        except Exception as error:  # Each config class checks its fields in its own way.
-            cause = " ".join(str(error).split())[:200]
-            raise UserError(
-                f"{self._folder / 'config.json'} describes no causal language model that "
-                f"transformers has: {cause}"
-            ) from None
+            if (self.folder / "generation_config.json").is_file():
+                model.generation_config = GenerationConfig.from_pretrained(self.folder)
         if not isinstance(model.get_output_embeddings(), nn.Linear):
             raise UserError(f"{self.name}: a {config.model_type} model has no linear output layer.")
         return model
@@ -98,7 +80,7 @@ class Origin:
         """The starting weights of a network around an `outline`. Ask before LoRA."""
         if self._from_scratch:
             return FreshWeights(self.outline(), seed).read
-        return network.reader(ConvertedWeights(self._weights, network.model))
+        return network.reader(ConvertedWeights(self.weights, network.model))
 
     def write(self, folder: Path, weights: dict[str, Tensor]) -> None:
         """A folder that `AutoModelForCausalLM` and `AutoTokenizer` load."""

@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 
 import tokenstream
 from trainer.errors import UserError
+from trainer.models.pretrained import refusing, tokenizer_digest
 
 _SHORT_TEXT = 4096
 
@@ -27,12 +28,9 @@ class TextTokenizer:
     """
 
     def __init__(self, folder: Path) -> None:
-        try:
+        with refusing(f"{folder} has no tokenizer that gives offsets"):
             self.library: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._plain = plain = Tokenizer.from_str(self.library.backend_tokenizer.to_str())
-        except Exception as error:  # Each tokenizer class fails in its own way.
-            cause = " ".join(str(error).split())[:200]
-            raise UserError(f"{folder} has no tokenizer that gives offsets: {cause}") from None
         plain.no_padding()
         plain.no_truncation()
         plain.encode_special_tokens = True
@@ -51,6 +49,9 @@ class TextTokenizer:
         special = {number: token.content for number, token in added_tokens if token.special}
         self._special_ids = special.keys()
         self._special = re.compile("|".join(map(re.escape, special.values())), re.IGNORECASE)
+
+    def fingerprint(self) -> str:
+        return tokenizer_digest(self._plain, self.opening, self.end)
 
     @property
     def ids_for_text(self) -> int:

@@ -1,14 +1,14 @@
 """Upstream's LoRA: every linear layer of the text model, the router included, but no expert."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from trainer.draws import Draws
-from trainer.models import peft_lora
 from trainer.models.library import LibraryNetwork, Reader
+from trainer.models.lora import library, merge
 
 _TARGETS = r".*\.((q|k|v|o|gate|up|down)_proj|router\.proj)"
 # Upstream holds each of these pairs as one matrix, so the first has the second's A.
@@ -17,7 +17,7 @@ _A, _B = "lora_A.default.weight", "lora_B.default.weight"
 
 
 def add_adapter(network: LibraryNetwork, rank: int, scale: float) -> None:
-    peft_lora.add_lora(network, peft_lora.lora_config(rank, rank * scale, _TARGETS))
+    library.add_lora(network, library.lora_config(rank, rank * scale, _TARGETS))
     for name, module in list(network.named_modules()):
         if (owner := _owner_of_a(name)) != name:
             module.lora_A = network.get_submodule(owner).lora_A
@@ -25,7 +25,7 @@ def add_adapter(network: LibraryNetwork, rank: int, scale: float) -> None:
 
 def with_fresh_adapter(network: LibraryNetwork, stored: Reader, seed: int) -> Reader:
     """A is uniform within ±√(6 / inputs), and B is zero."""
-    otherwise = peft_lora.with_fresh_adapter(network, stored, seed)
+    otherwise = library.with_fresh_adapter(network, stored, seed)
     inputs = {name: parameter.shape[-1] for name, parameter in network.named_parameters()}
 
     def read(name: str, rows: slice) -> Tensor:
@@ -37,15 +37,12 @@ def with_fresh_adapter(network: LibraryNetwork, stored: Reader, seed: int) -> Re
     return read
 
 
-def is_adapted(weight: str, adapter_names: set[str]) -> bool:
-    return f"{weight.removesuffix('.weight')}.{_B}" in adapter_names
-
-
-def merged(weight: str, base: Tensor, scale: float, read: Callable[[str], Tensor]) -> Tensor:
-    """The fp32 weight that does alone what `base` does with its adapter."""
-    module = weight.removesuffix(".weight")
-    a, b = read(f"{_owner_of_a(module)}.{_A}"), read(f"{module}.{_B}")
-    return torch.addmm(base.float(), b, a, alpha=scale)
+def merger(saved: merge.WholeReader, names: Iterable[str], scale: float) -> merge.Merger:
+    """A shared A was saved once, under its owner's name."""
+    sources = {name: name for name in names}
+    for layer in [name.removesuffix(f".{_B}") for name in sources if name.endswith(_B)]:
+        sources[f"{layer}.{_A}"] = f"{_owner_of_a(layer)}.{_A}"
+    return merge.merger(lambda name: saved(sources[name]), sources, scale)
 
 
 def _owner_of_a(module: str) -> str:

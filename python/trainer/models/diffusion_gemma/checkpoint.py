@@ -1,11 +1,8 @@
 """A DiffusionGemma model in transformers' layout."""
 
 import copy
-import hashlib
-import json
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,27 +12,23 @@ from transformers import DiffusionGemmaConfig
 
 from trainer.errors import UserError
 from trainer.io.files import read_json, write_json
-from trainer.io.hub import locate_model
-from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights, write_shards
+from trainer.io.weights import write_shards
 from trainer.models.diffusion_gemma.model import DiffusionGemma
 from trainer.models.diffusion_gemma.text import ChatTokenizer
 from trainer.models.library import LibraryNetwork, Reader, blueprint
+from trainer.models.pretrained import PretrainedFolder, config_in, digest, refusing
 
 MODEL_TYPE = "diffusion_gemma"
-_CONFIG = "config.json"
-_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model"]
 _DECODER, _ENCODER = "model.decoder.", "model.encoder.language_model."
 
 
 def is_checkpoint(folder: Path) -> bool:
-    path = folder / _CONFIG
-    return path.is_file() and read_json(path).get("model_type") == MODEL_TYPE
+    return config_in(folder).get("model_type") == MODEL_TYPE
 
 
 def text_config(config: dict[str, Any]) -> Any:
-    text: Any = DiffusionGemmaConfig.from_dict(copy.deepcopy(config)).text_config
-    text._attn_implementation, text._experts_implementation = "sdpa", "grouped_mm"
-    return text
+    kernels = {"attn_implementation": "sdpa", "experts_implementation": "grouped_mm"}
+    return DiffusionGemmaConfig.from_dict(copy.deepcopy(config) | kernels).text_config
 
 
 def outline(text: Any) -> LibraryNetwork:
@@ -44,17 +37,15 @@ def outline(text: Any) -> LibraryNetwork:
     return LibraryNetwork(model, list(model.layers))
 
 
-class Pretrained:
-    """Opening one takes only its small files; the weights are fetched when first used."""
+class Pretrained(PretrainedFolder):
+    small_files = ("*.json", "*.jinja", "tokenizer.model")
 
     def __init__(self, name: str) -> None:
-        self._name, self.folder = name, locate_model(name, only=_SMALL_FILES)
-        self._config = config = read_json(path := self.folder / _CONFIG)
+        super().__init__(name)
+        config, path = self.stored_config, self.config_path
         if (kind := config.get("model_type")) != MODEL_TYPE:
             raise UserError(f"{path} has model_type {kind!r}, and this recipe needs {MODEL_TYPE}.")
-        if config.get("quantization_config"):
-            raise UserError(f"{name} is quantised. Give the model with its original weights.")
-        with self._blaming_config():
+        with refusing(f"{path} describes no usable model"):
             self._text = text_config(config)
         is_tied = config.get("tie_word_embeddings", True) and self._text.tie_word_embeddings
         if not is_tied or self._text.use_bidirectional_attention == "all":
@@ -69,20 +60,16 @@ class Pretrained:
         stop_ids = stops if isinstance(stops, list) else [stops]
         return ChatTokenizer(self.folder / "tokenizer.json", self._text.vocab_size, stop_ids)
 
-    @cached_property
-    def weights(self) -> StoredWeights:
-        folder = locate_model(self._name, only=[*_SMALL_FILES, "*.safetensors"])
-        return StoredWeights(folder, TRANSFORMERS_FILE)
-
     def fingerprint(self) -> str:
-        """Of the weights, the text model's config and the vocabulary, wherever they lie."""
-        text = self._config.get("text_config")
+        text = self.stored_config.get("text_config")
         # One row of the stacked experts is a whole expert.
-        parts = [self.tokenizer.vocabulary, text, self.weights.fingerprint(edge=1)]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+        return digest([self.tokenizer.vocabulary, text, self.weights.fingerprint(edge=1)])
+
+    def part_fingerprints(self) -> dict[str, str]:
+        return {"tokenizer": self.tokenizer.fingerprint()}
 
     def outline(self) -> LibraryNetwork:
-        with self._blaming_config():
+        with refusing(f"{self.config_path} describes no usable model"):
             return outline(self._text)
 
     def reader(self, network: LibraryNetwork) -> Reader:
@@ -90,45 +77,30 @@ class Pretrained:
         model, stored = network.model, self.weights
         keys = {_own_name(key): key for key in stored.shapes}
         for name, parameter in model.named_parameters():
-            self._expect(keys.get(name, _DECODER + name), list(parameter.shape))
+            stored.expect(keys.get(name, _DECODER + name), list(parameter.shape))
         for half, scalars in ((_ENCODER, model.encoder_scalars), (_DECODER, model.decoder_scalars)):
             for index in range(len(scalars)):
-                self._expect(key := f"{half}layers.{index}.layer_scalar", [1])
+                stored.expect(key := f"{half}layers.{index}.layer_scalar", [1])
                 scalars[index] = stored.read(key).item()
         return lambda name, rows: stored.read(keys[name.removeprefix("model.")], rows)
 
-    def write(self, folder: Path, tuned: Callable[[str, Tensor], Tensor], **config: Any) -> None:
-        """A copy with each tensor `tuned`, by its name in our model, and these config changes.
+    def write(self, folder: Path, tune: Callable[[str, Tensor], Tensor], **config: Any) -> None:
+        """A copy with each tensor tuned, by its name in our model, and these config changes.
 
         It keeps the stored names and types, and whatever was not trained, such as the vision tower.
         """
 
-        def tensors() -> Iterator[tuple[str, Tensor]]:
-            for key in self.weights.shapes:
-                stored = self.weights.read(key)
-                yield key, tuned(_own_name(key), stored).to(stored.dtype)
+        def tuned(key: str) -> Tensor:
+            # The vision tower has bounds that are infinite by design.
+            stored = self.weights.read(key, checked=key.startswith(_DECODER))
+            return tune(_own_name(key), stored).to(stored.dtype)
 
-        for pattern in _SMALL_FILES:
+        for pattern in self.small_files:
             for path in self.folder.glob(pattern):
                 if not path.name.endswith(".index.json"):
                     shutil.copyfile(path, folder / path.name)
-        write_json(folder / _CONFIG, self._config | config)
-        write_shards(folder, tensors())
-
-    @contextmanager
-    def _blaming_config(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # The config and the layers check fields in their own ways.
-            cause = " ".join(str(error).split())[:200]
-            raise UserError(f"{self.folder / _CONFIG} describes no usable model: {cause}") from None
-
-    def _expect(self, key: str, shape: list[int]) -> None:
-        if (found := self.weights.shapes.get(key, "absent")) != shape:
-            raise UserError(
-                f"{self.weights.folder}: {key} is {found} in the weights, "
-                f"but {shape} in the network that {_CONFIG} describes."
-            )
+        write_json(folder / self.config_path.name, self.stored_config | config)
+        write_shards(folder, ((key, tuned(key)) for key in self.weights.shapes))
 
 
 def _own_name(key: str) -> str:

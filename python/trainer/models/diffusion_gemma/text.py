@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from trainer.config.schema import Count
 from trainer.errors import UserError
 from trainer.io.files import read_text
+from trainer.models.pretrained import refusing, tokenizer_digest
 
 BOS, EOS, TURN, END_OF_TURN = MARKERS = ("<bos>", "<eos>", "<|turn>", "<turn|>")
 # The model hands over to a tool with this, which ends its turn too.
@@ -30,11 +31,8 @@ class ChatTokenizer:
     """Markers come only from the format: a `<turn|>` in a prompt or response is plain text."""
 
     def __init__(self, path: Path, vocabulary: int, stop_ids: Iterable[int] = ()) -> None:
-        content = read_text(path)
-        try:
-            self._tokenizer = tokenizer = Tokenizer.from_str(content)
-        except Exception as error:  # tokenizers raises a bare Exception.
-            raise UserError(f"{path} is not a usable tokenizer: {error}") from None
+        with refusing(f"{path} is not a usable tokenizer"):
+            self._tokenizer = tokenizer = Tokenizer.from_str(read_text(path))
         self.vocabulary = known = tokenizer.get_vocab()
         if absent := [marker for marker in MARKERS if marker not in known]:
             raise UserError(f"{path} is not DiffusionGemma's tokenizer: it has no {absent[0]}.")
@@ -47,6 +45,9 @@ class ChatTokenizer:
         self.eos_id = known[EOS]
         endings = (EOS, END_OF_TURN, _TOOL_RESPONSE)
         self.stop_ids = {*stop_ids, *(known[ending] for ending in endings if ending in known)}
+
+    def fingerprint(self) -> str:
+        return tokenizer_digest(self._tokenizer)
 
     def prompt(self, text: str, instructions: str | None) -> list[int]:
         """Without instructions there is no system turn."""

@@ -1,8 +1,6 @@
 """Where a model starts from, and upstream's checkpoint layout."""
 
 import dataclasses
-import hashlib
-import json
 import shutil
 from functools import cached_property
 from pathlib import Path
@@ -15,45 +13,43 @@ from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedMode
 
 from trainer.draws import normal_rows
 from trainer.errors import UserError
-from trainer.io.files import read_json, write_json
-from trainer.io.hub import locate_model
-from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights, write_safetensors
+from trainer.io.files import write_json
+from trainer.io.weights import TRANSFORMERS_FILE, write_safetensors
 from trainer.models import document_attention
 from trainer.models.config_file import read_config
 from trainer.models.library import LibraryNetwork, Reader, blueprint
 from trainer.models.omnivoice.config import CODEC_FOLDER, MODEL_TYPE, AudioConfig, is_checkpoint
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.text import TextTokenizer
+from trainer.models.pretrained import PretrainedFolder, digest, refusing
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja"]
 _FRESH_DEVIATION = 0.02
 
 
-class Origin:
+class Origin(PretrainedFolder):
     """An OmniVoice checkpoint; or, given the `audio` to add to it, a language model."""
 
-    def __init__(self, name: str | Path, audio: AudioConfig | None = None) -> None:
-        self._name, self._is_fresh = name, audio is not None
-        self._folder = folder = locate_model(name, only=_SMALL_FILES)
-        path = folder / "config.json"
-        content = read_json(path)
-        if is_checkpoint(folder) == self._is_fresh:
+    # With the codec's.
+    weight_files = ("*.safetensors",)
+
+    def __init__(
+        self, name: str | Path, audio: AudioConfig | None = None, split_special_tokens: bool = True
+    ) -> None:
+        super().__init__(name)
+        self._is_fresh, self._splits = audio is not None, split_special_tokens
+        content = self.stored_config
+        if is_checkpoint(self.folder) == self._is_fresh:
             raise UserError(
                 f"{name} is an OmniVoice checkpoint: give it as init_from_checkpoint."
                 if self._is_fresh
                 else f"{name} is not an OmniVoice checkpoint. A backbone is llm_name_or_path."
             )
-        self.audio = audio or read_config(AudioConfig, path)
+        self.audio = audio or read_config(AudioConfig, self.config_path)
         self._llm_config = content if self._is_fresh else content.get("llm_config")
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:
-        return TextTokenizer(self._folder)
-
-    @cached_property
-    def weights(self) -> StoredWeights:
-        folder = locate_model(self._name, only=[*_SMALL_FILES, "*.safetensors"])
-        return StoredWeights(folder, TRANSFORMERS_FILE)
+        return TextTokenizer(self.folder, self._splits)
 
     @property
     def codec(self) -> Path | None:
@@ -61,9 +57,11 @@ class Origin:
         return folder if folder.is_dir() else None
 
     def fingerprint(self) -> str:
-        """Of the weights, the backbone's config and the vocabulary, wherever they lie."""
-        parts = [self.weights.fingerprint(), self._llm_config, self.tokenizer.library.get_vocab()]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+        vocabulary = self.tokenizer.library.get_vocab()
+        return digest([self.weights.fingerprint(), self._llm_config, vocabulary])
+
+    def part_fingerprints(self) -> dict[str, str]:
+        return {"tokenizer": self.tokenizer.fingerprint()}
 
     def outline(self) -> LibraryNetwork:
         """The network on the meta device, which takes no weights to make."""
@@ -72,7 +70,7 @@ class Origin:
         if self._is_fresh:
             _resize_embedding(llm, needed)
         elif rows < needed:
-            raise UserError(f"{self._name}: its tokenizer has {needed} ids, but its model {rows}.")
+            raise UserError(f"{self.name}: its tokenizer has {needed} ids, but its model {rows}.")
         return LibraryNetwork(OmniVoice(llm, self.audio))
 
     def reader(self, network: LibraryNetwork, seed: int) -> Reader:
@@ -80,8 +78,7 @@ class Origin:
         if not self._is_fresh:
             return network.reader(self.weights)
         original = self._backbone()
-        original._keys_to_ignore_on_load_unexpected = {"lm_head"}
-        stored = LibraryNetwork(original).reader(self.weights)
+        stored = LibraryNetwork(original).reader(self.weights, leftovers=["lm_head"])
         known_ids = original.get_input_embeddings().num_embeddings
         embedding = network.model.llm.get_input_embeddings().weight
         embedding_name = next(name for name, p in network.named_parameters() if p is embedding)
@@ -121,10 +118,10 @@ class Origin:
         tokenizer.save_pretrained(folder)
 
     def _backbone(self) -> Any:
-        path = self._folder / "config.json"
+        path = self.config_path
         if not isinstance(self._llm_config, dict):
             raise UserError(f"{path} has no llm_config.")
-        try:
+        with refusing(f"{path} describes no model that transformers has"):
             config = AutoConfig.for_model(**self._llm_config)
             llm = blueprint(
                 lambda: AutoModel.from_config(
@@ -134,10 +131,7 @@ class Origin:
                     trust_remote_code=False,
                 )
             )
-        except Exception as error:  # Each config class checks its fields in its own way.
-            cause = " ".join(str(error).split())[:200]
-            raise UserError(f"{path} describes no model that transformers has: {cause}") from None
-        document_attention.check_backbone(llm, self._name)
+        document_attention.check_backbone(llm, self.name)
         return llm
 
 

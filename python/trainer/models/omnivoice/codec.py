@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from trainer.errors import UserError
 from trainer.io.files import atomically, read_json
 from trainer.io.hub import locate_model
+from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 from trainer.models.omnivoice.config import CODEC_FOLDER, AudioConfig
 from trainer.models.omnivoice.inputs import Codes
+from trainer.models.pretrained import refusing
 
 Waveform = NDArray[np.float32]
 
@@ -44,12 +46,15 @@ class Codec:
         self._folder = folder
         # Some of its convolutions are too wide for MPS.
         self._device = torch.device("cpu") if device.type == "mps" else device
-        try:
+        with refusing(f"{folder}: the codec cannot be loaded"):
             loaded: Any = HiggsAudioV2TokenizerModel.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+                folder,
+                dtype=torch.float32,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
             )
-        except Exception as error:  # transformers passes on those of every library below it.
-            raise UserError(f"{folder}: the codec cannot be loaded: {error}") from None
+        StoredWeights(folder, TRANSFORMERS_FILE).check_finite()
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise UserError(f"{folder}: the codec's weights lack {missing[0]}.")

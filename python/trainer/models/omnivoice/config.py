@@ -5,15 +5,14 @@ from pathlib import Path
 
 from trainer.config.schema import Count, Fixed, NonNegative, Whole
 from trainer.errors import SettingError
-from trainer.io.files import read_json
+from trainer.models.pretrained import config_in
 
 MODEL_TYPE = "omnivoice"
 CODEC_FOLDER = "audio_tokenizer"
 
 
 def is_checkpoint(folder: Path) -> bool:
-    config = folder / "config.json"
-    return config.is_file() and read_json(config).get("model_type") == MODEL_TYPE
+    return config_in(folder).get("model_type") == MODEL_TYPE
 
 
 @dataclass(frozen=True, kw_only=True)

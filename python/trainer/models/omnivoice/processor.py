@@ -14,7 +14,7 @@ from trainer.config.schema import Fraction
 from trainer.draws import Draws
 from trainer.errors import SettingError
 from trainer.models.omnivoice.inputs import NO_LABEL, Codes, Sample
-from trainer.models.omnivoice.text import TextTokenizer, style_string, text_string
+from trainer.models.omnivoice.text import Marked, TextTokenizer, marked_style, marked_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +99,7 @@ class Processor:
         inputs, labels = np.where(masked, self._mask_id, codes), np.where(masked, codes, NO_LABEL)
         return Sample(conditions.text_ids, inputs, labels)
 
-    def _choose(self, utterance: Utterance, draws: Draws) -> tuple[list[str], int, float]:
+    def _choose(self, utterance: Utterance, draws: Draws) -> tuple[list[Marked], int, float]:
         """The strings to tokenise, the frames of the prompt, and the share of the rest to mask."""
         settings, denoises = self._settings, utterance.clean_start is not None
         numbers = draws.uniform("conditions", 7)[0].tolist()
@@ -115,13 +115,13 @@ class Processor:
             prompt_frames = 0
         else:
             prompt_frames = int(utterance.frames * _between(settings.prompt_ratio_range, prompt))
-        style = style_string(
+        style = marked_style(
             utterance.language if language < settings.language_ratio else None,
             utterance.instruction if instructs else None,
             denoises,
         )
         text = (pinyin < settings.use_pinyin_ratio and utterance.pinyin) or utterance.text
-        return [style, text_string(text)], prompt_frames, mask_ratio
+        return [style, marked_text(text)], prompt_frames, mask_ratio
 
 
 def _between(bounds: tuple[float, float], uniform: float) -> float:

@@ -13,7 +13,7 @@ from trainer.draws import Draws
 from trainer.models.library import LibraryNetwork
 from trainer.models.omnivoice.inputs import Codes, Sample, collate
 from trainer.models.omnivoice.model import OmniVoice
-from trainer.models.omnivoice.text import TextTokenizer, spoken_text, style_string, text_string
+from trainer.models.omnivoice.text import TextTokenizer, marked_style, spoken_text
 
 _SAMPLED_SHARE_OF_IDS = 0.1
 
@@ -84,8 +84,8 @@ class Sampler:
         """What stands before the target frames."""
         reference, tokenizer = prompt.reference, self._tokenizer
         denoises = self._settings.denoise and reference is not None
-        [style] = tokenizer.encode([style_string(prompt.language, prompt.instruction, denoises)])
-        text = text_string(spoken_text(prompt.text, reference.text if reference else None))
+        [style] = tokenizer.encode([marked_style(prompt.language, prompt.instruction, denoises)])
+        text = spoken_text(prompt.text, reference.text if reference else None)
         silence = np.empty((self._audio.num_audio_codebook, 0), np.int64)
         return Sample(
             style + tokenizer.encode_with_tags_apart(text),

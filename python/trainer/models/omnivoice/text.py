@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Encoding, Tokenizer
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from trainer.errors import UserError
 from trainer.models.omnivoice.config import is_checkpoint
+from trainer.models.pretrained import refusing, tokenizer_digest
 
 MARKERS = [
     "<|denoise|>",
@@ -23,15 +25,18 @@ _TAG = re.compile(r"(\[[a-z]+(?:-[a-z]+)*\])")
 _SPACE_BESIDE_CHINESE = re.compile(r"(?<=[\u4e00-\u9fff])\s+|\s+(?=[\u4e00-\u9fff])")
 _PLAIN = str.maketrans({"（": "(", "）": ")", "\r": None, "\n": None})
 
+# A string in parts. Markers are at the even places, and a user's texts at the odd ones.
+Marked = tuple[str, ...]
 
-def style_string(language: str | None, instruction: str | None, denoise: bool) -> str:
+
+def marked_style(language: str | None, instruction: str | None, denoise: bool) -> Marked:
     """What is absent is spelt `None`."""
-    style = f"<|lang_start|>{language}<|lang_end|><|instruct_start|>{instruction}<|instruct_end|>"
-    return "<|denoise|>" * denoise + style
+    start, middle = "<|denoise|>" * denoise + "<|lang_start|>", "<|lang_end|><|instruct_start|>"
+    return start, str(language), middle, str(instruction), "<|instruct_end|>"
 
 
-def text_string(text: str) -> str:
-    return f"<|text_start|>{text}<|text_end|>"
+def marked_text(text: str) -> Marked:
+    return "<|text_start|>", text, "<|text_end|>"
 
 
 def spoken_text(target: str, reference: str | None) -> str:
@@ -43,17 +48,15 @@ def spoken_text(target: str, reference: str | None) -> str:
 class TextTokenizer:
     """A backbone's tokenizer, with the markers and a pad token added if it lacks them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, split_special_tokens: bool = True) -> None:
         if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
             raise UserError(f"{folder} has no tokenizer.json.")
         # transformers would warn of a model type that it does not know.
         config = PreTrainedConfig() if is_checkpoint(folder) else None
-        try:
+        with refusing(f"{folder}: the tokenizer cannot be loaded"):
             tokenizer: Any = AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=False
             )
-        except Exception as error:  # tokenizers raises a bare Exception.
-            raise UserError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
         known = tokenizer.get_vocab()
         if missing := [marker for marker in MARKERS if marker not in known]:
             tokenizer.add_special_tokens(
@@ -67,17 +70,39 @@ class TextTokenizer:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._plain = Tokenizer.from_str(self._backend.to_str())
+        self._plain.add_special_tokens(MARKERS)
+        self._plain.encode_special_tokens = True
+        added = self._plain.get_added_tokens_decoder().values()
+        self._kept_as_text = [t.content for t in added if t.special and split_special_tokens]
 
     def __len__(self) -> int:
         return len(self.library)
 
-    def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
-        distinct = list(set(texts))
-        encoded = self._backend.encode_batch_fast(distinct, add_special_tokens=add_special_tokens)
-        ids = {text: encoding.ids for text, encoding in zip(distinct, encoded, strict=True)}
-        return [ids[text] for text in texts]
+    def fingerprint(self) -> str:
+        return tokenizer_digest(self._backend, self.pad_id, self._backend.encode("").ids)
+
+    def encode(self, strings: Sequence[Marked], add_special_tokens: bool = True) -> list[list[int]]:
+        distinct = list(set(strings))
+        joined = ["".join(parts) for parts in distinct]
+        encoded = self._backend.encode_batch_fast(joined, add_special_tokens=add_special_tokens)
+        ids = {parts: encoding.ids for parts, encoding in zip(distinct, encoded, strict=True)}
+        # Only where it matters: some tokenizers put a space before a part that stands alone.
+        for parts in distinct:
+            if any(token in text for text in parts[1::2] for token in self._kept_as_text):
+                ids[parts] = self._encode_apart(parts, add_special_tokens)
+        return [ids[parts] for parts in strings]
 
     def encode_with_tags_apart(self, text: str) -> list[int]:
-        """A tag such as `[laughter]` gets the same ids whatever stands beside it."""
-        pieces = _TAG.split(text)
-        return [id for ids in self.encode(pieces, len(pieces) == 1) for id in ids]
+        """Between its markers. A tag such as `[laughter]` gets the same ids wherever it stands."""
+        (start, _, end), pieces = marked_text(text), _TAG.split(text)
+        last = len(pieces) - 1
+        strings = [(start * (n == 0), piece, end * (n == last)) for n, piece in enumerate(pieces)]
+        return [id for ids in self.encode(strings, not last) for id in ids]
+
+    def _encode_apart(self, parts: Marked, add_special_tokens: bool) -> list[int]:
+        encodings = [
+            (self._plain if place % 2 else self._backend).encode(part, add_special_tokens=False)
+            for place, part in enumerate(parts)
+        ]
+        return self._backend.post_process(Encoding.merge(encodings), None, add_special_tokens).ids

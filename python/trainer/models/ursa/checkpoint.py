@@ -13,8 +13,7 @@ import torch
 
 from trainer.config.schema import Count, Decay, NonNegative, Positive
 from trainer.errors import SettingError, UserError
-from trainer.io.files import read_json, write_json
-from trainer.io.hub import locate_model
+from trainer.io.files import write_json
 from trainer.io.weights import (
     INDEX_FILE,
     WEIGHTS_FILE,
@@ -24,6 +23,7 @@ from trainer.io.weights import (
     write_safetensors,
 )
 from trainer.models.config_file import read_config
+from trainer.models.pretrained import PretrainedFolder, config_in
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.path import MetricPath
@@ -85,18 +85,22 @@ def usual_steps(is_video: bool) -> int:
 
 def is_checkpoint(folder: Path) -> bool:
     """Other diffusers pipelines have a transformer/ too, and name its class."""
-    config = folder / "transformer/config.json"
-    return config.is_file() and "URSA" in str(read_json(config).get("_class_name", "URSA"))
+    config = config_in(folder / "transformer")
+    return bool(config) and "URSA" in str(config.get("_class_name", "URSA"))
 
 
-class URSACheckpoint:
-    def __init__(self, name: str | Path, device: torch.device) -> None:
-        self.folder = locate_model(name)
-        self.device = device
+class URSACheckpoint(PretrainedFolder):
+    # All of it at once, since an export copies every file.
+    small_files = weight_files = ()
+    weights_path = Path("transformer", WEIGHTS_FILE)
+
+    def __init__(self, name: str | Path, device: torch.device, from_scratch: bool = False) -> None:
+        super().__init__(name)
+        self.device, self._from_scratch = device, from_scratch
         for part in ("transformer", "scheduler", "tokenizer", "vae"):
             if not (self.folder / part).is_dir():
                 raise UserError(f"{self.folder} is not an URSA checkpoint: it has no {part}/.")
-        self.config = read_config(TransformerConfig, self.folder / "transformer/config.json")
+        self.config = read_config(TransformerConfig, self.config_path)
         self.decoder = DecoderFolder(self.folder / "vae")
         self.tokenizer = PromptTokenizer(self.folder / "tokenizer", self.config.lm_vocab_size)
         self.path = MetricPath.load(self.folder / "scheduler", device)
@@ -108,16 +112,18 @@ class URSACheckpoint:
 
     @cached_property
     def weights(self) -> StoredWeights:
-        weights = StoredWeights(self.folder / "transformer")
+        weights = super().weights
         weights.check(URSA(self.config))
         return weights
 
-    def fingerprint(self, with_weights: bool = True) -> str:
-        """Of all that training depends on. Checkpoints store it, so it must never change."""
-        digest = hashlib.sha256(self.weights.fingerprint().encode() if with_weights else b"")
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(b"" if self._from_scratch else self.weights.fingerprint().encode())
         for name in _FILES_THAT_SHAPE_TRAINING:
             digest.update((self.folder / name).read_bytes())
         return digest.hexdigest()
+
+    def part_fingerprints(self) -> dict[str, str]:
+        return {"tokenizer": self.tokenizer.fingerprint()}
 
     @cached_property
     def sampling(self) -> SamplingRecord:

@@ -1,14 +1,51 @@
 """Grids of codes in tables: a `caption`, the flat `codes`, and their `shape`."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from torch import Tensor
+
+import tokenstream
+from trainer.data.rows import blaming
+
+COLUMNS = ("codes", "shape")
 
 
 def write_grids(path: Path, captions: Sequence[str], grids: Tensor) -> None:
     codes = pa.array(list(grids.flatten(1).int().numpy()))
     shapes = [list(grids.shape[1:])] * len(grids)
     pq.write_table(pa.table({"caption": captions, "codes": codes, "shape": shapes}), path)
+
+
+def read_grids(
+    stream: tokenstream.Stream, batch: tokenstream.Batch, rows: slice, vocabulary: int
+) -> Tensor:
+    """[rows, F, H, W]. A shape of two numbers is that of an image."""
+    grids: list[np.ndarray] = []
+    for row in range(rows.start, rows.stop):
+        with blaming(stream, batch.row_ids[row]):
+            grid = _grid(batch.columns["codes"][row], batch.columns["shape"][row], vocabulary)
+            if grids and grid.shape != grids[0].shape:
+                raise ValueError(
+                    f"its shape is {list(grid.shape)}, but another row of the batch has "
+                    f"{list(grids[0].shape)}. Mixed shapes need batch_size_per_gpu=1"
+                )
+        grids.append(grid)
+    return torch.from_numpy(np.stack(grids))
+
+
+def _grid(codes: np.ndarray, shape: np.ndarray, vocabulary: int) -> np.ndarray:
+    if np.ndim(codes) != 1 or np.ndim(shape) != 1:
+        raise ValueError("`codes` and `shape` must be lists of integers")
+    if len(shape) not in (2, 3) or shape.min() < 1:
+        raise ValueError(f"`shape` must be [frames, rows, columns], not {shape.tolist()}")
+    if len(codes) != math.prod(shape.tolist()):
+        raise ValueError(f"{len(codes)} codes do not fill the shape {shape.tolist()}")
+    if (outside := codes[(codes < 0) | (codes >= vocabulary)]).size:
+        raise ValueError(f"code {outside[0]} is outside the model's 0 to {vocabulary - 1}")
+    return codes.reshape(-1, *shape[-2:])

@@ -19,6 +19,7 @@ from fusedloss import NoiseKey, guided_sample, metric_jump
 from trainer.config.schema import Positive
 from trainer.config.settings import Backend
 from trainer.errors import SettingError, UserError
+from trainer.io.weights import finite
 from trainer.models.config_file import read_config
 from trainer.transfer import send
 
@@ -64,7 +65,7 @@ class MetricPath:
         codebook = content.get("path.emb") if isinstance(content, dict) else None
         if not isinstance(codebook, Tensor) or codebook.ndim != 2:
             raise UserError(f"{path} has no codebook: expected a [V, D] tensor at 'path.emb'.")
-        return cls(codebook.detach().to(device), config)
+        return cls(finite(codebook.detach(), path, "path.emb").to(device), config)
 
     def shifted(self, u: Time) -> Time:
         return u / (u + self.config.shift * (1 - u))

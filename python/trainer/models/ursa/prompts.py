@@ -6,17 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer
 
 import tokenstream
 from trainer.errors import UserError
 from trainer.io.files import read_json
+from trainer.models.pretrained import refusing, tokenizer_digest
 
 _QWEN_PAD = "<|endoftext|>"
-_QWEN_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def motion_prefix(score: float | None) -> str:
@@ -26,18 +23,12 @@ def motion_prefix(score: float | None) -> str:
 class PromptTokenizer:
     def __init__(self, folder: Path, text_vocabulary: int) -> None:
         self._file = folder / "tokenizer.json"
-        try:
-            if self._file.exists():
-                tokenizer = Tokenizer.from_file(str(self._file))
-            else:
-                tokenizer = _qwen_tokenizer(folder)
+        with refusing(f"{folder}: the tokenizer does not load"):
+            if not self._file.exists():
                 self._scratch = tempfile.TemporaryDirectory()
                 self._file = Path(self._scratch.name) / "tokenizer.json"
-                tokenizer.save(str(self._file))
-        except UserError:
-            raise
-        except Exception as error:  # The only type that tokenizers raises.
-            raise UserError(f"{folder}: the tokenizer does not load: {error}") from None
+                _qwen_tokenizer(folder).save(str(self._file))
+            self._tokenizer = tokenizer = Tokenizer.from_file(str(self._file))
         pad = _pad_token(folder)
         if (pad_id := tokenizer.token_to_id(pad)) is None:
             raise UserError(f"{folder}: the pad token {pad!r} is not in the vocabulary.")
@@ -47,6 +38,9 @@ class PromptTokenizer:
                 f"{folder} has token ids up to {largest}, but the transformer's lm_vocab_size is "
                 f"{text_vocabulary}: they are not from the same model."
             )
+
+    def fingerprint(self) -> str:
+        return tokenizer_digest(self._tokenizer, self.pad_id)
 
     def options(self, length: int, motion_score: float | None) -> dict[str, Any]:
         """The arguments that make a stream tokenise as upstream does."""
@@ -76,32 +70,8 @@ def _pad_token(folder: Path) -> str:
 
 
 def _qwen_tokenizer(folder: Path) -> Tokenizer:
-    """Those two files hold only the BPE model; the rest is what Qwen's tokenizer class adds."""
-    vocabulary, merges = folder / "vocab.json", folder / "merges.txt"
-    if not (vocabulary.exists() and merges.exists()):
+    from transformers import Qwen2Tokenizer  # Slow to import, and seldom needed.
+
+    if not all((folder / name).exists() for name in ("vocab.json", "merges.txt")):
         raise UserError(f"{folder} has neither tokenizer.json, nor vocab.json with merges.txt.")
-    tokenizer = Tokenizer(models.BPE.from_file(str(vocabulary), str(merges)))
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_QWEN_SPLIT), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    for number, content in sorted(_added_tokens(folder).items()):
-        tokenizer.add_tokens([AddedToken(content, normalized=False)])
-        if tokenizer.token_to_id(content) != number:
-            raise UserError(f"{folder}: the added token {content!r} cannot take id {number}.")
-    if tokenizer.token_to_id(_pad_token(folder)) is None:
-        tokenizer.add_special_tokens([_pad_token(folder)])
-    return tokenizer
-
-
-def _added_tokens(folder: Path) -> dict[int, str]:
-    added: dict[int, str] = {}
-    if (listed := folder / "added_tokens.json").exists():
-        added |= {number: content for content, number in read_json(listed).items()}
-    if (config := folder / "tokenizer_config.json").exists():
-        described = read_json(config).get("added_tokens_decoder", {})
-        added |= {int(number): token["content"] for number, token in described.items()}
-    return added
+    return Qwen2Tokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer

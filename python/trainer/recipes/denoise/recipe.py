@@ -4,12 +4,10 @@ import dataclasses
 import math
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import tokenstream
-from fusedloss import cross_entropy
 from trainer.data.streams import open_stream, token_ids, training_stream
 from trainer.draws import Draws, normal_rows
 from trainer.engine.checkpoint_format import State
@@ -22,10 +20,11 @@ from trainer.engine.world import World
 from trainer.io.hub import locate_model
 from trainer.models import lora
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
+from trainer.models.ursa.denoising import corrupted, denoising_loss
 from trainer.models.ursa.footprint import Footprint, Loss
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
+from trainer.models.ursa.grids import COLUMNS, read_grids
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.denoise.grids import COLUMNS, read_grids
 from trainer.recipes.denoise.settings import DenoiseSettings, ObjectiveSettings
 from trainer.sampling_request import SampleRequest
 from trainer.transfer import send
@@ -42,8 +41,8 @@ class Denoise(Recipe[DenoiseSettings]):
     def __init__(self, settings: DenoiseSettings, world: World) -> None:
         objective = settings.denoise
         self._settings = settings
-        self._base = base = URSACheckpoint(objective.model, world.device)
-        self._inputs = {"denoise.model": base.fingerprint(not objective.from_scratch)}
+        self._base = base = URSACheckpoint(objective.model, world.device, objective.from_scratch)
+        self._inputs = base.inputs("denoise.model")
         self._previewer = Previewer(base, settings.experiment.sample_every, world.is_leader)
         self.stream = training_stream(
             objective.data,
@@ -88,19 +87,13 @@ class Denoise(Recipe[DenoiseSettings]):
 
     def _loss(self, prompt_ids: Tensor, codes: Tensor, draws: Draws) -> Tensor:
         objective, backend = self._settings.denoise, self._settings.training.loss_backend
-        path, network = self._base.path, self._network
         # Emptied prompts teach the unconditional branch that guidance needs.
         emptied = torch.from_numpy(draws.chance("prompt dropout", objective.prompt_dropout, 1))
         prompt_ids = send(
             prompt_ids.masked_fill(emptied, self._base.tokenizer.pad_id), codes.device
         )
-        frames = range(codes.shape[1] if objective.time_per_frame else 1)
-        uniform = np.stack([draws.uniform(f"time of frame {frame}") for frame in frames], axis=1)
-        noisy = path.corrupt(codes, path.training_time(uniform), draws.key("noise"), backend)
-        hidden = network.model(prompt_ids, noisy, self._adapter)
-        return network.lm_head(
-            hidden, cross_entropy, codes.flatten(1), ignore_index=None, backend=backend
-        )
+        noisy = corrupted(self._base.path, codes, draws, objective.time_per_frame, backend)
+        return denoising_loss(self._network, prompt_ids, noisy, codes, self._adapter, backend)
 
     def inputs(self) -> dict[str, str]:
         return self._inputs
@@ -172,11 +165,11 @@ def _blueprint(base: URSACheckpoint, objective: ObjectiveSettings) -> URSA:
     return network
 
 
-def _reader(run: SavedRun[DenoiseSettings], base: URSACheckpoint) -> lora.Reader:
+def _reader(run: SavedRun[DenoiseSettings], base: URSACheckpoint) -> lora.WholeReader:
     saved, objective = run.weights("model"), run.settings.denoise
     if not objective.lora_rank:
         return saved.read
-    run.check_inputs({"denoise.model": base.fingerprint()})
+    run.check_inputs(base.inputs("denoise.model"))
     return lora.merged(base.weights.read, saved.read, saved.names(), objective.lora_scale)
 
 

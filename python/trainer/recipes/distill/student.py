@@ -18,7 +18,7 @@ _CPU = torch.device("cpu")
 
 
 def inputs(teacher: URSACheckpoint) -> dict[str, str]:
-    return {"distill.teacher_ckpt": teacher.fingerprint()}
+    return teacher.inputs("distill.teacher_ckpt")
 
 
 def open_teacher(run: SavedRun[DistillSettings], device: torch.device) -> URSACheckpoint:
@@ -31,13 +31,13 @@ def target_inputs(target: URSACheckpoint) -> dict[str, str]:
     return {"The run's target folder": target.fingerprint()}
 
 
-def reader(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.Reader:
+def reader(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.WholeReader:
     """Reads the student's weights by upstream's names, in fp32, for a sampler at temperature 1."""
     read, temperature = _merged(run, teacher), run.settings.distill.student_temperature
     return lambda name: read(name) / temperature if name == "lm_head.weight" else read(name)
 
 
-def _merged(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.Reader:
+def _merged(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.WholeReader:
     saved, dimo, base = run.weights("student"), run.settings.distill, teacher
     if not dimo.lora_rank:
         return saved.read

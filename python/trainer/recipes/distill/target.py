@@ -41,6 +41,7 @@ _SHAPE_THE_POOL = (
     "teacher_cfg_scale",
     "teacher_cfg_trunc",
 )
+_FINGERPRINTS = {"teacher_ckpt": "other weights or configs", "tokenizer": "another tokenizer"}
 _SIZE = "target_samples"
 _SHAPE_THE_FIT = (_SIZE, "target_steps", "target_lr", "lora_rank", "lora_alpha")
 _ELSEWHERE = "target-checkpoints"
@@ -65,6 +66,7 @@ class _Origin:
         )
         pool |= {
             "teacher_ckpt": teacher.fingerprint(),
+            "tokenizer": teacher.tokenizer.fingerprint(),
             "teacher_steps": teacher_steps(dimo, teacher),
         }
         rows = json.dumps([settings.training.seed, pool_captions(settings, teacher)])
@@ -220,8 +222,8 @@ class Target:
 
 def _changes(then: dict[str, Any], now: dict[str, Any]) -> str:
     return "; ".join(
-        "distill.teacher_ckpt held other weights or configs"
-        if name == "teacher_ckpt"
+        f"distill.teacher_ckpt held {_FINGERPRINTS[name]}"
+        if name in _FINGERPRINTS
         else f"distill.{name} was {then[name]!r} and is now {value!r}"
         for name, value in now.items()
         if then.get(name, value) != value

@@ -11,8 +11,8 @@ from torch import Tensor
 from trainer.engine.placement import for_inference, overlaid
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
-from trainer.models import peft_lora
 from trainer.models.library import LibraryNetwork, Reader
+from trainer.models.lora import library as peft_lora
 from trainer.models.sd3.flow import Prompts, predict
 from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
 from trainer.recipes.dpo.settings import DPOSettings, PreferenceSettings
@@ -79,10 +79,7 @@ def saved_base(run: SavedRun[DPOSettings]) -> SD3Folder:
 
 
 def fingerprints(base: SD3Folder) -> dict[str, str]:
-    return {
-        "dpo.model": base.weights.fingerprint(),
-        "dpo.model's folder": base.config_fingerprint(),
-    }
+    return base.inputs("dpo.model")
 
 
 def load_networks(run: SavedRun[DPOSettings], base: SD3Folder, device: torch.device) -> Networks:

@@ -11,7 +11,7 @@ from torch import Tensor
 import tokenstream
 from trainer.data.rows import blaming, rows_of
 from trainer.models.sd3.flow import Prompts
-from trainer.recipes.dpo.cells import TensorDecoder
+from trainer.recipes.dpo.cells import decode_tensor
 
 SCORES = ("win_score", "lose_score")
 _LATENTS = ("img_win_latents", "img_lose_latents")
@@ -63,7 +63,6 @@ class PairReader:
     def __init__(self, config: Any, branches: int) -> None:
         self._config, self._branches = config, (_POSITIVE, _NEGATIVE)[:branches]
         embeddings = [name for branch in self._branches for name in branch]
-        self._decoder = TensorDecoder()
         self.columns = [*_UNUSED, *_LATENTS, *embeddings, _MASK]
 
     def read(self, stream: tokenstream.Stream, batch: tokenstream.Batch, size: int) -> list[Pairs]:
@@ -121,7 +120,7 @@ class PairReader:
     ) -> Tensor:
         """A name in `shape` stands for any size."""
         try:
-            tensor = self._decoder(row[name])
+            tensor = decode_tensor(row[name])
         except ValueError as error:
             raise ValueError(f"{name} is not a tensor: {error}") from None
         sizes = zip(tensor.shape, shape, strict=False)

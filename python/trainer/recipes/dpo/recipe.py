@@ -16,7 +16,7 @@ from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.models.peft_lora import adapter_state
+from trainer.models.lora.library import adapter_state
 from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo import networks
 from trainer.recipes.dpo.data import PairData

@@ -18,11 +18,11 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import write_json
 from trainer.io.weights import write_safetensors
-from trainer.models import peft_lora
 from trainer.models.causal_lm.generate import position_limit
 from trainer.models.causal_lm.origin import Origin
 from trainer.models.causal_lm.probe import Behaviour, probe
 from trainer.models.library import LibraryNetwork, Reader
+from trainer.models.lora import library as peft_lora
 from trainer.models.quantized import QuantizedLinear, linear_layers, load_quantized, quantize
 from trainer.recipes.science_lm.objective import Heads
 from trainer.recipes.science_lm.settings import ModelSettings, ScienceSettings
@@ -67,7 +67,7 @@ def saved_origin(run: SavedRun[ScienceSettings]) -> Origin:
 
 
 def fingerprints(origin: Origin) -> dict[str, str]:
-    return {"model.name_or_path": origin.fingerprint()}
+    return origin.inputs("model.name_or_path")
 
 
 def sequence_length(settings: ScienceSettings, model: Any) -> int:

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from torch import Tensor
-
 from trainer.config.settings import ParallelSettings
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.placement import for_inference, overlaid
@@ -18,7 +16,7 @@ LEARNER = "model"
 
 
 def fingerprints(base: Pretrained) -> dict[str, str]:
-    return {"text_diffusion.model": base.fingerprint()}
+    return base.inputs("text_diffusion.model")
 
 
 def saved_base(run: SavedRun[TextDiffusionSettings]) -> Pretrained:
@@ -55,11 +53,5 @@ def frozen_network(
 def write_merged(run: SavedRun[TextDiffusionSettings], folder: Path) -> None:
     """From files to files, a tensor at a time. No network is built."""
     objective, trained = run.settings.text_diffusion, run.weights(LEARNER)
-    names = set(trained.names())
-
-    def tuned(name: str, stored: Tensor) -> Tensor:
-        if adapter.is_adapted(name, names):
-            return adapter.merged(name, stored, objective.lora_scale, trained.read)
-        return trained.read(name) if name in names else stored
-
+    tuned = adapter.merger(trained.read, trained.names(), objective.lora_scale)
     saved_base(run).write(folder, tuned, canvas_length=objective.canvas_length)

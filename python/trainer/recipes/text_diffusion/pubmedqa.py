@@ -1,14 +1,12 @@
 """PubMedQA: its conversion to JSON Lines, and how its answers are asked for and read."""
 
-import gzip
 import json
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import UserError
-from trainer.io.files import atomically
+from trainer.io.files import atomically, read_json
 from trainer.terminal import log
 
 DECISIONS = ("yes", "no", "maybe")
@@ -26,7 +24,6 @@ INSTRUCTIONS = {
 
 _STATED_DECISION = re.compile(rf"the answer is[:\s]+({'|'.join(DECISIONS)})\b")
 _LONGEST_CONTEXT = 4000
-_GZIP = b"\x1f\x8b"
 
 
 def stated_decision(text: str) -> str | None:
@@ -61,19 +58,7 @@ def convert(source: Path, test_ids: Path, output: Path) -> None:
 
 
 def _read_by_id(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()
-        by_id = json.loads(gzip.decompress(content) if content.startswith(_GZIP) else content)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is damaged ({error}). Was its download complete?") from None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
-    if not isinstance(by_id, dict) or not by_id:
+    if not (by_id := read_json(path)):
         raise UserError(f"{path} must hold a JSON object whose keys are PubMed ids.")
     return by_id
 

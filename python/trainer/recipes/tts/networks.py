@@ -15,9 +15,9 @@ from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import write_json
-from trainer.models import peft_lora
 from trainer.models.document_attention import Kernel, fastest_kernel
 from trainer.models.library import LibraryNetwork, Reader
+from trainer.models.lora import library as peft_lora
 from trainer.models.omnivoice.checkpoint import Origin, copy_codec
 from trainer.models.omnivoice.codec import locate_codec
 from trainer.models.omnivoice.config import AudioConfig, is_checkpoint
@@ -56,7 +56,7 @@ def saved_origin(run: SavedRun[TTSSettings]) -> Origin:
 
 
 def fingerprints(origin: Origin) -> dict[str, str]:
-    return {"model.init_from_checkpoint or llm_name_or_path": origin.fingerprint()}
+    return origin.inputs("model.init_from_checkpoint or llm_name_or_path")
 
 
 def codec_folder(model: ModelSettings, origin: Origin) -> Path | None:

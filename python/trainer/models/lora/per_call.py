@@ -5,15 +5,12 @@ at once, and activation checkpointing recomputes each under the adapter that it 
 """
 
 import math
-from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from trainer.draws import normal_rows
-
-Reader = Callable[[str], torch.Tensor]
 
 
 class _Adapter(nn.Module):
@@ -54,18 +51,3 @@ def initial_rows(seed: int, name: str, shape: torch.Size, rows: slice) -> torch.
     if name.endswith(".up"):
         return torch.zeros(rows.stop - rows.start, shape[1])
     return normal_rows(seed, name, shape, rows) / math.sqrt(shape[1])
-
-
-def merged(base: Reader, saved: Reader, names: Iterable[str], scale: float) -> Reader:
-    """Reads fp32 weights that do alone what `base` does with the one adapter that was saved."""
-    adapters = {
-        name.partition(".adapters.")[0] + ".weight": name.rpartition(".")[0] for name in names
-    }
-
-    def read(name: str) -> torch.Tensor:
-        weight = base(name).to(torch.float32, copy=True)
-        if adapter := adapters.get(name):
-            weight.addmm_(saved(f"{adapter}.up"), saved(f"{adapter}.down"), alpha=scale)
-        return weight
-
-    return read

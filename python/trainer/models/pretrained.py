@@ -1,0 +1,87 @@
+"""The folder that a run starts from, whatever the family of its model."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from tokenizers import Tokenizer
+
+from trainer.errors import UserError
+from trainer.io.files import read_json
+from trainer.io.hub import locate_model
+from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
+
+
+class PretrainedFolder(ABC):
+    """A folder or Hugging Face id. Its small files are fetched at once, its weights when used."""
+
+    small_files: ClassVar[tuple[str, ...]] = ("*.json", "*.txt", "*.jinja", "*.model")
+    # In the top folder only: many repositories hold other formats of the model below it.
+    weight_files: ClassVar[tuple[str, ...]] = ("model*.safetensors",)
+    # The network's weights, which its config.json lies beside.
+    weights_path: ClassVar[Path] = Path(TRANSFORMERS_FILE)
+
+    def __init__(self, name: str | Path) -> None:
+        self.name, self.folder = name, locate_model(name, self.small_files)
+        self.config_path = self.folder / self.weights_path.with_name("config.json")
+
+    @cached_property
+    def stored_config(self) -> dict[str, Any]:
+        config = read_json(self.config_path)
+        if config.get("quantization_config"):
+            raise UserError(f"{self.name} is quantised already. Give the unquantised model.")
+        return config
+
+    @cached_property
+    def weights(self) -> StoredWeights:
+        path = locate_model(self.name, self.small_files + self.weight_files) / self.weights_path
+        return StoredWeights(path.parent, path.name)
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """The same wherever the files lie. Checkpoints store it, so it must never change."""
+
+    @abstractmethod
+    def part_fingerprints(self) -> dict[str, str]:
+        """Of whatever else training depends on, by name. Checkpoints store these too."""
+
+    def inputs(self, setting: str) -> dict[str, str]:
+        """For a recipe's `inputs`, given the setting that names this folder."""
+        parts = {f"{setting}'s {part}": value for part, value in self.part_fingerprints().items()}
+        return {setting: self.fingerprint(), **parts}
+
+
+def config_in(folder: Path) -> dict[str, Any]:
+    """For telling which family a folder is of. Empty if it has no config.json."""
+    return read_json(path) if (path := folder / "config.json").is_file() else {}
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def tokenizer_digest(tokenizer: Tokenizer, *added_ids: object) -> str:
+    """Follows what decides the ids: not how the files are written, nor options that are off."""
+
+    def options_in_use(part: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in part.items() if value or type(value) is int}
+
+    stored = json.loads(tokenizer.to_str(), object_hook=options_in_use)
+    steps = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+    return digest([[stored.get(step) for step in steps], added_ids])
+
+
+@contextmanager
+def refusing(problem: str) -> Iterator[None]:
+    """Around a library's loader. Each of its classes checks a user's files in its own way."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{problem}: {' '.join(str(error).split())[:200]}") from None
