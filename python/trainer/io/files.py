@@ -22,7 +22,8 @@ def read_text(path: Path) -> str:
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is damaged ({error}). Was its download complete?") from None
     except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+        missing = path if isinstance(error, FileNotFoundError) else None
+        raise UserError(f"{path} cannot be read: {error.strerror}.", path=missing) from None
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         advice = "Save the file as UTF-8. If it is gzipped, end its name in .gz."

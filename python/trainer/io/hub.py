@@ -14,9 +14,9 @@ def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:
     if path.is_dir():
         return path
     if path.exists():
-        raise UserError(f"{name} is a file; a model is given as its folder.")
+        raise UserError(f"{name} is a file; a model is given as its folder.", path=name)
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.is_dir():
-        raise UserError(f"{name}: there is no such folder.")
+        raise UserError(f"{name}: there is no such folder.", path=name)
     return _download(str(name), tuple(only or ()))
 
 
@@ -31,5 +31,6 @@ def _download(name: str, only: tuple[str, ...]) -> Path:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"{name} is not a folder here, and Hugging Face did not provide it ({cause}). "
-            "If it is gated or private, get access on its page and run `hf auth login`."
+            "If it is gated or private, get access on its page and run `hf auth login`.",
+            path=name,
         ) from None

@@ -20,10 +20,6 @@ def leftover_patterns(model: Any) -> Collection[str]:
     return (_is_from_a_library(model) and model._keys_to_ignore_on_load_unexpected) or ()
 
 
-def is_recurrent(model: Any) -> bool:
-    return model._is_stateful
-
-
 def is_eager(config: Any) -> bool:
     return config._attn_implementation == "eager"
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import UserError
-from trainer.models import internals
 from trainer.models.causal_lm.passes import LogitRule, final_states
 from trainer.models.library import LibraryNetwork
 
@@ -69,7 +68,7 @@ def _packs(network: LibraryNetwork, ids: Tensor, tolerance: float) -> bool:
     model = network.model
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     # A recurrent layer may start at zero, and carry state across only once it has trained.
-    if kinds - _ATTENTION_LAYERS or internals.is_recurrent(model):
+    if kinds - _ATTENTION_LAYERS:
         return False
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return False
