@@ -1,29 +1,28 @@
-"""From what a user writes as a source to a list of files."""
+"""From what a user writes as a source to a list of files on this machine."""
 
-import glob
 import math
 import numbers
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tokenstream import _native
-from tokenstream._errors import DataError, FileError, MissingFileError, SettingsError
+from tokenstream._errors import FileError, SettingsError
 from tokenstream._manifest import Manifest
+from tokenstream._mirror import Mirror
+from tokenstream._remote import Stores, concurrently
+from tokenstream._repeats import without_repeats
+from tokenstream._search import Found, Search, matches
+from tokenstream._urls import is_url, redact
 
 PathLike: TypeAlias = str | os.PathLike[str]
 SourceLike: TypeAlias = PathLike | Sequence[PathLike] | Mapping[Any, float]
 
 _WEIGHT_UNITS = 2**32
-_NOT_DATA = re.compile(
-    r"[._].*|~\$.*|readme.*"
-    r"|(licen[cs]e|notice|copying|changelog|citation|requirements|(check|md5|sha\d*)sums?)"
-    r"([-. ].*)?\.txt",
-    re.IGNORECASE | re.DOTALL,
-)
+_LONGEST_NAME = 255
 
 
 @dataclass
@@ -33,104 +32,116 @@ class Source:
     label: str
     #: Its share of a mixture, in parts of 2³².
     weight: int
-    files: list[Path] = field(default_factory=list)
+    #: For a remote file, its mirror.
+    files: list[Path]
     #: The prepared folders among them.
-    manifests: dict[Path, Manifest] = field(default_factory=dict)
-    #: The other folders that were searched.
-    folders: list[Path] = field(default_factory=list)
-
-    def add(self, source: Any) -> None:
-        if isinstance(source, (list, tuple)):
-            for item in source:
-                self.add(item)
-            return
-        if not isinstance(source, (str, os.PathLike)) or not os.fspath(source):
-            raise SettingsError(f"a source is a file, folder, glob or list of them, not {source!r}")
-        name = os.fspath(source)
-        path = Path(name).expanduser().absolute()
-        if path.is_dir():
-            self._add_folder(path)
-        elif path.is_file():
-            self.files.append(path)
-        elif path.exists():
-            raise FileError(f"{name} is a pipe or a device; shuffling needs a file")
-        elif re.match(r"\w+://", name):
-            raise MissingFileError(f"{name}: only local files can be read; download or mount it")
-        elif "," in name:
-            self.add([part.strip() for part in name.split(",") if part.strip()])
-        else:
-            self._add_glob(name)
-
-    def _add_folder(self, folder: Path) -> None:
-        if manifest := Manifest.find(folder):
-            self.manifests[folder] = manifest
-            self.files += manifest.paths(folder)
-            return
-        self.folders.append(folder)
-        found = list(self._walk(folder, ()))
-        if not found:
-            kinds = "csv, tsv, txt, jsonl or parquet"
-            raise MissingFileError(f"{folder} holds no {kinds} files; a glob can name others")
-        for path in found:
-            self.add(path)
-
-    def _walk(self, folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
-        """The data files and prepared folders below `folder`."""
-        if (real := folder.resolve()) in ancestors:
-            return
-        for path in sorted(folder.iterdir()):
-            if _NOT_DATA.fullmatch(path.name):
-                continue
-            if not path.is_dir():
-                yield from [path] if _is_data(path) else []
-            elif Manifest.find(path):
-                yield path
-            else:
-                yield from self._walk(path, (*ancestors, real))
-
-    def _add_glob(self, pattern: str) -> None:
-        # Path.glob cannot take an absolute pattern.
-        expanded = Path(pattern).expanduser()
-        names = glob.glob(str(expanded), recursive=True)  # noqa: PTH207
-        if "**" in pattern:
-            # As in a folder, a writer's `_temporary` holds no data, unless it is named.
-            found = {name: set(Path(name).parts) - set(expanded.parts) for name in names}
-            names = [name for name in names if not any(map(_NOT_DATA.fullmatch, found[name]))]
-        paths = [Path(name) for name in sorted(names) if not _NOT_DATA.fullmatch(Path(name).name)]
-        files = [path for path in paths if not path.is_dir()]
-        # `**` lists a folder as well as its files.
-        candidates = files if "**" in pattern else paths
-        chosen = [path for path in candidates if path.is_dir() or _is_data(path)] or files
-        if not chosen:
-            is_glob = any(sign in pattern for sign in "*?[")
-            cause = "no data file matches" if is_glob else "no such file or folder"
-            raise MissingFileError(f"{pattern}: {cause}", path=pattern)
-        self.add(chosen)
+    manifests: dict[Path, Manifest]
+    #: The other folders on disk that were searched.
+    folders: list[Path]
 
 
-def _is_data(path: Path) -> bool:
-    """Whether the name is a data file's. Leaving one out in silence would lose its rows."""
-    packed = path.suffix.lower() in (".bz2", ".xz", ".lz4")
-    if packed and _native.is_data_file(path.stem) and not path.with_suffix("").exists():
-        raise DataError(f"{path}: only gzip and zstd compression can be read")
-    return _native.is_data_file(path)
-
-
-def find_sources(source: SourceLike, **mirroring: Any) -> list[Source]:
+def find_sources(
+    source: SourceLike,
+    *,
+    cache_dir: Path | None = None,
+    threads: int = 1,
+    progress: Callable[[int, int], object] = lambda done, total: None,
+) -> list[Source]:
     """One `Source`, or one for each part of a mixture."""
     parts = list(source.items()) if isinstance(source, Mapping) else [(source, 1.0)]
     for part, weight in parts:
         if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
-            raise SettingsError(f"the weight of {part} must be a positive number, not {weight!r}")
+            cause = f"must be a positive number, not {weight!r}"
+            raise SettingsError(f"the weight of {_label(part)} {cause}")
+    if cache_dir is None:
+        from tokenstream._data import cache_folder
+
+        cache_dir = cache_folder(None)
+    mirror = Mirror(cache_dir / "remote", threads, progress)
+    stores = Stores(mirror.folder)
+    try:
+        searches = [_search(part, stores, mirror) for part, _ in parts]
+    except OSError as error:
+        raise error if isinstance(error, FileError) else FileError(str(error)) from None
+    if not parts or not all(searches):
+        raise SettingsError("the source is an empty list")
+    mirror.fetch(node for part in searches for found in part for node in found.files)
+
     total = math.fsum(weight for _, weight in parts)
     sources = []
-    for part, weight in parts:
-        label = ", ".join(map(str, part)) if isinstance(part, (list, tuple)) else str(part)
-        sources.append(Source(label, max(1, round(float(weight) / total * _WEIGHT_UNITS))))
-        try:
-            sources[-1].add(part)
-        except OSError as error:
-            raise error if isinstance(error, FileError) else FileError(str(error)) from None
-    if not sources or not all(source.files for source in sources):
-        raise SettingsError("the source is an empty list")
+    for (part, weight), results in zip(parts, searches, strict=True):
+        manifests = {path: one for found in results for path, one in found.manifests.items()}
+        for folder, manifest in manifests.items():
+            manifest.paths(folder)
+        _say_left_out(results)
+        files = [node.path for node in without_repeats(results)]
+        folders = [folder for found in results for folder in found.folders]
+        share = max(1, round(float(weight) / total * _WEIGHT_UNITS))
+        sources.append(Source(_label(part), share, files, manifests, folders))
     return sources
+
+
+def _label(part: Any) -> str:
+    return redact(", ".join(map(str, part)) if isinstance(part, (list, tuple)) else str(part))
+
+
+def _search(source: Any, stores: Stores, mirror: Mirror) -> list[Found]:
+    def search(name: str) -> Found:
+        return Search(name, stores, mirror).found
+
+    names = list(_names(source, stores))
+    if len(names) > 1 and any(map(is_url, names)):
+        return concurrently(search, names)
+    return [search(name) for name in names]
+
+
+def _names(source: Any, stores: Stores) -> Iterator[str]:
+    """Each file, folder or glob of a list or comma list."""
+    if isinstance(source, (list, tuple)):
+        for item in source:
+            yield from _names(item, stores)
+        return
+    if not isinstance(source, (str, os.PathLike)) or not os.fspath(source):
+        cause = f"a source is a file, folder, glob or list of them, not {source!r}"
+        raise SettingsError(redact(cause))
+    # A URL's own commas, as in a signature, do not end it.
+    for text in re.split(r"\s*,\s*(?=\w+://)", os.fspath(source)):
+        if is_url(text) or "," not in text:
+            yield text
+        else:
+            yield from _split(text, lambda name: bool(matches(name, stores)[0]))
+
+
+def _split(text: str, exists: Callable[[str], bool]) -> list[str]:
+    """Splits at the commas that are not in a name, as that of `mode=a,skip=2/*.csv` is."""
+    if os.path.lexists(Path(text).expanduser()):
+        return [text]
+    pieces = text.split(",")
+    plain = [piece.strip() for piece in pieces if piece.strip()]
+    if all(map(exists, plain)):
+        return plain
+    names, start = [], 0
+    while start < len(pieces):
+        end = start + 1
+        for last in range(start + 1, len(pieces)):
+            # The name that this comma would be in ends at the next slash.
+            path = ",".join([*pieces[start:last], pieces[last].partition("/")[0]]).strip()
+            if exists(path):
+                end = last + 1
+            elif "/" in pieces[last] or len(path.rpartition("/")[2]) > _LONGEST_NAME:
+                break
+        names.append(",".join(pieces[start:end]).strip())
+        start = end
+    return [name for name in names if name]
+
+
+def _say_left_out(results: Sequence[Found]) -> None:
+    read = {node.location for found in results for node in found.files}
+    for found in results:
+        if others := [node.location for node in found.left_out if node.location not in read]:
+            more = f" and {len(others) - 1:,} more" if len(others) > 1 else ""
+            warnings.warn(
+                f"{found.name}: left out {others[0]}{more}, for not being named like a csv, tsv, "
+                "txt, jsonl or parquet shard; a glob can name just the files to read",
+                stacklevel=5,
+            )

@@ -1,0 +1,278 @@
+"""Files in object stores and on the hub, reached through fsspec. Drivers load at first use."""
+
+import hashlib
+import importlib
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, Self, TypeVar
+
+from tokenstream._errors import Error, FileError, MissingFileError, SettingsError
+from tokenstream._nodes import Kind
+from tokenstream._urls import redact
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+#: For each scheme, the module that it needs and the extra that installs it.
+_DRIVERS = {
+    "hf": ("huggingface_hub", None),
+    "s3": ("s3fs", "s3"),
+    "gs": ("gcsfs", "gs"),
+    "https": ("aiohttp", "http"),
+    "http": ("aiohttp", "http"),
+}
+# The stores' names for what changes with a file's content, best first.
+_VERSION_KEYS = ("ETag", "generation", "blob_id", "xet_hash", "Last-Modified")
+#: The most that one request asks for, and so the most that a dropped connection costs.
+CHUNK_BYTES = 16 << 20
+_CONCURRENT_REQUESTS = 16
+
+
+@dataclass(frozen=True)
+class Status:
+    kind: Kind
+    size: int | None = None
+    version: str | None = None
+
+    @classmethod
+    def of(cls, info: dict[str, Any]) -> Self:
+        if info["type"] == "directory":
+            return cls("folder")
+        version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), None)
+        return cls("file", info["size"], version)
+
+
+class RemoteNode:
+    """`address` is for the driver alone, since it may hold credentials."""
+
+    def __init__(
+        self, store: "Store", location: str, address: str, *, is_root: bool = False
+    ) -> None:
+        self.store, self.location, self.address = store, location, address
+        self.name = location.rpartition("/")[2]
+        self._status = Status("folder") if is_root else None
+        self._is_listed = False
+        self._children: dict[str, Self] | None = None
+        self._shared_digest: str | None = None
+
+    @property
+    def status(self) -> Status:
+        self._status = self._status or self.current_status()
+        return self._status
+
+    def current_status(self) -> Status:
+        with reaching(self.location):
+            try:
+                return self.store.status(self.address)
+            except FileNotFoundError:
+                return Status(None)
+
+    @property
+    def kind(self) -> Kind:
+        # An index page tells files from folders, but no more, and the rest costs a request.
+        return "file" if self._is_listed and self._status is None else self.status.kind
+
+    @property
+    def identity(self) -> Hashable:
+        return self.store.identity(self)
+
+    @cached_property
+    def digest(self) -> str:
+        """Names this version of the file."""
+        return _digest([self.identity, self.status.size, self.status.version])
+
+    @property
+    def path(self) -> Path:
+        """Each version has its own, so that a new one leaves the old to those who read it."""
+        # The remote folders are kept for messages, and for their `key=value` names.
+        parts = [part for part in self.location.split("/")[2:] if part not in ("", ".", "..")]
+        return self.store.folder.joinpath(self._shared_digest or self.digest, *parts)
+
+    def child(self, name: str) -> Self:
+        address = self.store.join(self.address, name)
+        return type(self)(self.store, f"{self.location}/{name}", address)
+
+    def children(self, *, descending: bool = False) -> Sequence[Self]:
+        if self._children is None:
+            with reaching(self.location):
+                listing = self.store.listing(self.address, descending)
+            self._children = {}
+            for parts, status in listing:
+                self._insert(parts, status)
+        return [self._children[name] for name in sorted(self._children)]
+
+    def _insert(self, parts: list[str], status: Status | None) -> None:
+        node = self
+        for depth, name in enumerate(parts, 1):
+            # A store may have both an object `a` and objects under `a/`.
+            node._status = Status("folder")
+            if node._children is None:
+                node._children = {}
+            if name not in node._children:
+                node._children[name] = node.child(name)
+            node = node._children[name]
+            if depth == len(parts) and node._status != Status("folder"):
+                node._status, node._is_listed = status, True
+
+
+def look_up(nodes: Sequence[RemoteNode]) -> None:
+    """Asks about all the files that only an index page has named."""
+    unknown = [node for node in nodes if node._status is None]
+    for node, status in zip(unknown, concurrently(lambda node: node.status, unknown), strict=True):
+        if status.kind != "file":
+            raise MissingFileError(f"{node.location} is listed, but there is no such file")
+
+
+def keep_together(nodes: Sequence[RemoteNode]) -> None:
+    """Mirrors these files of one folder into one folder."""
+    look_up(nodes)
+    digest = _digest([node.digest for node in nodes])
+    for node in nodes:
+        node._shared_digest = digest
+
+
+class Store:
+    """An object store. Its driver finds the credentials, and retries what fails."""
+
+    def __init__(self, scheme: str, folder: Path) -> None:
+        self.folder = folder
+        self._files = self._connect(scheme)
+
+    def _connect(self, scheme: str) -> Any:
+        import fsspec
+
+        # A remembered listing would hide a change.
+        return fsspec.filesystem(scheme, skip_instance_cache=True, use_listings_cache=False)
+
+    def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
+        """Where a search for `url` starts, and the names from there on."""
+        if redact(url) != url:
+            raise SettingsError(f"{redact(url)}: give credentials in the environment, not the URL")
+        scheme, _, path = url.partition("://")
+        bucket, *parts = path.rstrip("/").split("/")
+        return RemoteNode(self, f"{scheme}://{bucket}", bucket, is_root=True), parts
+
+    def join(self, address: str, name: str) -> str:
+        return f"{address}/{name}"
+
+    def identity(self, node: RemoteNode) -> Hashable:
+        return node.location
+
+    def status(self, address: str) -> Status:
+        return Status.of(self._files.info(address))
+
+    def listing(self, address: str, descending: bool) -> list[tuple[list[str], Status | None]]:
+        """What is in a folder, or with `descending` anywhere below it, by the names from there."""
+        if descending:
+            infos = self._files.find(address, detail=True).values()
+        else:
+            infos = self._files.ls(address, detail=True)
+        return [
+            (info["name"].removeprefix(f"{address}/").rstrip("/").split("/"), Status.of(info))
+            for info in infos
+            # An empty object whose name ends in a slash only marks a folder.
+            if info["name"].rstrip("/") != address
+            and (info["type"] == "directory" or not info["name"].endswith("/"))
+        ]
+
+    def download(self, node: RemoteNode, file: BinaryIO, report: Callable[[], None]) -> None:
+        """Appends what `file` lacks, calling `report` now and then."""
+        size = node.status.size or 0
+        for start in range(file.tell(), size, CHUNK_BYTES):
+            end = min(start + CHUNK_BYTES, size)
+            chunk = self._files.cat_file(node.address, start=start, end=end)
+            if len(chunk) != end - start:
+                return
+            file.write(chunk)
+            report()
+
+
+class HubStore(Store):
+    """The Hugging Face hub. A branch is read at one commit, however long that takes."""
+
+    def _connect(self, scheme: str) -> Any:
+        from huggingface_hub import HfFileSystem
+
+        self._commits: dict[str, str | None] = {}
+        return HfFileSystem(skip_instance_cache=True)
+
+    def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
+        from huggingface_hub import repo_info
+
+        super().root_of(url)
+        with reaching(url):
+            place = self._files.resolve_path(url.rstrip("/"))
+            if not hasattr(place, "repo_id"):
+                raise SettingsError(f"{url} is not in a repository")
+            root = url.rstrip("/").removesuffix(place.path_in_repo).rstrip("/")
+            if root not in self._commits:
+                info = repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision)
+                self._commits[root] = info.sha
+        address = f"{root.removeprefix('hf://').partition('@')[0]}@{self._commits[root]}"
+        parts = place.path_in_repo.split("/") if place.path_in_repo else []
+        return RemoteNode(self, root, address, is_root=True), parts
+
+
+class Stores:
+    """One store per scheme, mirrored below `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._stores: dict[str, Store] = {}
+        self._lock = threading.Lock()
+
+    def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
+        scheme = url.partition("://")[0]
+        with self._lock:
+            if scheme not in self._stores:
+                self._stores[scheme] = self._open(scheme, redact(url))
+            return self._stores[scheme].root_of(url)
+
+    def _open(self, scheme: str, shown: str) -> Store:
+        if scheme not in _DRIVERS:
+            known = ", ".join(f"{name}://" for name in _DRIVERS)
+            raise MissingFileError(f"{shown}: only {known} can be read; download or mount it")
+        module, extra = _DRIVERS[scheme]
+        try:
+            importlib.import_module(module)
+        except ImportError:
+            wanted = f"'tokenstream-trainer[{extra}]'" if extra else module
+            raise FileError(f"{shown} needs {module}: pip install {wanted}") from None
+        with reaching(shown):
+            if extra == "http":
+                from tokenstream._web import WebStore
+
+                return WebStore(scheme, self._folder)
+            return (HubStore if scheme == "hf" else Store)(scheme, self._folder)
+
+
+def concurrently(ask: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """For questions to a server, which are all waiting."""
+    pool = ThreadPoolExecutor(_CONCURRENT_REQUESTS)
+    try:
+        return list(pool.map(ask, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def reaching(location: str) -> Iterator[None]:
+    """Drivers raise errors of every kind, and quote signed URLs in them."""
+    try:
+        yield
+    except Error:
+        raise
+    except FileNotFoundError as error:
+        cause = redact(str(error))
+        raise MissingFileError(f"{location}: not found: {cause}", path=location) from None
+    except Exception as error:
+        raise FileError(f"{location}: {redact(str(error)) or type(error).__name__}") from None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
