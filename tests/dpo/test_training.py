@@ -1,5 +1,6 @@
 """Whole runs, against a plain loop over diffusers and peft, and against each other."""
 
+import contextlib
 import json
 import math
 import shutil
@@ -26,6 +27,7 @@ from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, metrics, repeatable_metrics, run
 from trainer.commands.runs import Choice, open_run
 from trainer.draws import Draws, normal_rows
+from trainer.engine.checkpoint_format import Checkpoint
 from trainer.errors import UserError
 from trainer.models.sd3.flow import Prompts
 from trainer.recipes.dpo.networks import load_networks, saved_base
@@ -112,7 +114,10 @@ def test_a_run_equals_a_plain_loop(model, tmp_path, rank, scale):
 def test_the_first_loss_is_ln_2(model, tmp_path, rank, precision):
     changes = {"training.max_train_steps": 1, "dpo.updates_per_step": 1, "dpo.beta": 5000}
     changes |= {"dpo.lora_rank": rank, "training.mixed_precision": precision}
-    saved = run(tmp_path, changes, small(model)).weights("actor")
+    # In fp16 the one update overflows, so the run ends by saying that nothing was learnt.
+    with contextlib.suppress(*[UserError] * (precision == "fp16")):
+        run(tmp_path, changes, small(model))
+    saved = Checkpoint.open(tmp_path / "checkpoints/step-000001").within("actor").within("weights")
     (line,) = metrics(tmp_path)
     assert line["loss"] == pytest.approx(math.log(2), abs=1e-7)
     assert line["actor/implicit_acc"] == line["actor/rewards/chosen"] == 0

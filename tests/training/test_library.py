@@ -8,8 +8,16 @@ from functools import partial
 import pytest
 import torch
 from peft import inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
 from torch.nn import functional as F
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaPreTrainedModel,
+    PreTrainedModel,
+)
 
 from tests.training.ranks import Ranks
 from trainer.config.settings import ParallelSettings, TrainingSettings
@@ -116,6 +124,24 @@ def test_an_adapter_stays_in_fp32_and_starts_without_effect(folder):
     loss = network(loss_of)
     with without_adapter(network):
         assert network(loss_of) == loss
+
+
+def test_the_reference_rests_on_no_private_name_of_peft(folder, monkeypatch):
+    def enable_adapters(layer, enabled):
+        layer.renamed = not enabled
+
+    monkeypatch.setattr(LoraLayer, "enable_adapters", enable_adapters)
+    is_disabled = property(lambda layer: getattr(layer, "renamed", False))
+    monkeypatch.setattr(LoraLayer, "disable_adapters", is_disabled)
+    check_reference_pass_inside_a_live_graph(folder)
+
+
+def test_a_private_name_that_is_gone_is_no_silent_default(folder, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for owner in (model.model, LlamaPreTrainedModel, PreTrainedModel):
+        monkeypatch.delattr(owner, "_no_split_modules")
+    with pytest.raises(AttributeError, match="_no_split_modules"):
+        LibraryNetwork(model)
 
 
 def test_a_backbone_loads_from_files_that_were_saved_with_a_head(folder):

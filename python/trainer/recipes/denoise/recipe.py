@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -72,11 +73,17 @@ class Denoise(Recipe[DenoiseSettings]):
             )
         )
 
-    def update(self, completed: int, batch: tokenstream.Batch) -> None:
+    def next_batch(self, stream: Iterator[tokenstream.Batch]) -> list[tuple[Tensor, Tensor]]:
+        """Each micro-batch's prompt ids and grids."""
+        batch, size = next(stream), self._settings.denoise.batch_size_per_gpu
+        ids, vocabulary = token_ids(batch), self._base.config.lm_head_size
+        parts = (slice(start, start + size) for start in range(0, len(ids), size))
+        return [(ids[rows], read_grids(self.stream, batch, rows, vocabulary)) for rows in parts]
+
+    def update(self, completed: int, batch: list[tuple[Tensor, Tensor]]) -> None:
         engine, config = self._engine, self._base.config
-        for micro in engine.micro_batches(completed, self._settings.denoise.batch_size_per_gpu):
-            codes = read_grids(self.stream, batch, micro.rows, config.lm_head_size)
-            prompt_ids = token_ids(batch)[micro.rows]
+        micro_batches = engine.micro_batches(completed, self._settings.denoise.batch_size_per_gpu)
+        for micro, (prompt_ids, codes) in zip(micro_batches, batch, strict=True):
             loss = self._loss(prompt_ids, send(codes, engine.world.device), micro.draws)
             self._learner.backward(loss, is_last=micro.is_last)
             length = prompt_ids.shape[1] + 1 + codes[0].numel()

@@ -58,10 +58,7 @@ class Distill(Recipe[DistillSettings]):
         self._first_entropy: float | None = None
         self._is_collapsed = False
         self._latest_score: str | None = None
-        every = settings.evaluation.every
-        self.validation_schedule = ValidationSchedule(
-            every=every, at_start=every > 0, at_end=every > 0
-        )
+        self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
         # What the three networks start from.
         self._source = teacher
         self._target = Target(settings.experiment.folder)

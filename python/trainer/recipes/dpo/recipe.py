@@ -1,7 +1,7 @@
 """Teach the policy to denoise winners better than its reference does, and losers worse."""
 
 import dataclasses
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,10 @@ from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo import networks
 from trainer.recipes.dpo.data import PairData
 from trainer.recipes.dpo.objective import Objective
+from trainer.recipes.dpo.pairs import Pairs
 from trainer.recipes.dpo.pictures import Previewer, write_samples
 from trainer.recipes.dpo.settings import DPOSettings
-from trainer.recipes.dpo.validation import Validation, read_together
+from trainer.recipes.dpo.validation import Validation
 from trainer.recipes.dpo.workload import footprint_of, make_workload, pair_flops
 from trainer.sampling_request import SampleRequest
 from trainer.terminal import log
@@ -87,18 +88,20 @@ class DPO(Recipe[DPOSettings]):
             )
         )
 
-    def update(self, completed: int, batch: tokenstream.Batch) -> None:
-        for number in range(self._dpo.updates_per_step):
-            self._accumulate(completed, number, batch if number == 0 else None)
+    def next_batch(self, stream: Iterator[tokenstream.Batch]) -> list[list[Pairs]]:
+        """The micro-batches of each of the step's updates."""
+        read, size = self._data.reader.read, self._dpo.batch_size_per_gpu
+        return [read(self.stream, next(stream), size) for _ in range(self._dpo.updates_per_step)]
+
+    def update(self, completed: int, batch: list[list[Pairs]]) -> None:
+        for number, micro_batches in enumerate(batch):
+            self._accumulate(completed, number, micro_batches)
             self._learner.step(completed)
 
-    def _accumulate(self, completed: int, number: int, batch: tokenstream.Batch | None) -> None:
-        """The gradient of update `number` of this step. The engine fetches only the first batch."""
-        engine, dpo, asked = self._engine, self._dpo, time.perf_counter()
-        batch, size = batch or next(self.stream), dpo.batch_size_per_gpu
-        micro_batches = read_together(engine.world, self._data.reader, self.stream, batch, size)
-        engine.meter.count(data_wait=time.perf_counter() - asked)
-        earlier = number * len(batch) * engine.world.size
+    def _accumulate(self, completed: int, number: int, micro_batches: list[Pairs]) -> None:
+        """The gradient of update `number` of this step."""
+        engine, dpo, size = self._engine, self._dpo, self._dpo.batch_size_per_gpu
+        earlier = number * len(micro_batches) * size * engine.world.size
         for micro, pairs in zip(engine.micro_batches(completed, size), micro_batches, strict=True):
             slots = range(earlier + micro.slots.start, earlier + micro.slots.stop)
             scores = self._objective(

@@ -4,26 +4,11 @@ from collections import defaultdict
 
 import torch
 
-import tokenstream
 from trainer.draws import Draws
 from trainer.engine.world import World
 from trainer.recipes.dpo.data import PairData
 from trainer.recipes.dpo.objective import Objective
-from trainer.recipes.dpo.pairs import PairReader, Pairs
 from trainer.recipes.dpo.settings import DPOSettings
-
-
-def read_together(
-    world: World,
-    reader: PairReader,
-    stream: tokenstream.Stream,
-    batch: tokenstream.Batch,
-    size: int,
-) -> list[Pairs]:
-    """A bad row on one rank stops all of them, with its message."""
-    micro_batches: list[Pairs] = []
-    world.together(lambda: micro_batches.extend(reader.read(stream, batch, size)))
-    return micro_batches
 
 
 class Validation:
@@ -44,7 +29,7 @@ class Validation:
         totals: dict[str, float] = defaultdict(float)
         for first in range(0, self.pairs, size * world.size):
             mine = range(first + world.rank * size, first + (world.rank + 1) * size)
-            (pairs,) = read_together(world, self._reader, stream, next(stream), size)
+            (pairs,) = world.each(lambda: self._reader.read(stream, next(stream), size))
             scores = objective(pairs, Draws(self._seed, 0, mine), "validation")
             # Past the end, the stream begins again. Those pairs only keep the ranks in step.
             counted = max(0, self.pairs - mine.start)

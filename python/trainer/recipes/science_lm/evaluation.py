@@ -32,7 +32,9 @@ class Evaluator:
         """Sums and counts are over all documents, so batching and ranks do not change them."""
         by_source: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
         records = Counter(documents=0, bad_records=0)
-        for name, window in self.data.held_out():
+        windows = self.data.held_out()
+        while found := self.world.each(lambda: next(windows, None)):
+            name, window = found
             documents = [document for document in window if document]
             records.update(documents=len(documents), bad_records=len(window) - len(documents))
             by_source[name] = by_source[name] + self.world.sum(self._totals(documents))

@@ -1,6 +1,6 @@
 """Corrupt one canvas of a response, and restore it from the prompt and the canvases before it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,20 +55,18 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
                 network=network,
                 parameters=network.trained(),
                 optimizer=settings.optimizer,
-                schedule=self._schedule(),
+                schedule=engine.schedule(settings.lr_scheduler, from_zero=True),
                 max_grad_norm=self._objective.grad_clip,
                 ema_decay=settings.training.ema_decay,
             )
         )
 
-    def _schedule(self) -> Callable[[int], float]:
-        """The engine's cosine, after upstream's warm-up, which starts from 0."""
-        cosine = self._engine.schedule(self._settings.lr_scheduler)
-        warmup = self._settings.lr_scheduler.params.warmup_steps
-        return lambda completed: completed / warmup if completed < warmup else cosine(completed)
+    def next_batch(self, stream: Iterator[list[Record]]) -> list[tuple[Record, Example]]:
+        return [(record, self._encode(record.prompt, record.response)) for record in next(stream)]
 
-    def update(self, completed: int, batch: list[Record]) -> None:
-        engine, objective, examples = self._engine, self._objective, self._tokenised(batch)
+    def update(self, completed: int, batch: list[tuple[Record, Example]]) -> None:
+        self._count_cuts(batch)
+        engine, objective, examples = self._engine, self._objective, [ex for _, ex in batch]
         eos_id, vocabulary = self._base.tokenizer.eos_id, len(self._network.model.table)
         looks_twice = self_conditioned(engine.global_draws(completed, self._micro_batch), objective)
         for micro in engine.micro_batches(completed, self._micro_batch):
@@ -76,16 +74,13 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
             self._accumulate(inputs, bool(looks_twice[micro.round_slots].any()), micro.is_last)
         self._learner.step(completed)
 
-    def _tokenised(self, records: list[Record]) -> list[Example]:
-        examples = [self._encode(record.prompt, record.response) for record in records]
-        pairs = zip(records, examples, strict=True)
-        own = [(self._records.locate(record), ex.cuts) for record, ex in pairs if ex.cuts]
+    def _count_cuts(self, batch: list[tuple[Record, Example]]) -> None:
+        own = [(self._records.locate(record), ex.cuts) for record, ex in batch if ex.cuts]
         for part in self._world.gather(own):
             for place, cuts in part:
                 self._truncations.add(place, cuts)
         for name, count in self._truncations.counts.items():
             self._engine.meter.set(name, count)
-        return examples
 
     def _accumulate(self, inputs: Inputs, first_pass: bool, is_last: bool) -> None:
         objective, meter = self._objective, self._engine.meter

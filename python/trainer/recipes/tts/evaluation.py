@@ -1,5 +1,6 @@
 """Scores on the dev split."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,14 +24,15 @@ def masked_scores(
     audio = network.model.audio
     totals = torch.zeros(3, audio.num_audio_codebook, dtype=torch.float64)
     samples = dropped = 0
-    for window in data.dev_windows():
+    windows = data.dev_windows()
+    while window := world.each(lambda: next(windows, None)):
         members = window.batches.members
         samples += sum(map(len, members))
         dropped += len(window.batches.dropped)
         # A rank with no batch left still runs a pass, since the others need its weights.
         for first in range(0, len(members), world.size):
             own = first + world.rank
-            inputs = window.load(members[min(own, len(members) - 1)])
+            inputs = world.each(partial(window.load, members[min(own, len(members) - 1)]))
             totals += network(OmniVoice.scores, inputs, kernel) * (own < len(members))
     losses, hits, counts = world.sum(totals)
     weights = torch.tensor(audio.audio_codebook_weights, dtype=torch.float64)
