@@ -64,6 +64,9 @@ def test_matmuls_read_aligned_bf16_and_write_fp32_a_chunk_at_a_time(fake_gpu, vo
         assert (out.dtype, left.dtype, right.dtype) == (torch.float32, *[torch.bfloat16] * 2)
         assert all(max(matrix.stride()) % 8 == 0 for matrix in (out, left, right))
         assert out.nbytes < 2**29
+    # Two heads' logits in fp32, and a gradient in bf16.
+    held = max(out.numel() for out, *_ in matmuls.calls if out.shape[1] == vocabulary) * (4 + 4 + 2)
+    assert fusedloss.logits_bytes(tokens, vocabulary, width, heads=2, dtype=torch.bfloat16) == held
 
 
 def test_auto_takes_the_checked_kernels_on_a_gpu_except_for_float64(fake_gpu, monkeypatch):

@@ -26,6 +26,7 @@ from tests.training.support import (
     run,
     student,
 )
+from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.checkpoints import saved_steps
 from trainer.engine.learner import Learner
 from trainer.engine.stop import warn_of_short_grace
@@ -220,14 +221,12 @@ def spoil_the_second_step_on_the_second_rank():
 
 
 def test_a_bad_gradient_on_one_rank_skips_the_update_on_all(tmp_path):
-    changes = PAIR | {"training.max_train_steps": 2}
-    ranks = Ranks(
-        arguments(tmp_path / "spoiled", changes), 2, spoil_the_second_step_on_the_second_rank
-    )
+    changes = PAIR | {"training.max_train_steps": 2, "experiment.save_every": 1}
+    ranks = Ranks(arguments(tmp_path, changes), 2, spoil_the_second_step_on_the_second_rank)
     assert "Step 2: the student's gradient is not finite" in ranks.succeed()
-    Ranks(arguments(tmp_path / "short", PAIR | {"training.max_train_steps": 1}), 2).succeed()
-    assert_identical(student(tmp_path / "spoiled"), student(tmp_path / "short"))
-    last = metrics(tmp_path / "spoiled")[-1]
+    before = Checkpoint.open(tmp_path / "checkpoints/step-000001").within("student/weights")
+    assert_identical(student(tmp_path), {name: before.read(name) for name in before.names()})
+    last = metrics(tmp_path)[-1]
     assert (last["student_grad_norm"], last["student_skipped"], last["aux_skipped"]) == (None, 1, 0)
 
 

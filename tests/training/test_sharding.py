@@ -31,12 +31,28 @@ def split(ranks, accumulation=1):
     }
 
 
+def refuse_whole_matrices():
+    read = StoredWeights.read
+
+    def at_most_half(self, name, rows=slice(None)):
+        weight = read(self, name, rows)
+        assert len(weight) <= max(8, -(-self.shapes[name][0] // 2)), name
+        return weight
+
+    StoredWeights.read = at_most_half
+
+
+def test_each_rank_reads_only_its_own_rows_and_accumulates_alike(tmp_path, baseline):
+    changes = split(2, 2) | {"training.activation_checkpointing": True}
+    assert "Finished" in Ranks(arguments(tmp_path, changes), 2, refuse_whole_matrices).succeed()
+    assert_same_training(tmp_path, baseline)
+
+
 @pytest.mark.parametrize(
     ("size", "changes"),
     [
         (2, split(2) | {"parallel.sharding": "replicated"}),
         (2, split(2) | {"parallel.sharding": "zero2", "experiment.sample_every": 1}),
-        (2, split(2, 2) | {"training.activation_checkpointing": True}),
         (2, split(2) | {"parallel.cpu_offload": True}),
         (1, {"parallel.cpu_offload": True}),
         (4, split(4) | {"parallel.sharding": "hybrid", "parallel.shard_size": 2}),
@@ -90,37 +106,19 @@ def test_ranks_on_opposite_sides_of_kd_min_t(tmp_path):
     assert len({line["backbone_passes"] for line in metrics(tmp_path / "two")}) > 1
 
 
-def refuse_whole_matrices():
-    read = StoredWeights.read
-
-    def at_most_half(self, name, rows=slice(None)):
-        weight = read(self, name, rows)
-        assert len(weight) <= max(8, -(-self.shapes[name][0] // 2)), name
-        return weight
-
-    StoredWeights.read = at_most_half
-
-
-def test_each_rank_reads_only_its_own_rows(tmp_path):
-    changes = split(2) | {"training.max_train_steps": 1}
-    assert "Finished" in Ranks(arguments(tmp_path, changes), 2, refuse_whole_matrices).succeed()
-
-
 @pytest.mark.parametrize(
     ("precision", "size", "changes"),
     [("bf16", 1, {}), ("bf16", 2, {}), ("bf16", 2, {"distill.lora_rank": 4}), ("fp16", 2, {})],
 )
-def test_half_precision_keeps_fp32_weights(precision, size, changes, tmp_path):
+def test_half_precision_keeps_fp32_weights(precision, size, changes, tmp_path, baseline):
     changes = changes | {"training.max_train_steps": 2, "training.activation_checkpointing": True}
     half = changes | split(size) | {"training.mixed_precision": precision}
-    ranks = Ranks(arguments(tmp_path / "half", half), size)
-    run(tmp_path / "full", changes)
-    ranks.succeed()
-    got, wanted = metrics(tmp_path / "half")[0], metrics(tmp_path / "full")[0]
+    Ranks(arguments(tmp_path, half), size).succeed()
+    got, wanted = metrics(tmp_path)[0], metrics(baseline)[0]
     assert got["loss_aux"] == pytest.approx(wanted["loss_aux"], rel=0.1)
     assert got["loss_aux"] != pytest.approx(wanted["loss_aux"], rel=1e-6)
     assert ("student_loss_scale" in got) == (precision == "fp16")
-    weight = student(tmp_path / "half")["model.layers.0.mlp.up_proj.weight"]
+    weight = student(tmp_path)["model.layers.0.mlp.up_proj.weight"]
     assert weight.dtype == torch.float32
     assert not torch.equal(weight, weight.half().float())
 

@@ -22,6 +22,7 @@ from tests.training.support import (
     run,
     student,
 )
+from trainer.engine.validation import ValidationSchedule
 from trainer.models.ursa.sampler import Sampler
 from trainer.recipes.distill.comparison import Comparison, Scores
 from trainer.recipes.distill.evaluation import Evaluation
@@ -137,10 +138,15 @@ def test_the_best_step_outlives_pruning_and_a_resume(tmp_path, command, monkeypa
     assert "export/step-000002" in command("export", tmp_path, "--best")
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_frozen_video_gets_a_warning(is_frozen, tmp_path, monkeypatch, said):
-    draw = Evaluation.draw_student
-    if is_frozen:
-        monkeypatch.setattr(Evaluation, "draw_student", lambda *a: draw(*a)[:, [0, 0]])
-    run(tmp_path, WATCHED | {"training.max_train_steps": 1})
-    assert ("nearly frozen: they have 0%" in said()) == is_frozen
+def test_only_frozen_video_gets_a_warning(tmp_path, monkeypatch, said):
+    changes, draw = WATCHED | {"training.max_train_steps": 1}, Evaluation.draw_student
+    run(tmp_path, changes)
+    assert "nearly frozen" not in said()
+    monkeypatch.setattr(Evaluation, "draw_student", lambda *a: draw(*a)[:, [0, 0]])
+    run(tmp_path, changes)  # It has no steps left, and is only scored.
+    assert "nearly frozen: they have 0%" in said()
+
+
+@pytest.mark.parametrize(("every", "steps"), [(0, 0), (1, 7), (3, 3), (4, 3), (9, 2)])
+def test_plan_counts_the_validations_of_six_steps(every, steps):
+    assert ValidationSchedule.throughout(every).count(6) == steps

@@ -12,7 +12,7 @@ from trainer.data.batching import group_by_length, pack
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.recipes.tts import networks
-from trainer.recipes.tts.data import SpeechData
+from trainer.recipes.tts.data import SpeechData, Window
 
 # Clips of 2 to 30 seconds, with their markers and about four tokens of text a second.
 SECONDS = np.random.default_rng(0).uniform(2, 30, 8192)
@@ -71,6 +71,26 @@ def test_a_state_of_version_1_still_gives_its_packs():
     with stream_with() as stream:
         stream.load_state_dict(saved["state"])
         assert [inputs.document_lengths() for inputs in next(stream).batches] == saved["next"]
+
+
+def test_a_step_that_fails_is_neither_counted_nor_passed_over(monkeypatch):
+    load, calls = Window.load, itertools.count()
+
+    def failing_once(window, members):
+        if next(calls) == 3:  # In the second step, which is prepared while the first trains.
+            raise UserError("the mount is gone")
+        return load(window, members)
+
+    with stream_with() as whole:
+        wanted = batches_of(whole, 3)
+    monkeypatch.setattr(Window, "load", failing_once)
+    with stream_with() as stream:
+        got = batches_of(stream, 1)
+        for _ in range(2):
+            with pytest.raises(UserError, match="the mount is gone"):
+                next(stream)
+        stream.load_state_dict(stream.state_dict())
+        torch.testing.assert_close(got + batches_of(stream, 2), wanted)
 
 
 def test_each_visit_to_a_sample_has_new_draws():
