@@ -20,7 +20,9 @@ from tests.training.support import (
     run,
     student,
 )
-from trainer.engine.checkpoint_format import Checkpoint
+from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.engine.checkpoints import CheckpointWriter
+from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.recipes.distill.recipe import Distill
 
@@ -150,6 +152,19 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over(folder):
         flip_a_bit(file)
     with pytest.raises(UserError, match=r"Every checkpoint .* is damaged"):
         run(folder)
+
+
+def test_a_saved_weight_that_is_not_finite_is_named(tmp_path):
+    bad = torch.tensor([1, torch.nan])
+    state = State({"weights/a": bad, "ema/a": bad})
+    writer = CheckpointWriter(tmp_path, 0, World())
+    writer.save(1, {"model": state})
+    writer.wait()
+    model = Checkpoint.open(tmp_path / "step-000001").within("model")
+    assert model.read("weights/a", slice(0, 1)) == 1
+    for part in ("weights", "ema"):
+        with pytest.raises(UserError, match=f"step-000001: model/{part}/a holds NaN"):
+            model.within(part).read("a")
 
 
 def test_a_newer_format_is_refused(folder):

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from trainer.engine.shards import is_first_copy, local, local_rows
 from trainer.errors import UserError
 from trainer.io.files import flush, read_json
+from trainer.io.weights import finite
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -139,6 +140,11 @@ class Checkpoint:
         return [key.removeprefix(prefix) for key in self._pieces if key.startswith(prefix)]
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
+        tensor, key = self._read(name, rows), self._prefix + name
+        is_weight = key.partition("/")[2].startswith(("weights/", "ema/"))
+        return finite(tensor, self.folder, key) if is_weight else tensor
+
+    def _read(self, name: str, rows: slice | None) -> torch.Tensor:
         pieces = self._find(name)
         rows = rows or slice(0, pieces[-1].rows.stop)
         parts = []

@@ -20,6 +20,7 @@ from trainer.engine import resume
 from trainer.engine.budget import budgeted_engine
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.checkpoints import CheckpointWriter, find_checkpoint, saved_steps
+from trainer.engine.control_tokens import with_settled_splitting
 from trainer.engine.metrics import Sink, check_sinks, metrics_log
 from trainer.engine.placement import attention_of, ranks_per_shard_group
 from trainer.engine.recipe import Recipe, SavedRun
@@ -39,6 +40,7 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
     world = World.from_environment(settings.training.device)
     stop = StopVote(world, settings.experiment.time_limit_minutes)
     settings = dataclasses.replace(settings, parallel=resolve_parallel(settings))
+    settings = with_settled_splitting(settings)
     ranks_per_shard_group(settings.parallel, world.size, world.ranks_per_node)
     check_sinks(settings)
     warn_of_short_grace(world)

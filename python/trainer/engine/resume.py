@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from functools import partial
 from typing import Any
 
 import tokenstream
@@ -86,7 +87,7 @@ def refuse_changes_to_fixed_settings(run: SavedRun[Any]) -> None:
 
 def restore(saved: Checkpoint, engine: Engine, recipe: Recipe[Any]) -> None:
     for name, learner in engine.learners.items():
-        learner.restore(saved.within(name))
+        engine.world.each(partial(learner.restore, saved.within(name)))
     recipe.restore(saved.within("recipe"))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from tokenstream import FileError
 from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Workload, more_rounds, network_size
-from trainer.models.peft_lora import add_lora
+from trainer.models.lora.library import add_lora
 from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
 from trainer.models.sd3.footprint import PUBLISHED_CONFIGS, Footprint
 from trainer.recipes.dpo.data import PairData

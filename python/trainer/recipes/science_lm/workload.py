@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Workload, more_rounds, network_size
+from trainer.models.internals import is_eager
 from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.networks import ScienceNetwork
 from trainer.recipes.science_lm.settings import ScienceSettings
@@ -25,8 +26,7 @@ class Footprint:
         self._layers, self._width = len(network.blocks()), head.shape[1]
         inner = getattr(config, "intermediate_size", None)
         self._inner = inner if isinstance(inner, int) else 4 * self._width
-        is_eager = config._attn_implementation == "eager"
-        self._score_heads = getattr(config, "num_attention_heads", 0) if is_eager else 0
+        self._score_heads = getattr(config, "num_attention_heads", 0) if is_eager(config) else 0
 
     def flops(self, lengths: Sequence[int]) -> int:
         attention = 6 * self._layers * self._width * sum(length**2 for length in lengths)
