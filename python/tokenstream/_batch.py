@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import ItemsView, Iterator, KeysView, Sequence, ValuesView
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from tokenstream import _native
 
 if TYPE_CHECKING:
     import numpy as np
+    import torch
     from numpy.typing import NDArray
 
 
@@ -47,7 +48,13 @@ class LazyTexts(Sequence[str]):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """One rank's rows of one step. The arrays are the caller's to keep and to change."""
+    """One rank's rows of one step. The arrays are the caller's to keep and to change.
+
+    As a mapping it holds what a model takes: `input_ids`, `attention_mask` and the columns. Without
+    ids, `row_ids` and `text` are in their place. `len` counts rows, not keys.
+    """
+
+    # Not a registered Mapping, which a DataLoader would turn into a dict.
 
     #: [B]: each row's position in the unshuffled, unfiltered source.
     row_ids: NDArray[np.int64]
@@ -60,6 +67,46 @@ class Batch:
     #: And one for each name in `objects`, of bytes, str, numbers, lists, dicts or None.
     columns: dict[str, NDArray[Any]]
     _end: int
+    #: The epoch in which this step begins, from 0. It is the same on all ranks.
+    epoch: int = 0
 
     def __len__(self) -> int:
         return len(self.row_ids)
+
+    def __getitem__(self, key: str) -> Any:
+        return {"row_ids": self.row_ids, "text": self.text, **self._inputs}[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inputs)
+
+    def keys(self) -> KeysView[str]:
+        return self._inputs.keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self._inputs.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._inputs.items()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+    def to(self, device: str | int | torch.device, non_blocking: bool = False) -> dict[str, Any]:
+        """The mapping as a dict: numbers as tensors on `device`, and the rest as lists."""
+        import torch
+
+        def moved(values: Any) -> Any:
+            if not hasattr(values, "dtype") or values.dtype.hasobject:
+                return list(values)
+            return torch.from_numpy(values).to(device, non_blocking=non_blocking)
+
+        return {key: moved(values) for key, values in self.items()}
+
+    @property
+    def _inputs(self) -> dict[str, Any]:
+        if self.input_ids is None:
+            return {"row_ids": self.row_ids, "text": self.text, **self.columns}
+        return {**self.columns, "input_ids": self.input_ids, "attention_mask": self.attention_mask}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +99,7 @@ class CodeStream:
         schedule = check.schedule(batch_size, rank, world_size, epochs, drop_last)
         settings = json.dumps([options, schedule])
         self._arguments = (settings, cache_folder(cache_dir), thread_count(threads))
-        self._position, self._closed = 0, False
+        self._position, self._has_ended, self._closed = 0, False, False
         self._archive, self._identity = self._open(progress)
 
     @property
@@ -117,7 +118,7 @@ class CodeStream:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position, which may be from another world size or batch size."""
-        self._position = self._identity.position_in(state)
+        self._position, self._has_ended = self._identity.position_in(state), False
 
     def __enter__(self) -> Self:
         return self
@@ -126,6 +127,9 @@ class CodeStream:
         self._closed = True
 
     def __iter__(self) -> Self:
+        if self._has_ended:
+            cause = "this stream has reached its end, so this loop is empty"
+            warnings.warn(f"{cause}. Ask it for all your epochs, and loop once", stacklevel=2)
         return self
 
     def __next__(self) -> CodeBatch:
@@ -144,6 +148,7 @@ class CodeStream:
     def _take(self) -> CodeBatch:
         parts = self._archive.batch(self._position)
         if parts is None:
+            self._has_ended = True
             raise StopIteration
         row_ids, ids, labels, lengths, first, self._position = parts
         positions, parsed = range(first, first + len(ids)), json.loads(f"[{','.join(labels)}]")

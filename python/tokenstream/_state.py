@@ -8,7 +8,8 @@ from typing import Any, Self
 from tokenstream._data import Data
 from tokenstream._errors import DataChangedError, StateError
 
-VERSION = 1
+# Version 2 adds a cursor's epoch and turn. A state without them is still written as version 1.
+VERSIONS = (1, 2)
 # With more files than this, neighbours share a fingerprint, so that a state stays small.
 _MAX_FINGERPRINTS = 32
 
@@ -50,10 +51,11 @@ class Identity:
             runs.append([f"one of {first} to {others[-1]}" if others else first, digest])
         return cls(settings, len(files), runs)
 
-    def save(self, position: int) -> dict[str, Any]:
+    def save(self, position: int, **extra: Any) -> dict[str, Any]:
         return {
-            "version": VERSION,
+            "version": 2 if extra else 1,
             "position": position,
+            **extra,
             "settings": {**self.settings},
             "files": self.files,
             "data": [list(run) for run in self.data],
@@ -62,9 +64,9 @@ class Identity:
     def position_in(self, state: Mapping[str, Any]) -> int:
         """The position that `state` holds, if it was saved from a stream like this one."""
         try:
-            if state["version"] != VERSION:
+            if state["version"] not in VERSIONS:
                 cause = f"the state is of version {state['version']!r}"
-                raise StateError(f"{cause}; this tokenstream reads version {VERSION}")
+                raise StateError(f"{cause}; this tokenstream reads up to version {VERSIONS[-1]}")
             position, files = state["position"], int(state["files"])
             settings = {name: state["settings"][name] for name in self.settings}
             data = [[str(name), str(digest)] for name, digest in state["data"]]

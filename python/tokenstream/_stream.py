@@ -1,32 +1,32 @@
 """The stream that training loops iterate over."""
 
-import json
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from tokenstream import _checks as check
 from tokenstream import _native
 from tokenstream._batch import Batch, LazyTexts
+from tokenstream._batching import Batching
+from tokenstream._cursor import Cursor, Turn
 from tokenstream._data import Data, Progress, Request
-from tokenstream._errors import DamagedIndexError, SettingsError, TokenizerError
-from tokenstream._manifest import IDS_COLUMN
+from tokenstream._errors import DamagedIndexError, SettingsError
 from tokenstream._objects import decode_objects
 from tokenstream._options import MAX_ROW_BYTES, ReadOptions
 from tokenstream._sources import PathLike, SourceLike
 from tokenstream._state import Identity
-from tokenstream._tokenizer import Padding, Tokenizer, load_tokenizer
-from tokenstream._workers import LastStart
+from tokenstream._tokenizer import Padding, load_tokenizer
+from tokenstream._workers import Board, current_turn
 
 
 class Stream:
     """Batches for one rank, in an order that depends only on the data, seed and epoch.
 
     Construction checks every argument and indexes any file that needs it. A stream is its own
-    iterator: like a file, it carries on from where it stands, and stays at its end once there.
+    iterator: like a file, it carries on from where it stands. At its end it stays, until
+    `set_epoch` moves it on.
 
     Args:
         source: A file, folder, glob or comma list; a list of those; or `{source: weight}`.
@@ -34,13 +34,14 @@ class Stream:
         column: The column of texts or of token ids. Rows where it is empty are skipped.
         shuffle: Whether to permute all rows, anew each epoch.
         seed: Chooses the permutations.
-        epochs: Passes over the data. `None` never ends.
+        epochs: Passes over the data in one loop. `None` never ends.
         filter: An SQL condition on any columns, such as `"aesthetic_score > 4.5"`.
         tokenizer: A `tokenizer.json`, or a folder with one.
         max_length: Ids a row, keeping the first. `None` pads to each batch's longest row.
         padding_side: `"left"` or `"right"`.
         pad_id: By default the tokenizer's own, or 0 for a column of ids without one.
         add_special_tokens: Whether to add those of the tokenizer's template.
+        split_special_tokens: Whether a special token typed in a text, or the prefix, stays text.
         prefix: Put before each text when it is tokenised; `batch.text` is without it.
         rank: Which slice of each global batch to take.
         world_size: The number of ranks.
@@ -77,6 +78,7 @@ class Stream:
         padding_side: str = "right",
         pad_id: int | None = None,
         add_special_tokens: bool = False,
+        split_special_tokens: bool = False,
         prefix: str = "",
         rank: int = 0,
         world_size: int = 1,
@@ -118,33 +120,33 @@ class Stream:
             skip_bad_rows=skip_bad_rows,
         )
         self._prefetch = check.optional_integer("prefetch", prefetch)
-        self._prefix = check.text("prefix", prefix)
-        self._padding = Padding(max_length, padding_side, pad_id, add_special_tokens)
+        padding = Padding(max_length, padding_side, pad_id, add_special_tokens)
+        loaded = None if tokenizer is None else load_tokenizer(tokenizer, split_special_tokens)
+        if split_special_tokens and not loaded:
+            raise SettingsError("split_special_tokens needs a tokenizer")
+        self._batching = Batching(
+            order=self._order,
+            schedule=self._schedule,
+            tokenizer=loaded,
+            padding=loaded.complete(padding) if loaded else padding,
+            prefix=check.text("prefix", prefix),
+        )
         self._request = Request(
             source, options, filter=filter, cache_dir=cache_dir, threads=threads
         )
-        self._tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
-        if self._tokenizer:
-            self._padding = self._tokenizer.complete(self._padding)
-            _check_prepared_with(self._tokenizer, self._request)
+        self._batching.check_prepared(self._request)
 
-        self._position = 0
-        # Of every `_stride` steps this object takes one; only DataLoader workers skip any.
-        self._steps_to_skip, self._stride = 0, 1
-        self._last_start = LastStart()
+        self._cursor = self._loaded = Cursor()
+        # Whether a loop has begun since the stream was last put somewhere.
+        self._has_begun = False
+        self._board = Board()
         self._closed = False
         self._running: _native.Batches | None = None
         self._data = Data(self._request, progress)
-        self._loader = self._new_loader()
+        self._loader = self._batching.loader(self._data)
         self._identity = Identity.of(self._data, self._order)
-        global_batch = self._schedule["batch_size"] * self._schedule["world_size"]
-        if (
-            drop_last
-            and epochs
-            and len(self._request.sources) == 1
-            and self.num_rows < global_batch
-        ):
-            sizes = f"there are {self.num_rows} rows, and a global batch has {global_batch}"
+        if epochs and not len(self):
+            sizes = f"there are {self.num_rows} rows, and a global batch has {self._global_batch}"
             warnings.warn(f"drop_last=True drops every row: {sizes}", stacklevel=2)
 
     @property  # type: ignore[misc]
@@ -172,19 +174,53 @@ class Stream:
             raise SettingsError(f"the source has no row {row_id}")
         return place
 
+    def __len__(self) -> int:
+        """The batches of a whole loop, which are as many on every rank."""
+        epoch = self._cursor.epoch
+        steps = self._loader.steps(epoch, self._loader.start_of(epoch))
+        if steps is None:
+            raise TypeError("a stream with epochs=None has no length")
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next loop begin with this epoch's order, in a DataLoader's workers too.
+
+        A loop that was left half-way carries on, and nothing before a loaded state comes again.
+        """
+        epoch, now = check.integer("epoch", epoch, 0), self._cursor
+        if epoch == now.epoch and not self._is_exhausted():
+            return
+        if 0 < epoch - now.epoch < (epochs := self._schedule["epochs"] or 0):
+            cause = f"every loop covers epochs={epochs}, so they overlap"
+            warnings.warn(f"{cause}. With set_epoch, leave epochs at 1", stacklevel=2)
+        kept = now if epoch > now.epoch else self._loaded
+        start = self._loader.start_of(epoch)
+        self._put(replace(kept, epoch=epoch) if kept.position > start else Cursor(epoch, start))
+
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
         """Where the stream stands, as plain JSON values that are the same on all ranks.
 
         Batches that were only prefetched do not count. When `DataLoader` workers do the iterating
         this object does not move, so pass the last batch used as `after`.
         """
-        return self._identity.save(self._position if after is None else after._end)
+        cursor = self._cursor
+        if after is not None:
+            cursor = Cursor(min(cursor.epoch, after.epoch), after._end)
+        return self._identity.save(cursor.position, **cursor.saved())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position, which may be from another world size or batch size."""
-        self._position = self._identity.position_in(state)
-        self._running = None
-        self._last_start.forget()
+        position = self._identity.position_in(state)
+        self._loaded = Cursor.restored(position, state, current_turn(self._global_batch))
+        self._board.loads += 1
+        epoch = self._cursor.epoch
+        self._put(self._loaded)
+        # A loader may load after set_epoch, which the end of the loop before must not undo.
+        if epoch == self._loaded.epoch + 1 and self._steps_left() == 0:
+            self.set_epoch(epoch)
 
     def close(self) -> None:
         """Stops the reader threads, as dropping the stream also does."""
@@ -198,21 +234,17 @@ class Stream:
         self.close()
 
     def __iter__(self) -> Iterator[Batch]:
-        torch_data = sys.modules.get("torch.utils.data")
-        worker = torch_data and torch_data.get_worker_info()
-        if not worker:
+        turn = current_turn(self._global_batch)
+        if turn and self._has_begun and self._cursor.turn:  # A persistent worker's next loop.
+            self._put(self._board.read())
+        if not turn or turn.worker == 0:
+            self._warn_of_a_useless_loop(turn)
+        if not turn:
             return self
-        if worker.id == 0 and self._last_start.repeats(self._position):
-            warnings.warn(
-                "this DataLoader is repeating the batches of its last pass, because its workers "
-                "iterate over copies of the stream. Ask the stream for all your epochs and loop "
-                "once, or call load_state_dict before each pass",
-                stacklevel=2,
-            )
-        # Workers take turns, as a DataLoader asks them to, so the order stays the same.
-        share = copy(self)
-        share._steps_to_skip, share._stride = worker.id, worker.num_workers
-        return iter(share._advance, None)
+        if not self._cursor.turn:
+            self._put(replace(self._cursor, turn=turn, skip=turn.worker))
+        self._has_begun = True
+        return iter(self._advance, None)
 
     def __next__(self) -> Batch:
         batch = self._advance()
@@ -222,7 +254,8 @@ class Stream:
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _running=None, _last_start=LastStart())
+        vars(twin).update(vars(self), _running=None, _board=Board())
+        twin._post()
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -231,6 +264,41 @@ class Stream:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._reopen()
+        if not self._board.is_inherited:
+            self._post()
+
+    @property
+    def _global_batch(self) -> int:
+        return self._schedule["batch_size"] * self._schedule["world_size"]
+
+    def _put(self, cursor: Cursor) -> None:
+        self._cursor, self._running, self._has_begun = cursor, None, False
+        self._post()
+
+    def _post(self) -> None:
+        if not current_turn(self._global_batch):
+            self._board.post(self._cursor)
+
+    def _steps_left(self) -> int | None:
+        steps = self._loader.steps(self._cursor.epoch, self._cursor.position)
+        return steps and max(0, steps - self._cursor.skip)
+
+    def _is_exhausted(self) -> bool:
+        return self._has_begun and self._steps_left() == 0
+
+    def _warn_of_a_useless_loop(self, turn: Turn | None) -> None:
+        cursor, epochs = self._cursor, self._schedule["epochs"]
+        advice = "Call stream.set_epoch(epoch) before each loop"
+        if epochs and cursor.position > self._loader.start_of(cursor.epoch + epochs):
+            cause = f"the loaded state lies beyond epoch {cursor.epoch}, so this loop is empty"
+            advice = "Begin with the epoch in which the state was saved"
+        elif self._is_exhausted():
+            cause = "this stream has reached its end, so this loop is empty"
+        elif turn and self._board.repeats(cursor):
+            cause = "this DataLoader is repeating the batches of its last pass"
+        else:
+            return
+        warnings.warn(f"{cause}. {advice}", stacklevel=3)
 
     def _advance(self) -> Batch | None:
         if self._closed:
@@ -246,14 +314,16 @@ class Stream:
     def _take(self) -> Batch | None:
         # Until the position is updated, an error or Ctrl-C must not leave the threads ahead of it.
         running, self._running = self._running, None
+        cursor, self._has_begun = self._cursor, True
+        stride = cursor.turn.workers if cursor.turn else 1
         if running is None or running.is_inherited():
-            threads, turn = self._request.threads, (self._steps_to_skip, self._stride)
-            running = self._loader.start(self._position, threads, self._prefetch, *turn)
+            ahead = (self._request.threads, self._prefetch, cursor.skip, stride)
+            running = self._loader.start(cursor.epoch, cursor.position, *ahead)
         parts = running.next()
         if parts is None:
             self._running = running
             return None
-        row_ids, texts, tokens, arrays, end = parts
+        row_ids, texts, tokens, arrays, end, epoch = parts
         options = self._request.options
         columns = dict(zip((*options.columns, *options.objects), arrays, strict=True))
         for name in options.objects:
@@ -266,58 +336,13 @@ class Stream:
             attention_mask,
             columns,
             end,
+            epoch,
         )
-        self._position, self._steps_to_skip, self._running = end, self._stride - 1, running
+        self._cursor, self._running = Cursor(cursor.epoch, end, cursor.turn, stride - 1), running
+        self._post()
         return batch
 
     def _reopen(self) -> None:
         data = Data(self._request)
         Identity.of(data, self._order).position_in(self.state_dict())
-        self._data = data
-        self._loader = self._new_loader()
-
-    def _new_loader(self) -> _native.Loader:
-        request, padding = self._request, self._padding
-        sources = zip(request.sources, self._data.rows_by_source(), strict=True)
-        stored_ids = None
-        if self._data.holds_ids:
-            stored_ids = request.options.column if self._tokenizer else None
-            padding = replace(padding, pad_id=padding.pad_id or 0)
-            if self._prefix or (padding.add_special_tokens and not self._tokenizer):
-                name = "prefix" if self._prefix else "add_special_tokens"
-                raise SettingsError(f"{name} cannot apply: {request.options.column!r} holds ids")
-        elif not self._tokenizer:
-            if self._prefix or padding != Padding(None, padding.side, None, False):
-                names = "max_length, pad_id, prefix and add_special_tokens"
-                raise SettingsError(f"{names} need a tokenizer")
-        elif not self._prefix and _stored_ids_suffice(request, padding.length):
-            stored_ids = IDS_COLUMN
-        settings = {
-            "order": {
-                **self._order,
-                "sources": [{"rows": rows, "weight": source.weight} for source, rows in sources],
-            },
-            "schedule": self._schedule,
-            "columns": request.options.columns,
-            "prefix": self._prefix,
-            "stored_ids": stored_ids,
-            "padding": None if padding.pad_id is None else asdict(padding),
-        }
-        tokenizer = self._tokenizer.native if self._tokenizer else None
-        return _native.Loader(self._data.native, tokenizer, json.dumps(settings))
-
-
-def _check_prepared_with(tokenizer: Tokenizer, request: Request) -> None:
-    for folder, manifest in request.manifests.items():
-        if manifest.tokenizer and manifest.tokenizer["fingerprint"] != tokenizer.fingerprint:
-            raise TokenizerError(
-                f"{folder} was prepared with another tokenizer ({manifest.tokenizer['name']}) "
-                f"than {tokenizer.path}; prepare it again, or pass that tokenizer"
-            )
-
-
-def _stored_ids_suffice(request: Request, length: int | None) -> bool:
-    """Whether prepared shards hold all the ids wanted. If not, their text is tokenised again."""
-    limits = [m.tokenizer["max_length"] for m in request.manifests.values() if m.tokenizer]
-    enough = all(limit is None or (length is not None and length <= limit) for limit in limits)
-    return request.has_stored_ids and enough
+        self._data, self._loader = data, self._batching.loader(data)

@@ -38,16 +38,16 @@ class Padding:
 
 
 class Tokenizer:
-    def __init__(self, path: Path, contents: bytes) -> None:
-        self.path = path
+    def __init__(self, path: Path, contents: bytes, split_special_tokens: bool) -> None:
+        self.path, self.splits_special_tokens = path, split_special_tokens
         self._contents = contents
         try:
-            self.native = _native.Tokenizer(contents)
+            self.native = _native.Tokenizer(contents, split_special_tokens)
         except TokenizerError as error:
             raise TokenizerError(f"{path} is not a usable tokenizer.json: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _parse, (self.path, self._contents)
+        return _parse, (self.path, self._contents, self.splits_special_tokens)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -88,11 +88,11 @@ class Tokenizer:
 
 
 @lru_cache(maxsize=4)
-def _parse(path: Path, contents: bytes) -> Tokenizer:
-    return Tokenizer(path, contents)
+def _parse(path: Path, contents: bytes, split_special_tokens: bool) -> Tokenizer:
+    return Tokenizer(path, contents, split_special_tokens)
 
 
-def load_tokenizer(location: PathLike) -> Tokenizer:
+def load_tokenizer(location: PathLike, split_special_tokens: bool = False) -> Tokenizer:
     """The tokenizer in a `tokenizer.json`, or in a folder that has one."""
     if not isinstance(location, (str, os.PathLike)):
         raise SettingsError(
@@ -101,8 +101,11 @@ def load_tokenizer(location: PathLike) -> Tokenizer:
         )
     path = Path(location).expanduser().absolute()
     path = path / "tokenizer.json" if path.is_dir() else path
+    splits = check.flag("split_special_tokens", split_special_tokens)
     try:
-        return _parse(path, path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+        return _parse(path, path.read_text(encoding="utf-8-sig").encode(), splits)
+    except UnicodeDecodeError as error:
+        raise TokenizerError(f"{path} is not a usable tokenizer.json: {error}") from None
     except FileNotFoundError:
         hint = "for a Hugging Face id, pass the path that `hf download ID tokenizer.json` prints"
         raise MissingFileError(f"{path}: no such tokenizer file; {hint}") from None
@@ -118,11 +121,12 @@ def encode(
     padding_side: str = "right",
     pad_id: int | None = None,
     add_special_tokens: bool = False,
+    split_special_tokens: bool = False,
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The `input_ids` and `attention_mask` that a stream would give these texts."""
     if isinstance(texts, str):
         raise SettingsError("texts must be a list of strings, not one string")
-    loaded = load_tokenizer(tokenizer)
+    loaded = load_tokenizer(tokenizer, split_special_tokens)
     padding = loaded.complete(Padding(max_length, padding_side, pad_id, add_special_tokens))
     texts = [check.text("each of texts", text) for text in texts]
     try:

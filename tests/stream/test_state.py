@@ -77,7 +77,7 @@ def test_a_setting_that_changes_the_order_is_named(folder, option):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"position": -1}, "position"),
         ({"position": "4"}, "position"),
         ({"settings": None}, "not a stream's state"),

@@ -15,7 +15,7 @@ from tokenizers import pre_tokenizers as pre
 
 from tokenstream import SettingsError, TokenizerError, encode
 
-from .support import WORDS, clips, in_order, save, word_tokenizer, write
+from .support import WORDS, clips, command, in_order, save, word_tokenizer, write
 
 FUZZ_FACTOR = int(os.environ.get("FUZZ_FACTOR", "1"))
 PIECES = [
@@ -217,3 +217,39 @@ def test_a_text_that_cannot_be_tokenised_is_named_and_never_passed_over(tmp_path
     for _ in range(2):
         with pytest.raises(TokenizerError, match=r"a\.txt, line 3: cannot tokenise"):
             next(stream)
+
+
+def test_special_tokens_typed_in_a_text_can_stay_text(tmp_path):
+    reference = Tokenizer(models.BPE())
+    reference.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
+    reference.train_from_iterator(["a fox <|end|>"], trainers.BpeTrainer(show_progress=False))
+    reference.add_special_tokens(["<|end|>"])
+    reference.save(str(tmp_path / "t.json"))
+    text = "a <|end|> fox<|end|>"
+    (tmp_path / "a.txt").write_text(text)
+    options = {"tokenizer": tmp_path / "t.json", "pad_id": 0, "max_length": None}
+    command(
+        "prepare",
+        tmp_path / "a.txt",
+        "-o",
+        tmp_path / "shards",
+        "--tokenizer",
+        options["tokenizer"],
+    )
+    for splits in (False, True):
+        reference.encode_special_tokens = options["split_special_tokens"] = splits
+        expected = [reference.encode(text).ids]
+        assert expected[0].count(reference.token_to_id("<|end|>")) == (0 if splits else 2)
+        assert encode([text], **options)[0].tolist() == expected
+        for source in ("a.txt", "shards"):
+            assert next(in_order(tmp_path / source, **options)).input_ids.tolist() == expected
+
+
+def test_one_huge_row_is_named_before_its_batch_is_padded(tmp_path):
+    (tmp_path / "a.txt").write_text("fox\n" * 999 + "fox " * 70_000)
+    options = {"tokenizer": word_tokenizer(tmp_path / "t.json"), "batch_size": 1000}
+    with pytest.raises(
+        TokenizerError, match=r"a\.txt, line 1000: it has 70000 ids.*set max_length"
+    ):
+        next(in_order(tmp_path / "a.txt", **options))
+    assert next(in_order(tmp_path / "a.txt", max_length=3, **options)).input_ids.shape == (1000, 3)

@@ -45,23 +45,40 @@ impl Loader {
         self.0.rows()
     }
 
+    fn start_of(&self, epoch: u64) -> u64 {
+        self.0.start_of(epoch)
+    }
+
+    fn steps(&self, epoch: u64, position: u64) -> Option<u64> {
+        self.0.steps(epoch, position)
+    }
+
     fn start(
         &self,
+        epoch: u64,
         position: u64,
         threads: usize,
         batches: Option<u64>,
         offset: u64,
         stride: u64,
     ) -> PyResult<Batches> {
-        let running =
-            self.0.start(position, Prefetch { threads, batches, offset, stride }).map_err(raise)?;
+        let running = self
+            .0
+            .start(epoch, position, Prefetch { threads, batches, offset, stride })
+            .map_err(raise)?;
         Ok(Batches { running: Some(Mutex::new(running)), process: std::process::id() })
     }
 }
 
-/// Row ids, texts, tokens, extra and object columns, and the position after the batch.
-type Batch<'py> =
-    (Bound<'py, PyArray1<i64>>, Option<Texts>, Option<Tokens<'py>>, Vec<Bound<'py, PyAny>>, u64);
+/// Row ids, texts, tokens, extra and object columns, the position after the batch, and its epoch.
+type Batch<'py> = (
+    Bound<'py, PyArray1<i64>>,
+    Option<Texts>,
+    Option<Tokens<'py>>,
+    Vec<Bound<'py, PyAny>>,
+    u64,
+    u64,
+);
 
 #[pyclass(frozen, module = "tokenstream._native")]
 pub struct Batches {
@@ -93,6 +110,7 @@ impl Batches {
             batch.tokens.map(|padded| arrays::tokens(py, padded)),
             batch.columns.iter().map(|array| arrays::column(py, array)).chain(objects).collect(),
             batch.end,
+            batch.epoch,
         )))
     }
 }

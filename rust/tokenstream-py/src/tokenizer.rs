@@ -16,8 +16,9 @@ pub struct Tokenizer(pub Arc<tokenstream::Tokenizer>);
 #[pymethods]
 impl Tokenizer {
     #[new]
-    fn new(py: Python, json: &[u8]) -> PyResult<Self> {
-        Ok(Self(Arc::new(py.detach(|| tokenstream::Tokenizer::from_json(json)).map_err(raise)?)))
+    fn new(py: Python, json: &[u8], split_special_tokens: bool) -> PyResult<Self> {
+        let load = || tokenstream::Tokenizer::from_json(json, split_special_tokens);
+        Ok(Self(Arc::new(py.detach(load).map_err(raise)?)))
     }
 
     fn pad_id(&self) -> Option<u32> {
@@ -39,7 +40,8 @@ impl Tokenizer {
         texts: Vec<PyBackedStr>,
         limit: Option<usize>,
     ) -> PyResult<IdsAndOffsets<'py>> {
-        let Ragged { ids, offsets } = self.ragged(py, &texts, limit)?;
+        let Ragged { ids, offsets } =
+            py.detach(|| self.0.encode(&borrowed(&texts), limit)).map_err(raise)?;
         Ok((ids.into_pyarray(py), offsets.into_pyarray(py)))
     }
 
@@ -50,14 +52,11 @@ impl Tokenizer {
         padding: &str,
     ) -> PyResult<Tokens<'py>> {
         let padding: Padding = settings(padding)?;
-        let encoded = self.ragged(py, &texts, padding.length)?;
-        Ok(arrays::tokens(py, py.detach(|| self.0.pad(&encoded, padding))))
+        let padded = py.detach(|| self.0.encode_padded(&borrowed(&texts), padding));
+        Ok(arrays::tokens(py, padded.map_err(raise)?))
     }
 }
 
-impl Tokenizer {
-    fn ragged(&self, py: Python, texts: &[PyBackedStr], limit: Option<usize>) -> PyResult<Ragged> {
-        let texts: Vec<&str> = texts.iter().map(|text| &**text).collect();
-        py.detach(|| self.0.encode(&texts, limit)).map_err(raise)
-    }
+fn borrowed(texts: &[PyBackedStr]) -> Vec<&str> {
+    texts.iter().map(|text| &**text).collect()
 }

@@ -47,6 +47,8 @@ pub struct Batch {
     pub columns: Vec<ArrayRef>,
     /// The values of each object column that the dataset was opened with.
     pub objects: Vec<Vec<Object>>,
+    /// The epoch in which the global batch begins.
+    pub epoch: u64,
     /// The position of the stream once this batch is consumed; the same on every rank.
     pub end: u64,
 }
@@ -112,8 +114,24 @@ impl Loader {
         self.order.rows()
     }
 
-    /// Starts reading at `position` of the global order.
-    pub fn start(self: &Arc<Self>, position: u64, prefetch: Prefetch) -> Result<Batches> {
+    /// The first position of an epoch.
+    pub fn start_of(&self, epoch: u64) -> u64 {
+        self.order.start_of(epoch)
+    }
+
+    /// The steps left at `position` in a loop that began with `epoch`, unless it has no end.
+    pub fn steps(&self, epoch: u64, position: u64) -> Option<u64> {
+        self.schedule.beginning_at(epoch).steps(&self.order, position)
+    }
+
+    /// Starts reading at `position` of the global order, in a loop that began with `epoch`.
+    pub fn start(
+        self: &Arc<Self>,
+        epoch: u64,
+        position: u64,
+        prefetch: Prefetch,
+    ) -> Result<Batches> {
+        let schedule = self.schedule.beginning_at(epoch);
         let threads = prefetch.threads as u64;
         let ahead = prefetch.batches.unwrap_or_else(|| PREFETCH_BYTES / self.batch_bytes());
         let per_job = (HANDOVER_ROWS / self.schedule.batch_size).min(ahead / (2 * threads)).max(1);
@@ -127,7 +145,7 @@ impl Loader {
                 let worker = worker.get_or_insert_with(|| Worker::new(&loader, prefetch.threads));
                 let batches: Vec<_> = steps_from(job * per_job, prefetch)
                     .take(per_job as usize)
-                    .map_while(|step| loader.schedule.step(&loader.order, position, step))
+                    .map_while(|step| schedule.step(&loader.order, position, step))
                     .map(|step| worker.load(&loader, step))
                     .collect();
                 (!batches.is_empty()).then_some(Ok(batches))
@@ -180,12 +198,8 @@ impl Worker {
         let pad = |padding: Padding| match tokenizer.as_ref().zip(self.encoder.as_mut()) {
             Some((tokenizer, encoder)) => {
                 let texts = main.as_string::<i64>().iter().map(Option::unwrap_or_default);
-                let encoded =
-                    encoder.encode(texts, prefix, padding.length).map_err(|(row, cause)| {
-                        let place = loader.dataset.locate(row_ids[row] as u64).unwrap_or_default();
-                        Error::Tokenizer(format!("{place}: {cause}"))
-                    });
-                encoded.map(|encoded| tokenizer.pad(encoded, padding))
+                let encoded = encoder.encode(texts, prefix, padding.length);
+                tokenizer.pad(encoded?, padding)
             }
             None => {
                 let lists = stored_ids.as_ref().unwrap_or(&main).as_list::<i64>();
@@ -193,10 +207,13 @@ impl Worker {
                 let rows =
                     lists.offsets().windows(2).map(|ends| &ids[ends[0] as usize..ends[1] as usize]);
                 let specials = tokenizer.as_ref().map(|tokenizer| &tokenizer.specials);
-                Ok(padding.apply(rows, specials.unwrap_or(&Default::default())))
+                padding.apply(rows, specials.unwrap_or(&Default::default()))
             }
         };
-        let tokens = loader.options.padding.map(pad).transpose()?;
+        let tokens = loader.options.padding.map(pad).transpose().map_err(|(row, cause)| {
+            let place = loader.dataset.locate(row_ids[row] as u64).unwrap_or_default();
+            Error::Tokenizer(format!("{place}: {cause}"))
+        })?;
         let text = (loader.columns[0].kind == Kind::Text).then_some(main);
         Ok(Batch {
             row_ids,
@@ -204,6 +221,7 @@ impl Worker {
             tokens,
             columns,
             objects: self.reader.take_objects(),
+            epoch: step.epoch,
             end: step.end,
         })
     }

@@ -149,25 +149,37 @@ impl Order {
         unreachable!("the last pool takes every position left to it")
     }
 
+    /// How many times every source has been read through before `position`.
+    pub(crate) fn epoch_at(&self, mut position: u64) -> u64 {
+        let epochs = self.pools.iter().map(|pool| {
+            let taken = pool.takes(position);
+            position -= taken;
+            taken / pool.rows
+        });
+        epochs.min().expect("an order has a pool")
+    }
+
     /// The length and number of the passes that make up `epochs`; no batch spans two passes.
     /// A mixture makes one pass, which ends once every source has been read `epochs` times.
     pub(crate) fn passes(&self, epochs: u64) -> (u64, u64) {
-        if let [only] = &self.pools[..] {
-            return (only.rows, epochs);
+        match &self.pools[..] {
+            [only] => (only.rows, epochs),
+            _ => (self.start_of(epochs), 1),
         }
-        let suffices = |mut positions: u64| {
-            self.pools.iter().all(|pool| {
-                let taken = pool.takes(positions);
-                positions -= taken;
-                taken >= pool.rows.saturating_mul(epochs)
-            })
-        };
+    }
+
+    /// The first position of an epoch.
+    pub(crate) fn start_of(&self, epoch: u64) -> u64 {
+        if epoch == 0 {
+            return 0;
+        }
+        let suffices = |position| self.epoch_at(position) >= epoch;
         let (mut short, mut enough) = (0, 1 << 62);
         while enough - short > 1 {
             let middle = short + (enough - short) / 2;
             *(if suffices(middle) { &mut enough } else { &mut short }) = middle;
         }
-        (enough, 1)
+        enough
     }
 }
 

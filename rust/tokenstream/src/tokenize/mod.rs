@@ -22,6 +22,9 @@ use recipe::Recipe;
 use speller::Speller;
 use words::WordCache;
 
+/// The place in its batch of the text that failed, and why.
+pub(crate) type RowFault = (usize, String);
+
 pub struct Tokenizer {
     reference: tokenizers::Tokenizer,
     pub(crate) specials: Specials,
@@ -33,11 +36,13 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// Reads the contents of a `tokenizer.json`. Its own padding and truncation are not applied.
-    pub fn from_json(json: &[u8]) -> Result<Self> {
+    /// With `split_special_tokens`, one that is typed in a text is spelt out as any other word is.
+    pub fn from_json(json: &[u8], split_special_tokens: bool) -> Result<Self> {
         let load = || -> tokenizers::Result<Self> {
             let mut reference = tokenizers::Tokenizer::from_bytes(json)?;
             let pad_id = reference.get_padding().map(|padding| padding.pad_id);
             reference.with_padding(None).with_truncation(None)?;
+            reference.set_encode_special_tokens(split_special_tokens);
             let recipe: Recipe = serde_json::from_slice(json)?;
             if recipe.is_random() {
                 return Err("its BPE dropout makes ids random; set dropout to null".into());
@@ -69,15 +74,21 @@ impl Tokenizer {
     pub fn encode(self: &Arc<Self>, texts: &[&str], limit: Option<usize>) -> Result<Ragged> {
         let text_bytes = texts.iter().map(|text| text.len() as u64).sum();
         let mut encoder = Encoder::new(self.clone(), text_bytes);
-        match encoder.encode(texts.iter().copied(), "", limit) {
-            Ok(_) => Ok(encoder.encoded),
-            Err((row, cause)) => Err(Error::Tokenizer(format!("text {row}: {cause}"))),
-        }
+        encoder.encode(texts.iter().copied(), "", limit).map_err(naming_text)?;
+        Ok(encoder.encoded)
     }
 
-    pub fn pad(&self, encoded: &Ragged, padding: Padding) -> Padded {
+    pub fn encode_padded(self: &Arc<Self>, texts: &[&str], padding: Padding) -> Result<Padded> {
+        self.pad(&self.encode(texts, padding.length)?, padding).map_err(naming_text)
+    }
+
+    pub(crate) fn pad(&self, encoded: &Ragged, padding: Padding) -> Result<Padded, RowFault> {
         padding.apply(encoded.rows(), &self.specials)
     }
+}
+
+fn naming_text((row, cause): RowFault) -> Error {
+    Error::Tokenizer(format!("text {row}: {cause}"))
 }
 
 /// What the post-processor puts around a text, found by giving it a marked one.
@@ -135,13 +146,12 @@ impl Encoder {
         }
     }
 
-    /// An error comes with the position of the text that caused it.
     pub fn encode<'a>(
         &mut self,
         texts: impl Iterator<Item = &'a str>,
         prefix: &str,
         limit: Option<usize>,
-    ) -> Result<&Ragged, (usize, String)> {
+    ) -> Result<&Ragged, RowFault> {
         let Self { speller, words, prefixed, encoded } = self;
         encoded.clear();
         for (row, mut text) in texts.enumerate() {

@@ -2,6 +2,11 @@
 
 use serde::Deserialize;
 
+use super::RowFault;
+
+/// The most padding that one long row may force on its batch: 1 GiB, with the mask.
+const MAX_PADDING: usize = 1 << 26;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Side {
@@ -38,12 +43,15 @@ impl Padding {
         &self,
         rows: impl ExactSizeIterator<Item = &'a [Id]> + Clone,
         specials: &Specials,
-    ) -> Padded {
+    ) -> Result<Padded, RowFault> {
         let (before, after): (&[u32], &[u32]) =
             if self.add_special_tokens { (&specials.before, &specials.after) } else { (&[], &[]) };
         let added = before.len() + after.len();
         let longest = || rows.clone().map(|row| row.len() + added).max().unwrap_or(0);
         let (width, count) = (self.length.unwrap_or_else(longest), rows.len());
+        if self.length.is_none() {
+            check_padding(rows.clone().map(<[Id]>::len), width - added.min(width))?;
+        }
         let (mut ids, mut mask) =
             (Vec::with_capacity(count * width), Vec::with_capacity(count * width));
         for row in rows {
@@ -60,6 +68,21 @@ impl Padding {
             ids.resize(end, self.pad_id);
             mask.resize(end, 0);
         }
-        Padded { ids, mask, rows: count, width }
+        Ok(Padded { ids, mask, rows: count, width })
     }
+}
+
+fn check_padding(
+    mut lengths: impl Iterator<Item = usize> + Clone,
+    longest: usize,
+) -> Result<(), RowFault> {
+    let padding: usize = lengths.clone().map(|len| longest - len).sum();
+    if padding <= MAX_PADDING {
+        return Ok(());
+    }
+    let cause = format!(
+        "it has {longest} ids, so its batch would need {padding} of padding, and the limit is \
+         {MAX_PADDING}; set max_length"
+    );
+    Err((lengths.position(|len| len == longest).unwrap_or(0), cause))
 }
