@@ -12,8 +12,10 @@ from tokenstream._errors import (
     TokenizerError,
     WorkerError,
 )
+from tokenstream._fetch import fetch
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import encode
+from tokenstream._urls import redact
 
 __all__ = [
     "Batch",
@@ -29,4 +31,6 @@ __all__ = [
     "TokenizerError",
     "WorkerError",
     "encode",
+    "fetch",
+    "redact",
 ]

@@ -14,8 +14,10 @@ from tokenstream import _checks as check
 from tokenstream import _native
 from tokenstream._data import Progress, cache_folder, thread_count
 from tokenstream._errors import DamagedIndexError, FileError, SettingsError
+from tokenstream._fetch import local_manifest
 from tokenstream._sources import PathLike
 from tokenstream._state import Identity
+from tokenstream._urls import is_url
 
 if TYPE_CHECKING:
     import numpy as np
@@ -87,18 +89,22 @@ class CodeStream:
         if not repeats:
             raise SettingsError("manifests is empty")
         self._repeats = [check.integer("each repeat", repeat) for _, repeat in repeats]
-        paths = [_manifest_path(path) for path, _ in repeats]
+        workspace = (cache_folder(cache_dir), thread_count(threads))
+        local = (
+            local_manifest(path, root, *workspace, check.progress(progress)) for path, _ in repeats
+        )
+        paths = [_manifest_path(path) for path in local]
         self._order = check.order(shuffle, seed)
         options = {
             **self._order,
             "manifests": list(zip(paths, self._repeats, strict=True)),
-            "root": None if root is None else _absolute("root", root),
+            "root": None if root is None or is_url(root) else _absolute("root", root),
             "codebooks": check.optional_integer("codebooks", codebooks),
             "codebook_size": check.optional_integer("codebook_size", codebook_size),
         }
         schedule = check.schedule(batch_size, rank, world_size, epochs, drop_last)
         settings = json.dumps([options, schedule])
-        self._arguments = (settings, cache_folder(cache_dir), thread_count(threads))
+        self._arguments = (settings, *workspace)
         self._position, self._has_ended, self._closed = 0, False, False
         self._archive, self._identity = self._open(progress)
 

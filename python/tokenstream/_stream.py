@@ -29,7 +29,8 @@ class Stream:
     `set_epoch` moves it on.
 
     Args:
-        source: A file, folder, glob or comma list; a list of those; or `{source: weight}`.
+        source: A file, folder, glob or comma list, here or at a URL; a list of those; or
+            `{source: weight}`.
         batch_size: Rows a step on this rank.
         column: The column of texts or of token ids. Rows where it is empty are skipped.
         shuffle: Whether to permute all rows, anew each epoch.
@@ -54,13 +55,15 @@ class Stream:
         format: `"csv"`, `"tsv"`, `"text"`, `"jsonl"` or `"parquet"`; by default from each name.
         delimiter: Of CSV and TSV files; by default detected.
         quoting: Whether their quotes follow CSV's rules; by default detected for TSV.
+        escape: What stands before a quote within a field, as `"\\\\"` does in Spark's CSV.
         decimal_comma: Whether `1,234` is a fraction; by default detected.
         encoding: Of text files, if not UTF-8 or UTF-16.
         max_row_bytes: A longer row is a bad row.
         threads: Reader threads; by default one a core, up to four.
         prefetch: About how many batches to keep ready; by default what fits in 32 MB.
-        cache_dir: Where indexes go; by default `$TOKENSTREAM_CACHE` or `~/.cache/tokenstream`.
-        progress: Called with bytes done and the total while files are indexed or filtered.
+        cache_dir: Where indexes and downloads go; by default `$TOKENSTREAM_CACHE` or
+            `~/.cache/tokenstream`.
+        progress: Called with bytes done and the total while files are fetched, indexed or filtered.
     """
 
     def __init__(
@@ -91,6 +94,7 @@ class Stream:
         format: str | None = None,
         delimiter: str | None = None,
         quoting: bool | None = None,
+        escape: str | None = None,
         decimal_comma: bool | None = None,
         encoding: str | None = None,
         max_row_bytes: int = MAX_ROW_BYTES,
@@ -114,6 +118,7 @@ class Stream:
             format=format,
             delimiter=delimiter,
             quoting=quoting,
+            escape=escape,
             decimal_comma=decimal_comma,
             encoding=encoding,
             max_row_bytes=max_row_bytes,

@@ -174,7 +174,8 @@ def test_a_stream_carries_on_from_where_it_stands(tmp_path):
     start = stream.state_dict()
     assert row_ids(islice(stream, 2)) == [0, 1, 2, 3]
     assert row_ids(stream) == [4, 5, 6, 7, 8, 9]
-    assert row_ids(stream) == []
+    with pytest.warns(UserWarning, match="reached its end"):
+        assert row_ids(stream) == []
     stream.load_state_dict(start)
     assert next(stream).text == ["clip 0", "clip 1"]
     stream.close()
