@@ -12,14 +12,12 @@ training:
 text_diffusion:
   model: google/diffusiongemma-26B-A4B-it
   data: data/pubmedqa/pubmedqa_train.jsonl
-  test_data: data/pubmedqa/pubmedqa_test.jsonl
-  holdout: 50
   answers: long
   prompt_length: 1024
   canvas_length: 128
   canvases: 2
   # Over all GPUs. On more than two, raise it to a multiple of their number.
-  batch_size: 2
+  global_batch_size: 2
   self_conditioning: 0.5
   decoder_loss_weight: 1
   encoder_loss_weight: 1
@@ -31,6 +29,9 @@ sampler:
   temperature: 0.7
   early_stopping: true
   entropy_threshold: 0.05
+evaluation:
+  data: data/pubmedqa/pubmedqa_test.jsonl
+  holdout: 50
 optimizer:
   params: {lr: 1.0e-4, betas: [0.95, 0.99], eps: 1.0e-8, weight_decay: 1.0e-4}
 lr_scheduler:

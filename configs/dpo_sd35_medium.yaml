@@ -17,8 +17,9 @@ dpo:
   # On one GPU, upstream's 16 pairs a step and 4 an update. On four, set the batch size to 1.
   batch_size_per_gpu: 4
   updates_per_step: 4
+evaluation:
   holdout: 32
-  validate_every: 20
+  every: 20
 optimizer:
   params: {lr: 2.0e-4, weight_decay: 1.0e-4}
 lr_scheduler:

@@ -9,16 +9,16 @@ training:
 text_diffusion:
   model: data/qa-tiny/model
   data: data/qa-tiny/train.jsonl
-  test_data: data/qa-tiny/test.jsonl
-  holdout: 50
   answers: long
   instructions: ""
   canvas_length: 8
   canvases: 2
-  batch_size: 32
+  global_batch_size: 32
   # The model is random, so all of it trains.
   lora_rank: 0
 evaluation:
+  data: data/qa-tiny/test.jsonl
+  holdout: 50
   batch_size: 50
 optimizer:
   params: {lr: 3.0e-3, betas: [0.9, 0.95]}

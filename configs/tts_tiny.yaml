@@ -8,8 +8,9 @@ training:
   activation_checkpointing: false
 tts:
   data_config: data/tts-tiny/data_config.json
-  eval_every: 200
-  eval_samples: 200
+evaluation:
+  every: 200
+  samples: 200
 model:
   llm_name_or_path: data/tts-tiny/backbone
   num_audio_codebook: 4
@@ -20,7 +21,7 @@ processor:
   # Any one code of a frame gives the others away, so mask most.
   mask_ratio_range: [0.7, 1.0]
 batching:
-  batch_tokens: 512
+  batch_tokens_per_gpu: 512
 optimizer:
   params: {lr: 3.0e-3, betas: [0.9, 0.95]}
 sampler:

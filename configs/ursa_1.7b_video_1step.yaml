@@ -37,7 +37,6 @@ lr_scheduler:
   params:
     lr_max: ${optimizer_student.params.lr}
     warmup_steps: 200
-prompt_dataloader:
-  holdout: 32
 evaluation:
+  holdout: 32
   every: 500

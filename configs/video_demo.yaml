@@ -39,6 +39,6 @@ lr_scheduler:
     warmup_steps: 10
 evaluation:
   every: 500
-  prompts: ${_package_}/demo/shapes_held_out.txt
+  data: ${_package_}/demo/shapes_held_out.txt
   samples_per_prompt: 40
   batch_size: 32

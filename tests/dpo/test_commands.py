@@ -11,8 +11,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from tests.dpo.support import PAIRS, command, small, tensor
-from tests.training.support import ROOT, load, run
-from trainer.config import schema
+from tests.training.support import load, run
 from trainer.draws import Draws
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -180,8 +179,3 @@ def test_planned_activations_are_near_what_autograd_keeps(model, tmp_path, rank,
     measured = sum(storage.nbytes() for at, storage in kept.items() if at not in weights)
     footprint = Footprint(network.model.config, 32, 32, 80)
     assert footprint.activation_bytes(4, False, not rank) == pytest.approx(measured, rel=0.15)
-
-
-def test_the_manual_names_every_setting(model, tmp_path):
-    manual, settings = (ROOT / "docs/dpo.md").read_text(), load(tmp_path, {}, small(model))[1]
-    assert [key for key in schema.flatten(settings.dpo) if f"`{key}`" not in manual] == []

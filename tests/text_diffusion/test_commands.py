@@ -7,8 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.text_diffusion.support import RECORDS, read_lines, write_lines
-from tests.training.support import DATA, ROOT, arguments, load
-from trainer.config import schema
+from tests.training.support import DATA, arguments, load
 from trainer.errors import UserError
 from trainer.models.diffusion_gemma.checkpoint import Pretrained
 from trainer.recipes.text_diffusion import sampling
@@ -141,10 +140,3 @@ def test_settings_that_contradict(changes, message, base):
 def test_compiling_is_refused(base):
     with pytest.raises(UserError, match=r"training\.compile does not apply"):
         load("unused", {"training.compile": True}, base)
-
-
-def test_the_page_names_every_setting_of_the_recipe(base):
-    page = (ROOT / "docs/text-diffusion.md").read_text(encoding="utf-8")
-    keys = schema.flatten(load("unused", None, base)[1])
-    own = [key for key in keys if key.startswith(("text_diffusion.", "sampler.", "evaluation."))]
-    assert [key for key in own if f"{key.rpartition('.')[2]}`" not in page] == []

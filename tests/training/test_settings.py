@@ -3,17 +3,21 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+import yaml
 
-from tests.training.support import PROMPTS, ROOT, load
+from tests.training.support import DATA, PROMPTS, load
 from trainer.config import schema
 from trainer.config.deepspeed import resolve_parallel
-from trainer.config.load import read_request, shipped_configs, to_yaml
+from trainer.config.load import nested, read_request, shipped_configs, to_yaml
+from trainer.engine.resume import refuse_changes_to_fixed_settings
 from trainer.errors import UserError
 from trainer.recipes import load_recipe
 
 UPSTREAM = shipped_configs()["distill_dimo"].read_text()
+RELEASED = json.loads((DATA / "training/released_settings.json").read_text())
 
 
 def from_file(path, *overrides):
@@ -27,13 +31,6 @@ def test_a_shipped_config_loads_and_its_resolved_form_is_the_same(name, tmp_path
     assert from_file(tmp_path / "config.yaml") == settings
 
 
-@pytest.mark.parametrize("name", ["distill_dimo", "demo_teacher"])
-def test_the_docs_name_every_setting(name):
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    names = {key.rpartition(".")[2] for key in schema.flatten(from_file(name))}
-    assert [name for name in names if f"{name}`" not in manual] == []
-
-
 def test_references_follow_overrides():
     settings = from_file(
         "distill_dimo", "optimizer_student.params.lr=3e-5", "training.max_train_steps=1e3"
@@ -45,25 +42,116 @@ def test_references_follow_overrides():
 
 
 @pytest.mark.parametrize(
-    "text", ["", "007", "null", "no", "worst quality: blur, #1", "[red] {x}", "a=b", "猫", "it's"]
+    "text",
+    [
+        *("", "007", "null", "no", "worst quality: blur, #1", "[red] {x}", "a=b", "猫", "it's"),
+        *("${x}", "${training.seed}", "${oc.env:HOME}", "costs ${", "???", r"\???", "what???"),
+    ],
 )
 def test_text_stays_text(text, tmp_path):
     settings = from_file("distill_dimo", f"distill.negative_prompt={text}")
     (tmp_path / "config.yaml").write_text(to_yaml(settings), encoding="utf-8")
-    assert from_file(tmp_path / "config.yaml").distill.negative_prompt == text
+    assert settings.distill.negative_prompt == text
+    assert from_file(tmp_path / "config.yaml") == settings
 
 
-def test_an_escaped_reference_survives_saving(tmp_path):
-    settings = from_file("distill_dimo", r"distill.negative_prompt=\${x}")
-    (tmp_path / "config.yaml").write_text(to_yaml(settings))
-    assert from_file(tmp_path / "config.yaml").distill.negative_prompt == "${x}"
+def test_paths_and_names_take_references_and_an_escape_is_still_read():
+    arguments = ["experiment.name=s${training.seed}", "experiment.output_dir=a/${experiment.name}"]
+    settings = from_file("demo", *arguments, "training.seed=7", r"distill.negative_prompt=\${x}")
+    assert (settings.experiment.output_dir, settings.distill.negative_prompt) == ("a/s7", "${x}")
+
+
+def test_a_gap_in_a_file_must_be_filled(tmp_path):
+    (tmp_path / "a.yaml").write_text(UPSTREAM.replace("tau: 1.0", "negative_prompt: ???"))
+    assert (
+        from_file(tmp_path / "a.yaml", "distill.negative_prompt=b").distill.negative_prompt == "b"
+    )
+    with pytest.raises(UserError, match=r"line 24: distill\.negative_prompt"):
+        from_file(tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_run_loads_unchanged_and_keeps_its_guard(name, tmp_path):
+    """The values are what the first release stored in checkpoints and in config.yaml."""
+    stored = RELEASED[name]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(nested(stored)))
+
+    def check(*arguments):
+        checkpoint = Mock(**{"within.return_value.values": {"settings": stored}})
+        settings = from_file(tmp_path / "config.yaml", *arguments)
+        refuse_changes_to_fixed_settings(Mock(settings=settings, checkpoint=checkpoint))
+        return settings
+
+    settings = check()
+    now = json.loads(json.dumps(schema.flatten(settings)))
+    assert {old: now[settings.former_keys.get(old, old)] for old in stored} == stored
+    if "evaluation.holdout" in now:
+        with pytest.raises(UserError, match=r"evaluation\.holdout was 5 and is now 4"):
+            check("evaluation.holdout=4")
+
+
+def test_a_setting_has_one_value_under_its_two_spellings(tmp_path):
+    path, text = tmp_path / "a.yaml", shipped_configs()["dpo_sd35_medium"].read_text()
+    older = from_file("dpo_sd35_medium", "dpo.holdout=5", "experiment.name=h${dpo.holdout}")
+    assert (older.evaluation.holdout, older.experiment.name) == (5, "h5")
+    with pytest.raises(UserError, match=r"dpo\.holdout and evaluation\.holdout are one setting"):
+        from_file("dpo_sd35_medium", "dpo.holdout=5", "evaluation.holdout=6")
+    path.write_text(text.replace("\ndpo:", "\ndpo:\n  holdout: 32"))
+    assert from_file(path) == from_file("dpo_sd35_medium")
+    path.write_text(text.replace("\ndpo:", "\ndpo:\n  holdout: 5"))
+    with pytest.raises(UserError, match=r"line 11: dpo\.holdout and evaluation\.holdout"):
+        from_file(path)
+
+
+def test_a_global_batch_may_be_given_per_gpu():
+    arguments = ["text_diffusion.batch_size_per_gpu=3", "training.gradient_accumulation_steps=2"]
+    settings = from_file("text_diffusion_tiny", *arguments, "text_diffusion.global_batch_size=null")
+    assert (settings.global_batch(4), settings.micro_batch(4)) == (24, 3)
+    with pytest.raises(UserError, match="global_batch_size=null"):
+        from_file("text_diffusion_tiny", *arguments)
+
+
+def test_a_file_may_list_thousands_of_paths(tmp_path):
+    paths = [f"part-{number}.csv" for number in range(12_000)]
+    content = yaml.safe_load(UPSTREAM)
+    content["distill"]["prompt_source"] = paths
+    (tmp_path / "a.yaml").write_text(json.dumps(content))
+    assert from_file(tmp_path / "a.yaml").distill.prompt_source == paths
+
+
+def aliases(entry, count):
+    return "a0: &a0 [x]\n" + "".join(
+        f"a{n + 1}: &a{n + 1} [{entry.replace('*', f'*a{n}')}]\n" for n in range(count)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", '{"steps": 1, "steps": 2}', "duplicate key steps"),
+        ("a.json", '{"a": {"b": 1, "b": 1}}', "duplicate key b"),
+        ("a.json", '{"a":' * 33 + "1" + "}" * 33, "more than 32 deep"),
+        ("a.json", "[" * 100_000, "more than 32 deep"),
+        ("a.yaml", "a:\n" + "- " * 100_000, "more than 32 deep"),
+        ("a.yaml", aliases("*", 500), "more than 32 deep"),
+        ("a.yaml", aliases("*, *, *, *", 12), "more than 250,000"),
+        ("a.json", json.dumps({"a": [0] * 250_000}), "more than 250,000"),
+    ],
+    ids=range(8),
+)
+def test_duplicates_and_files_past_the_limits_are_refused(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        from_file(tmp_path / name)
 
 
 def test_sources_may_be_lists_or_mixtures_and_become_absolute(monkeypatch):
     monkeypatch.chdir(PROMPTS.parent)
     for text, wanted in {
         "*.txt": str(PROMPTS.with_name("*.txt")),
-        "prompts.txt, absent.csv": f"{PROMPTS},absent.csv",
+        "prompts.txt, *.txt": f"{PROMPTS},{PROMPTS.with_name('*.txt')}",
+        "mode=a, b/absent.csv": "mode=a, b/absent.csv",
+        "s3://bucket/a,b/*.csv": "s3://bucket/a,b/*.csv",
         "[prompts.txt, b.csv]": [str(PROMPTS), "b.csv"],
         "{prompts.txt: 3, b.csv: 0.5}": {str(PROMPTS): 3, "b.csv": 0.5},
     }.items():
@@ -120,9 +208,14 @@ def test_a_mistake_in_a_file_is_located(old, new, message, tmp_path):
         ("optimizer_aux.target=os.system", "one of torch.optim.AdamW"),
         ("optimizer_aux.params.betas=[0.9]", "a list of 2 values"),
         ("optimizer_aux.params.momentum=0.9", "does not apply to torch.optim.AdamW"),
-        ("lr_scheduler.target=StepLR", "one of CosineLR"),
+        ("lr_scheduler.target=StepLR", "one of cosine, constant"),
         ("lr_scheduler.params.lr_min=1", "must not exceed lr_max"),
         ("parallel.shard_size=2", "only with parallel.sharding=hybrid"),
+        ("lr_scheduler.params.warmup_ratio=0.1", "and warmup_steps are both set"),
+        ("lr_scheduler.params.final_ratio=0.1", "and lr_min are both set"),
+        ("lr_scheduler.params.lr_max=null", "lr_min needs lr_max"),
+        ("distill.tau=" + "[" * 40, "more than 32 deep"),
+        ("a." * 40 + "b=1", "more than 32 deep"),
         ("recipe=os:system", "unknown recipe"),
         ("other.yaml", r"Did you mean config=other.yaml\?"),
     ],

@@ -23,7 +23,7 @@ def loaded(folder, content, *overrides):
 
 
 def test_any_subset_has_upstreams_defaults(tmp_path):
-    assert json.loads(json.dumps(dataclasses.asdict(TrainingConfig()))) == UPSTREAM
+    assert json.loads(json.dumps(dataclasses.asdict(TrainingConfig()))).items() > UPSTREAM.items()
     assert loaded(tmp_path, {"seed": 42}) == loaded(tmp_path, UPSTREAM)
 
 
@@ -51,13 +51,13 @@ def test_every_field_reaches_the_settings_and_comes_back(tmp_path):
     settings = loaded(tmp_path, changed)
     assert json.loads(json.dumps(training_config(settings))) == changed
     assert settings.batching.mode == "grouped"
-    assert [settings.lr_scheduler.multiplier(s, 9999) for s in (0, 1001, 9000)] == [0, 0.5, 1]
+    assert settings.lr_scheduler.is_constant and settings.lr_scheduler.params.warmup(9999) == 2002
 
 
 def test_a_results_train_config_loads_again(baseline):
     saved = read_request(baseline / "checkpoints/final/train_config.json")
     values = schema.flatten(load_recipe(saved)[1])
-    assert (values["batching.batch_tokens"], values["optimizer.params.lr"]) == (100, 0.01)
+    assert (values["batching.batch_tokens_per_gpu"], values["optimizer.params.lr"]) == (100, 0.01)
 
 
 def test_arguments_take_either_name(tmp_path):
@@ -72,6 +72,8 @@ def test_arguments_take_either_name(tmp_path):
         ({"learning_rat": 1}, "line 4: learning_rat is not a setting. Did you mean learning_rate"),
         ({"batch_tokens": 0}, "line 4: batch_tokens must be a whole number"),
         ({"num_audio_codebook": 4}, "audio_codebook_weights must have a number for each of the 4"),
+        ({"use_lora": True, "lora_bias": "all"}, "lora_bias must be none"),
+        ({"use_lora": True, "lora_modules_to_save": ["audio_heads"]}, "always train whole"),
         ({"audio_mask_id": 1025}, "audio_mask_id must be above every code and below"),
         ({"mask_ratio_range": [1, 0]}, r"mask_ratio_range must be \[lowest, highest\]"),
         ({"resume_from_checkpoint": str(CHECKPOINT)}, "Give it as init_from_checkpoint"),
@@ -80,6 +82,16 @@ def test_arguments_take_either_name(tmp_path):
 def test_mistakes_are_reported(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         loaded(tmp_path, {"steps": 1, "seed": 1, **content})
+
+
+def test_upstreams_lora_fields(tmp_path, said):
+    content = {"steps": 1, "lora_r": 4, "lora_alpha": 12, "lora_target_modules": ["q_proj"]}
+    content |= {"lora_dropout": 0.05, "lora_modules_to_save": ["audio_heads", "audio_embeddings"]}
+    model = loaded(tmp_path, content, "use_lora=true").model
+    assert (model.lora_rank, model.lora_scale, model.lora_targets) == (4, 3, ["q_proj"])
+    assert "lora_dropout has no effect" in said()
+    assert loaded(tmp_path, content).model.lora_rank == 0
+    assert "without use_lora=true: lora_r, lora_alpha" in said()
 
 
 def test_flex_attention_is_for_packs_only():

@@ -48,5 +48,7 @@ def _count_pairs(request: Request) -> int:
 
     settings = request.settings(DPOSettings)
     dpo = settings.dpo
-    with open_stream(dpo.data, settings.dataloader, batch_size=1, holdout=dpo.holdout) as stream:
+    with open_stream(
+        dpo.data, settings.dataloader, batch_size=1, holdout=settings.evaluation.holdout
+    ) as stream:
         return stream.num_rows

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from trainer.config.load import read_mapping
+from trainer.config.files import read_mapping
 from trainer.config.settings import ParallelSettings, Settings, Sharding
 from trainer.errors import UserError
 from trainer.terminal import log

@@ -4,7 +4,6 @@ import dataclasses
 import re
 import types
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +13,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config import schema
+from trainer.config.files import GAP, MAX_DEPTH, TooLarge, line_of, parse_value, read_mapping
 from trainer.errors import SettingError, UserError
-from trainer.io.files import read_json, read_text
 
 T = TypeVar("T")
 
@@ -32,28 +31,25 @@ class Request:
 
     def settings(self, section: type[T], **fallback: Any) -> T:
         """Defaults, then the file, then the overrides; then `${a.b}` references are filled in."""
-        data = _merged(schema.defaults(section), {**fallback, **self.data})
-        annotations = dict(schema.leaves(section))
+        annotations, today = dict(schema.leaves(section)), schema.former_keys(section)
         try:
-            for key, text in self.overrides.items():
-                update = nested({key: _parse_value(key, text, annotations.get(key))})
+            data = _merged(schema.defaults(section), _renamed({**fallback, **self.data}, today))
+            for key, text in schema.renamed(section, self.overrides).items():
+                update = _renamed(nested({key: _value(key, text, annotations.get(key))}), today)
                 data = _merged(data, update, replace=key if key in annotations else "")
             # First, or a mistyped key would be reported as a broken reference to it.
             schema.refuse_unknown_keys(section, data)
-            return schema.build(section, _resolved(data))
+            return schema.build(section, _resolved(data, today))
         except SettingError as error:
-            raise UserError(f"{self._origin(error.key)}: {error}") from None
+            spellings = [error.key, *(old for old, new in today.items() if new == error.key)]
+            raise UserError(f"{self._origin(spellings)}: {error}") from None
 
-    def _origin(self, key: str) -> str:
+    def _origin(self, spellings: Sequence[str]) -> str:
         for override, text in self.overrides.items():
-            if f"{override}.".startswith(f"{key}."):
+            if f"{override}.".startswith(tuple(f"{key}." for key in spellings)):
                 return f"argument {override}={text}"
-        with suppress(yaml.YAMLError, KeyError, TypeError, UserError):
-            node: Any = yaml.compose(read_text(self.path), yaml.SafeLoader)
-            for name in key.split("."):
-                label, node = {entry[0].value: entry for entry in node.value}[name]
-            return f"{self.path}, line {label.start_mark.line + 1}"
-        return str(self.path)
+        line = next(filter(None, (line_of(self.path, key) for key in spellings)), None)
+        return f"{self.path}, line {line}" if line else str(self.path)
 
 
 def read_request(config: str | Path, arguments: Sequence[str] = ()) -> Request:
@@ -104,6 +100,8 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, str]:
             if is_file or argument in shipped_configs():
                 advice = f"Did you mean config={argument}?"
             raise UserError(f"{argument!r} is neither a command nor a setting, a.b=value. {advice}")
+        if key.count(".") >= MAX_DEPTH:
+            raise UserError(f"argument {key[:80]}... is nested more than {MAX_DEPTH} deep.")
         overrides[key.lstrip("+")] = text  # Hydra's users add keys with a plus sign.
     return overrides
 
@@ -120,37 +118,20 @@ def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
     return data
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    """A YAML or JSON file as plain data. YAML tags that would build objects are refused."""
-    if path.suffix.lower() == ".json":
-        return read_json(path)
-    text = read_text(path)
-    try:
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
-            raise UserError(f"{path} holds no settings: expected lines such as `key: value`.")
-        data: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " It has no-break spaces: retype them." if "\xa0" in text else ""
-        hint += " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
-        raise UserError(f"{path}, line {line}: not valid YAML: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"{path}: not valid settings: {' '.join(str(error).split())}") from None
-    return data
-
-
 def to_yaml(settings: Any) -> str:
     """The resolved settings, as a file that loads to the same values."""
     return OmegaConf.to_yaml(literal(dataclasses.asdict(settings)))
 
 
 def literal(value: Any) -> Any:
-    """Escape a value that is final, so that a `${` in it refers to no setting."""
+    """Escape a value that is final, so that `${` refers to no setting and `???` is no gap."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return f"\\{value}" if GAP.fullmatch(value) else re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
 
 
 def find_config(config: str | Path) -> Path:
@@ -170,7 +151,7 @@ def find_config(config: str | Path) -> Path:
     )
 
 
-def _parse_value(key: str, text: str, annotation: Any) -> Any:
+def _value(key: str, text: str, annotation: Any) -> Any:
     """Read an argument as YAML, unless the setting is text: a prompt may hold anything."""
     accepted = schema.accepted_types(annotation) if annotation else set()
     is_null = types.NoneType in accepted and text in ("null", "None", "~")
@@ -179,12 +160,39 @@ def _parse_value(key: str, text: str, annotation: Any) -> Any:
         return None
     if str in accepted and bool not in accepted and not is_collection:
         quoted = re.fullmatch(r"""'([^']*)'|"([^"]*)\"""", text)
-        return text[1:-1] if quoted else text
+        text = text[1:-1] if quoted else text
+        if schema.is_free_text(annotation):
+            return literal(
+                text.replace("\\${", "${")
+            )  # That escape is not needed, but is accepted.
+        return literal(text) if GAP.fullmatch(text) else text
     try:
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        return parse_value(text)
     except (yaml.YAMLError, OmegaConfBaseException):
         raise SettingError(key, "has a value that is not valid YAML.") from None
-    return parsed["value"]
+    except TooLarge as error:
+        raise SettingError(key, f"has a value that {error}.") from None
+
+
+def _renamed(data: dict[str, Any], today: Mapping[str, str]) -> dict[str, Any]:
+    for old, new in today.items():
+        data, found = _without(data, old)
+        if found:
+            if _without(data, new)[1] not in ([], found):
+                raise schema.two_spellings(old, new)
+            data = _merged(data, nested({new: found[0]}))
+    return data
+
+
+def _without(data: dict[str, Any], key: str) -> tuple[dict[str, Any], list[Any]]:
+    """The rest, and the value at a dotted key if there is one."""
+    name, _, deeper = key.partition(".")
+    if not deeper and name in data:
+        return {other: value for other, value in data.items() if other != name}, [data[name]]
+    if not isinstance(data.get(name), dict):
+        return data, []
+    group, found = _without(data[name], deeper)
+    return {**data, name: group}, found
 
 
 def _merged(base: dict[str, Any], update: dict[str, Any], replace: str = "") -> dict[str, Any]:
@@ -197,14 +205,17 @@ def _merged(base: dict[str, Any], update: dict[str, Any], replace: str = "") -> 
     return merged
 
 
-def _resolved(data: dict[str, Any]) -> object:
+def _resolved(data: dict[str, Any], today: Mapping[str, str]) -> object:
+    # References may name these too.
+    extras = {old: f"${{{new}}}" for old, new in today.items()} | {"_package_": str(PACKAGE)}
     try:
-        config = OmegaConf.create({**data, "_package_": str(PACKAGE)})
+        config = OmegaConf.create(_merged(nested(extras), data))
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         raise SettingError(
             str(error.full_key), rf"cannot be resolved: {cause}. Write \${{ for a literal ${{."
         ) from None
-    del resolved["_package_"]
+    for key in extras:
+        resolved, _ = _without(resolved, key)
     return resolved

@@ -10,6 +10,7 @@ import functools
 import glob
 import math
 import operator
+import os
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -30,6 +31,7 @@ class Rule:
 class Mark(enum.Enum):
     FIXED = "A run cannot be resumed with another value."
     PATH = "Local paths are made absolute, so that a run can be opened from anywhere."
+    NAME = "An argument may refer to other settings, as for a path. Other text stays as typed."
 
 
 Count = Annotated[int, Rule(lambda value: value >= 1, "at least 1")]
@@ -39,7 +41,9 @@ NonNegative = Annotated[float, Rule(lambda value: value >= 0, "at least 0")]
 Fraction = Annotated[float, Rule(lambda value: 0 <= value <= 1, "from 0 to 1")]
 Decay = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
 Text = Annotated[str, Rule(lambda value: bool(value.strip()), "text that is not empty")]
+Name = Annotated[Text, Mark.NAME]
 Location = Annotated[Text, Mark.PATH]
+Files = Annotated[Text | list[Text], Mark.PATH]
 DataSource = Annotated[Text | list[Text] | dict[Text, Positive], Mark.PATH]
 Fixed = Annotated[T, Mark.FIXED]
 
@@ -47,7 +51,23 @@ Fixed = Annotated[T, Mark.FIXED]
 def build(section: type[T], data: object) -> T:
     """Turn nested dictionaries into `section`, or raise a SettingError."""
     refuse_unknown_keys(section, data)
-    return _build(section, data, "")
+    return _with_former_attributes(_build(section, data, ""))
+
+
+def _with_former_attributes(settings: T) -> T:
+    """Until the recipes' code reads today's names."""
+    extra = getattr(settings, "former_attributes", {})
+    for old, new in {**former_keys(type(settings)), **extra}.items():
+        group, _, name = old.rpartition(".")
+        object.__setattr__(getattr(settings, group), name, operator.attrgetter(new)(settings))
+    return settings
+
+
+class _ByEitherKey(dict[str, Any]):
+    today: Mapping[str, str]
+
+    def __missing__(self, key: str) -> Any:
+        return self[self.today[key]]
 
 
 def refuse_unknown_keys(section: type, data: object) -> None:
@@ -67,7 +87,8 @@ def leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def flatten(settings: Any) -> dict[str, Any]:
     """Every setting's dotted key and value."""
-    values = {}
+    values = _ByEitherKey()
+    values.today = former_keys(type(settings))
     for key, _ in leaves(type(settings)):
         value = settings
         for name in key.split("."):
@@ -79,13 +100,14 @@ def flatten(settings: Any) -> dict[str, Any]:
 
 def changed(settings: T, changes: Mapping[str, Any]) -> T:
     """A copy with other values at some dotted keys."""
+    changes = renamed(type(settings), changes)
     inner: dict[str, dict[str, Any]] = {}
     values = {key: value for key, value in changes.items() if "." not in key}
     for key in changes.keys() - values.keys():
         group, _, rest = key.partition(".")
         inner.setdefault(group, {})[rest] = changes[key]
     values |= {group: changed(getattr(settings, group), inner[group]) for group in inner}
-    return dataclasses.replace(settings, **values)  # type: ignore[type-var]
+    return _with_former_attributes(dataclasses.replace(settings, **values))  # type: ignore[type-var]
 
 
 def defaults(section: type) -> dict[str, Any]:
@@ -114,14 +136,34 @@ def former_keys(section: type) -> Mapping[str, str]:
     return getattr(section, "former_keys", {})
 
 
+def renamed(section: type, values: Mapping[str, T]) -> dict[str, T]:
+    """The same values, by today's dotted keys."""
+    today = former_keys(section)
+    for old, new in today.items():
+        if old in values and values.get(new, values[old]) != values[old]:
+            raise two_spellings(old, new)
+    return {today.get(key, key): value for key, value in values.items()}
+
+
+def two_spellings(old: str, new: str) -> SettingError:
+    return SettingError(old, f"and {new} are one setting, with two values. Keep {new}.")
+
+
 def recorded(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     """What `flatten` once gave, by today's keys. A setting that is newer had its default."""
-    today = former_keys(section)
-    return flat_defaults(section) | {today.get(key, key): value for key, value in stored.items()}
+    return flat_defaults(section) | renamed(section, stored)
 
 
 def fixed_keys(section: type) -> set[str]:
     return {key for key, annotation in leaves(section) if Mark.FIXED in _unwrap(annotation)[1]}
+
+
+def is_free_text(annotation: Any) -> bool:
+    """Whether a setting holds the user's own words, and not a path, a name or a choice."""
+    kind, notes = _unwrap(annotation)
+    if Mark.PATH in notes or Mark.NAME in notes:
+        return False
+    return any(map(is_free_text, get_args(kind))) if _is_union(kind) else kind is str
 
 
 def accepted_types(annotation: Any) -> set[type]:
@@ -263,13 +305,21 @@ def _absolute(source: Any) -> Any:
         return [_absolute(part) for part in source]
     if isinstance(source, dict):
         return {_absolute(part): weight for part, weight in source.items()}
-    path = Path(source).expanduser()
-    if "," in source and not path.exists():
-        return ",".join(_absolute(part.strip()) for part in source.split(",") if part.strip())
-    found = path.exists() or any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
-    return str(path.absolute() if found else path)
+    if "://" in source:
+        return source
+    if whole := _anchored(source):
+        return whole
+    parts = [_anchored(part.strip()) for part in source.split(",") if part.strip()]
+    return ",".join(filter(None, parts)) if all(parts) else str(Path(source).expanduser())
 
 
+def _anchored(pattern: str) -> str | None:
+    path = Path(pattern).expanduser()
+    found = os.path.exists(path) or any(glob.iglob(str(path), recursive=True))  # noqa: PTH110, PTH207
+    return str(path.absolute()) if found else None
+
+
+@functools.cache
 def _fields(section: type) -> dict[str, Any]:
     hints = get_type_hints(section, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(section)}

@@ -1,15 +1,20 @@
-"""The settings that every recipe shares. docs/settings.md explains each one."""
+"""The settings that every recipe shares. The text under a field is its entry in the manual."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from trainer.config.schema import (
     Count,
     Decay,
+    Files,
     Fixed,
+    Fraction,
     Location,
+    Name,
     NonNegative,
     Positive,
     Rule,
@@ -24,29 +29,44 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 Backend = Literal["auto", "triton", "torch"]
 Attention = Literal["cudnn", "flash4", "flash3", "flash", "efficient", "math"]
 Optimizer = Literal["torch.optim.AdamW", "torch.optim.Adam", "torch.optim.SGD", "torch.optim.Muon"]
+Schedule = Literal["cosine", "constant", "CosineLR", "diffnext.engine.lr_scheduler.CosineLR"]
 Seed = Annotated[int, Rule(lambda value: 0 <= value < 2**63, "from 0 to 2^63 - 1")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExperimentSettings:
-    name: Text = "run"
-    output_dir: Text = "experiments/${experiment.name}"
+    name: Name = "run"
+    """Names the run's folder and its charts."""
+    output_dir: Name = "experiments/${experiment.name}"
+    """The run's folder."""
     log_every: Count = 10
+    """Steps between lines of metrics."""
     save_every: Whole = 1000
-    # Zero keeps all.
+    """Steps between checkpoints; 0 saves only at a stop or the end."""
     keep_last: Whole = 3
+    """Checkpoints to keep; 0 keeps all."""
     export_checkpoints: bool = False
+    """Also write what `export` would into each checkpoint, as `step-N/export`."""
     save_optimizer_state: bool = True
+    """False makes checkpoints smaller and a resume inexact: the optimiser starts afresh."""
     save_scheduler_state: bool = True
-    # These two are absolute, or within the run's folder.
-    checkpoint_dir: Text = "checkpoints"
-    tensorboard_dir: Text = "tensorboard"
+    """False makes a resume inexact: the schedule starts again, with its warm-up."""
+    checkpoint_dir: Name = "checkpoints"
+    """Absolute, or within the run's folder, whose `checkpoints` links to it. One run per folder."""
+    tensorboard_dir: Name = "tensorboard"
+    """Absolute, or within the run's folder."""
     resume: bool = True
+    """False starts afresh, and moves what the folder held to `set-aside-N/`."""
     resume_iter: Whole = 0
+    """The step to resume from; 0 is the newest."""
     sample_every: Whole | None = None
+    """Steps between samples; 0 is never, and null is at each save."""
     time_limit_minutes: Positive | None = None
+    """Save and stop after this long."""
     tensorboard: bool = True
-    wandb_project: Text | None = None
+    """Log to TensorBoard."""
+    wandb_project: Name | None = None
+    """Also log to wandb, which the `wandb` extra installs."""
 
     def __post_init__(self) -> None:
         if self.resume_iter and not self.resume:
@@ -60,31 +80,50 @@ class ExperimentSettings:
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
     max_train_steps: Count
+    """The run's length."""
     seed: Fixed[Seed] = 0
+    """Of the data order and of every draw."""
     gradient_accumulation_steps: Count = 1
+    """Micro-batches per update on each GPU."""
     mixed_precision: Precision = "no"
+    """`no` or `fp32`, `bf16`, or `fp16` with loss scaling. Trained weights stay in fp32."""
     allow_tf32: bool = False
+    """Let a GPU run fp32 matmuls in TF32."""
     device: Device = "auto"
+    """`auto` is `cuda` if there is one, else `cpu`; `mps` on request."""
     loss_backend: Backend = "auto"
-    # In order of preference. Null leaves it to the model.
+    """`triton` or `torch`, for the fused losses."""
     attention: list[Attention] | None = None
+    """Back ends in order of preference, such as `[flash3, flash]`; null leaves it to the model."""
     activation_checkpointing: bool | Literal["auto"] = True
-    # Null means the usable share of the GPU.
+    """Recompute each block in the backward pass; `auto` recomputes as few as fit."""
     memory_budget_gib: Positive | None = None
+    """The memory that a run may plan to fill. Null is 90% of a GPU, and no budget on a CPU."""
     compile: bool = False
+    """`torch.compile` each block."""
     fused_optimizer: bool = True
+    """Use PyTorch's fused Adam or AdamW."""
     ema_decay: Fixed[Decay] = 0.0
+    """Keep a moving average of the weights; 0 is none."""
     max_skipped_updates: Count = 10
+    """Stop after this many non-finite gradients in a row."""
+    split_special_tokens: Fixed[bool | None] = None
+    """Whether a control token in a text, such as `<|endoftext|>`, stays text in `distill`,
+    `denoise` and `tts`. Null is true in a new run, and leaves a run in progress as it began."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelSettings:
-    # Null leaves the choice to a DeepSpeed file, or else to the defaults: zero3, no offload.
     sharding: Sharding | None = None
+    """`replicated`, `zero2`, `zero3` or `hybrid`. Null is a DeepSpeed file's, or else `zero3`."""
     cpu_offload: bool | None = None
+    """Keep weights, gradients and optimiser state in host memory. Null is a DeepSpeed file's."""
     shard_size: Count | None = None
+    """For `hybrid`: the ranks that share one copy. Null is a node's."""
     deepspeed_config: Location | None = None
+    """A DeepSpeed JSON or accelerate YAML to take the stage and offload from."""
     timeout_minutes: Positive = 30.0
+    """How long ranks wait for each other."""
 
     def __post_init__(self) -> None:
         if self.shard_size is not None and self.sharding != "hybrid":
@@ -97,18 +136,22 @@ class ParallelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerParameters:
-    """Null leaves a parameter at PyTorch's default."""
-
     lr: Positive
+    """The peak learning rate."""
     weight_decay: NonNegative | None = None
+    """Null is PyTorch's default."""
     betas: tuple[Decay, Decay] | None = None
+    """Adam's two decay rates. Null is PyTorch's default."""
     eps: Positive | None = None
+    """Added to Adam's denominator. Null is PyTorch's default."""
     momentum: Fixed[Decay | None] = None
+    """For SGD and Muon. Null is PyTorch's default."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     target: Fixed[Optimizer] = "torch.optim.AdamW"
+    """Or `torch.optim.Adam`, `torch.optim.SGD` or `torch.optim.Muon`. Nothing is imported."""
     params: OptimizerParameters
 
     def __post_init__(self) -> None:
@@ -120,37 +163,109 @@ class OptimizerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleParameters:
-    lr_max: Positive
-    lr_min: NonNegative = 0.0
     warmup_steps: Whole = 0
-    # Null means the length of the run.
+    """Steps over which the rate rises to its peak."""
+    warmup_ratio: Fraction = 0.0
+    """The same, as a share of the run."""
+    warmup_type: Literal["steps", "ratio"] | None = None
+    """Which of the two applies, `steps` or `ratio`. Null takes the one that is above 0."""
+    final_ratio: Fraction = 0.0
+    """Where the cosine ends, as a share of the peak."""
+    lr_max: Positive | None = None
+    """Only a unit for `lr_min`: the peak is each optimiser's own `lr`."""
+    lr_min: NonNegative = 0.0
+    """In place of `final_ratio`, which is then `lr_min` / `lr_max`."""
     max_steps: Count | None = None
+    """The step at which the cosine ends. Null is the run's length."""
 
     def __post_init__(self) -> None:
-        if self.lr_min > self.lr_max:
+        if self.warmup_steps and self.warmup_ratio and not self.warmup_type:
+            raise SettingError("warmup_ratio", "and warmup_steps are both set: make one of them 0.")
+        if self.lr_min and not self.lr_max:
+            raise SettingError("lr_min", "needs lr_max. Give that too, or final_ratio instead.")
+        if self.lr_min and self.final_ratio:
+            raise SettingError("final_ratio", "and lr_min are both set: make one of them 0.")
+        if self.lr_min > self.peak:
             raise SettingError("lr_min", f"must not exceed lr_max, which is {self.lr_max}.")
+
+    @property
+    def peak(self) -> float:
+        return self.lr_max or 1.0
+
+    @property
+    def floor(self) -> float:
+        return self.lr_min or self.final_ratio * self.peak
+
+    def warmup(self, run_length: int) -> int:
+        by_ratio = self.warmup_type == "ratio" if self.warmup_type else not self.warmup_steps
+        return math.ceil(run_length * self.warmup_ratio) if by_ratio else self.warmup_steps
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleSettings:
-    target: Literal["CosineLR", "diffnext.engine.lr_scheduler.CosineLR"] = "CosineLR"
+    target: Schedule = "CosineLR"
+    """What follows the warm-up: `constant`, or `cosine`, also known as `CosineLR`."""
     params: ScheduleParameters
+
+    @property
+    def is_constant(self) -> bool:
+        return self.target == "constant"
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterSettings:
-    """For a recipe's own group to extend. Rank 0 trains the whole network."""
+    """LoRA, for the group that names a recipe's model to extend."""
+
+    _alpha_per_rank: ClassVar[int] = 1
 
     lora_rank: Fixed[Whole] = 0
+    """Above 0, train LoRA adapters of this rank; 0 trains every weight."""
     lora_alpha: Fixed[Positive | None] = None
+    """An adapter's output is scaled by this over the rank. Null is the rank."""
 
     def __post_init__(self) -> None:
-        if self.lora_alpha is not None and not self.lora_rank:
-            raise SettingError("lora_alpha", "applies only with lora_rank above 0.")
+        for name in ("lora_alpha", "lora_targets"):
+            if getattr(self, name, None) and not self.rank:
+                raise SettingError(name, "applies only with lora_rank above 0.")
+
+    @property
+    def rank(self) -> int:
+        return self.lora_rank
+
+    @property
+    def alpha(self) -> float:
+        return self.lora_alpha or self._alpha_per_rank * self.rank
 
     @property
     def lora_scale(self) -> float:
-        return self.lora_alpha / self.lora_rank if self.lora_alpha else 1.0
+        return self.alpha / self.rank if self.rank else 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeftSettings(AdapterSettings):
+    """LoRA on layers of the user's choice."""
+
+    _alpha_per_rank: ClassVar[int] = 2
+
+    lora_alpha: Fixed[Positive | None] = None
+    """An adapter's output is scaled by this over the rank. Null is twice the rank."""
+    lora_targets: Fixed[Text | list[Text] | None] = None
+    """Endings of module names, a regular expression, or `all-linear`. Null is the blocks' linear
+    layers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOutSettings:
+    """What a recipe is scored on, for its `evaluation` group to extend."""
+
+    data: Files | None = None
+    """Files to evaluate on."""
+    holdout: Fixed[Whole] = 0
+    """Rows of the training data to evaluate on, and not train on."""
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.data) or self.holdout != 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,24 +273,41 @@ class LoaderSettings:
     """How a recipe's files are read. A change to the rows or their order stops a resume."""
 
     caption_field: Text = "caption"
+    """The text column."""
     filter: Text | None = None
+    """SQL, such as `aesthetic_score > 4.5`."""
     skip_bad_rows: bool = False
+    """Skip and count bad rows instead of stopping."""
     num_workers: Whole | None = None
+    """Reader threads; 0 means one, and null is tokenstream's default."""
     cache_dir: Location | None = None
-    # For files that tokenstream finds ambiguous. Null lets it detect, or use its default.
+    """Where indexes and copies of remote files go. Nodes that share it make them once."""
     format: Text | None = None
+    """Such as `csv` or `jsonl`, where a file's name does not say."""
     delimiter: str | None = None
+    """Between a table's fields. Null detects it."""
     quoting: bool | None = None
+    """Whether quotes enclose a table's fields. Null detects it."""
+    escape: Text | None = None
+    """The character before a quote within a field, such as Spark's backslash."""
     decimal_comma: bool | None = None
+    """Whether a table writes 4.5 as `4,5`. Null detects it."""
     encoding: Text | None = None
+    """Of files that are not UTF-8 or UTF-16."""
     max_row_bytes: Count | None = None
+    """The longest row to accept. Null is 16 MiB."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A recipe's settings extend this class with groups of their own."""
 
+    # Today's key for each released one that has been renamed. Files, arguments and checkpoints
+    # may have either.
+    former_keys: ClassVar[Mapping[str, str]] = {}
+
     recipe: Fixed[str]
+    """What to train. A file that has a group of that name may leave it out."""
     experiment: ExperimentSettings
     training: TrainingSettings
     parallel: ParallelSettings

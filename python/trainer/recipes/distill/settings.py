@@ -1,7 +1,8 @@
-"""Distillation's settings. docs/distillation.md explains each one."""
+"""Distillation's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from trainer.config.schema import (
     Count,
@@ -16,6 +17,7 @@ from trainer.config.schema import (
 )
 from trainer.config.settings import (
     AdapterSettings,
+    HeldOutSettings,
     LoaderSettings,
     OptimizerSettings,
     ScheduleSettings,
@@ -31,56 +33,93 @@ WARMUP_SHARE = 0.05
 @dataclass(frozen=True, kw_only=True)
 class DiMOSettings(AdapterSettings):
     teacher_ckpt: Location
+    """A folder or Hugging Face id. It may move during a run, but not change."""
     prompt_source: DataSource
+    """A file, folder, glob, URL, list or prepared shards; or a mixture, `{a.csv: 3, b.txt: 1}`."""
     num_frames: Fixed[Count] = 49
+    """Of each video; 1 for pictures."""
     height: Fixed[Count] = 320
+    """In pixels."""
     width: Fixed[Count] = 512
+    """In pixels."""
     max_prompt_length: Fixed[Count] = 320
+    """Prompts are cut to this, and padded on the left. The model attends to the padding."""
     negative_prompt: Fixed[str] = ""
+    """The unconditional branch's prompt."""
     motion_score: Fixed[NonNegative | None] = None
+    """9 puts `motion=9.0, ` before each prompt."""
     batch_size_per_gpu: Count = 1
+    """Prompts per micro-batch."""
 
     student_steps: Fixed[Annotated[int, Rule(lambda value: value in (1, 2, 4), "1, 2 or 4")]] = 1
+    """Or 2, or 4."""
     student_mode: Fixed[Literal["guided", "baked"]] = "guided"
-    # The student is sampled at this, and its saved weights have it in their head.
+    """Or `baked`, as a target's student always is."""
     student_temperature: Fixed[Positive] = 1.0
-    # Null means what the teacher records, or else 50 for video and 25 for images.
+    """The student is sampled at this, and its saved weights have it in their head."""
     teacher_steps: Count | None = None
+    """For the pool and evaluation. Null is the teacher's own, else 50 for video and 25 for
+    images."""
 
-    # Zero distils the guided teacher directly.
     target_samples: Fixed[Whole] = 0
+    """The pool's size; 0 distils the guided teacher directly."""
     target_steps: Fixed[Count] = 1000
+    """The updates that fit the target to the pool."""
     target_lr: Fixed[Positive] = 1e-5
-    # So many of the run's first updates learn the pool's samples, at a rate of their own.
+    """Their peak rate."""
     pairing_steps: Fixed[Whole] = 0
+    """How many of the run's first updates are pairing."""
     pairing_lr: Positive = 1e-5
-    # How strongly each noise is also pulled toward the sample that it explains best.
+    """Their peak rate."""
     pairing_pull: NonNegative = 0.0
+    """How strongly each noise is also pulled toward the sample that it explains best."""
     reuse: Location | None = None
+    """Another run's folder, to take a pool and target from."""
 
     lambda_pg: NonNegative = 1.0
+    """The bridge's weight."""
     use_surrogate_grad: bool = False
+    """Also inject the gradient of the reverse KL."""
     lambda_surr: NonNegative = 1.0
+    """Its weight."""
     lambda_kd: NonNegative = 1.0
+    """The guided KL term's weight."""
     lambda_kd_uncond: NonNegative = 0.3
+    """The unconditional KL term's weight. Both at 0 is pure DiMO."""
     lambda_ent: float = 0.0
+    """Must be 0."""
     kd_min_t: Fraction = 0.25
+    """The KL terms apply from this t on. Nearer to noise they pull toward blurry marginals."""
     tau: Positive = 1.0
+    """Temperature for drawing the student's sample."""
     tau_kd: Positive = 1.0
+    """Temperature of the bridge and the KL terms."""
 
     enable_teacher_cfg: Fixed[bool] = True
+    """False makes every scale 1 and drops the unconditional term."""
     teacher_cfg_scale: Fixed[Guidance] = 7.0
+    """The guidance scale."""
     teacher_cfg_prob: Fraction = 1.0
+    """The chance that a sample's teacher is guided."""
     teacher_cfg_warmup_steps: Whole = 0
+    """The steps over which that chance rises from 0."""
     teacher_cfg_trunc: Annotated[Fraction, Rule(lambda value: value > 0, "above 0")] = 0.9
+    """From this t on, the teacher is unguided."""
 
     fake_rounds: Count = 2
+    """Aux updates per student update."""
     t_curriculum_steps: Whole = 0
+    """Draws of t favour clean inputs at first, and are uniform from this step."""
     p_init_mix_ratio: Fraction = 0.0
+    """The chance that a sample starts from the previous one."""
     p_mix_corrupt_frac: Fraction = 0.2
+    """The share of its codes then replaced by noise."""
     collapse_warn_frac: Fraction = 0.2
+    """Warn when `code_entropy` falls below this share of its first value."""
     aux_noise_std: Fixed[NonNegative] = 0.0
+    """Gaussian noise added once to the aux's weights."""
     grad_clip: NonNegative = 1.0
+    """Limit on each network's gradient norm; 0 is none."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,8 +164,9 @@ class DiMOSettings(AdapterSettings):
 @dataclass(frozen=True, kw_only=True)
 class PromptLoaderSettings(LoaderSettings):
     shuffle_files: bool = True
+    """Shuffle all the prompts, globally."""
     shuffle_buffer: Whole = 0
-    holdout: Fixed[Whole] = 0
+    """Above 0, this turns on the same shuffle."""
 
     @property
     def shuffles(self) -> bool:
@@ -134,20 +174,28 @@ class PromptLoaderSettings(LoaderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationSettings:
-    # Steps between evaluations. Zero is none before the end.
+class EvaluationSettings(HeldOutSettings):
     every: Whole = 0
-    # Null means the held-out prompts.
-    prompts: DataSource | None = None
+    """Steps between evaluations; 0 is none before the end."""
+    data: DataSource | None = None
+    """Prompts in place of held-out ones. If the pool has one, `eval` records `held_out: false`."""
     max_prompts: Count = 32
+    """The most prompts to use."""
     samples_per_prompt: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 2
-    # Null means distill.teacher_steps.
+    """At least 2, for the variance."""
     teacher_steps: Count | None = None
+    """Null is `distill.teacher_steps`."""
     batch_size: Count = 1
+    """Samples that a GPU draws at once."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DistillSettings(Settings):
+    former_keys: ClassVar[Mapping[str, str]] = {
+        "evaluation.prompts": "evaluation.data",
+        "prompt_dataloader.holdout": "evaluation.holdout",
+    }
+
     distill: DiMOSettings
     optimizer_student: OptimizerSettings
     optimizer_aux: OptimizerSettings
@@ -157,7 +205,7 @@ class DistillSettings(Settings):
 
     @property
     def has_unseen_prompts(self) -> bool:
-        return bool(self.evaluation.prompts or self.prompt_dataloader.holdout)
+        return self.evaluation.has_data
 
     @property
     def evaluates(self) -> bool:

@@ -1,59 +1,59 @@
-"""The dpo recipe's settings. docs/dpo.md explains each one."""
+"""The dpo recipe's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import ClassVar
 
 from trainer.config.schema import (
     Count,
     DataSource,
     Fixed,
     Location,
-    Mark,
     NonNegative,
     Positive,
     Text,
     Whole,
 )
-from trainer.config.settings import LoaderSettings, OptimizerSettings, ScheduleSettings, Settings
+from trainer.config.settings import (
+    HeldOutSettings,
+    LoaderSettings,
+    OptimizerSettings,
+    PeftSettings,
+    ScheduleSettings,
+    Settings,
+)
 from trainer.errors import SettingError
 
 _ATTENTION = "to_q to_k to_v to_out.0 add_q_proj add_k_proj add_v_proj to_add_out"
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreferenceSettings:
+class PreferenceSettings(PeftSettings):
     model: Location
+    """A pipeline's folder or Hugging Face id."""
     data: DataSource
+    """A file, folder, glob, URL, list or mixture."""
     shuffle: Fixed[bool] = True
+    """False takes the pairs in the files' order."""
     beta: Positive = 2000.0
-    # Fixed, since it decides which columns are read.
+    """How strongly the policy is held to the reference."""
     guidance_scale: Fixed[NonNegative] = 1.0
-    # Zero trains every weight, against a frozen copy.
+    """Above 1, every prediction is guided, and the pairs need negative embeddings."""
     lora_rank: Fixed[Whole] = 32
-    # Null means twice the rank.
-    lora_alpha: Fixed[Positive | None] = None
+    """Above 0, train a LoRA of this rank; 0 trains every weight, against a frozen copy."""
     lora_targets: Fixed[Text | list[Text]] = field(default_factory=_ATTENTION.split)
-    # In pairs.
+    """Endings of module names, a regular expression, or `all-linear`."""
     batch_size_per_gpu: Count = 1
+    """Pairs per micro-batch."""
     updates_per_step: Count = 1
+    """Optimiser updates, each on new pairs. Schedules and intervals count steps."""
     grad_clip: NonNegative = 1.0
-    validation_data: Annotated[Text | list[Text], Mark.PATH] | None = None
-    holdout: Fixed[Whole] = 0
-    validate_every: Whole = 0
-    validate_at_start: bool = False
-    validate_at_end: bool = True
+    """Limit on the gradient norm; 0 is none."""
     sample_steps: Count = 28
+    """Of the sampler, for pictures."""
 
     def __post_init__(self) -> None:
-        if self.holdout and (self.validation_data or isinstance(self.data, dict)):
-            raise SettingError("holdout", "cannot be used with dpo.validation_data or a mixture.")
-        for name in ("validate_every", "validate_at_start"):
-            if getattr(self, name) and not self.can_validate:
-                raise SettingError(name, "needs dpo.validation_data or dpo.holdout.")
-
-    @property
-    def can_validate(self) -> bool:
-        return bool(self.validation_data or self.holdout)
+        """verl-omni's arguments name an alpha and targets even at rank 0, so that is no error."""
 
     @property
     def has_idle_lora_settings(self) -> bool:
@@ -66,22 +66,51 @@ class PreferenceSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvaluationSettings(HeldOutSettings):
+    every: Whole = 0
+    """Steps between evaluations; 0 is none before the end."""
+    at_start: bool = False
+    """Evaluate before the first step."""
+    at_end: bool = True
+    """False leaves the last evaluation to `eval`."""
+
+    def __post_init__(self) -> None:
+        for name in ("every", "at_start"):
+            if getattr(self, name) and not self.has_data:
+                raise SettingError(name, "needs evaluation.data or evaluation.holdout.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PairLoaderSettings(LoaderSettings):
-    # Rows are told apart by their winner's path: upstream's prompts are not plain text.
     caption_field: Text = "img_win"
-    # Each thread keeps two batches of these large rows.
+    """Rows where this is empty are left out. For pairs without paths, name another text column."""
     num_workers: Whole | None = 1
-    # A pair is about 6 MB as tensors, and ten times that as lists of numbers.
+    """Reader threads. Each keeps two batches of these large rows."""
     max_row_bytes: Count | None = 256 << 20
+    """A pair is about 6 MB as tensors, and ten times that as lists of numbers."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DPOSettings(Settings):
+    former_attributes: ClassVar[Mapping[str, str]] = {"dpo.can_validate": "evaluation.has_data"}
+    former_keys: ClassVar[Mapping[str, str]] = {
+        "dpo.validation_data": "evaluation.data",
+        "dpo.holdout": "evaluation.holdout",
+        "dpo.validate_every": "evaluation.every",
+        "dpo.validate_at_start": "evaluation.at_start",
+        "dpo.validate_at_end": "evaluation.at_end",
+    }
+
     dpo: PreferenceSettings
+    evaluation: EvaluationSettings
     optimizer: OptimizerSettings
     lr_scheduler: ScheduleSettings
     dataloader: PairLoaderSettings
 
     def __post_init__(self) -> None:
+        if self.evaluation.holdout and (self.evaluation.data or isinstance(self.dpo.data, dict)):
+            raise SettingError(
+                "evaluation.holdout", "cannot be used with evaluation.data or a mixture."
+            )
         if self.training.loss_backend != "auto":
             raise SettingError("training.loss_backend", "does not apply: DPO has no fused loss.")

@@ -9,19 +9,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from trainer.config import schema
 from trainer.config.load import Request
 from trainer.errors import UserError
+from trainer.recipes.dpo.settings import DPOSettings
 from trainer.recipes.dpo.verl_keys import ACTOR, FIXED, MODEL, RENAMED, WITHOUT_EFFECT
 
-_OUR_GROUPS = (
-    "experiment",
-    "training",
-    "parallel",
-    "dpo",
-    "optimizer",
-    "lr_scheduler",
-    "dataloader",
-)
+_OUR_GROUPS = {field.name for field in dataclasses.fields(DPOSettings)} - {"recipe"}
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _LOGGERS = ("console", "file", "tensorboard", "wandb")
 _EPOCHS = 30
@@ -45,8 +39,9 @@ class _TranslatedRequest(Request):
     # By our key, the argument that the user wrote.
     origins: dict[str, str]
 
-    def _origin(self, key: str) -> str:
-        return f"argument {self.origins[key]}" if key in self.origins else super()._origin(key)
+    def _origin(self, spellings: Sequence[str]) -> str:
+        written = self.origins.get(spellings[0])
+        return f"argument {written}" if written else super()._origin(spellings)
 
 
 class VerlCommand:
@@ -166,8 +161,8 @@ class VerlCommand:
         )
         self._set("experiment.save_every", self._interval(key := "trainer.save_freq"), key)
         every = self._interval(key := "trainer.test_freq")
-        self._set("dpo.validate_every", every, key)
-        self._set("dpo.validate_at_end", bool(every), key)
+        self._set("evaluation.every", every, key)
+        self._set("evaluation.at_end", bool(every), key)
         shows = self._interval(key := "trainer.log_val_generations")
         self._set("experiment.sample_every", every if shows else 0, key)
 
@@ -218,9 +213,10 @@ class VerlCommand:
 
     def _account_for_the_rest(self) -> None:
         idle = []
+        schema.renamed(DPOSettings, self._given)  # Refuses two spellings that disagree.
         for key, text in self._given.items():
             if key.partition(".")[0] in _OUR_GROUPS:
-                self._set(key, text, key)
+                self._set(DPOSettings.former_keys.get(key, key), text, key)
             elif key in FIXED:
                 idle.append(key)
             elif key in self._read:

@@ -6,7 +6,7 @@ ACTOR = "actor_rollout_ref.actor."
 # The same value under another name.
 RENAMED = {
     "data.train_files": "dpo.data",
-    "data.val_files": "dpo.validation_data",
+    "data.val_files": "evaluation.data",
     "data.shuffle": "dpo.shuffle",
     "data.seed": "training.seed",
     "data.dataloader_num_workers": "dataloader.num_workers",
@@ -22,7 +22,7 @@ RENAMED = {
     ACTOR + "optim.lr": "optimizer.params.lr",
     ACTOR + "optim.weight_decay": "optimizer.params.weight_decay",
     ACTOR + "optim.betas": "optimizer.params.betas",
-    "trainer.val_before_train": "dpo.validate_at_start",
+    "trainer.val_before_train": "evaluation.at_start",
     "trainer.experiment_name": "experiment.name",
     "trainer.default_local_dir": "experiment.output_dir",
     "trainer.max_actor_ckpt_to_keep": "experiment.keep_last",

@@ -4,10 +4,9 @@ from dataclasses import astuple, dataclass
 from itertools import pairwise
 from math import isclose
 
-from trainer.config.schema import Fixed, Fraction, Location, NonNegative, Text
+from trainer.config.schema import Files, Fixed, Fraction, NonNegative, Text
 from trainer.errors import SettingError
 
-Files = Location | list[Location]
 # One corpus, or several sources by name.
 Corpus = Files | dict[Text, Files]
 
@@ -15,11 +14,15 @@ Corpus = Files | dict[Text, Files]
 @dataclass(frozen=True, kw_only=True)
 class LossWeights:
     lm_loss: NonNegative = 1.0
+    """Of predicting the next token."""
     equation_loss: NonNegative = 0.3
-    # A head whose weight is zero is frozen, and so is in no checkpoint.
+    """Of the same within equations."""
     domain_loss: Fixed[NonNegative] = 0.1
+    """Of the domain head, which at 0 is frozen and in no checkpoint."""
     citation_loss: Fixed[NonNegative] = 0.1
+    """Of the citation head, likewise."""
     numerical_loss: NonNegative = 0.2
+    """Of the expected distance to a target digit."""
 
     def __post_init__(self) -> None:
         if not any(astuple(self)):
@@ -40,6 +43,11 @@ class Stage:
             raise SettingError("end", f"must be after start, which is {self.start:g}.")
         if self.mixture and not any(self.mixture.values()):
             raise SettingError("mixture", "needs a share above 0.")
+
+
+def plain_name(domain: str) -> str:
+    """The same for "Earth Science" and "earth_science"."""
+    return "_".join(domain.casefold().replace("-", " ").split())
 
 
 def usual_stages() -> list[Stage]:

@@ -1,7 +1,8 @@
-"""The science_lm recipe's settings. docs/science-lm.md explains each one."""
+"""The science_lm recipe's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from trainer.config.schema import (
     Count,
@@ -9,17 +10,29 @@ from trainer.config.schema import (
     Fraction,
     Location,
     NonNegative,
-    Positive,
     Rule,
     Text,
     Whole,
 )
-from trainer.config.settings import LoaderSettings, OptimizerSettings, Settings
+from trainer.config.settings import (
+    HeldOutSettings,
+    LoaderSettings,
+    OptimizerSettings,
+    PeftSettings,
+    ScheduleParameters,
+    ScheduleSettings,
+    Settings,
+)
 from trainer.errors import SettingError
-from trainer.models.causal_lm.generate import SamplerSettings
-from trainer.models.quantized import Quantization
-from trainer.recipes.science_lm.documents import plain_name
-from trainer.recipes.science_lm.groups import Corpus, LossWeights, Stage, check_stages, usual_stages
+from trainer.models.causal_lm.settings import Quantization, SamplerSettings
+from trainer.recipes.science_lm.groups import (
+    Corpus,
+    LossWeights,
+    Stage,
+    check_stages,
+    plain_name,
+    usual_stages,
+)
 
 _DOMAINS = "physics mathematics chemistry biology medicine earth_science astronomy computer_science"
 _RANK_WHEN_QUANTISED = 16
@@ -28,35 +41,44 @@ _RANK_WHEN_QUANTISED = 16
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveSettings:
     train_files: Corpus
-    eval_files: Corpus | None = None
-    # Documents a source. Null sets a few aside, unless there are eval_files.
-    holdout: Fixed[Whole | None] = None
+    """Files or URLs, or several sources of them by name."""
     sequence_length: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] | None = None
-    micro_batch_size: Count = 8
-    # Only compared with the batch that the other settings give.
+    """Null is 2,048, or the model's limit if that is less."""
+    batch_size_per_gpu: Count = 8
+    """Sequences per micro-batch."""
     global_batch_size: Count | None = None
+    """Only compared with a step's sequences and tokens; a warning says if it is neither."""
     domains: Fixed[list[Text]] = field(default_factory=_DOMAINS.split)
+    """The domain head's classes."""
     grad_clip: NonNegative = 1.0
-    eval_every: Whole = 1000
+    """Limit on the gradient norm; 0 is none."""
 
     def __post_init__(self) -> None:
         if len(set(map(plain_name, self.domains))) < len(self.domains):
             raise SettingError("domains", "has a name twice.")
 
-    @property
-    def is_evaluated(self) -> bool:
-        return bool(self.eval_files) or self.holdout != 0
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings(HeldOutSettings):
+    data: Corpus | None = None  # type: ignore[assignment]
+    """Files to evaluate on, or several sources of them by name."""
+    holdout: Fixed[Whole | None] = None  # type: ignore[assignment]
+    """Documents of each source to set aside. Null is 1 in 20, at most 256, unless there is
+    `evaluation.data`."""
+    every: Whole = 1000
+    """Steps between evaluations; 0 is none before the end."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings:
+class ModelSettings(PeftSettings):
     name_or_path: Location
+    """A folder or Hugging Face id."""
     from_scratch: Fixed[bool] = False
+    """Take only the config and tokenizer, and start from the model's own random weights."""
     quantization: Fixed[Quantization | None] = None
-    # Zero trains every weight. Null does too, unless the model is quantised.
-    lora_rank: Fixed[Whole | None] = None
-    lora_alpha: Fixed[Positive | None] = None
-    lora_targets: Fixed[Text | list[Text] | None] = None
+    """`int8` or `int4`: freeze the blocks' linear layers in that form, and train LoRA."""
+    lora_rank: Fixed[Whole | None] = None  # type: ignore[assignment]
+    """0 trains every weight. Null is 16 if the model is quantised, else 0."""
 
     def __post_init__(self) -> None:
         if self.quantization and not self.rank:
@@ -65,9 +87,7 @@ class ModelSettings:
             raise SettingError(
                 "from_scratch", "would freeze random weights: it takes no quantization or LoRA."
             )
-        for name in ("lora_alpha", "lora_targets"):
-            if getattr(self, name) and not self.rank:
-                raise SettingError(name, "applies only with model.lora_rank above 0.")
+        super().__post_init__()
 
     @property
     def rank(self) -> int:
@@ -77,27 +97,46 @@ class ModelSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WarmupCosine:
-    warmup_steps: Whole = 0
-    # The last step's share of the peak rate.
+class _ScheduleParameters(ScheduleParameters):
     final_ratio: Fraction = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ScheduleSettings(ScheduleSettings):
+    params: _ScheduleParameters
 
 
 @dataclass(frozen=True, kw_only=True)
 class DocumentLoaderSettings(LoaderSettings):
     caption_field: Text = "text"
     prefetch_steps: Whole = 2
+    """Steps to make ahead."""
     pin_memory: bool = True
+    """On CUDA, make them in pinned memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScienceSettings(Settings):
+    former_attributes: ClassVar[Mapping[str, str]] = {
+        "science_lm.is_evaluated": "evaluation.has_data"
+    }
+    former_keys: ClassVar[Mapping[str, str]] = {
+        "science_lm.micro_batch_size": "science_lm.batch_size_per_gpu",
+        "science_lm.eval_files": "evaluation.data",
+        "science_lm.holdout": "evaluation.holdout",
+        "science_lm.eval_every": "evaluation.every",
+        "lr_scheduler.warmup_steps": "lr_scheduler.params.warmup_steps",
+        "lr_scheduler.final_ratio": "lr_scheduler.params.final_ratio",
+    }
+
     science_lm: ObjectiveSettings
     model: ModelSettings
     curriculum_stages: list[Stage] = field(default_factory=usual_stages)
+    """Each has a `name`, a `start` and `end` as shares of the run, and perhaps a `mixture`."""
     loss_weights: LossWeights
+    evaluation: EvaluationSettings
     optimizer: OptimizerSettings
-    lr_scheduler: WarmupCosine
+    lr_scheduler: _ScheduleSettings
     dataloader: DocumentLoaderSettings
     sampler: SamplerSettings
 

@@ -7,10 +7,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from trainer.config import schema
-from trainer.config.load import Request, nested
-from trainer.config.schema import Count, Decay, Location, NonNegative, Positive, Rule, Text, Whole
+from trainer.config.load import Request, literal, nested
+from trainer.config.schema import (
+    Count,
+    Decay,
+    Location,
+    Name,
+    NonNegative,
+    Positive,
+    Rule,
+    Whole,
+)
 from trainer.config.settings import Device
 from trainer.recipes.science_lm.groups import Corpus, LossWeights, Stage, check_stages, usual_stages
+from trainer.recipes.science_lm.settings import ScienceSettings
 from trainer.terminal import log
 
 _PRECISIONS = {
@@ -56,12 +66,12 @@ class TrainingConfig:
     use_fused: bool = True
     curriculum_stages: list[Stage] = field(default_factory=usual_stages)
     loss_weights: LossWeights
-    checkpoint_dir: Text = "checkpoints"
+    checkpoint_dir: Name = "checkpoints"
     save_optimizer_state: bool = True
     save_scheduler_state: bool = True
-    log_dir: Text = "logs"
+    log_dir: Name = "logs"
     use_wandb: bool = False
-    wandb_project: Text = "vortex-scientific"
+    wandb_project: Name = "vortex-scientific"
     num_workers: Whole = 8
     prefetch_factor: Whole | None = 2
     pin_memory: bool = True
@@ -77,10 +87,10 @@ _FIELDS = {entry.name for entry in dataclasses.fields(TrainingConfig)}
 # No other program's file that we read has any of these.
 _TELLTALES = {"curriculum_stages", "loss_weights", "model_name_or_path", "train_files", "use_mps"}
 _SAME_NAME = {
-    "science_lm": "train_files eval_files sequence_length micro_batch_size global_batch_size",
+    "science_lm": "train_files sequence_length global_batch_size",
     "model": "quantization",
     "training": "gradient_accumulation_steps",
-    "lr_scheduler": "warmup_steps",
+    "lr_scheduler.params": "warmup_steps",
     "experiment": "save_optimizer_state save_scheduler_state",
     "dataloader": "num_workers pin_memory",
 }
@@ -92,7 +102,9 @@ _KEYS = {
     "clip_grad_norm": "science_lm.grad_clip",
     "max_steps": "training.max_train_steps",
     "save_interval": "experiment.save_every",
-    "eval_interval": "science_lm.eval_every",
+    "eval_interval": "evaluation.every",
+    "eval_files": "evaluation.data",
+    "micro_batch_size": "science_lm.batch_size_per_gpu",
     "log_interval": "experiment.log_every",
     "use_fused": "training.fused_optimizer",
 }
@@ -151,7 +163,7 @@ def translate(request: Request) -> Request:
         values["parallel.sharding"] = "replicated"
     if "wandb_project" in theirs and not config.use_wandb:
         log.warning("wandb_project has no effect without use_wandb=true.")
-    return Request(request.path, nested(values), ours)
+    return Request(request.path, nested(literal(values)), ours)
 
 
 def _split(entries: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -162,7 +174,9 @@ def _split(entries: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         return bool(dot) and group not in ("loss_weights", "train_files", "eval_files")
 
     ours = {key: value for key, value in entries.items() if is_ours(key)}
-    return ours, {key: value for key, value in entries.items() if key not in ours}
+    return schema.renamed(ScienceSettings, ours), {
+        key: value for key, value in entries.items() if key not in ours
+    }
 
 
 def _as_argument(value: object) -> str:

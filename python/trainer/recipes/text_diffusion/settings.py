@@ -1,7 +1,8 @@
-"""The text_diffusion recipe's settings. docs/text-diffusion.md explains each one."""
+"""The text_diffusion recipe's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import ClassVar, Literal
 
 from trainer.config.schema import (
     Count,
@@ -9,73 +10,91 @@ from trainer.config.schema import (
     Fixed,
     Fraction,
     Location,
-    Mark,
     NonNegative,
-    Positive,
     Text,
     Whole,
 )
-from trainer.config.settings import LoaderSettings, OptimizerSettings, ScheduleSettings, Settings
+from trainer.config.settings import (
+    AdapterSettings,
+    HeldOutSettings,
+    LoaderSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    Settings,
+)
 from trainer.errors import SettingError, UserError
-from trainer.models.diffusion_gemma.sampler import SamplerSettings
-from trainer.models.diffusion_gemma.text import Lengths
+from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings
 from trainer.recipes.text_diffusion.pubmedqa import INSTRUCTIONS
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectiveSettings(Lengths):
+class ObjectiveSettings(AdapterSettings, Lengths):
     model: Location
+    """A folder or Hugging Face id."""
     data: DataSource
-    test_data: Annotated[Text | list[Text], Mark.PATH] | None = None
-    holdout: Fixed[Whole] = 0
+    """A file, folder, glob, URL, list or mixture."""
     answers: Fixed[Literal["plain", "long", "short"]] = "plain"
-    # Null takes the ones that go with `answers`, and empty text means none.
+    """What the model learns to write: `plain`, `long` or `short`."""
     instructions: str | None = None
-    # Over all ranks and rounds of accumulation.
-    batch_size: Count = 2
+    """The system turn. Null takes the one that goes with `answers`, and empty text leaves it
+    out."""
+    global_batch_size: Count | None = None
+    """Records per step, which must divide among all ranks and micro-batches. Null is 2."""
+    batch_size_per_gpu: Count | None = None
+    """In its place, records per micro-batch."""
     self_conditioning: Fraction = 0.5
+    """The chance that the scored pass gets a first pass's prediction."""
     decoder_loss_weight: NonNegative = 1.0
+    """Of the cross-entropy over one corrupted canvas per record."""
     encoder_loss_weight: NonNegative = 1.0
+    """Of the next-token cross-entropy over prompt and response."""
     stop_gradient_from_denoiser_to_encoder: bool = False
-    # Zero trains every weight of the text model.
+    """Detach the encoder's keys and values."""
     lora_rank: Fixed[Whole] = 4
-    # Null means the rank.
-    lora_alpha: Fixed[Positive | None] = None
     grad_clip: NonNegative = 1.0
+    """Limit on the gradient norm; 0 is none."""
 
     def __post_init__(self) -> None:
-        if self.lora_alpha and not self.lora_rank:
-            raise SettingError("lora_alpha", "applies only with text_diffusion.lora_rank above 0.")
+        super().__post_init__()
+        if not (self.global_batch_size or self.batch_size_per_gpu):
+            object.__setattr__(self, "global_batch_size", 2)
+        elif self.global_batch_size and self.batch_size_per_gpu:
+            raise SettingError("batch_size_per_gpu", "needs text_diffusion.global_batch_size=null.")
         if not (self.decoder_loss_weight or self.encoder_loss_weight):
             raise SettingError("decoder_loss_weight", "and encoder_loss_weight cannot both be 0.")
-        if self.holdout and isinstance(self.data, dict):
-            raise SettingError("holdout", "cannot be used with a mixture. Set it to 0.")
 
     @property
     def system_text(self) -> str | None:
         return INSTRUCTIONS.get(self.answers) if self.instructions is None else self.instructions
 
-    @property
-    def lora_scale(self) -> float:
-        return self.lora_alpha / self.lora_rank if self.lora_alpha else 1.0
-
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationSettings:
+class EvaluationSettings(HeldOutSettings):
     batch_size: Count = 2
-    # Of each split. Null is all.
+    """Records that a GPU samples at once."""
     batches: Count | None = None
-    when_finished: bool = True
+    """Of each split, over all ranks. Null is all."""
+    at_end: bool = True
+    """False leaves the last evaluation to `eval`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordLoaderSettings(LoaderSettings):
     caption_field: Text = "prompt"
+    """The prompts' column."""
     response_field: Fixed[Text] = "response"
+    """The responses' column."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextDiffusionSettings(Settings):
+    former_keys: ClassVar[Mapping[str, str]] = {
+        "text_diffusion.batch_size": "text_diffusion.global_batch_size",
+        "text_diffusion.test_data": "evaluation.data",
+        "text_diffusion.holdout": "evaluation.holdout",
+        "evaluation.when_finished": "evaluation.at_end",
+    }
+
     text_diffusion: ObjectiveSettings
     sampler: SamplerSettings
     evaluation: EvaluationSettings
@@ -86,18 +105,25 @@ class TextDiffusionSettings(Settings):
     def __post_init__(self) -> None:
         if self.dataloader.response_field == self.dataloader.caption_field:
             raise SettingError("dataloader.response_field", "must differ from caption_field.")
+        if self.evaluation.holdout and isinstance(self.text_diffusion.data, dict):
+            raise SettingError("evaluation.holdout", "cannot be used with a mixture. Set it to 0.")
         if self.training.compile:
             raise SettingError(
                 "training.compile",
                 "does not apply: each layer is called in more ways than torch.compile keeps.",
             )
 
+    def global_batch(self, ranks: int) -> int:
+        own, rounds = self.text_diffusion, self.training.gradient_accumulation_steps
+        return own.global_batch_size or (own.batch_size_per_gpu or 0) * ranks * rounds
+
     def micro_batch(self, ranks: int) -> int:
-        total, rounds = self.text_diffusion.batch_size, self.training.gradient_accumulation_steps
+        total, rounds = self.global_batch(ranks), self.training.gradient_accumulation_steps
         if total % (parts := ranks * rounds):
+            key = "text_diffusion.global_batch_size"
             raise UserError(
-                f"text_diffusion.batch_size={total} is the global batch, and does not divide among "
-                f"{ranks} rank(s) × training.gradient_accumulation_steps={rounds}. Make it a "
-                f"multiple of {parts}, such as text_diffusion.batch_size={total + -total % parts}."
+                f"{key}={total} is the global batch, and does not divide among {ranks} rank(s) × "
+                f"training.gradient_accumulation_steps={rounds}. Make it a multiple of {parts}, "
+                f"such as {key}={total + -total % parts}."
             )
         return total // parts

@@ -7,18 +7,30 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainer.config import schema
-from trainer.config.load import Request, nested
-from trainer.config.schema import Count, Fraction, Location, NonNegative, Positive, Text, Whole
-from trainer.config.settings import Precision, Seed, Settings
-from trainer.errors import UserError
+from trainer.config.load import Request, literal, nested
+from trainer.config.schema import (
+    Count,
+    Fraction,
+    Location,
+    Name,
+    NonNegative,
+    Positive,
+    Text,
+    Whole,
+)
+from trainer.config.settings import Precision, Seed
+from trainer.errors import SettingError, UserError
+from trainer.recipes.tts.settings import TTSSettings
 from trainer.terminal import log
+
+_WHOLE = ["audio_embeddings", "audio_heads"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
     """Upstream's fields and defaults, so that a mistake is reported under the name it was made."""
 
-    output_dir: Text | None = None
+    output_dir: Name | None = None
     data_config: Location | None = None
     llm_name_or_path: Location = "Qwen/Qwen3-0.6B"
     audio_vocab_size: Count = 1025
@@ -34,7 +46,7 @@ class TrainingConfig:
     use_pinyin_ratio: Fraction = 0.3
     instruct_ratio: Fraction = 1.0
     only_instruct_ratio: Fraction = 0.5
-    resume_from_checkpoint: Text | None = None
+    resume_from_checkpoint: Name | None = None
     init_from_checkpoint: Location | None = None
     learning_rate: Positive = 1e-4
     weight_decay: NonNegative = 0.01
@@ -60,16 +72,30 @@ class TrainingConfig:
     eval_steps: Whole = 1000
     save_steps: Whole = 10_000
     keep_last_n_checkpoints: int = -1
+    use_lora: bool = False
+    lora_r: Count = 16
+    lora_alpha: Positive = 32
+    lora_dropout: Fraction = 0.0
+    lora_bias: Literal["none"] = "none"
+    lora_target_modules: Text | list[Text] | None = None
+    lora_modules_to_save: list[Text] | None = None
+
+    def __post_init__(self) -> None:
+        if self.use_lora and sorted(self.lora_modules_to_save or _WHOLE) != _WHOLE:
+            raise SettingError(
+                "lora_modules_to_save", f"must be {_WHOLE}: those two always train whole."
+            )
 
 
+_DEFAULTS = TrainingConfig()
 _FIELDS = [entry.name for entry in dataclasses.fields(TrainingConfig)]
 _SAME_NAME = {
     "model": "llm_name_or_path init_from_checkpoint audio_vocab_size audio_mask_id "
     "num_audio_codebook audio_codebook_weights",
     "processor": "drop_cond_ratio prompt_ratio_range mask_ratio_range language_ratio "
     "use_pinyin_ratio instruct_ratio only_instruct_ratio",
-    "batching": "batch_tokens max_sample_tokens min_sample_tokens max_batch_size",
-    "lr_scheduler": "warmup_type warmup_ratio warmup_steps",
+    "batching": "max_sample_tokens min_sample_tokens max_batch_size",
+    "lr_scheduler.params": "warmup_type warmup_ratio warmup_steps",
     "training": "seed gradient_accumulation_steps mixed_precision allow_tf32",
     "tts": "data_config",
     "dataloader": "num_workers",
@@ -82,9 +108,10 @@ _KEYS = {
     "weight_decay": "optimizer.params.weight_decay",
     "max_grad_norm": "tts.grad_clip",
     "steps": "training.max_train_steps",
-    "lr_scheduler_type": "lr_scheduler.type",
+    "lr_scheduler_type": "lr_scheduler.target",
+    "batch_tokens": "batching.batch_tokens_per_gpu",
     "logging_steps": "experiment.log_every",
-    "eval_steps": "tts.eval_every",
+    "eval_steps": "evaluation.every",
     "save_steps": "experiment.save_every",
     "keep_last_n_checkpoints": "experiment.keep_last",
 }
@@ -106,7 +133,7 @@ def translate(request: Request) -> Request:
     values = {key: getattr(config, name) for name, key in _KEYS.items()}
     values["tts.grad_clip"] = max(0, config.max_grad_norm)
     values["experiment.keep_last"] = max(0, config.keep_last_n_checkpoints)
-    values |= _attention(config.attn_implementation)
+    values |= _attention(config.attn_implementation) | _lora(config)
     if config.use_deepspeed != bool(config.deepspeed_config):
         log.warning("As upstream, use_deepspeed and deepspeed_config apply only when both are set.")
         values["parallel.deepspeed_config"] = None
@@ -116,10 +143,10 @@ def translate(request: Request) -> Request:
             ours.get("experiment.output_dir", config.output_dir),
         )
     data = nested({key: value for key, value in values.items() if value is not None})
-    return Request(request.path, data, ours)
+    return Request(request.path, literal(data), ours)
 
 
-def training_config(settings: Settings) -> dict[str, Any]:
+def training_config(settings: TTSSettings) -> dict[str, Any]:
     """A checkpoint's train_config.json: those of a run's settings that upstream has too."""
     values = schema.flatten(settings)
     content = {name: values[key] for name, key in _KEYS.items()}
@@ -130,8 +157,26 @@ def training_config(settings: Settings) -> dict[str, Any]:
         "attn_implementation": "flex_attention" if values["batching.mode"] == "packed" else grouped,
         "use_deepspeed": bool(content["deepspeed_config"]),
         "resume_from_checkpoint": None,
+        "lr_scheduler_type": "constant" if settings.lr_scheduler.is_constant else "cosine",
+        "warmup_type": content["warmup_type"] or ("steps" if content["warmup_steps"] else "ratio"),
     }
-    return {name: content[name] for name in _FIELDS}
+    # The weights beside it have any adapter merged in.
+    return {name: content[name] for name in _FIELDS if "lora" not in name}
+
+
+def _lora(config: TrainingConfig) -> dict[str, Any]:
+    if not config.use_lora:
+        changed = [name for name in _FIELDS if getattr(config, name) != getattr(_DEFAULTS, name)]
+        if idle := [name for name in changed if name.startswith("lora_")]:
+            log.warning(f"These have no effect without use_lora=true: {', '.join(idle)}.")
+        return {}
+    if config.lora_dropout:
+        log.warning("lora_dropout has no effect: no dropout is applied in training.")
+    return {
+        "model.lora_rank": config.lora_r,
+        "model.lora_alpha": config.lora_alpha,
+        "model.lora_targets": config.lora_target_modules,
+    }
 
 
 def _attention(implementation: str) -> dict[str, str]:

@@ -1,12 +1,12 @@
-"""The tts recipe's settings. docs/tts.md explains each one."""
+"""The tts recipe's settings."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from trainer.config.schema import (
     Count,
-    Fixed,
     Fraction,
     Location,
     NonNegative,
@@ -14,49 +14,70 @@ from trainer.config.schema import (
     Text,
     Whole,
 )
-from trainer.config.settings import OptimizerSettings, Settings
+from trainer.config.settings import (
+    OptimizerSettings,
+    PeftSettings,
+    Schedule,
+    ScheduleParameters,
+    ScheduleSettings,
+    Settings,
+)
 from trainer.errors import SettingError
-from trainer.models.omnivoice.config import AudioConfig
-from trainer.models.omnivoice.processor import ProcessorSettings
-from trainer.models.omnivoice.sampler import SamplerSettings
+from trainer.models.omnivoice.settings import AudioConfig, ProcessorSettings, SamplerSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveSettings:
-    # Only training and evaluation need it.
     data_config: Location | None = None
+    """OmniVoice's data config, as a file or URL. Training and evaluation need it."""
     normalize: Literal["step", "micro_batch"] = "step"
+    """Divide each codebook's loss by its labels in the whole `step`. `micro_batch` is upstream's
+    rule, whose gradient depends on how samples are split."""
     attention: Literal["auto", "flex_attention", "sdpa", "eager"] = "auto"
+    """`flex_attention` (for packs), `sdpa` or `eager`. `auto` is flex for packs on a GPU where a
+    trial of it works, if need be in 32 × 32 blocks, and else SDPA."""
     grad_clip: NonNegative = 1.0
-    eval_every: Whole = 1000
-    eval_samples: Whole = 0
+    """Limit on the gradient norm; 0 is none."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(AudioConfig):
+class EvaluationSettings:
+    every: Whole = 1000
+    """Steps between evaluations; 0 is none before the end."""
+    samples: Whole = 0
+    """Dev texts to run the sampler on, for `sampler_accuracy` in `eval.json`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(PeftSettings, AudioConfig):
     llm_name_or_path: Location = "Qwen/Qwen3-0.6B"
+    """The backbone and tokenizer of a fresh model."""
     init_from_checkpoint: Location | None = None
+    """Start from an OmniVoice checkpoint, whose audio settings then apply."""
     codec: Location | None = None
-    lora_rank: Fixed[Whole] = 0
-    lora_alpha: Fixed[Positive | None] = None
-    lora_targets: Fixed[Text | list[Text] | None] = None
+    """For WAV files, and to copy into the result. Null is the checkpoint's."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("lora_alpha", "lora_targets"):
-            if getattr(self, name) and not self.lora_rank:
-                raise SettingError(name, "applies only with model.lora_rank above 0.")
+        AudioConfig.__post_init__(self)
+        PeftSettings.__post_init__(self)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchingSettings:
     mode: Literal["packed", "grouped"] = "packed"
-    batch_tokens: Count = 8192
+    """Or `grouped`, which batches samples of like length."""
+    batch_tokens_per_gpu: Count = 8192
+    """Positions per micro-batch. A longer sample is dropped from packs."""
     window: Count = 8192
+    """Samples whose batches are planned together."""
     open_packs: Count = 8
+    """Packs that a sample may go into; 1 is upstream's rule."""
     min_sample_tokens: Whole = 50
+    """For `grouped`: shorter samples are dropped."""
     max_sample_tokens: Count = 2000
+    """For `grouped`: longer samples are dropped."""
     max_batch_size: Count = 64
+    """For `grouped`: the most samples per micro-batch."""
 
     def __post_init__(self) -> None:
         if self.min_sample_tokens > self.max_sample_tokens:
@@ -71,18 +92,22 @@ class BatchingSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WarmupSchedule:
-    type: Literal["cosine", "constant"] = "cosine"
-    warmup_type: Literal["ratio", "steps"] = "ratio"
-    warmup_ratio: Fraction = 0.03
+class _ScheduleParameters(ScheduleParameters):
     warmup_steps: Whole = 2000
+    warmup_ratio: Fraction = 0.03
+    warmup_type: Literal["steps", "ratio"] | None = "ratio"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ScheduleSettings(ScheduleSettings):
+    target: Schedule = "cosine"
+    params: _ScheduleParameters
 
     def multiplier(self, completed: int, steps: int) -> float:
-        by_ratio = math.ceil(steps * self.warmup_ratio)
-        warmup = by_ratio if self.warmup_type == "ratio" else self.warmup_steps
+        warmup = self.params.warmup(steps)
         if completed < warmup:
             return completed / warmup
-        if self.type == "constant":
+        if self.is_constant:
             return 1.0
         return (1 + math.cos(math.pi * (completed - warmup) / max(1, steps - warmup))) / 2
 
@@ -90,7 +115,9 @@ class WarmupSchedule:
 @dataclass(frozen=True, kw_only=True)
 class ShardLoaderSettings:
     num_workers: Whole | None = None
+    """Threads that index shards. Null is tokenstream's default."""
     cache_dir: Location | None = None
+    """Where indexes and copies of remote files go."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,10 +125,15 @@ class SpeechSettings:
     """How `sample` speaks its prompts."""
 
     language: Text | None = None
+    """For `sample`, spelt as `language_id` is in the labels: `en`, not `English`."""
     instruct: Text | None = None
+    """An instruction, as in the labels."""
     seconds: Positive | None = None
+    """Or `--frames`. Null estimates it, at the reference's pace or else 14 letters per second."""
     reference_audio: Location | None = None
+    """A voice to continue, as audio or `.npy` codes."""
     reference_text: Text | None = None
+    """Its transcript."""
 
     def __post_init__(self) -> None:
         if bool(self.reference_audio) != bool(self.reference_text):
@@ -110,12 +142,23 @@ class SpeechSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TTSSettings(Settings):
+    former_keys: ClassVar[Mapping[str, str]] = {
+        "batching.batch_tokens": "batching.batch_tokens_per_gpu",
+        "tts.eval_every": "evaluation.every",
+        "tts.eval_samples": "evaluation.samples",
+        "lr_scheduler.type": "lr_scheduler.target",
+        "lr_scheduler.warmup_type": "lr_scheduler.params.warmup_type",
+        "lr_scheduler.warmup_ratio": "lr_scheduler.params.warmup_ratio",
+        "lr_scheduler.warmup_steps": "lr_scheduler.params.warmup_steps",
+    }
+
     tts: ObjectiveSettings
     model: ModelSettings
     processor: ProcessorSettings
     batching: BatchingSettings
+    evaluation: EvaluationSettings
     optimizer: OptimizerSettings
-    lr_scheduler: WarmupSchedule
+    lr_scheduler: _ScheduleSettings
     dataloader: ShardLoaderSettings
     sampler: SamplerSettings
     speech: SpeechSettings

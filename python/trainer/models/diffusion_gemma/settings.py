@@ -1,0 +1,33 @@
+"""DiffusionGemma's settings, apart from the code that needs torch."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from trainer.config.schema import Count, NonNegative, Positive, Rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lengths:
+    prompt_length: Count = 1024
+    """Tokens, with instructions and markers."""
+    canvas_length: Count = 128
+    """Tokens per canvas."""
+    canvases: Count = 2
+    """The most canvases per response."""
+
+    @property
+    def response_length(self) -> int:
+        return self.canvases * self.canvas_length
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    steps: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 32
+    """Times from noise to text, with a model call between each two. Upstream reports 32, 64 and
+    96."""
+    temperature: Positive = 0.7
+    """Of each draw of tokens."""
+    early_stopping: bool = True
+    """Finish a canvas in one more call, once its mean entropy is low."""
+    entropy_threshold: NonNegative = 0.05
+    """How low, in nats."""

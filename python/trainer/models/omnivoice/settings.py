@@ -1,0 +1,75 @@
+"""OmniVoice's settings, apart from the code that needs torch."""
+
+from dataclasses import dataclass, field
+
+from trainer.config.schema import Count, Fixed, Fraction, NonNegative, Positive, Whole
+from trainer.errors import SettingError
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioConfig:
+    num_audio_codebook: Fixed[Count] = 8
+    """Codes per frame."""
+    audio_vocab_size: Fixed[Count] = 1025
+    """Ids per codebook, with the mask's."""
+    audio_mask_id: Fixed[Whole] = 1024
+    """The id of a masked cell."""
+    audio_codebook_weights: list[NonNegative] = field(
+        default_factory=lambda: [8, 8, 6, 6, 4, 4, 2, 2]
+    )
+    """Of each codebook's loss."""
+
+    def __post_init__(self) -> None:
+        weights, codebooks = self.audio_codebook_weights, self.num_audio_codebook
+        if not 0 < self.audio_mask_id < self.audio_vocab_size:
+            raise SettingError(
+                "audio_mask_id",
+                f"must be above every code and below audio_vocab_size={self.audio_vocab_size}.",
+            )
+        if len(weights) != codebooks or not any(weights):
+            raise SettingError(
+                "audio_codebook_weights",
+                f"must have a number for each of the {codebooks} codebooks, and not only zeros.",
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessorSettings:
+    drop_cond_ratio: Fraction = 0.1
+    """The chance of audio without any text, which guidance needs."""
+    prompt_ratio_range: tuple[Fraction, Fraction] = (0.0, 0.3)
+    """The share of frames kept as a prompt."""
+    mask_ratio_range: tuple[Fraction, Fraction] = (0.0, 1.0)
+    """The share of the other cells that are masked."""
+    language_ratio: Fraction = 0.8
+    """The chance of using a label's language."""
+    use_pinyin_ratio: Fraction = 0.3
+    """The chance of using its pinyin."""
+    instruct_ratio: Fraction = 1.0
+    """The chance of using its instruction."""
+    only_instruct_ratio: Fraction = 0.5
+    """The chance that an instructed sample has no prompt."""
+
+    def __post_init__(self) -> None:
+        for name in ("prompt_ratio_range", "mask_ratio_range"):
+            low, high = getattr(self, name)
+            if low > high:
+                raise SettingError(name, f"must be [lowest, highest], not [{low}, {high}].")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    num_step: Count = 32
+    """Model calls per utterance; also `--steps`."""
+    guidance_scale: NonNegative = 2.0
+    """0 is none. `--guidance` counts from 1, so `--guidance 3` is the same as 2."""
+    t_shift: Positive = 0.1
+    """Below 1, early steps reveal fewer cells."""
+    layer_penalty_factor: NonNegative = 5.0
+    """How strongly earlier codebooks go first."""
+    position_temperature: NonNegative = 5.0
+    """Noise in the choice of cells."""
+    class_temperature: NonNegative = 0.0
+    """Noise in the choice of codes."""
+    denoise: bool = True
+    """Ask for clean speech after a reference."""
