@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -45,6 +46,9 @@ class Recipe:
 
 def check_output(output: Path, request: Request) -> None:
     """Refuses an output that holds its own input, or that a rerun would take for input."""
+    # `Path` has folded the two slashes of `s3://`.
+    if re.match(r"\w+:/", str(output)):
+        raise SettingsError("the output must be a folder on this machine; upload it afterwards")
     output = output.resolve()
     for path in request.files:
         if path.resolve().is_relative_to(output):

@@ -202,7 +202,7 @@ class HubStore(Store):
         return HfFileSystem(skip_instance_cache=True)
 
     def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
-        from huggingface_hub import repo_info
+        from huggingface_hub import HfApi
 
         super().root_of(url)
         with reaching(url):
@@ -211,7 +211,9 @@ class HubStore(Store):
                 raise SettingsError(f"{url} is not in a repository")
             root = url.rstrip("/").removesuffix(place.path_in_repo).rstrip("/")
             if root not in self._commits:
-                info = repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision)
+                info = HfApi().repo_info(
+                    place.repo_id, repo_type=place.repo_type, revision=place.revision
+                )
                 self._commits[root] = info.sha
         address = f"{root.removeprefix('hf://').partition('@')[0]}@{self._commits[root]}"
         parts = place.path_in_repo.split("/") if place.path_in_repo else []

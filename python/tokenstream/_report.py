@@ -1,5 +1,8 @@
 """How the commands look in a terminal. Users' text is never taken for markup."""
 
+import re
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +15,23 @@ from rich.table import Table
 from tokenstream._data import Data, Progress, Stages
 
 _BAR_WIDTH = 40
+# A terminal obeys control characters, and some readers break a line at the last two.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def harmless(text: str) -> str:
+    """`text` with its control characters spelled out, as JSON would spell them."""
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Prints the block's warnings as one line each, once it has ended."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for warning in caught:
+        print(f"warning: {harmless(str(warning.message))}", file=sys.stderr)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import json
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -48,7 +49,7 @@ _TokenizerPath = Annotated[
 def _request(
     source: Annotated[
         list[str],
-        Argument(metavar="SOURCE...", help="Data files, folders, globs or comma lists of them."),
+        Argument(metavar="SOURCE...", help="Files, folders, globs, URLs or comma lists of them."),
     ],
     column: Annotated[
         str | None,
@@ -74,6 +75,10 @@ def _request(
         bool | None,
         Option(help="Whether quotes enclose fields; by default in CSV, and detected in TSV."),
     ] = None,
+    escape: Annotated[
+        str | None,
+        _option("CHAR", r"What escapes a quote in a field, such as Spark's \; by default none."),
+    ] = None,
     decimal_comma: Annotated[
         bool | None, Option(help="Whether 1,234 is a fraction; by default detected.")
     ] = None,
@@ -88,7 +93,10 @@ def _request(
     ] = None,
     cache_dir: Annotated[
         Path | None,
-        _option("DIR", "Where indexes go; by default $TOKENSTREAM_CACHE or ~/.cache/tokenstream."),
+        _option(
+            "DIR",
+            "Holds indexes and downloads; by default $TOKENSTREAM_CACHE or ~/.cache/tokenstream.",
+        ),
     ] = None,
 ) -> Request:
     """The arguments that all commands share."""
@@ -96,6 +104,7 @@ def _request(
         format=format,
         delimiter="\t" if delimiter == r"\t" else delimiter,
         quoting=quoting,
+        escape=escape,
         decimal_comma=decimal_comma,
         encoding=encoding,
         max_row_bytes=max_row_bytes,
@@ -114,7 +123,12 @@ def _command(run: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(run)
     def command(**arguments: Any) -> None:
-        run(_request(**{name: arguments.pop(name) for name in shared}), **arguments)
+        with report.plain_warnings():
+            request = _request(**{name: arguments.pop(name) for name in shared})
+        # End quietly when a pipe closes, as in `tokenstream cat data | head`. Any earlier, a
+        # dropped connection would end the command too.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        run(request, **arguments)
 
     # Help lists a command's own options first.
     parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*own, *shared.values())]
@@ -129,10 +143,9 @@ def cat(
     limit: Annotated[int | None, _option("N", "Stop after this many rows.", min=0)] = None,
 ) -> None:
     """Print the main column in order, one JSON value a line."""
-    # JSON allows these raw, but some readers would break the line at them.
-    line_breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
     with suppress(NoRowsError):
-        with report.progress_bars() as stages:
+        # The files have been searched once, and all that was odd about them has been said.
+        with report.progress_bars() as stages, warnings.catch_warnings(action="ignore"):
             stream = Stream(
                 [path for source in request.sources for path in source.files],
                 batch_size=256,
@@ -146,8 +159,7 @@ def cat(
         if stream.skipped["bad"]:
             print(f"Skipped {report.count(stream.skipped['bad'], 'bad row')}.", file=sys.stderr)
         for value in islice(chain.from_iterable(map(_main_column, stream)), limit):
-            line = json.dumps(value, ensure_ascii=False)
-            line = line if line.isascii() else line.translate(line_breaks)
+            line = report.harmless(json.dumps(value, ensure_ascii=False))
             sys.stdout.buffer.write(f"{line}\n".encode())
 
 
@@ -163,7 +175,7 @@ def index(request: Request) -> None:
     """Build the indexes now, so that training starts at once."""
     with report.progress_bars() as stages:
         data = Data(request, stages("Indexing"), thorough=True)
-    print(f"Indexed {report.summary(data)}. The cache is {request.cache_dir}.")
+    print(report.harmless(f"Indexed {report.summary(data)}. The cache is {request.cache_dir}."))
 
 
 @_command
@@ -243,7 +255,8 @@ def prepare(
         manifest, is_new = _prepare.prepare(data, output, recipe, loaded, stages)
     rows, files = report.count(manifest.rows, "row"), report.count(len(manifest.shards), "shard")
     verb = "now" if is_new else "already"
-    print(f"{output} {verb} holds {rows} in {files}{report.left_out(manifest.dropped)}.")
+    folder = report.harmless(str(output))
+    print(f"{folder} {verb} holds {rows} in {files}{report.left_out(manifest.dropped)}.")
 
 
 @_command
@@ -258,10 +271,11 @@ def verify(request: Request) -> None:
 
 def _with_flags(message: str) -> str:
     """Respells the arguments that a message suggests as this command's options."""
-    message = message.replace(" quoting=False", " --no-quoting")
-    switches = r"(?<=[ (])(skip_bad_rows|quoting|decimal_comma)=True\b"
-    with_value = r"(?<= )(max_row_bytes|format)="
-    bare = r"(?<=set )(column|encoding|delimiter|format)\b|(?<=another )cache_dir"
+    message = re.sub(r" (quoting|decimal_comma)=False\b", r" no_\1=True", message)
+    message = message.replace(r' escape="\\"', r" --escape '\'")
+    switches = r"(?<=[ (])(skip_bad_rows|(no_)?(quoting|decimal_comma))=True\b"
+    with_value = r"(?<= )(max_row_bytes|format|encoding|delimiter)="
+    bare = r"(?<=set )(column|encoding|delimiter|escape|format)\b|(?<=another )cache_dir"
     return re.sub(
         f"{switches}|{with_value}|{bare}",
         lambda found: "--" + found[0].removesuffix("=True").replace("_", "-").replace("=", " "),
@@ -270,10 +284,8 @@ def _with_flags(message: str) -> str:
 
 
 def main() -> None:
-    # End quietly when a pipe closes, as in `tokenstream cat data | head`.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         _app(prog_name="tokenstream")
     except (Error, OSError) as error:
-        print(f"error: {_with_flags(str(error))}", file=sys.stderr)
+        print(f"error: {report.harmless(_with_flags(str(error)))}", file=sys.stderr)
         sys.exit(2)

@@ -133,3 +133,21 @@ def test_a_terminal_gets_progress_bars(tmp_path):
             shown += chunk
     assert b"Reading" in shown
     assert b"100%" in shown
+
+
+def test_control_characters_never_reach_the_terminal(tmp_path):
+    attack = "\x1b]0;title\x07\x9b2J\x7f\r"
+    write(tmp_path / f"data/{attack}.csv", [{"caption": attack, attack: 1}])
+    save(tmp_path / f"data/{attack}2.arrow", "")
+    broken = save(tmp_path / f"{attack}.jsonl", "{")
+    outcomes = [command(name, tmp_path / "data") for name in ("cat", "inspect")]
+    assert json.loads(outcomes[0].out) == attack
+    for outcome in [*outcomes, command("index", broken)]:
+        assert "title" in outcome.err
+        assert (outcome.out + outcome.err).replace("\n", "").isprintable()
+
+
+def test_escape_reads_sparks_quotes(tmp_path):
+    path = save(tmp_path / "a.csv", 'id,caption\n1,"a \\"red\\" kite"\n')
+    assert json.loads(command("cat", path, "--escape", "\\").out) == 'a "red" kite'
+    assert "--escape '\\'" in command("cat", path).err
