@@ -45,15 +45,17 @@ def local_manifest(
 
     mirror = Mirror(cache_dir / "remote", threads, progress)
     stores, shown = Stores(mirror.folder), redact(str(manifest))
-    beside = str(manifest).partition("?")[0] if is_url(manifest) else str(path)
-    folders = ["", *([] if root is None else [str(root)]), posixpath.dirname(beside)]
+    roots = [] if root is None else [str(root)]
+    if is_url(manifest):  # The working directory means nothing to it.
+        folders = [*roots, posixpath.dirname(str(manifest).partition("?")[0])]
+    else:
+        folders = ["", *roots, str(path.parent)]
     try:
         lines = [line.split() for line in content.decode("utf-8-sig").split("\n")]
     except UnicodeDecodeError:
         raise DataError(f"{shown}: not UTF-8; save it as UTF-8") from None
 
     def find(name: str) -> Node:
-        """Where the native reader would look, in its order."""
         is_anchored = is_url(name) or name.startswith("/")
         places = [name] if is_anchored else [_join(folder, name) for folder in folders]
         for node in (_node(place, stores) for place in dict.fromkeys(places)):

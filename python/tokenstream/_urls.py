@@ -6,7 +6,7 @@ _SCHEME = re.compile(r"\w+://")
 # A secret key may hold a slash, so what follows a colon is a password unless it is a port.
 # `Path` folds a URL's two slashes into one.
 _LOGIN = re.compile(
-    r"(\w://|\b(?:https?|s3|gs|hf):/)(?:[^\s/:@\[]*:(?!\d+/)[^\s@]*@)?(?:[^\s/?]*@)?"
+    r"(\w://|\b(?:https?|s3|gs|hf)://?)(?:[^\s/:@\[]*:(?!\d+/)[^\s@]*@)?(?:[^\s/?]*@)?"
 )
 # Elsewhere `?` is a glob's.
 _QUERY = re.compile(r"(https?:/[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)

@@ -75,7 +75,7 @@ class WebStore(Store):
         info = _retrying(lambda: self._info(address))
         if info.get("mimetype") != "text/html":
             return Status.of(info)
-        if urlsplit(info["url"]).path.endswith("/"):
+        if (urlsplit(info["url"]).path or "/").endswith("/"):
             return Status("folder")
         if urlsplit(address).path.endswith((".html", ".htm")):
             return Status.of(info)

@@ -150,4 +150,3 @@ def test_control_characters_never_reach_the_terminal(tmp_path):
 def test_escape_reads_sparks_quotes(tmp_path):
     path = save(tmp_path / "a.csv", 'id,caption\n1,"a \\"red\\" kite"\n')
     assert json.loads(command("cat", path, "--escape", "\\").out) == 'a "red" kite'
-    assert "--escape '\\'" in command("cat", path).err

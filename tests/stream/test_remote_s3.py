@@ -9,8 +9,15 @@ import uuid
 
 import pytest
 
-from tokenstream import DataChangedError, DataError, FileError, SettingsError, Stream, _remote
-from tokenstream._fetch import fetch
+from tokenstream import (
+    DataChangedError,
+    DataError,
+    FileError,
+    SettingsError,
+    Stream,
+    _remote,
+    fetch,
+)
 
 from .servers import Server, proxy_to
 from .support import (

@@ -10,12 +10,11 @@ import traceback
 
 import pytest
 
-from tokenstream import FileError, _web
-from tokenstream._fetch import fetch
-from tokenstream._urls import redact
+from tokenstream import CodeStream, DataError, FileError, _web, fetch, redact
 
 from .servers import Server, google_storage, hub, website
 from .support import (
+    FIXTURES,
     captions,
     clips,
     command,
@@ -162,6 +161,23 @@ def test_redact(given, shown):
     assert redact(given) == (shown or given)
 
 
+def test_tar_shards_are_mirrored_for_any_manifest_that_leads_to_them(tmp_path):
+    root = FIXTURES.parent / "codebook-tts"
+
+    def read(manifest, root=None):
+        stream = CodeStream(manifest, root=root, batch_size=99, cache_dir=tmp_path / "a cache")
+        batch = next(stream)
+        return batch.ids, batch.labels, batch.codes(0).tolist(), stream.state_dict()
+
+    local = root / "data/data.lst"
+    with Server(website(root)) as site:
+        urls = save(tmp_path / "urls.lst", local.read_text().replace("data/", f"{site.url}/data/"))
+        remote = f"{site.url}/data/data.lst"
+        assert read(remote, site.url) == read(local, site.url) == read(urls) == read(local, root)
+        with pytest.raises(DataError, match=f"sought at {site.url}/data/data/audios/shard"):
+            read(remote)
+
+
 def test_https_checks_the_certificate(tmp_path, folder, monkeypatch):
     from werkzeug.serving import make_ssl_devcert
 
@@ -198,7 +214,9 @@ def test_the_hub_is_read_at_one_commit(tmp_path, folder, monkeypatch):
 def test_google_storage(folder, monkeypatch):
     with Server(google_storage(folder)) as server:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
-        # No search for credentials, and no gRPC client, either of which would look elsewhere.
+        # Its search for credentials, its telemetry and its gRPC client would each look elsewhere.
+        monkeypatch.setenv("GCE_METADATA_HOST", server.url.removeprefix("http://"))
+        monkeypatch.setenv("GCSFS_NO_TELEMETRY", "1")
         monkeypatch.setenv("FSSPEC_GS_TOKEN", "anon")
         monkeypatch.setenv("NO_GCE_CHECK", "true")
         monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
