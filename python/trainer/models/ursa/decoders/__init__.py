@@ -1,6 +1,7 @@
-"""From a grid of codes to pixels. Training needs only a decoder's strides."""
+"""From a grid of codes to pixels, and back. Training needs only the strides."""
 
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -8,17 +9,21 @@ from trainer.errors import UserError
 from trainer.io.files import read_json
 from trainer.io.weights import StoredWeights, materialize
 from trainer.models.config_file import read_config
-from trainer.models.ursa.decoders.blocks import Decoder, DecoderConfig
-from trainer.models.ursa.decoders.cosmos import CosmosDecoder
-from trainer.models.ursa.decoders.ibq import IBQDecoder
-from trainer.models.ursa.decoders.palette import PaletteDecoder
+from trainer.models.ursa.decoders.blocks import Decoder, DecoderConfig, Encoder
+from trainer.models.ursa.decoders.cosmos import CosmosDecoder, CosmosEncoder
+from trainer.models.ursa.decoders.ibq import IBQDecoder, IBQEncoder
+from trainer.models.ursa.decoders.palette import PaletteDecoder, PaletteEncoder
 from trainer.terminal import log
 
-_DECODERS: dict[str, type[Decoder]] = {
-    "AutoencoderVQCosmos3D": CosmosDecoder,
-    "AutoencoderVQ": IBQDecoder,
-    "Palette": PaletteDecoder,
+_KINDS: dict[str, tuple[type[Encoder], type[Decoder]]] = {
+    "AutoencoderVQCosmos3D": (CosmosEncoder, CosmosDecoder),
+    "AutoencoderVQ": (IBQEncoder, IBQDecoder),
+    "Palette": (PaletteEncoder, PaletteDecoder),
 }
+_ENCODER_ONLY = ("encoder.", "quant_conv.")
+_DECODER_ONLY = ("decoder.", "post_quant_conv.")
+
+Half = TypeVar("Half", Encoder, Decoder)
 
 
 class DecoderFolder:
@@ -28,9 +33,9 @@ class DecoderFolder:
         self._folder = folder
         path = folder / "config.json"
         name = str(read_json(path).get("_class_name"))
-        if name not in _DECODERS:
-            raise UserError(f"{path}: _class_name is {name}, not one of {', '.join(_DECODERS)}.")
-        self.kind = _DECODERS[name]
+        if name not in _KINDS:
+            raise UserError(f"{path}: _class_name is {name}, not one of {', '.join(_KINDS)}.")
+        self._encoder_kind, self.kind = _KINDS[name]
         self.config: DecoderConfig = read_config(self.kind.config_type, path)
 
     @property
@@ -52,18 +57,30 @@ class DecoderFolder:
             )
 
     def check_weights(self) -> None:
-        self._unloaded()
+        self._unloaded(self.kind, _ENCODER_ONLY)
+
+    def fingerprint(self) -> str:
+        return StoredWeights(self._folder).fingerprint()
 
     def load(self, device: torch.device) -> Decoder:
-        decoder, weights = self._unloaded()
+        decoder, weights = self._unloaded(self.kind, _ENCODER_ONLY)
         return materialize(decoder, weights.read, device, torch.float32)
 
-    def _unloaded(self) -> tuple[Decoder, StoredWeights]:
+    def load_encoder(self, device: torch.device) -> Encoder:
+        encoder, weights = self._unloaded(self._encoder_kind, _DECODER_ONLY)
+        return materialize(encoder, weights.read, device, torch.float32)
+
+    def _unloaded(self, kind: type[Half], ignoring: tuple[str, ...]) -> tuple[Half, StoredWeights]:
         try:
             with torch.device("meta"):
-                decoder = self.kind(self.config)
+                network = kind(self.config)
         except ValueError as error:
             raise UserError(f"{self._folder / 'config.json'}: {error}") from None
         weights = StoredWeights(self._folder)
-        weights.check(decoder, ignoring=("encoder.", "quant_conv."))
-        return decoder, weights
+        weights.check(network, ignoring=ignoring)
+        return network, weights
+
+
+def load_encoder(model: Path, device: torch.device) -> Encoder:
+    """The encoder of a model's folder. Its `codes(clip)` undoes a decoder's `clip(codes)`."""
+    return DecoderFolder(model / "vae").load_encoder(device)

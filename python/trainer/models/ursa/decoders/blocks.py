@@ -1,6 +1,6 @@
-"""What the decoders share. Modules are named as in upstream's checkpoints."""
+"""What the encoders and decoders share. Modules are named as in upstream's checkpoints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -46,9 +46,26 @@ class Decoder(nn.Module):
         return (127.5 * pixels + 127.5).clamp(0, 255).byte().cpu().contiguous().numpy()
 
 
+class Encoder(nn.Module):
+    """Maps pixels [B, 3, frames, height, width], in [−1, 1], to codes [B, F, H, W]."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self._config: DecoderConfig = config
+
+    @torch.no_grad()
+    def codes(self, clip: Clip) -> Tensor:
+        """One clip's grid, on the encoder's device. A picture is a clip of one frame."""
+        size = clip.shape[:3]
+        if (fitting := self._config.size(self._config.grid(*size))) != size:
+            raise ValueError(f"a clip of {size} does not fit the strides, as {fitting} does")
+        pixels = torch.tensor(clip, device=next(self.parameters()).device)
+        return self((pixels.permute(3, 0, 1, 2)[None] - 127.5) / 127.5)[0]
+
+
 @dataclass(frozen=True)
 class Layers:
-    """The kinds of layer that a decoder builds its blocks from."""
+    """The kinds of layer that a network builds its blocks from."""
 
     norm: Callable[[int], nn.Module]
     convolution: Callable[[int, int], nn.Module]
@@ -95,14 +112,19 @@ class Attention(nn.Module):
 
 
 class Stage(nn.Module):
-    """Residual blocks, each followed by its attention if it has one, then any upsampling."""
+    """Residual blocks, each followed by its attention if it has one, then any resampling."""
 
     def __init__(
-        self, resnets: nn.Sequential, attentions: list[nn.Module], upsamplers: list[nn.Module]
+        self,
+        resnets: nn.Sequential,
+        attentions: Sequence[nn.Module] = (),
+        downsamplers: Sequence[nn.Module] = (),
+        upsamplers: Sequence[nn.Module] = (),
     ) -> None:
         super().__init__()
         self.resnets = resnets
         self.attentions = nn.ModuleList(attentions)
+        self.downsamplers = nn.Sequential(*downsamplers)
         self.upsamplers = nn.Sequential(*upsamplers)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -110,27 +132,38 @@ class Stage(nn.Module):
             x = resnet(x)
             if index < len(self.attentions):
                 x = self.attentions[index](x)
-        return self.upsamplers(x)
+        return self.upsamplers(self.downsamplers(x))
 
 
 class Trunk(nn.Module):
-    """From latents to output channels. `widths` are those into and out of the up blocks."""
+    """An encoder's down blocks or a decoder's up blocks, and the layers around them.
+
+    `channels` go into and out of the trunk, and `widths` into and out of those blocks.
+    """
 
     def __init__(
         self,
         channels: tuple[int, int],
         widths: tuple[int, int],
         attention: nn.Module,
-        up_blocks: list[Stage],
         layers: Layers,
+        down_blocks: Sequence[Stage] = (),
+        up_blocks: Sequence[Stage] = (),
     ) -> None:
         super().__init__()
+        middle = widths[1] if down_blocks else widths[0]
         self.conv_in = layers.convolution(channels[0], widths[0])
-        self.mid_block = Stage(residuals(widths[0], widths[0], 2, layers), [attention], [])
+        self.down_blocks = nn.Sequential(*down_blocks)
+        self.mid_block = Stage(residuals(middle, middle, 2, layers), [attention])
         self.up_blocks = nn.Sequential(*up_blocks)
         self.conv_norm_out = layers.norm(widths[1])
         self.conv_out = layers.convolution(widths[1], channels[1])
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.up_blocks(self.mid_block(self.conv_in(x)))
+        x = self.up_blocks(self.mid_block(self.down_blocks(self.conv_in(x))))
         return self.conv_out(F.silu(self.conv_norm_out(x)))
+
+
+def pad_for_halving(x: Tensor) -> Tensor:
+    """A row of zeros below and a column on the right, for a 3 × 3 kernel of stride 2."""
+    return F.pad(x, (0, 1, 0, 1))

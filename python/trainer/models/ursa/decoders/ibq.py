@@ -1,4 +1,4 @@
-"""The IBQ image decoder, a VQGAN. It decodes each frame on its own, in fp32."""
+"""The IBQ image tokenizer, a VQGAN. It takes each frame on its own, in fp32."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,9 +13,11 @@ from trainer.models.ursa.decoders.blocks import (
     Attention,
     Decoder,
     DecoderConfig,
+    Encoder,
     Layers,
     Stage,
     Trunk,
+    pad_for_halving,
     residuals,
 )
 
@@ -24,6 +26,8 @@ _LAYERS = Layers(
     convolution=partial(nn.Conv2d, kernel_size=3, padding=1),
     pointwise=partial(nn.Conv2d, kernel_size=1),
 )
+# A whole picture's scores against the codebook would take 2 GB.
+_POSITIONS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +38,44 @@ class IBQConfig(DecoderConfig):
     latent_channels: Count = 256
     vq_embed_dim: Count = 256
     num_vq_embeddings: Count = 131072
+    attn_down_block: bool = True
     attn_up_block: bool = True
+    _quantizer_name: str = "VQuantizer"
+
+
+class IBQEncoder(Encoder):
+    def __init__(self, config: IBQConfig) -> None:
+        super().__init__(config)
+        widths, depth = config.block_out_channels, config.layers_per_block
+        last = len(widths) - 1
+        if config._quantizer_name != "VQuantizer":
+            raise ValueError(f"_quantizer_name is {config._quantizer_name}, not VQuantizer.")
+        if (config.temporal_stride, config.spatial_stride) != (1, 2**last):
+            raise ValueError(f"with {len(widths)} blocks, the strides must be 1 and {2**last}.")
+        attention = partial(Attention, widths[-1], (2, 3), _LAYERS)
+        stages = [
+            Stage(
+                residuals(widths[max(index - 1, 0)], width, depth, _LAYERS),
+                attentions=[
+                    attention() for _ in range(depth) if config.attn_down_block and index == last
+                ],
+                downsamplers=[_Downsampler(width)] if index < last else [],
+            )
+            for index, width in enumerate(widths)
+        ]
+        channels, ends = (3, config.latent_channels), (widths[0], widths[-1])
+        self.encoder = Trunk(channels, ends, attention(), _LAYERS, down_blocks=stages)
+        self.quant_conv = _LAYERS.pointwise(config.latent_channels, config.vq_embed_dim)
+        self.quantizer = _quantizer(config)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """A code is the row with the largest dot product, which need not be the nearest."""
+        frames = [self.quant_conv(self.encoder(frame)) for frame in pixels.unbind(2)]
+        latents = torch.stack(frames, dim=2).movedim(1, -1)
+        codebook = self.quantizer.get_parameter("embedding.weight")
+        chunks = latents.flatten(0, -2).split(_POSITIONS_AT_ONCE)
+        codes = torch.cat([F.linear(chunk, codebook).argmax(-1) for chunk in chunks])
+        return codes.view(latents.shape[:-1])
 
 
 class IBQDecoder(Decoder):
@@ -55,16 +96,28 @@ class IBQDecoder(Decoder):
             )
             for index, width in enumerate(widths)
         ]
-        codebook = nn.Embedding(config.num_vq_embeddings, config.vq_embed_dim)
-        self.quantizer = nn.ModuleDict({"embedding": codebook})
+        self.quantizer = _quantizer(config)
         self.post_quant_conv = _LAYERS.pointwise(config.vq_embed_dim, config.latent_channels)
-        channels = (config.latent_channels, 3)
-        self.decoder = Trunk(channels, (widths[0], widths[-1]), attention(), stages, _LAYERS)
+        channels, ends = (config.latent_channels, 3), (widths[0], widths[-1])
+        self.decoder = Trunk(channels, ends, attention(), _LAYERS, up_blocks=stages)
 
     def forward(self, codes: Tensor) -> Tensor:
         latents = self.quantizer["embedding"](codes).movedim(-1, 1)
         frames = [self.decoder(self.post_quant_conv(frame)) for frame in latents.unbind(2)]
         return torch.stack(frames, dim=2)
+
+
+def _quantizer(config: IBQConfig) -> nn.ModuleDict:
+    return nn.ModuleDict({"embedding": nn.Embedding(config.num_vq_embeddings, config.vq_embed_dim)})
+
+
+class _Downsampler(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(width, width, 3, stride=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(pad_for_halving(x))
 
 
 class _Upsampler(nn.Module):
