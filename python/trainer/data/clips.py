@@ -1,0 +1,256 @@
+"""Captioned videos and pictures, listed by a table or by a folder."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs, urlsplit
+
+import pyarrow as pa
+
+import tokenstream
+from trainer.data.rows import blaming_place
+from trainer.data.tables import WholeTable
+from trainer.errors import UserError
+from trainer.io.files import read_text
+from trainer.io.footage import PICTURE_SUFFIXES, VIDEO_SUFFIXES, Span
+from trainer.terminal import log
+
+_CAPTION_COLUMNS = ("caption", "text", "prompt")
+_METADATA = re.compile(r"metadata\.(csv|tsv|jsonl?|parquet)", re.IGNORECASE)
+_KOALA_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov")
+_TIME = r"""\s*['"](\d+):(\d\d):(\d\d(?:\.\d+)?)['"]\s*"""
+_TIMESTAMP = re.compile(rf"\[{_TIME},{_TIME}\]")
+
+Cells = Mapping[str, Any]
+
+
+class Medium(NamedTuple):
+    path: Path
+    span: Span | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    column: str | None = None
+    media: Path | None = None
+    filter: str | None = None
+    encoding: str | None = None
+    ignore_timestamps: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Consecutive rows of a source."""
+
+    number: int
+    # `caption`, which is null for a file without one, and the source's other columns.
+    table: pa.Table
+    # For each row, one medium per column of codes.
+    media: list[tuple[Medium, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClipSource:
+    rows: int
+    # Can be iterated over more than once.
+    tables: Iterable[pa.Table]
+    caption_column: str = "caption"
+    code_columns: tuple[str, ...] = ("codes",)
+    # Raises a ValueError for a row that names no media.
+    media_of: Callable[[Cells], tuple[Medium, ...]]
+    locate: Callable[[int], str]
+
+    def parts(self, size: int, wanted: Container[int]) -> Iterator[Part]:
+        """Of the source cut every `size` rows, the parts with the wanted numbers."""
+        for number, table in enumerate(_cut(self.tables, size)):
+            if number in wanted:
+                media = []
+                for row, cells in enumerate(table.to_pylist(), start=number * size):
+                    with blaming_place(functools.partial(self.locate, row)):
+                        media.append(self.media_of(cells))
+                names = [self._output_name(name) for name in table.column_names]
+                yield Part(number, table.rename_columns(names), media)
+
+    def _output_name(self, column: str) -> str:
+        if column == self.caption_column:
+            return "caption"
+        is_taken = column.lower() in ("caption", "shape", *self.code_columns)
+        return f"source_{column}" if is_taken else column
+
+
+def open_clips(source: str, options: TableOptions) -> ClipSource:
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        return _listed_in_table(source, options)
+    metadata = sorted(str(path) for path in folder.iterdir() if _METADATA.fullmatch(path.name))
+    if len(metadata) > 1:
+        raise UserError(f"Both {metadata[0]} and {metadata[1]} exist. Give one as the source.")
+    if metadata:
+        return _listed_in_table(metadata[0], options)
+    for name, value in vars(options).items():
+        if value:
+            option = f"--{name.replace('_', '-')}"
+            raise UserError(f"{option} is for tables, and {folder} has no metadata file.")
+    return _found_in_folder(folder)
+
+
+def _found_in_folder(folder: Path) -> ClipSource:
+    names = sorted(path.relative_to(folder).as_posix() for path in _media_below(folder, ()))
+    captions = [_caption_beside(folder / name) for name in names]
+    if not any(captions):
+        raise UserError(
+            f"{folder} has {len(names):,} videos and pictures, and none has a caption. Put each in "
+            "a .txt file of the same name, add a metadata.csv, or give a table as the source."
+        )
+    try:
+        table = pa.table({"caption": captions, "path": names})
+    except UnicodeEncodeError as error:
+        raise UserError(f"{folder}: the name {error.object!a} is not UTF-8. Rename it.") from None
+    return ClipSource(
+        rows=len(table),
+        tables=[table],
+        media_of=lambda cells: (Medium(folder / cells["path"]),),
+        locate=names.__getitem__,
+    )
+
+
+def _media_below(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    """Follows links, but not round in a circle."""
+    if (real := folder.resolve()) in ancestors:
+        return
+    try:
+        with os.scandir(folder) as listing:
+            entries = [entry for entry in listing if not entry.name.startswith(".")]
+    except OSError as error:
+        raise UserError(f"{folder} cannot be read: {error.strerror}.") from None
+    for entry in entries:
+        if entry.is_dir():
+            yield from _media_below(Path(entry), (*ancestors, real))
+        elif entry.name.lower().endswith(VIDEO_SUFFIXES + PICTURE_SUFFIXES):
+            yield Path(entry)
+
+
+def _caption_beside(medium: Path) -> str | None:
+    path = medium.with_suffix(".txt")
+    return (read_text(path).strip() or None) if path.is_file() else None
+
+
+def _listed_in_table(source: str, options: TableOptions) -> ClipSource:
+    if "://" in source and not options.media:
+        raise UserError("The table is remote. Say with --media which local folder has its files.")
+    table = _open_table(source, options)
+    if empty := table.skipped["empty"]:
+        log.warning(f"Rows without a {table.column} are left out, {empty:,} in all.")
+    file_of = _file_finder(table, _media_folder(table, options))
+    timestamp = table.find("timestamp")
+    if options.ignore_timestamps and not timestamp:
+        raise UserError("--ignore-timestamps: the table has no timestamp column.")
+
+    def media_of(cells: Cells) -> tuple[Medium, ...]:
+        is_cut = timestamp and not options.ignore_timestamps
+        return (Medium(file_of(cells), _span(cells[timestamp]) if is_cut else None),)
+
+    return ClipSource(
+        rows=table.rows,
+        tables=table,
+        caption_column=table.column,
+        media_of=media_of,
+        locate=table.locate,
+    )
+
+
+def _open_table(source: str, options: TableOptions) -> WholeTable:
+    """With the first of the usual columns of captions that the table has."""
+    failed: dict[str, tokenstream.Error] = {}
+    for column in [options.column] if options.column else _CAPTION_COLUMNS:
+        try:
+            table = WholeTable(source, column, options.encoding, options.filter)
+        except tokenstream.Error as error:
+            failed[column] = error
+            continue
+        # If an earlier one is there after all, its error had another cause.
+        if not table.find(*failed):
+            return table
+    raise next(iter(failed.values()))
+
+
+def _media_folder(table: WholeTable, options: TableOptions) -> Path:
+    if options.media:
+        if not options.media.expanduser().is_dir():
+            raise UserError(f"--media: there is no folder {options.media}.")
+        return options.media.expanduser()
+    folder, *others = sorted({file.parent for file in table.files})
+    if others:
+        raise UserError(
+            f"The tables lie in {folder} and in {others[0]}. "
+            "Say with --media which folder their paths start from."
+        )
+    return folder
+
+
+def _file_finder(table: WholeTable, folder: Path) -> Callable[[Cells], Path]:
+    if path := table.find("path", "file_name"):
+        return lambda cells: _local_file(folder, cells[path])
+    if video_id := table.find("videoID"):
+        url = table.find("url")
+        return lambda cells: _koala_video(folder, cells[video_id], url and cells[url])
+    raise UserError(
+        f"{table.files[0]} has no column path, file_name or videoID, "
+        f"only {', '.join(table.columns)}."
+    )
+
+
+def _local_file(folder: Path, cell: object) -> Path:
+    """Unlike Path's, the functions of `os.path` never raise."""
+    name = "" if cell is None else str(cell).strip()
+    if not name:
+        raise ValueError("it names no file")
+    if re.match(r"[a-z][a-z0-9+.-]*://", name, re.IGNORECASE):
+        raise ValueError(f"{name} is a URL. Download it, and give the file's path")
+    if os.path.isfile(folder / name):  # noqa: PTH113
+        return folder / name
+    # The table may have been written on Windows.
+    return folder / os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
+
+
+def _koala_video(folder: Path, video_id: object, url: object) -> Path:
+    """A file named for the row, or else for the YouTube video that its URL names."""
+    if video_id is None:
+        raise ValueError("it has no videoID")
+    stems = [video_id, *parse_qs(urlsplit(str(url)).query).get("v", [])]
+    paths = [folder / f"{stem}{suffix}" for stem in stems for suffix in _KOALA_SUFFIXES]
+    return next(filter(os.path.isfile, paths), paths[0])
+
+
+def _span(cell: object) -> Span | None:
+    """From two times in a list, or in a list's text."""
+    if cell is None or cell == "":
+        return None
+    if not (match := _TIMESTAMP.fullmatch(str(cell).strip())):
+        raise ValueError(
+            f"its timestamp is {cell}, not a start and an end such as "
+            "['0:01:02.500', '0:01:09.000']. To read whole files, add --ignore-timestamps"
+        )
+    start, end = (
+        3600 * int(hours) + 60 * int(minutes) + Fraction(seconds)
+        for hours, minutes, seconds in (match.groups()[:3], match.groups()[3:])
+    )
+    if end < start:
+        raise ValueError(f"its timestamp {cell} ends before it starts")
+    return Span(start, end)
+
+
+def _cut(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    rest = None
+    for table in tables:
+        rest = table if rest is None else pa.concat_tables([rest, table])
+        while len(rest) >= size:
+            yield rest.slice(0, size)
+            rest = rest.slice(size)
+    if rest:
+        yield rest
