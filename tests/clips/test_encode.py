@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from filelock import FileLock
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -18,7 +19,6 @@ from tests.clips.conftest import list_encode
 from tests.clips.support import CPU, DEMO, GOLDEN, VIDEO_TEACHER, demo_grid, write_video
 from tests.training.ranks import Ranks
 from tests.training.support import metrics
-from trainer.io.locks import locked
 from trainer.io.media import write_clip
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.blocks import Encoder
@@ -83,6 +83,7 @@ def test_files_give_upstreams_codes(command, tmp_path):
     assert rows() == [{"caption": "a kite", "path": "a.mp4", "codes": codes, "shape": [3, 2, 3]}]
 
 
+@pytest.mark.filterwarnings("error:.*left out")
 def test_the_video_demos_teacher_trains_on_its_own_mp4s(command, tmp_path):
     decoder = DecoderFolder(VIDEO_TEACHER / "vae").load(CPU)
     grids = [demo_grid(number) for number in range(0, 72, 7)]
@@ -120,7 +121,7 @@ def test_a_folders_unusable_files_are_named_and_counted(encode, tmp_path):
         {"caption": "null", "path": "still.png", "codes": [9], "shape": [1, 1, 1]},
     ]
     assert "Skipped 1 damaged, 1 missing, 1 short, 1 uncaptioned" in said
-    listed = map(json.loads, (tmp_path / "out/_skipped.jsonl").read_text().splitlines())
+    listed = map(json.loads, (tmp_path / "out/_skipped.log").read_text().splitlines())
     causes = {line["path"]: line["cause"] for line in listed}
     assert causes == {
         "clips/bare.png": "uncaptioned",
@@ -292,6 +293,6 @@ def test_other_settings_and_a_second_writer_are_refused(encode, stopped):
     (stopped / "_encoding.json").write_text(json.dumps(record | {"height": 2, "width": 2}))
     other = ("--model", "other", "--height", 2, "--width", 2)
     assert "another model's encoder" in encode("set", *other, status=2)
-    with locked(stopped / ".lock", wait=False):
+    with FileLock(stopped / ".lock"):
         assert "Another command is writing" in encode("set", status=2)
     assert len(list(stopped.glob("part-*"))) == 2

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
 
 from trainer.errors import UserError
 from trainer.io.files import (
@@ -21,11 +22,10 @@ from trainer.io.files import (
     require_unused,
     write_json,
 )
-from trainer.io.locks import locked
 from trainer.terminal import log
 
 # Readers of a folder of parquet pass over names that begin with an underscore.
-_RECORD, _SKIPPED = "_encoding.json", "_skipped.jsonl"
+_RECORD, _SKIPPED = "_encoding.json", "_skipped.log"
 _FORMAT = 1
 # Each part lists the files that it lacks in its own metadata, so the two cannot disagree.
 _SKIPPED_KEY = b"skipped"
@@ -70,8 +70,8 @@ class EncodedFolder:
         with ExitStack() as held:
             try:
                 self.draft.mkdir(parents=True, exist_ok=True)
-                held.enter_context(locked(self.draft / ".lock", wait=False))
-            except BlockingIOError:
+                held.enter_context(FileLock(self.draft / ".lock", blocking=False))
+            except Timeout:
                 raise UserError(f"Another command is writing {self.path}.") from None
             except OSError as error:
                 raise UserError(f"{self.draft} cannot be written: {error.strerror}.") from None

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
 from google.protobuf import descriptor_pb2, message_factory, text_format
 from google.protobuf.message import DecodeError
 
 from tokenstream._data import cache_folder
 from trainer.errors import UserError
-from trainer.io.files import flush, publish, read_json, read_text, remove
-from trainer.io.locks import locked
+from trainer.io.files import atomically, read_json, read_text
 from trainer.terminal import progress_if_slow
 
 _MESSAGES = """
@@ -135,7 +134,7 @@ def _copy(files: list[_RecordFile], copies: Path) -> Path:
     with progress_if_slow("copying the training cache") as progress:
         for wait, (number, file) in itertools.product((False, True), enumerate(files)):
             if not (target := folder / f"{number:06d}.parquet").exists():
-                with suppress(BlockingIOError), locked(folder / f".{number}.lock", wait=wait):
+                with suppress(Timeout), FileLock(folder / f".{number}.lock", blocking=wait):
                     if not target.exists():
                         _write_parquet(file.rows(), target)
                 progress(number, len(files))
@@ -143,16 +142,9 @@ def _copy(files: list[_RecordFile], copies: Path) -> Path:
 
 
 def _write_parquet(rows: Iterator[dict[str, Any]], path: Path) -> None:
-    # A name of its own, since without locks several ranks write the same file.
-    draft = path.with_name(f".{uuid.uuid4()}")
-    try:
-        with pq.ParquetWriter(draft, _SCHEMA, compression="zstd") as writer:
-            while group := list(itertools.islice(rows, _ROWS_PER_GROUP)):
-                writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
-        flush(draft)
-        publish(draft, path)
-    finally:
-        remove(draft)
+    with atomically(path) as draft, pq.ParquetWriter(draft, _SCHEMA, compression="zstd") as writer:
+        while group := list(itertools.islice(rows, _ROWS_PER_GROUP)):
+            writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
 
 
 def _index_lines(index: Path) -> list[str]:
