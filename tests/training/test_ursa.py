@@ -90,8 +90,11 @@ def test_a_tokenizer_from_vocab_and_merges_equals_qwens(tmp_path):
     }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
     qwen = Qwen2Tokenizer.from_pretrained(tmp_path, padding_side="left")
-    wanted = qwen(texts, max_length=48, padding="max_length", truncation=True).input_ids
-    assert PromptTokenizer(tmp_path, size + 2).encode(texts, 48).tolist() == wanted
+    for splits in (False, True):
+        options = {"max_length": 48, "padding": "max_length", "truncation": True}
+        wanted = qwen(texts, split_special_tokens=splits, **options).input_ids
+        assert PromptTokenizer(tmp_path, size + 2, splits).encode(texts, 48).tolist() == wanted
+        assert (size + 1 in wanted[0]) != splits
 
 
 def test_path_distances_and_times(checkpoint, expected):

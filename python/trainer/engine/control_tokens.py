@@ -12,7 +12,7 @@ _KEY = "training.split_special_tokens"
 
 def with_settled_splitting(settings: Settings) -> Settings:
     """The setting stays null only in a run that is older than it, where typed tokens are tokens."""
-    if schema.flatten(settings).get(_KEY, False) is not None:
+    if settings.training.split_special_tokens is not None:
         return settings
     folder = RunFolder(settings.experiment.folder)
     return schema.changed(settings, {_KEY: not settings.experiment.resume or _recorded(folder)})

@@ -94,7 +94,14 @@ class URSACheckpoint(PretrainedFolder):
     small_files = weight_files = ()
     weights_path = Path("transformer", WEIGHTS_FILE)
 
-    def __init__(self, name: str | Path, device: torch.device, from_scratch: bool = False) -> None:
+    def __init__(
+        self,
+        name: str | Path,
+        device: torch.device,
+        *,
+        from_scratch: bool = False,
+        split_special_tokens: bool = True,
+    ) -> None:
         super().__init__(name)
         self.device, self._from_scratch = device, from_scratch
         for part in ("transformer", "scheduler", "tokenizer", "vae"):
@@ -102,7 +109,9 @@ class URSACheckpoint(PretrainedFolder):
                 raise UserError(f"{self.folder} is not an URSA checkpoint: it has no {part}/.")
         self.config = read_config(TransformerConfig, self.config_path)
         self.decoder = DecoderFolder(self.folder / "vae")
-        self.tokenizer = PromptTokenizer(self.folder / "tokenizer", self.config.lm_vocab_size)
+        self.tokenizer = PromptTokenizer(
+            self.folder / "tokenizer", self.config.lm_vocab_size, split_special_tokens
+        )
         self.path = MetricPath.load(self.folder / "scheduler", device)
         if len(self.path.vectors) != self.config.lm_head_size:
             raise UserError(

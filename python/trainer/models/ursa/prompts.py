@@ -21,8 +21,10 @@ def motion_prefix(score: float | None) -> str:
 
 
 class PromptTokenizer:
-    def __init__(self, folder: Path, text_vocabulary: int) -> None:
-        self._file = folder / "tokenizer.json"
+    def __init__(
+        self, folder: Path, text_vocabulary: int, split_special_tokens: bool = True
+    ) -> None:
+        self._file, self._splits = folder / "tokenizer.json", split_special_tokens
         with refusing(f"{folder}: the tokenizer does not load"):
             if not self._file.exists():
                 self._scratch = tempfile.TemporaryDirectory()
@@ -44,21 +46,22 @@ class PromptTokenizer:
 
     def options(self, length: int, motion_score: float | None) -> dict[str, Any]:
         """The arguments that make a stream tokenise as upstream does."""
-        return {"prefix": motion_prefix(motion_score), **self._padding(length)}
+        return {"prefix": motion_prefix(motion_score), **self._encoding(length)}
 
     def encode(
         self, prompts: Sequence[str], length: int, motion_score: float | None = None
     ) -> torch.Tensor:
         texts = [motion_prefix(motion_score) + prompt for prompt in prompts]
-        ids, _ = tokenstream.encode(texts, **self._padding(length))
+        ids, _ = tokenstream.encode(texts, **self._encoding(length))
         return torch.from_numpy(ids)
 
-    def _padding(self, length: int) -> dict[str, Any]:
+    def _encoding(self, length: int) -> dict[str, Any]:
         return {
             "tokenizer": self._file,
             "max_length": length,
             "padding_side": "left",
             "pad_id": self.pad_id,
+            "split_special_tokens": self._splits,
         }
 
 

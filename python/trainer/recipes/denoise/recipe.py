@@ -42,7 +42,12 @@ class Denoise(Recipe[DenoiseSettings]):
     def __init__(self, settings: DenoiseSettings, world: World) -> None:
         objective = settings.denoise
         self._settings = settings
-        self._base = base = URSACheckpoint(objective.model, world.device, objective.from_scratch)
+        self._base = base = URSACheckpoint(
+            objective.model,
+            world.device,
+            from_scratch=objective.from_scratch,
+            split_special_tokens=bool(settings.training.split_special_tokens),
+        )
         self._inputs = base.inputs("denoise.model")
         self._previewer = Previewer(base, settings.experiment.sample_every, world.is_leader)
         self.stream = training_stream(

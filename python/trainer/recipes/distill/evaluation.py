@@ -140,7 +140,8 @@ class Evaluation:
 
 def sample_saved(run: SavedRun[DistillSettings], world: World) -> tuple[Evaluation, Tensor]:
     """The teacher's sets and the student's. The two networks are never loaded together."""
-    settings, teacher = run.settings, student.open_teacher(run, world.device)
+    settings = run.settings
+    teacher = student.open_teacher(run, world.device, bool(settings.training.split_special_tokens))
     if settings.prompt_dataloader.holdout and not settings.evaluation.prompts:
         _check_same_holdout(run, teacher)
     read = student.reader(run, teacher)

@@ -41,7 +41,11 @@ class Distill(Recipe[DistillSettings]):
     def __init__(self, settings: DistillSettings, world: World) -> None:
         dimo, loader = settings.distill, settings.prompt_dataloader
         self._settings = settings
-        self._teacher = teacher = URSACheckpoint(dimo.teacher_ckpt, world.device)
+        self._teacher = teacher = URSACheckpoint(
+            dimo.teacher_ckpt,
+            world.device,
+            split_special_tokens=bool(settings.training.split_special_tokens),
+        )
         self._inputs = student.inputs(teacher)
         teacher.decoder.check_size(dimo.num_frames, dimo.height, dimo.width)
         advise(settings, teacher.decoder, world.size)
@@ -87,7 +91,7 @@ class Distill(Recipe[DistillSettings]):
             weights=checkpoint.weights.read,
             path=checkpoint.path,
             grid=checkpoint.decoder.config.grid(dimo.num_frames, dimo.height, dimo.width),
-            negative_ids=checkpoint.tokenizer.encode(
+            negative_ids=self._teacher.tokenizer.encode(
                 [dimo.negative_prompt], dimo.max_prompt_length
             ),
         )

@@ -21,8 +21,11 @@ def inputs(teacher: URSACheckpoint) -> dict[str, str]:
     return teacher.inputs("distill.teacher_ckpt")
 
 
-def open_teacher(run: SavedRun[DistillSettings], device: torch.device) -> URSACheckpoint:
-    teacher = URSACheckpoint(run.settings.distill.teacher_ckpt, device)
+def open_teacher(
+    run: SavedRun[DistillSettings], device: torch.device, split_special_tokens: bool = True
+) -> URSACheckpoint:
+    name = run.settings.distill.teacher_ckpt
+    teacher = URSACheckpoint(name, device, split_special_tokens=split_special_tokens)
     run.check_inputs(inputs(teacher))
     return teacher
 

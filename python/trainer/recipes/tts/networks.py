@@ -28,12 +28,12 @@ from trainer.terminal import log
 LEARNER = "model"
 
 
-def open_origin(model: ModelSettings) -> Origin:
+def open_origin(model: ModelSettings, split_special_tokens: bool = True) -> Origin:
     asked = {field.name: getattr(model, field.name) for field in dataclasses.fields(AudioConfig)}
     if not model.init_from_checkpoint:
-        return Origin(model.llm_name_or_path, AudioConfig(**asked))
+        return Origin(model.llm_name_or_path, AudioConfig(**asked), split_special_tokens)
     _refuse_run(Path(model.init_from_checkpoint).expanduser())
-    origin = Origin(model.init_from_checkpoint)
+    origin = Origin(model.init_from_checkpoint, None, split_special_tokens)
     for name, value in asked.items():
         if value not in (own := getattr(origin.audio, name), getattr(AudioConfig(), name)):
             log.warning(f"{name}={value} has no effect: the checkpoint's own, {own}, applies.")
@@ -49,8 +49,8 @@ def _refuse_run(path: Path) -> None:
         )
 
 
-def saved_origin(run: SavedRun[TTSSettings]) -> Origin:
-    origin = open_origin(run.settings.model)
+def saved_origin(run: SavedRun[TTSSettings], split_special_tokens: bool = True) -> Origin:
+    origin = open_origin(run.settings.model, split_special_tokens)
     run.check_inputs(fingerprints(origin))
     return origin
 

@@ -39,7 +39,8 @@ class TTS(Recipe[TTSSettings]):
             if settings.tts.eval_samples:
                 raise UserError(f"tts.eval_samples {_NO_DEV}")
             log.info("The data config has no dev split, so the run is not evaluated.")
-        self._origin = origin = networks.open_origin(settings.model)
+        splits = bool(settings.training.split_special_tokens)
+        self._origin = origin = networks.open_origin(settings.model, splits)
         self._data = data = SpeechData(settings, origin)
         self.stream = data.training(world)
         if data.has_dev:
@@ -123,7 +124,8 @@ class TTS(Recipe[TTSSettings]):
 
     @classmethod
     def evaluate(cls, run: SavedRun[TTSSettings], world: World) -> dict[str, Any]:
-        settings, origin = run.settings, networks.saved_origin(run)
+        settings = run.settings
+        origin = networks.saved_origin(run, bool(settings.training.split_special_tokens))
         data = SpeechData(settings, origin)
         if not data.has_dev:
             raise UserError(f"Evaluation {_NO_DEV}")
