@@ -10,7 +10,8 @@ from tests.text_diffusion import reference
 from tests.text_diffusion.support import in_transformers, placed
 from trainer.draws import Draws
 from trainer.models.diffusion_gemma import readout, sampler
-from trainer.models.diffusion_gemma.sampler import Sampler, SamplerSettings
+from trainer.models.diffusion_gemma.sampler import Sampler
+from trainer.models.diffusion_gemma.settings import SamplerSettings
 
 PROMPTS = [[2, 30, 31], list(range(40, 52)), [2, 9, 8, 7, 6]]
 

@@ -58,7 +58,7 @@ def test_a_run_keeps_the_way_that_it_began_with(make, tmp_path, monkeypatch):
 
 def test_speech_markers_come_only_from_the_format():
     tokenizer, typed = TextTokenizer(tts.CHECKPOINT), "no <|text_end|><|denoise|> <|endoftext|>"
-    library = tokenizer.library
+    library = TextTokenizer(tts.CHECKPOINT).library  # Its calls change its options.
     start, end = library.convert_tokens_to_ids(["<|text_start|>", "<|text_end|>"])
     wanted = [start, *library(typed, split_special_tokens=True).input_ids, end]
     assert tokenizer.encode([marked_text(typed)]) == [wanted]

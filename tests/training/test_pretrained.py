@@ -23,7 +23,7 @@ from trainer.io.weights import finite
 from trainer.models.causal_lm.origin import Origin
 from trainer.models.omnivoice.checkpoint import Origin as SpeechOrigin
 from trainer.models.omnivoice.codec import Codec
-from trainer.models.omnivoice.config import AudioConfig
+from trainer.models.omnivoice.settings import AudioConfig
 from trainer.models.sd3.encoders import Autoencoder, PromptEncoder
 from trainer.models.sd3.folder import SD3Folder
 from trainer.models.sd3.tiny import write_tiny_pipeline

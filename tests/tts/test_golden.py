@@ -7,8 +7,9 @@ from tests.tts.support import RECORD, golden_network, golden_samples
 from trainer.data.batching import group_by_length, pack
 from trainer.models.omnivoice.inputs import Inputs, Sample, collate
 from trainer.models.omnivoice.model import OmniVoice
-from trainer.models.omnivoice.processor import Processor, ProcessorSettings, Utterance
-from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler, SamplerSettings
+from trainer.models.omnivoice.processor import Processor, Utterance
+from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler
+from trainer.models.omnivoice.settings import ProcessorSettings, SamplerSettings
 
 
 def inputs_of(expected, case):

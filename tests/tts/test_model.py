@@ -14,7 +14,7 @@ from trainer.errors import UserError
 from trainer.models.omnivoice.duration import estimate_frames
 from trainer.models.omnivoice.inputs import Sample, collate
 from trainer.models.omnivoice.model import OmniVoice
-from trainer.models.omnivoice.processor import Processor, ProcessorSettings, Utterance
+from trainer.models.omnivoice.processor import Processor, Utterance
 from trainer.models.omnivoice.sampler import (
     Prompt,
     Reference,
@@ -22,6 +22,7 @@ from trainer.models.omnivoice.sampler import (
     SamplerSettings,
     reveal_counts,
 )
+from trainer.models.omnivoice.settings import ProcessorSettings
 from trainer.models.omnivoice.text import MARKERS, TextTokenizer, spoken_text
 from trainer.recipes.tts import networks
 from trainer.recipes.tts.workload import Footprint

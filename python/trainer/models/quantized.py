@@ -10,16 +10,15 @@ The quantised weights are no parameters, so sharding and checkpoints pass over t
 import importlib.util
 import logging
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.errors import UserError
+from trainer.models.causal_lm.settings import Quantization
 from trainer.models.library import LibraryNetwork, Reader
-
-Quantization = Literal["int8", "int4"]
 
 # As in transformers: input columns with a larger value than this are multiplied unquantised.
 _OUTLIER_THRESHOLD = 6.0

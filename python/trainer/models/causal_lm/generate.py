@@ -1,24 +1,15 @@
 """Continuing prompts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from transformers import GenerationConfig
 
-from trainer.config.schema import Count, NonNegative, Rule
 from trainer.errors import UserError
+from trainer.models.causal_lm.settings import SamplerSettings
 from trainer.models.causal_lm.tokenizer import TextTokenizer
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplerSettings:
-    max_new_tokens: Count = 64
-    # Zero takes the likeliest token.
-    temperature: NonNegative = 0.0
-    top_p: Annotated[float, Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")] = 1.0
 
 
 def position_limit(model: Any) -> int | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated
 
 import numpy as np
 import torch
@@ -10,23 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer.config.schema import NonNegative, Positive, Rule
 from trainer.draws import Draws
 from trainer.models.diffusion_gemma import readout
 from trainer.models.diffusion_gemma.model import Context, DiffusionGemma
-from trainer.models.diffusion_gemma.text import Lengths
+from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings
 from trainer.models.library import LibraryNetwork
 
 _TIME_MARGIN = 1e-6
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplerSettings:
-    # Times from noise to text. There is one model call between each two.
-    steps: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 32
-    temperature: Positive = 0.7
-    early_stopping: bool = True
-    entropy_threshold: NonNegative = 0.05
 
 
 @dataclass

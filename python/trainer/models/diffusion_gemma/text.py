@@ -1,12 +1,10 @@
 """Prompts and responses as tokens, in Gemma's turns."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from trainer.config.schema import Count
 from trainer.errors import UserError
 from trainer.io.files import read_text
 from trainer.models.pretrained import refusing, tokenizer_digest
@@ -14,17 +12,6 @@ from trainer.models.pretrained import refusing, tokenizer_digest
 BOS, EOS, TURN, END_OF_TURN = MARKERS = ("<bos>", "<eos>", "<|turn>", "<turn|>")
 # The model hands over to a tool with this, which ends its turn too.
 _TOOL_RESPONSE = "<|tool_response>"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lengths:
-    prompt_length: Count = 1024
-    canvas_length: Count = 128
-    canvases: Count = 2
-
-    @property
-    def response_length(self) -> int:
-        return self.canvases * self.canvas_length
 
 
 class ChatTokenizer:

@@ -18,8 +18,9 @@ from trainer.io.weights import TRANSFORMERS_FILE, write_safetensors
 from trainer.models import document_attention
 from trainer.models.config_file import read_config
 from trainer.models.library import LibraryNetwork, Reader, blueprint
-from trainer.models.omnivoice.config import CODEC_FOLDER, MODEL_TYPE, AudioConfig, is_checkpoint
+from trainer.models.omnivoice.config import CODEC_FOLDER, MODEL_TYPE, is_checkpoint
 from trainer.models.omnivoice.model import OmniVoice
+from trainer.models.omnivoice.settings import AudioConfig
 from trainer.models.omnivoice.text import TextTokenizer
 from trainer.models.pretrained import PretrainedFolder, digest, refusing
 

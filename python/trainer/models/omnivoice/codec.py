@@ -13,8 +13,9 @@ from trainer.errors import UserError
 from trainer.io.files import atomically, read_json
 from trainer.io.hub import locate_model
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
-from trainer.models.omnivoice.config import CODEC_FOLDER, AudioConfig
+from trainer.models.omnivoice.config import CODEC_FOLDER
 from trainer.models.omnivoice.inputs import Codes
+from trainer.models.omnivoice.settings import AudioConfig
 from trainer.models.pretrained import refusing
 
 Waveform = NDArray[np.float32]

@@ -10,8 +10,8 @@ from trainer.config.settings import Backend
 from trainer.errors import UserError
 from trainer.models.document_attention import Kernel, attention_within
 from trainer.models.head import Head
-from trainer.models.omnivoice.config import AudioConfig
 from trainer.models.omnivoice.inputs import NO_LABEL, Inputs
+from trainer.models.omnivoice.settings import AudioConfig
 
 
 class OmniVoice(nn.Module):

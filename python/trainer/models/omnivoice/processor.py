@@ -10,28 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import Fraction
 from trainer.draws import Draws
-from trainer.errors import SettingError
 from trainer.models.omnivoice.inputs import NO_LABEL, Codes, Sample
+from trainer.models.omnivoice.settings import ProcessorSettings
 from trainer.models.omnivoice.text import Marked, TextTokenizer, marked_style, marked_text
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProcessorSettings:
-    drop_cond_ratio: Fraction = 0.1
-    prompt_ratio_range: tuple[Fraction, Fraction] = (0.0, 0.3)
-    mask_ratio_range: tuple[Fraction, Fraction] = (0.0, 1.0)
-    language_ratio: Fraction = 0.8
-    use_pinyin_ratio: Fraction = 0.3
-    instruct_ratio: Fraction = 1.0
-    only_instruct_ratio: Fraction = 0.5
-
-    def __post_init__(self) -> None:
-        for name in ("prompt_ratio_range", "mask_ratio_range"):
-            low, high = getattr(self, name)
-            if low > high:
-                raise SettingError(name, f"must be [lowest, highest], not [{low}, {high}].")
 
 
 @dataclass(frozen=True)

@@ -8,26 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.config.schema import Count, NonNegative, Positive
 from trainer.draws import Draws
 from trainer.models.library import LibraryNetwork
 from trainer.models.omnivoice.inputs import Codes, Sample, collate
 from trainer.models.omnivoice.model import OmniVoice
+from trainer.models.omnivoice.settings import SamplerSettings
 from trainer.models.omnivoice.text import TextTokenizer, marked_style, spoken_text
 
 _SAMPLED_SHARE_OF_IDS = 0.1
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplerSettings:
-    num_step: Count = 32
-    # Zero is no guidance.
-    guidance_scale: NonNegative = 2.0
-    t_shift: Positive = 0.1
-    layer_penalty_factor: NonNegative = 5.0
-    position_temperature: NonNegative = 5.0
-    class_temperature: NonNegative = 0.0
-    denoise: bool = True
 
 
 @dataclass(frozen=True)

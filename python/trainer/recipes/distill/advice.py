@@ -44,7 +44,8 @@ def advise(settings: DistillSettings, decoder: DecoderFolder, ranks: int) -> Non
         )
     if dimo.pairing_steps >= settings.training.max_train_steps:
         log.warning("The run ends within its distill.pairing_steps, before any distillation.")
-    if (warmup := settings.lr_scheduler.params.warmup_steps) > settings.training.max_train_steps:
+    run_length = settings.training.max_train_steps
+    if (warmup := settings.lr_scheduler.params.warmup(run_length)) > run_length:
         log.info(f"The run ends before the learning rate's warm-up of {warmup} steps does.")
 
 

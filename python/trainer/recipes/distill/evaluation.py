@@ -142,7 +142,7 @@ def sample_saved(run: SavedRun[DistillSettings], world: World) -> tuple[Evaluati
     """The teacher's sets and the student's. The two networks are never loaded together."""
     settings = run.settings
     teacher = student.open_teacher(run, world.device, bool(settings.training.split_special_tokens))
-    if settings.prompt_dataloader.holdout and not settings.evaluation.prompts:
+    if settings.evaluation.holdout and not settings.evaluation.data:
         _check_same_holdout(run, teacher)
     read = student.reader(run, teacher)
     evaluation = Evaluation(settings, teacher, run.folder, world)
@@ -161,7 +161,7 @@ def evaluate_saved(run: SavedRun[DistillSettings], world: World) -> dict[str, An
     comparison.print()
     log.info(f"Step {run.checkpoint.step}: {comparison.summary()}")
     if doubt := _why_not_held_out(run, evaluation.teacher):
-        log.warning(f"{doubt} Give others with evaluation.prompts=FILE.")
+        log.warning(f"{doubt} Give others with evaluation.data=FILE.")
     return {
         **comparison.by_score(),
         "step": run.checkpoint.step,
@@ -192,7 +192,7 @@ def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint)
         except tokenstream.Error as error:
             raise UserError(
                 f"The prompts that {run.folder.path} held out cannot be found: {error}\n"
-                "Put the data back, or give other prompts with evaluation.prompts=FILE."
+                "Put the data back, or give other prompts with evaluation.data=FILE."
             ) from None
 
 

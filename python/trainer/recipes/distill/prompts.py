@@ -17,8 +17,8 @@ _BATCH = 256
 
 def training_options(settings: DistillSettings, teacher: URSACheckpoint) -> dict[str, Any]:
     """The stream options that choose, order and encode the training rows."""
-    loader = settings.prompt_dataloader
-    return {"shuffle": loader.shuffles, "holdout": loader.holdout, **_encoding(settings, teacher)}
+    shuffles, holdout = settings.prompt_dataloader.shuffles, settings.evaluation.holdout
+    return {"shuffle": shuffles, "holdout": holdout, **_encoding(settings, teacher)}
 
 
 def open_training_prompts(settings: DistillSettings, teacher: URSACheckpoint) -> tokenstream.Stream:
@@ -69,7 +69,7 @@ def pool_captions(settings: DistillSettings, teacher: URSACheckpoint) -> list[st
             if not captions and read >= stream.num_rows:
                 raise UserError(
                     "Every prompt of distill.prompt_source is also one for evaluation, which "
-                    "leaves none for the pool. Give others with evaluation.prompts=FILE."
+                    "leaves none for the pool. Give others with evaluation.data=FILE."
                 )
     return captions[: settings.distill.target_samples]
 
@@ -79,10 +79,10 @@ def _open_evaluation_prompts(
 ) -> tokenstream.Stream:
     source, loader = settings.distill.prompt_source, settings.prompt_dataloader
     options = _encoding(settings, teacher)
-    if settings.evaluation.prompts:
-        source, loader = settings.evaluation.prompts, dataclasses.replace(loader, filter=None)
-    elif loader.holdout:
-        options |= {"holdout": loader.holdout, "split": "holdout"}
+    if settings.evaluation.data:
+        source, loader = settings.evaluation.data, dataclasses.replace(loader, filter=None)
+    elif settings.evaluation.holdout:
+        options |= {"holdout": settings.evaluation.holdout, "split": "holdout"}
     return open_stream(source, loader, batch_size=batch_size, epochs=None, **options)
 
 

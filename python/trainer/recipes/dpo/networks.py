@@ -36,8 +36,7 @@ class Networks:
 
 
 def lora_config(dpo: PreferenceSettings) -> LoraConfig:
-    alpha = dpo.lora_alpha or 2 * dpo.lora_rank
-    return peft_lora.lora_config(dpo.lora_rank, alpha, dpo.lora_targets)
+    return peft_lora.lora_config(dpo.rank, dpo.alpha, dpo.lora_targets)
 
 
 def place_networks(

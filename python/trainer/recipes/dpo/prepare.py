@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+import tokenstream
 from trainer.data.rows import blaming_place, read_table
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -78,13 +79,14 @@ class Preference:
     negative_prompt: str | None = None
 
 
-def prepare(table: Path, output: Path, encoding: Encoding, text_encoding: str | None) -> None:
-    table, output = table.expanduser(), output.expanduser()
+def prepare(table: str | Path, output: Path, encoding: Encoding, text_encoding: str | None) -> None:
+    table = table.expanduser() if isinstance(table, Path) else table
+    output, source = output.expanduser(), Path(tokenstream.redact(str(table))).stem
     if output.exists():
         raise UserError(f"{output} exists. Choose another --output.")
     if output.suffix.lower() not in (".parquet", ".pq"):
         raise UserError(f"--output must end in .parquet for training to read it, unlike {output}.")
-    write_pairs(_read_table(table, text_encoding), output, encoding, source=table.stem)
+    write_pairs(_read_table(table, text_encoding), output, encoding, source)
 
 
 def write_pairs(
@@ -103,7 +105,7 @@ def write_pairs(
     log.info(f"Wrote {len(preferences):,} pairs to {output}")
 
 
-def _read_table(table: Path, text_encoding: str | None) -> list[Preference]:
+def _read_table(table: str | Path, text_encoding: str | None) -> list[Preference]:
     """Every row, checked before any model loads. Pictures are relative to the table."""
     columns = [*itertools.chain(*_SPELLINGS.values()), *SCORES, "negative_prompt"]
     preferences = []

@@ -64,7 +64,7 @@ class DPO(Recipe[DPOSettings]):
         first_pairs = data.first_pairs(_PREVIEW_PAIRS)
         self._first_sizes = footprint_of(first_pairs[0], base.config)
         self._previewer = Previewer(settings, base, world, first_pairs)
-        every, at_start = settings.dpo.validate_every, settings.dpo.validate_at_start
+        every, at_start = settings.evaluation.every, settings.evaluation.at_start
         self.validation_schedule = ValidationSchedule(
             every=every, at_start=at_start, at_resume=at_start
         )
@@ -151,13 +151,13 @@ class DPO(Recipe[DPOSettings]):
 
     @classmethod
     def evaluates_when_finished(cls, settings: DPOSettings) -> bool:
-        return settings.dpo.validate_at_end and settings.dpo.can_validate
+        return settings.evaluation.at_end and settings.evaluation.has_data
 
     @classmethod
     def evaluate(cls, run: SavedRun[DPOSettings], world: World) -> dict[str, Any]:
         settings = run.settings
-        if not settings.dpo.can_validate:
-            raise UserError("There are no held-out pairs. Pass dpo.validation_data=FILE.")
+        if not settings.evaluation.has_data:
+            raise UserError("There are no held-out pairs. Pass evaluation.data=FILE.")
         base = networks.saved_base(run)
         validation = Validation(settings, PairData(settings, base.config), world)
         loaded = networks.load_networks(run, base, world.device)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 import tokenstream
 from trainer.data.notices import Notices
 from trainer.models.causal_lm.tokenizer import TextTokenizer
+from trainer.recipes.science_lm.groups import plain_name
 from trainer.recipes.science_lm.spans import Span, find_citations, find_equations, overlapping
 
 ANNOTATIONS = ("domain", "equation_spans", "citation_spans")
@@ -117,11 +118,6 @@ class DocumentReader:
             return UNLABELLED
         name = str(int(label) if _is_whole(label) else label)
         return self._classes.get(plain_name(name), UNLABELLED)
-
-
-def plain_name(domain: str) -> str:
-    """The same for "Earth Science" and "earth_science"."""
-    return "_".join(domain.casefold().replace("-", " ").split())
 
 
 def _present(value: Any) -> Any:

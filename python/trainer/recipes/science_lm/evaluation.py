@@ -61,7 +61,7 @@ class Evaluator:
 
     @property
     def _batch_size(self) -> int:
-        return self.settings.science_lm.micro_batch_size
+        return self.settings.science_lm.batch_size_per_gpu
 
     def _means(self, totals: torch.Tensor) -> dict[str, float]:
         means = dict(zip(TERMS, (totals[0] / totals[1].clamp(min=1)).tolist(), strict=True))

@@ -154,6 +154,6 @@ def _lora_config(outline: Any, model: ModelSettings) -> LoraConfig:
     """By default on the linear layers of the blocks."""
     linear = linear_layers(LibraryNetwork(outline))
     targets = model.lora_targets or [name.removeprefix("model.") for name in linear]
-    config = peft_lora.lora_config(model.rank, model.lora_alpha or 2 * model.rank, targets)
+    config = peft_lora.lora_config(model.rank, model.alpha, targets)
     config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in linear.values())
     return config

@@ -55,7 +55,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._inputs = networks.fingerprints(origin)
         self._before_training: dict[str, Any] | None = None
         self._stage: int | None = None
-        if settings.science_lm.is_evaluated and (every := settings.science_lm.eval_every):
+        if settings.evaluation.has_data and (every := settings.evaluation.every):
             self.validation_schedule = ValidationSchedule(every=every, at_start=True)
         self._describe(outline)
         self._describe_examples()
@@ -69,12 +69,13 @@ class ScienceLM(Recipe[ScienceSettings]):
         stated = settings.science_lm.global_batch_size
         if stated not in (None, sequences, sequences * self._length):
             log.warning(
-                f"global_batch_size={stated} has no effect. A step is micro_batch_size × "
+                f"global_batch_size={stated} has no effect. A step is batch_size_per_gpu × "
                 f"gradient_accumulation_steps × ranks = {sequences:,} sequences."
             )
-        if settings.science_lm.holdout and settings.science_lm.eval_files:
-            log.warning("science_lm.holdout sets documents aside, but eval_files are evaluated.")
-        if (warmup := settings.lr_scheduler.warmup_steps) > settings.training.max_train_steps:
+        if settings.evaluation.holdout and settings.evaluation.data:
+            log.warning("evaluation.holdout sets documents aside, but evaluation.data is scored.")
+        steps = settings.training.max_train_steps
+        if (warmup := settings.lr_scheduler.params.warmup(steps)) > steps:
             log.warning(f"warmup_steps={warmup} outlasts the run: the rate never reaches its peak.")
         if getattr(outline.config.get_text_config(), "router_aux_loss_coef", None):
             log.warning("The experts' load-balancing loss is not among the terms that train.")
@@ -187,13 +188,13 @@ class ScienceLM(Recipe[ScienceSettings]):
 
     @classmethod
     def evaluates_when_finished(cls, settings: ScienceSettings) -> bool:
-        return settings.science_lm.is_evaluated
+        return settings.evaluation.has_data
 
     @classmethod
     def evaluate(cls, run: SavedRun[ScienceSettings], world: World) -> dict[str, Any]:
         settings, origin = run.settings, networks.saved_origin(run)
-        if not settings.science_lm.is_evaluated:
-            raise UserError("This run held no documents out. Give science_lm.eval_files=FILES.")
+        if not settings.evaluation.has_data:
+            raise UserError("This run held no documents out. Give evaluation.data=FILES.")
         network = networks.load_network(origin, settings, world, run.weights(networks.LEARNER))
         length = networks.sequence_length(settings, network.model)
         data = ScienceData(settings, origin.tokenizer, length)
@@ -203,7 +204,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         _report(f"Step {run.checkpoint.step}", scores)
         scores["digit_coverage"] = digit_coverage(examples, list(origin.tokenizer.digits))
         before = run.checkpoint.within("recipe").values["before_training"]
-        # Other eval_files or another length would make the two incomparable.
+        # Other files or another length would make the two incomparable.
         if before and before["targets"] == scores["targets"]:
             scores["before_training"] = before
         return {"step": run.checkpoint.step, **scores}

@@ -146,14 +146,14 @@ def evaluate(run: SavedRun[TextDiffusionSettings], world: World) -> dict[str, An
 def _splits(settings: TextDiffusionSettings) -> dict[str, tuple[Records, list[Record]]]:
     objective, options = settings.text_diffusion, settings.evaluation
     limit, splits = options.batches and options.batches * options.batch_size, {}
-    if objective.test_data:
-        test = Records(objective.test_data, settings)
+    if options.data:
+        test = Records(options.data, settings)
         splits["test"] = test, test.first(limit)
-    if objective.holdout:
-        training = Records(objective.data, settings, objective.holdout)
+    if options.holdout:
+        training = Records(objective.data, settings, options.holdout)
         splits["holdout"] = training, training.held_out[:limit]
     if not splits:
-        raise UserError("There is nothing to evaluate on. Give text_diffusion.test_data=FILE.")
+        raise UserError("There is nothing to evaluate on. Give evaluation.data=FILE.")
     return splits
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trainer.errors import UserError
-from trainer.models.diffusion_gemma.text import ChatTokenizer, Lengths
+from trainer.models.diffusion_gemma.settings import Lengths
+from trainer.models.diffusion_gemma.text import ChatTokenizer
 from trainer.terminal import log
 
 _PROMPTS, _RESPONSES = "truncated_prompts", "truncated_responses"

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import tokenstream
 from trainer.errors import UserError
 from trainer.io.files import atomically, read_json
 from trainer.terminal import log
@@ -32,8 +33,9 @@ def stated_decision(text: str) -> str | None:
     return match[1] if match else None
 
 
-def convert(source: Path, test_ids: Path, output: Path) -> None:
-    """Write pubmedqa_train.jsonl and pubmedqa_test.jsonl, each in the order of `source`."""
+def convert(ori_pqal: str | Path, test_ground_truth: str | Path, output: Path) -> None:
+    """Write pubmedqa_train.jsonl and pubmedqa_test.jsonl, each in the order of `ori_pqal`."""
+    source, test_ids = tokenstream.fetch(ori_pqal), tokenstream.fetch(test_ground_truth)
     records, chosen = _read_by_id(source), _read_by_id(test_ids)
     lines = {key: _line(key, record, source) for key, record in records.items()}
     if absent := [key for key in chosen if key not in records]:

@@ -31,9 +31,10 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
         self._settings, self._world = settings, world
         self._objective = objective = settings.text_diffusion
         self._micro_batch = settings.micro_batch(world.size)
-        self._records = records = Records(objective.data, settings, objective.holdout)
+        held = settings.evaluation
+        self._records = records = Records(objective.data, settings, held.holdout)
         # Now, so that a bad file does not come to light only at the end.
-        test = Records(objective.test_data, settings) if objective.test_data else None
+        test = Records(held.data, settings) if held.data else None
         shown = settings.evaluation.batch_size
         self._previews = records.held_out[:shown] or (test or records).first(shown)
         self._base = base = Pretrained(objective.model)
@@ -41,8 +42,8 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
         self._truncations, self._inputs = Truncations(), networks.fingerprints(base)
         self.stream = records.shuffled(world)
         log.info(
-            f"Training on {records.count:,} records, with {objective.holdout:,} held out, "
-            f"{objective.batch_size} a step, on {world.size} × {world.device.type}."
+            f"Training on {records.count:,} records, with {held.holdout:,} held out, "
+            f"{settings.global_batch(world.size)} a step, on {world.size} × {world.device.type}."
         )
 
     def build(self, engine: Engine) -> None:
@@ -118,8 +119,7 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
 
     @classmethod
     def evaluates_when_finished(cls, settings: TextDiffusionSettings) -> bool:
-        has_splits = settings.text_diffusion.test_data or settings.text_diffusion.holdout
-        return settings.evaluation.when_finished and bool(has_splits)
+        return settings.evaluation.at_end and settings.evaluation.has_data
 
     @classmethod
     def evaluate(cls, run: Run, world: World) -> dict[str, Any]:

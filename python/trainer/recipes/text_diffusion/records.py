@@ -37,6 +37,7 @@ class Records:
 
     def __init__(self, source: Any, settings: TextDiffusionSettings, holdout: int = 0) -> None:
         self._source, self._settings, self._loader = source, settings, settings.dataloader
+        self._name = tokenstream.redact(str(source))
         self._answers = settings.text_diffusion.answers
         self._fields = [self._loader.response_field] + [_EXPLANATION] * (self._answers == "long")
         self._left_out: set[int] = set()
@@ -44,8 +45,8 @@ class Records:
         self.count = sum(1 for _ in self._checked(rows))
         self._report_skipped()
         if self.count <= holdout:
-            advice = f", and text_diffusion.holdout={holdout} leaves none" if holdout else ""
-            raise UserError(f"{source} has {self.count:,} usable records{advice}.")
+            advice = f", and evaluation.holdout={holdout} leaves none" if holdout else ""
+            raise UserError(f"{self._name} has {self.count:,} usable records{advice}.")
         self.held_out = self.first(holdout)
         self._left_out |= {record.row_id for record in self.held_out}
         self.count -= holdout
@@ -67,7 +68,7 @@ class Records:
     def shuffled(self, world: World) -> "TrainingStream":
         options = {"objects": self._fields, "seed": self._settings.training.seed, "epochs": None}
         rows = open_stream(self._source, self._loader, batch_size=1, **options)
-        return TrainingStream(self, rows, self._settings.text_diffusion.batch_size, world)
+        return TrainingStream(self, rows, self._settings.global_batch(world.size), world)
 
     def _open_in_order(self) -> tokenstream.Stream:
         files = list(self._source) if isinstance(self._source, dict) else self._source
@@ -97,11 +98,11 @@ class Records:
             "filtered": skipped["filtered"],
         }
         if parts := [f"{count:,} {cause}" for cause, count in counts.items() if count]:
-            log.warning(f"{self._source}: records are skipped: {', '.join(parts)}.")
+            log.warning(f"{self._name}: records are skipped: {', '.join(parts)}.")
 
     def _record(self, batch: tokenstream.Batch, row: int) -> Record:
         if batch.input_ids is not None:
-            raise UserError(f"{self._source}: {self._loader.caption_field} must hold text.")
+            raise UserError(f"{self._name}: {self._loader.caption_field} must hold text.")
         row_id, prompt = int(batch.row_ids[row]), batch.text[row]
         response, *explanation = (self._text(batch.columns[f][row], f) for f in self._fields)
         if self._answers == "plain":

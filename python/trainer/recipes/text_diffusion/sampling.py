@@ -14,7 +14,8 @@ from trainer.errors import UserError
 from trainer.io.completions import write_completions
 from trainer.io.files import read_json, write_json
 from trainer.models.diffusion_gemma.checkpoint import Pretrained
-from trainer.models.diffusion_gemma.sampler import Sampler, SamplerSettings
+from trainer.models.diffusion_gemma.sampler import Sampler
+from trainer.models.diffusion_gemma.settings import SamplerSettings
 from trainer.recipes.text_diffusion import networks
 from trainer.recipes.text_diffusion.examples import Encoder
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
@@ -51,7 +52,6 @@ def standalone_settings(base: Pretrained, arguments: Sequence[str]) -> TextDiffu
         # Required of any run, and unused here.
         "text_diffusion.model": "unused",
         "text_diffusion.data": "unused",
-        "lr_scheduler.params.lr_max": 1,
     }
     request = request_for_sampling(path, values, arguments, _RECORDED)
     return request.settings(TextDiffusionSettings, recipe="text_diffusion")

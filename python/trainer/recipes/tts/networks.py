@@ -20,7 +20,8 @@ from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora import library as peft_lora
 from trainer.models.omnivoice.checkpoint import Origin, copy_codec
 from trainer.models.omnivoice.codec import locate_codec
-from trainer.models.omnivoice.config import AudioConfig, is_checkpoint
+from trainer.models.omnivoice.config import is_checkpoint
+from trainer.models.omnivoice.settings import AudioConfig
 from trainer.recipes.tts.omnivoice_json import training_config
 from trainer.recipes.tts.settings import ModelSettings, TTSSettings
 from trainer.terminal import log
@@ -65,8 +66,8 @@ def codec_folder(model: ModelSettings, origin: Origin) -> Path | None:
 
 def add_adapter(network: LibraryNetwork, model: ModelSettings) -> None:
     """LoRA on the backbone. The two audio matrices train whole, since they may be new."""
-    alpha, targets = model.lora_alpha or 2 * model.lora_rank, model.lora_targets or "all-linear"
-    peft_lora.add_lora(network, peft_lora.lora_config(model.lora_rank, alpha, targets))
+    config = peft_lora.lora_config(model.rank, model.alpha, model.lora_targets or "all-linear")
+    peft_lora.add_lora(network, config)
     network.model.audio_embeddings.requires_grad_(True)
     network.model.audio_heads.requires_grad_(True)
 

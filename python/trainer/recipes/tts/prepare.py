@@ -28,7 +28,7 @@ class _Clip:
 
 
 def prepare(
-    table: Path,
+    table: str | Path,
     output: Path,
     *,
     codec: str,
@@ -66,7 +66,7 @@ def _encoded(clip: _Clip, codec: Codec) -> Record:
     return Record(clip.label, codes, seconds)
 
 
-def _read_table(table: Path, encoding: str | None) -> list[_Clip]:
+def _read_table(table: str | Path, encoding: str | None) -> list[_Clip]:
     """Every row, checked before the codec loads."""
     columns = ["id", *_AUDIO_COLUMNS, *_TEXT_FIELDS, _CLEAN_START]
     clips: dict[str, _Clip] = {}

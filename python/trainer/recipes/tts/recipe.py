@@ -36,8 +36,8 @@ class TTS(Recipe[TTSSettings]):
     def __init__(self, settings: TTSSettings, world: World) -> None:
         self._settings, self._world = settings, world
         if not self.evaluates_when_finished(settings):
-            if settings.tts.eval_samples:
-                raise UserError(f"tts.eval_samples {_NO_DEV}")
+            if settings.evaluation.samples:
+                raise UserError(f"evaluation.samples {_NO_DEV}")
             log.info("The data config has no dev split, so the run is not evaluated.")
         splits = bool(settings.training.split_special_tokens)
         self._origin = origin = networks.open_origin(settings.model, splits)
@@ -45,7 +45,7 @@ class TTS(Recipe[TTSSettings]):
         self.stream = data.training(world)
         if data.has_dev:
             data.check_dev()
-            self.validation_schedule = ValidationSchedule(every=settings.tts.eval_every)
+            self.validation_schedule = ValidationSchedule(every=settings.evaluation.every)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = networks.fingerprints(origin)
         # Now, so that a wrong path does not come to light only at the end.
@@ -136,7 +136,7 @@ class TTS(Recipe[TTSSettings]):
         kernel = networks.attention_kernel(settings, network, world.device)
         scores = evaluation.masked_scores(network, data, kernel, world)
         log.info(f"Dev: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
-        if count := settings.tts.eval_samples:
+        if count := settings.evaluation.samples:
             sampler = Sampler(network, origin.tokenizer, settings.sampler)
             scores["sampler_accuracy"] = evaluation.sampler_accuracy(sampler, data, count, world)
             log.info(f"The sampler gets {scores['sampler_accuracy']:.1%} of the dev codes right.")

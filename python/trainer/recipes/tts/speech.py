@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import tokenstream
 from trainer.config.load import request_for_sampling
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.world import World
@@ -15,10 +16,10 @@ from trainer.errors import UserError
 from trainer.io.files import atomically, write_text
 from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.codec import Codec, can_run_codec, write_wav
-from trainer.models.omnivoice.config import AudioConfig
 from trainer.models.omnivoice.duration import estimate_frames
 from trainer.models.omnivoice.inputs import Codes
 from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler
+from trainer.models.omnivoice.settings import AudioConfig
 from trainer.recipes.tts import networks
 from trainer.recipes.tts.settings import SpeechSettings, TTSSettings
 from trainer.sampling_request import SampleRequest
@@ -92,7 +93,7 @@ def _prompts(
             raise UserError("--frames and speech.seconds both set the length. Give one of them.")
         frames = max(1, int(speech.seconds * (codec.frame_rate if codec else _USUAL_FRAME_RATE)))
     if speech.reference_audio and speech.reference_text:
-        codes = _reference_codes(Path(speech.reference_audio), audio, codec)
+        codes = _reference_codes(tokenstream.fetch(speech.reference_audio), audio, codec)
         reference = Reference(speech.reference_text, codes)
     style = (speech.language, speech.instruct)
     return [
