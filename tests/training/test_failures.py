@@ -16,6 +16,7 @@ import torch
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import tokenstream
+from tests.gpu import recipes
 from tests.training.ranks import Ranks, torchrun
 from tests.training.support import (
     arguments,
@@ -35,6 +36,10 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
 from trainer.recipes.distill.recipe import Distill
+from trainer.recipes.dpo.pairs import PairReader
+from trainer.recipes.science_lm.data import ScienceData
+from trainer.recipes.text_diffusion.records import TrainingStream
+from trainer.recipes.tts.data import Window
 
 PAIR = {"distill.batch_size_per_gpu": 2}
 ENDLESS = PAIR | {"training.max_train_steps": 100_000, "experiment.save_every": 0}
@@ -185,6 +190,26 @@ def test_a_data_error_on_one_rank_saves_the_steps_before_it(error, statuses, tmp
     assert_same_training(tmp_path, baseline)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "reader", "name", "call"),
+    [
+        (recipes.denoise, tokenstream.Stream, "__next__", 3),  # The first is for previews.
+        (recipes.dpo, PairReader, "read", 6),  # Likewise two. Then two updates per step.
+        (recipes.tts, Window, "load", 3),
+        (recipes.science_lm, ScienceData, "inputs", 3),
+        (recipes.text_diffusion, TrainingStream, "__next__", 2),
+    ],
+)
+def test_every_recipe_resumes_exactly_after_such_an_error(recipe, reader, name, call, tmp_path):
+    base = recipe(tmp_path) | {"experiment.log_every": 1, "training.device": "cpu"}
+    whole, parts = (arguments(tmp_path / folder, None, base) for folder in ("whole", "parts"))
+    failing = partial(fail_on_the_second_rank, reader, name, call, UserError("the mount is gone"))
+    assert "saved up to step 1" in Ranks(parts, 2, failing).refuse()
+    for ranks in (Ranks(parts, 2), Ranks(whole, 2)):
+        ranks.succeed()
+    assert repeatable_metrics(tmp_path / "parts") == repeatable_metrics(tmp_path / "whole")
+
+
 def test_an_error_in_validation_saves_its_step(tmp_path, baseline, monkeypatch):
     def unreadable(self, step):
         raise tokenstream.DataError("a bad held-out row")
@@ -239,6 +264,12 @@ def test_a_run_of_bad_gradients_stops(tmp_path):
 def test_fp16_has_no_result_until_its_loss_scale_lets_gradients_fit(tmp_path, said):
     changes = {"training.mixed_precision": "fp16", "distill.lambda_pg": 300}
     changes |= {"training.max_skipped_updates": 1}
+    for _ in ("trains", "has no steps left"):
+        with pytest.raises(UserError, match="Nothing was learnt: the student's gradient"):
+            run(tmp_path, changes | {"training.max_train_steps": 1})
+    assert "Finished" not in said()
+    assert not (tmp_path / "finished").exists() and not (tmp_path / "checkpoints/final").exists()
+
     run(tmp_path, changes | {"training.max_train_steps": 12})
     first, *_, last = metrics(tmp_path)
     assert first["student_grad_norm"] is None

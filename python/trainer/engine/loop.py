@@ -174,6 +174,7 @@ class _Run:
             self._writer.wait()
         if self._step < total:
             raise Stopped(f"{reason} at step {self._step}")
+        self._refuse_untrained()
 
     def _update(self, batches: Iterator[Any]) -> None:
         meter = self._engine.meter
@@ -197,6 +198,16 @@ class _Run:
                 self._writer.wait()
                 log.warning(f"The run cannot go on, but is saved up to step {self._step}.")
             raise
+
+    def _refuse_untrained(self) -> None:
+        for name, learner in self._engine.learners.items():
+            if learner.has_only_skipped:
+                raise UserError(
+                    f"Nothing was learnt: the {name}'s gradient was not finite in any update up to "
+                    f"step {self._step}, so there is no result. In fp16, the first updates only "
+                    "find the loss scale: raise training.max_train_steps, or use bf16. Otherwise "
+                    "check the data and the weights of the loss."
+                )
 
     def _is_due(self, every: int) -> bool:
         is_last = self._step == self._settings.training.max_train_steps
