@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import tokenstream
+from trainer.data.locations import folder_of, url_within
+from trainer.data.streams import opening
 from trainer.errors import UserError
 from trainer.terminal import log
 
@@ -20,37 +22,52 @@ class Row:
     cells: dict[str, Any]
     # Its file and line. A function, since finding a line takes a scan.
     place: Callable[[], str]
-    folder: Path
+    folder: str | Path
 
     def file(self, columns: Sequence[str], kind: str) -> Path:
         """The file that the first filled one of `columns` names, or else a ValueError."""
         name = next((str(self.cells[key]).strip() for key in columns if self.cells[key]), None)
         if not name:
             raise ValueError(f"no {kind} under any of the columns {', '.join(columns)}")
-        # The table may have been written on Windows. Unlike Path's, these two never raise.
-        portable = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
-        for path in (self.folder / name, self.folder / portable, Path(portable)):
+        portable = name.replace("\\", "/")  # The table may have been written on Windows.
+        if url := url_within(self.folder, portable):
+            try:
+                return tokenstream.fetch(url)
+            except FileNotFoundError:
+                raise ValueError(f"there is no {kind} {tokenstream.redact(url)}") from None
+        # Unlike Path's, these two never raise.
+        portable = os.path.expanduser(portable)  # noqa: PTH111
+        for path in (Path(self.folder, name), Path(self.folder, portable), Path(portable)):
             if os.path.isfile(path):  # noqa: PTH113
                 return path
-        raise ValueError(f"there is no {kind} {self.folder / name}")
+        raise ValueError(f"there is no {kind} {Path(self.folder, name)}")
 
 
 def read_table(
-    table: Path, text_column: str, columns: Sequence[str], encoding: str | None
+    table: str | Path, text_column: str, columns: Sequence[str], encoding: str | None
 ) -> Iterator[Row]:
     """The rows of one file, in order. A column that the file lacks is None."""
-    if table.is_dir():
+    if Path(table).is_dir():
         raise UserError(f"{table} is a folder; name the CSV or JSON Lines file in it.")
-    stream = tokenstream.Stream(
-        table, batch_size=256, column=text_column, objects=columns, shuffle=False, encoding=encoding
-    )
+    with opening(table) as progress:
+        stream = tokenstream.Stream(
+            table,
+            batch_size=256,
+            column=text_column,
+            objects=columns,
+            shuffle=False,
+            encoding=encoding,
+            progress=progress,
+        )
     if empty := stream.skipped["empty"]:
-        log.warning(f"{table}: rows without a {text_column} are left out, {empty:,} in all.")
+        shown = tokenstream.redact(str(table))
+        log.warning(f"{shown}: rows without a {text_column} are left out, {empty:,} in all.")
+    folder = folder_of(table)
     for batch in stream:
         for number, text, cells in zip(
             batch.row_ids.tolist(), batch.text, rows_of(batch), strict=True
         ):
-            yield Row(number, text, cells, functools.partial(stream.locate, number), table.parent)
+            yield Row(number, text, cells, functools.partial(stream.locate, number), folder)
 
 
 def rows_of(batch: tokenstream.Batch) -> list[dict[str, Any]]:

@@ -1,12 +1,16 @@
 """Streams, opened the same way for every recipe."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, Self
 
 import torch
 
 import tokenstream
 from trainer.config.settings import LoaderSettings, Settings
+from trainer.data.locations import is_url
+from trainer.data.notices import Notices
 from trainer.engine.world import World
 from trainer.terminal import log, progress_if_slow
 
@@ -17,10 +21,13 @@ _STREAM_OPTIONS = (
     "format",
     "delimiter",
     "quoting",
+    "escape",
     "decimal_comma",
     "encoding",
     "max_row_bytes",
 )
+# A run opens the same source several times.
+_NOTICES = Notices()
 
 
 class ResumableStream(Protocol):
@@ -34,14 +41,41 @@ class ResumableStream(Protocol):
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
+@contextmanager
+def opening(source: Any) -> Iterator[Callable[[int, int], None]]:
+    """Yield tokenstream's `progress`, and log its warnings, such as of files that it leaves out."""
+    title = "downloading and indexing" if is_url(str(source)) else "indexing"
+    with ExitStack() as bar, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        report, reached = bar.enter_context(progress_if_slow(title)), 0
+
+        def progress(done: int, total: int) -> None:
+            nonlocal report, reached
+            if done < reached:  # Downloading, indexing and filtering each count from zero.
+                bar.close()
+                report = bar.enter_context(progress_if_slow(title))
+            reached = done
+            report(done, total)
+
+        try:
+            yield progress
+        finally:
+            for warning in caught:
+                _NOTICES.warn(str(warning.message))
+
+
+def reader_threads(num_workers: int | None) -> int | None:
+    """Reading is always off the training thread, so "no workers" is one."""
+    return None if num_workers is None else max(1, num_workers)
+
+
 def open_stream(source: Any, loader: LoaderSettings, **options: Any) -> tokenstream.Stream:
     same_name = {name: getattr(loader, name) for name in _STREAM_OPTIONS}
-    with progress_if_slow("indexing") as progress:
+    with opening(source) as progress:
         return tokenstream.Stream(
             source,
             column=loader.caption_field,
-            # Reading is always off the training thread, so "no workers" is one.
-            threads=None if loader.num_workers is None else max(1, loader.num_workers),
+            threads=reader_threads(loader.num_workers),
             progress=progress,
             **{name: value for name, value in same_name.items() if value is not None},
             **options,

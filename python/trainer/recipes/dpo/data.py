@@ -62,10 +62,11 @@ class PairData:
         options = {"batch_size": _ROWS_A_SWEEP, "objects": SCORES, "shuffle": False}
         with open_stream(files, self._settings.dataloader, **options) as stream:
             if empty := stream.skipped["empty"]:
+                column = self._settings.dataloader.caption_field
                 log.warning(
-                    f"{source}: pairs whose {self._settings.dataloader.caption_field} is empty are "
-                    f"left out, {empty:,} in all. To keep them, set dataloader.caption_field to a "
-                    "text column that every row has, such as data_source."
+                    f"{tokenstream.redact(str(source))}: pairs whose {column} is empty are left "
+                    f"out, {empty:,} in all. To keep them, set dataloader.caption_field to a text "
+                    "column that every row has, such as data_source."
                 )
             for batch in stream:
                 for row_id, row in zip(batch.row_ids, rows_of(batch), strict=True):

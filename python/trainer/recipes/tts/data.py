@@ -3,32 +3,37 @@
 import hashlib
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import tokenstream
 from trainer.data.batching import group_by_length, pack
+from trainer.data.locations import folder_of
 from trainer.data.notices import Notices
 from trainer.data.planned_stream import PlannedStream
+from trainer.data.streams import opening, reader_threads
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.inputs import Codes, Inputs, collate
 from trainer.models.omnivoice.processor import Conditions, Processor, Utterance
-from trainer.recipes.tts.data_config import read_data_config
+from trainer.recipes.tts.data_config import Repeats, read_data_config
 from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
-from trainer.terminal import log, progress_if_slow
+from trainer.terminal import log
 
 _FAULTS_TO_NAME = 100
 
 
-def data_config_path(settings: TTSSettings) -> Path:
+def data_config_path(settings: TTSSettings) -> str:
     if not settings.tts.data_config:
         raise UserError(
             "The data config is not set. Pass tts.data_config=FILE, "
             "or with OmniVoice's training JSON data_config=FILE."
         )
-    return Path(settings.tts.data_config)
+    return settings.tts.data_config
+
+
+def read_splits(settings: TTSSettings) -> dict[str, Repeats]:
+    return read_data_config(data_config_path(settings), settings.dataloader.cache_dir)
 
 
 class Window:
@@ -80,8 +85,7 @@ class SpeechData:
 
     def __init__(self, settings: TTSSettings, origin: Origin) -> None:
         self._settings, self._origin = settings, origin
-        self._path = data_config_path(settings)
-        self._splits = read_data_config(self._path)
+        self._root, self._splits = folder_of(data_config_path(settings)), read_splits(settings)
         self._notices = Notices(_FAULTS_TO_NAME)
         self.has_dev = bool(self._splits["dev"])
         self._processor = Processor(
@@ -130,13 +134,13 @@ class SpeechData:
 
     def _open(self, split: str, **options: Any) -> tokenstream.CodeStream:
         loader, audio = self._settings.dataloader, self._origin.audio
-        with progress_if_slow("indexing") as progress:
+        with opening([self._root, *self._splits[split]]) as progress:
             return tokenstream.CodeStream(
                 self._splits[split],
-                root=self._path.parent,
+                root=self._root,
                 codebooks=audio.num_audio_codebook,
                 codebook_size=audio.audio_mask_id,
-                threads=None if loader.num_workers is None else max(1, loader.num_workers),
+                threads=reader_threads(loader.num_workers),
                 cache_dir=loader.cache_dir,
                 progress=progress,
                 **options,
