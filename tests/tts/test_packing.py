@@ -115,7 +115,9 @@ def test_dropped_samples_are_named_and_counted(said):
     changes = fixed | {"batch_tokens": 55, "batching.window": 24, "gradient_accumulation_steps": 22}
     with stream_with(changes) as stream:
         assert [next(stream).dropped_samples for _ in range(3)] == [2, 4, 6]
-    assert 'shard-000000.tar, sample "utt_001" has 56 tokens, and batch_tokens is 55' in said()
+    assert (
+        'shard-000000.tar, sample "utt_001" has 56 tokens, and batch_tokens_per_gpu is 55' in said()
+    )
     with (
         stream_with({"attn_implementation": "sdpa", "min_sample_tokens": 99}) as stream,
         pytest.raises(UserError, match=r"8 samples in a row are dropped.*min_sample_tokens is 99"),

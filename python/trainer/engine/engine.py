@@ -8,7 +8,7 @@ from trainer.draws import Draws
 from trainer.engine.learner import Learner, LearnerSpec
 from trainer.engine.meter import Meter
 from trainer.engine.placement import COMPUTE_DTYPES, Placement
-from trainer.engine.schedule import cosine_rate
+from trainer.engine.schedule import share_of_peak
 from trainer.engine.world import World
 from trainer.recomputation import Recomputation
 from trainer.terminal import log
@@ -68,8 +68,8 @@ class Engine:
         self, settings: ScheduleSettings, *, from_zero: bool = False
     ) -> Callable[[int], float]:
         """The schedule as a multiple of its peak, for any optimiser's own rate."""
-        params, steps = settings.params, self._training.max_train_steps
-        return lambda done: cosine_rate(params, done, steps, from_zero=from_zero) / params.lr_max
+        steps = self._training.max_train_steps
+        return lambda completed: share_of_peak(settings, completed, steps, from_zero=from_zero)
 
     def micro_batches(self, step: int, size: int) -> list[MicroBatch]:
         per_rank = size * self._training.gradient_accumulation_steps

@@ -2,24 +2,30 @@
 
 import math
 
-from trainer.config.settings import ScheduleParameters
+from trainer.config.settings import ScheduleParameters, ScheduleSettings
 
 _WARMUP_START = 0.001
 
 
-def cosine_rate(
-    schedule: ScheduleParameters, completed: int, run_length: int, *, from_zero: bool = False
+def share_of_peak(
+    schedule: ScheduleSettings, completed: int, run_length: int, *, from_zero: bool = False
 ) -> float:
-    """A linear warm-up, then half a cosine down to `lr_min`, where it stays.
+    """The warm-up is URSA's, whose first rate is above zero, or `from_zero` transformers'."""
+    warmup = schedule.params.warmup(run_length)
+    if completed < warmup and from_zero:
+        return completed / warmup
+    if completed >= warmup and schedule.is_constant:
+        return 1.0
+    return cosine_rate(schedule.params, completed, run_length) / schedule.params.peak
 
-    The warm-up is URSA's, whose first update has a rate above zero, or `from_zero` transformers'.
-    """
-    if completed < schedule.warmup_steps:
-        if from_zero:
-            return schedule.lr_max * completed / schedule.warmup_steps
-        warmth = (completed + 1) / schedule.warmup_steps
-        return schedule.lr_max * (warmth + _WARMUP_START * (1 - warmth))
-    span = (schedule.max_steps or run_length) - schedule.warmup_steps
-    decayed = min(1.0, (completed - schedule.warmup_steps) / max(1, span))
+
+def cosine_rate(params: ScheduleParameters, completed: int, run_length: int) -> float:
+    """A linear warm-up, then half a cosine down to the floor, where it stays."""
+    warmup = params.warmup(run_length)
+    if completed < warmup:
+        warmth = (completed + 1) / warmup
+        return params.peak * (warmth + _WARMUP_START * (1 - warmth))
+    span = (params.max_steps or run_length) - warmup
+    decayed = min(1.0, (completed - warmup) / max(1, span))
     height = (1 + math.cos(math.pi * decayed)) / 2
-    return schedule.lr_min + (schedule.lr_max - schedule.lr_min) * height
+    return params.floor + (params.peak - params.floor) * height

@@ -30,21 +30,21 @@ class PairData:
             dpo.batch_size_per_gpu,
             objects=self.reader.columns,
             shuffle=dpo.shuffle,
-            holdout=dpo.holdout,
+            holdout=settings.evaluation.holdout,
         )
 
     def validation(self, world: World) -> tokenstream.Stream:
         """Endless, so that every rank has a full batch in the last round too."""
-        dpo = self._dpo
-        if dpo.validation_data:
-            self._check_scores(dpo.validation_data)
+        dpo, held = self._dpo, self._settings.evaluation
+        if held.data:
+            self._check_scores(held.data)
         return self._in_order(
-            dpo.validation_data or dpo.data,
+            held.data or dpo.data,
             batch_size=dpo.batch_size_per_gpu,
             rank=world.rank,
             world_size=world.size,
-            holdout=dpo.holdout,
-            split="holdout" if dpo.holdout else "train",
+            holdout=held.holdout,
+            split="holdout" if held.holdout else "train",
         )
 
     def first_pairs(self, count: int) -> list[Pairs]:

@@ -38,7 +38,7 @@ class ScienceData:
     def training(self, world: World) -> CurriculumStream[list[Inputs]]:
         settings, training = self._settings, self._settings.training
         curriculum = Curriculum(settings.curriculum_stages, self._sources, training.max_train_steps)
-        size, rounds = settings.science_lm.micro_batch_size, training.gradient_accumulation_steps
+        size, rounds = settings.science_lm.batch_size_per_gpu, training.gradient_accumulation_steps
         pins = settings.dataloader.pin_memory and world.device.type == "cuda"
 
         def load(sequences: Sequence[list[Piece]]) -> list[Inputs]:
@@ -63,11 +63,9 @@ class ScienceData:
 
     def held_out(self) -> Iterator[tuple[str, list[Document | None]]]:
         """Windows of documents with their source's name: the same ones at every evaluation."""
-        objective = self._settings.science_lm
-        for name, files in _by_name(objective.eval_files or objective.train_files).items():
-            held = (
-                {} if objective.eval_files else {"split": "holdout", "holdout": self._holdout(name)}
-            )
+        own_files = self._settings.evaluation.data
+        for name, files in (_by_name(own_files) if own_files else self._sources).items():
+            held = {} if own_files else {"split": "holdout", "holdout": self._holdout(name)}
             with self._open(files, shuffle=False, **held) as rows:
                 for window in rows:
                     yield name, self._reader.read(window, rows.locate)
@@ -81,7 +79,7 @@ class ScienceData:
 
     def first_documents(self, count: int) -> list[Document]:
         """Held-out ones if there are any, which shows before training that they can be read."""
-        if self._settings.science_lm.is_evaluated:
+        if self._settings.evaluation.has_data:
             usable = (document for _, window in self.held_out() for document in window if document)
             if not (documents := list(islice(usable, count))):
                 raise UserError("Every held-out record is bad, so nothing could be evaluated.")
@@ -91,9 +89,9 @@ class ScienceData:
 
     def check_held_out(self, stream_state: Mapping[str, Any]) -> None:
         """From other files, the same rule would hold out documents that the run trained on."""
-        if self._settings.science_lm.eval_files:
+        if self._settings.evaluation.data:
             return
-        advice = "Put the data back, or give science_lm.eval_files."
+        advice = "Put the data back, or give evaluation.data."
         if stream_state["sources"].keys() != self._sources.keys():
             raise UserError(f"train_files has other sources than the run had. {advice}")
         for name, place in stream_state["sources"].items():
@@ -116,16 +114,16 @@ class ScienceData:
         return self._open(self._sources[name], seed=seed, epochs=None, holdout=self._holdout(name))
 
     def _holdout(self, name: str) -> int:
-        objective = self._settings.science_lm
-        if objective.holdout == 0 or (objective.holdout is None and objective.eval_files):
+        wanted = self._settings.evaluation.holdout
+        if wanted == 0 or (wanted is None and self._settings.evaluation.data):
             return 0
         if name not in self._held:
             with self._open(self._sources[name]) as rows:
-                held = objective.holdout or max(1, min(_MOST_HELD, rows.num_rows // _HELD_ONE_IN))
+                held = wanted or max(1, min(_MOST_HELD, rows.num_rows // _HELD_ONE_IN))
                 if held >= rows.num_rows:
                     raise UserError(
                         f"train_files: holding out {held:,} of the {rows.num_rows:,} documents of "
-                        f"{name} leaves none. Lower science_lm.holdout; 0 skips the evaluation."
+                        f"{name} leaves none. Lower evaluation.holdout; 0 skips the evaluation."
                     )
             self._held[name] = held
         return self._held[name]

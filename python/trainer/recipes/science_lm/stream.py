@@ -140,7 +140,7 @@ class CurriculumStream(PrefetchingStream[Step[T]]):
             if self._drawn[name] - before > (held := self._sources[name].rows.num_rows):
                 self._notices.warn(
                     f"Source {name} is too small for a step, which repeats its {held:,} documents. "
-                    "Lower sequence_length or micro_batch_size, or add data."
+                    "Lower sequence_length or batch_size_per_gpu, or add data."
                 )
         self._step += 1
         return Step(phase, inputs, self._counts())

@@ -45,7 +45,7 @@ class Footprint:
 
 
 def make_workload(settings: ScienceSettings) -> Workload:
-    training, rows = settings.training, settings.science_lm.micro_batch_size
+    training, rows = settings.training, settings.science_lm.batch_size_per_gpu
     network = ScienceNetwork(networks.open_origin(settings.model).outline(), settings)
     length = networks.sequence_length(settings, network.model)
     network.adapt(settings.model)
@@ -66,7 +66,7 @@ def make_workload(settings: ScienceSettings) -> Workload:
         forward_passes=rounds * rows,
         backward_passes=rounds * rows,
         flops=rounds * footprint.flops([length] * rows),
-        savings={} if rows % 2 else more_rounds(settings, 2, "science_lm.micro_batch_size"),
+        savings={} if rows % 2 else more_rounds(settings, 2, "science_lm.batch_size_per_gpu"),
         export=_FP32 * (size.trained + size.frozen + quantized),
         can_keep_attention=not training.compile,
     )

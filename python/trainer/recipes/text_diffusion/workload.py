@@ -50,4 +50,4 @@ def _micro_batch(settings: TextDiffusionSettings, gpus: int) -> int:
     except UserError as error:
         log.warning(f"{error} The plan is for that.")
         parts = gpus * settings.training.gradient_accumulation_steps
-        return -(-settings.text_diffusion.batch_size // parts)
+        return -(-settings.global_batch(gpus) // parts)

@@ -50,11 +50,11 @@ class Window:
         # No batch has room for a sample whose label is unusable.
         lengths = [len(conditions[n]) if n in conditions else sys.maxsize for n in range(len(rows))]
         if batching.mode == "packed":
-            self.batches = pack(lengths, batching.batch_tokens, batching.open_packs)
+            self.batches = pack(lengths, batching.batch_tokens_per_gpu, batching.open_packs)
         else:
             self.batches = group_by_length(
                 lengths,
-                batching.batch_tokens,
+                batching.batch_tokens_per_gpu,
                 shortest=batching.min_sample_tokens,
                 longest=batching.max_sample_tokens,
                 most_samples=batching.max_batch_size,
@@ -66,13 +66,13 @@ class Window:
             for member in members
         ]
         if self._batching.mode == "packed":
-            return collate([samples], self._pad_id, self._batching.batch_tokens)
+            return collate([samples], self._pad_id, self._batching.batch_tokens_per_gpu)
         return collate([[sample] for sample in samples], self._pad_id)
 
     def why_dropped(self, sample: int) -> str:
         if sample not in self._conditions:
             return f"{self._rows.locate(sample)} has an unusable label."
-        length, name = len(self._conditions[sample]), "batch_tokens"
+        length, name = len(self._conditions[sample]), "batch_tokens_per_gpu"
         if self._batching.mode == "grouped":
             is_short = length < self._batching.min_sample_tokens
             name = "min_sample_tokens" if is_short else "max_sample_tokens"
@@ -105,7 +105,7 @@ class SpeechData:
         rounds = training.gradient_accumulation_steps
         log.info(
             f"Training on {source.num_rows:,} samples an epoch, {batching.mode} into "
-            f"{rounds * world.size} × {batching.batch_tokens:,} tokens a step, "
+            f"{rounds * world.size} × {batching.batch_tokens_per_gpu:,} tokens a step, "
             f"on {world.size} × {world.device.type}."
         )
         return PlannedStream(

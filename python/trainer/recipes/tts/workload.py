@@ -39,7 +39,7 @@ class Footprint:
 
 
 def make_workload(settings: TTSSettings, cluster: Cluster) -> Workload:
-    training, tokens = settings.training, settings.batching.batch_tokens
+    training, tokens = settings.training, settings.batching.batch_tokens_per_gpu
     network = networks.open_origin(settings.model).outline()
     if settings.model.lora_rank:
         networks.add_adapter(network, settings.model)
@@ -61,6 +61,6 @@ def make_workload(settings: TTSSettings, cluster: Cluster) -> Workload:
         forward_passes=rounds,
         backward_passes=rounds,
         flops=rounds * footprint.flops([tokens // documents] * documents, cells),
-        savings=more_rounds(settings, 2, "batching.batch_tokens") if tokens >= 4096 else {},
+        savings=more_rounds(settings, 2, "batching.batch_tokens_per_gpu") if tokens >= 4096 else {},
         can_keep_attention=not (uses_flex or training.compile),
     )
