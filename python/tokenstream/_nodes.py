@@ -2,8 +2,9 @@
 
 import os
 import stat
+import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -85,13 +86,21 @@ def is_pattern(text: str) -> bool:
     return any(sign in text for sign in "*?[")
 
 
+@contextmanager
+def _unless_denied() -> Iterator[None]:
+    """As in a shell, a folder such as `lost+found` is no reason for a glob to stop."""
+    try:
+        yield
+    except PermissionError as error:
+        warnings.warn(f"left out {error.filename}, which may not be read", stacklevel=1)
+
+
 def glob(root: Node, parts: Sequence[str]) -> list[Node]:
     """What matches, in the order of the paths. A part such as `[old]` that exists is that name."""
     is_recursive = any("**" in part for part in parts)
 
     def listed(folder: Node, part: str) -> Iterator[Node]:
-        # As in a shell, a folder such as `lost+found` is no reason to stop.
-        with suppress(PermissionError):
+        with _unless_denied():
             for node in folder.children(descending=part == "**") if folder.kind == "folder" else ():
                 is_hidden = node.name.startswith(".") and not part.startswith(".")
                 # As in a folder, a writer's `_temporary` holds no data, unless it is named.
@@ -108,15 +117,20 @@ def glob(root: Node, parts: Sequence[str]) -> list[Node]:
     def step(node: Node, part: str) -> Iterator[Node]:
         if part == "**":
             yield from below(node, ())
-        elif not is_pattern(part) or ("*" not in part and node.child(part).kind):
+        elif not is_pattern(part) or ("*" not in part and exists(node.child(part))):
             yield node.child(part)
         else:
             yield from (child for child in listed(node, part) if fnmatchcase(child.name, part))
+
+    def exists(node: Node) -> bool:
+        with _unless_denied():
+            return node.kind is not None
+        return False
 
     nodes = [root]
     for part in [*parts, "*"] if parts and parts[-1] == "**" else parts:
         nodes = [match for node in nodes for match in step(node, part)]
     # A broken link that a pattern matched stays, to be reported.
     is_listed = bool(parts) and "*" in parts[-1]
-    found = {node.location: node for node in nodes if is_listed or node.kind}
+    found = {node.location: node for node in nodes if is_listed or exists(node)}
     return [found[location] for location in sorted(found)]

@@ -5,7 +5,7 @@ import importlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -164,7 +164,14 @@ class Store:
         return node.location
 
     def status(self, address: str) -> Status:
-        return Status.of(self._files.info(address))
+        try:
+            return Status.of(self._files.info(address))
+        except PermissionError:
+            # A right to `folder/*` does not cover asking whether `folder` is an object.
+            with suppress(OSError):
+                if any(info["name"] != address for info in self._files.ls(address, detail=True)):
+                    return Status("folder")
+            raise
 
     def listing(self, address: str, descending: bool) -> list[tuple[list[str], Status | None]]:
         """What is in a folder, or with `descending` anywhere below it, by the names from there."""

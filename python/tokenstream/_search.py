@@ -36,9 +36,11 @@ def matches(name: str, stores: Stores) -> tuple[list[Node], bool]:
     path = Path(name).expanduser().absolute()
     if (node := LocalNode(str(path))).kind:
         return [node], False
+    if not is_pattern(name):
+        return [], False
     # The working directory's own name is no pattern.
     start = Path(path.anchor) if name.startswith(("/", "~")) else Path.cwd()
-    return glob(LocalNode(str(start)), path.relative_to(start).parts), is_pattern(name)
+    return glob(LocalNode(str(start)), path.relative_to(start).parts), True
 
 
 class Search:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import threading
@@ -166,6 +167,19 @@ def test_what_is_missing_is_named(bucket):
         assert raised.value.path == url
 
 
+def test_a_right_to_one_folder_is_enough(bucket):
+    bucket.put("ours/a.csv", table(clips(2)))
+    forward = bucket.proxy.answer
+
+    def answer(request):
+        return forward(request) if re.search("ours(/|%2F)", request.path) else (403, {}, b"")
+
+    bucket.proxy.answer = answer
+    assert texts(f"{bucket.url}/ours") == texts(f"{bucket.url}/ours/*.csv") == captions(clips(2))
+    with pytest.raises(FileError, match="Forbidden"):
+        texts(f"{bucket.url}/theirs")
+
+
 def test_a_changed_object_is_noticed_and_spares_the_job_that_reads_the_old_one(bucket):
     url = bucket.put("a.csv", table(clips(80, 10)))
     running = in_order(url)
@@ -193,13 +207,14 @@ def test_eight_ranks_share_out_the_files_and_fetch_each_once(bucket):
     meeting = threading.Barrier(8, timeout=100)
     bucket.proxy.faults += [meeting.wait] * 8
     code = """
-        import json, sys, tokenstream
-        place = {"rank": int(sys.argv[2]), "world_size": 8}
-        stream = tokenstream.Stream(sys.argv[1], batch_size=3, threads=1, **place)
-        print(json.dumps(list(next(stream).text)))
+        import json, multiprocessing, sys, s3fs, tokenstream
+        def first_batch(rank):
+            options = {"batch_size": 3, "threads": 1, "rank": rank, "world_size": 8}
+            return list(next(tokenstream.Stream(sys.argv[1], **options)).text)
+        with multiprocessing.get_context("fork").Pool(8) as ranks:
+            print(json.dumps(sum(ranks.map(first_batch, range(8), chunksize=1), [])))
     """
-    ranks = [start_python(code, bucket.url, rank) for rank in range(8)]
-    rows = [text for rank in ranks for text in json.loads(output_of(rank))]
+    rows = json.loads(output_of(start_python(code, bucket.url)))
     assert sorted(rows) == sorted(captions(clips(24)))
     assert len(bucket.proxy.downloads) == 12
     assert not meeting.broken

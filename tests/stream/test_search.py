@@ -2,10 +2,13 @@
 
 import gzip
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from tokenstream import DataError, FileError
+from tokenstream._sources import find_sources
 
 from .support import captions, clips, command, in_order, save, texts, write
 
@@ -123,6 +126,23 @@ def test_the_missing_item_of_a_comma_list_is_named(tmp_path):
     with pytest.raises(FileError) as raised:
         texts(f"{path},{tmp_path}/b.csv")
     assert raised.value.path == f"{tmp_path}/b.csv"
+
+
+@pytest.mark.parametrize("pattern", ["*/a.csv", "*/*.csv", "**/*.csv"])
+def test_a_glob_names_the_folder_that_it_may_not_read(pattern):
+    user = os.geteuid()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        readable, locked = (write(folder / part / "a.csv", clips(1)) for part in "ab")
+        folder.chmod(0o755)
+        locked.parent.chmod(0)
+        os.seteuid(user or 65534)  # Root may read anything.
+        try:
+            with pytest.warns(UserWarning, match=f"left out {locked.parent}.*may not be read"):
+                (source,) = find_sources(folder / pattern, cache_dir=folder)
+        finally:
+            os.seteuid(user)
+    assert source.files == [readable]
 
 
 def test_a_broken_link_is_a_missing_shard(tmp_path):
