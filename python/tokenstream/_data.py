@@ -3,19 +3,21 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from tokenstream import _checks as check
 from tokenstream import _native
-from tokenstream._errors import DamagedIndexError, Error, NoRowsError, WorkerError
+from tokenstream._errors import DamagedIndexError, Error, NoRowsError, SettingsError, WorkerError
 from tokenstream._filter import ForkedError, SqlFilter
 from tokenstream._manifest import IDS_COLUMN, Manifest
 from tokenstream._options import ReadOptions
+from tokenstream._partitions import find_partitions
 from tokenstream._sources import PathLike, SourceLike, find_sources
 
 #: Called with the bytes done and the total while an index is being built.
@@ -24,6 +26,8 @@ Progress: TypeAlias = Callable[[int, int], object]
 Stages: TypeAlias = Callable[[str], Progress]
 
 CAUSES = ("empty", "bad", "filtered")
+#: Each file costs memory in every process, and a few files in the cache.
+MAX_FILES = 1_000_000
 # More threads than this outrun any training step, and each costs memory.
 _DEFAULT_THREADS = 4
 
@@ -51,11 +55,20 @@ class Request:
         filter: str | None,
         cache_dir: PathLike | None,
         threads: int | None,
+        progress: Progress | None = None,
     ) -> None:
         self.options = options
         self.filter = None if filter is None else check.text("filter", filter).strip() or None
         self.cache_dir, self.threads = cache_folder(cache_dir), thread_count(threads)
-        self.sources = find_sources(source)
+        self.sources = find_sources(
+            source,
+            cache_dir=self.cache_dir,
+            threads=self.threads,
+            progress=check.progress(progress),
+        )
+        if (files := sum(len(source.files) for source in self.sources)) > MAX_FILES:
+            cause = f"the source has {files:,} files, and the limit is {MAX_FILES:,}"
+            raise SettingsError(f"{cause}; join them into larger ones")
 
     @property
     def files(self) -> list[Path]:
@@ -68,21 +81,28 @@ class Request:
     @property
     def has_stored_ids(self) -> bool:
         """Whether every file is a prepared shard that holds the ids of the main column."""
-        tokenised = [
+        tokenised = {
             folder
             for folder, manifest in self.manifests.items()
             if manifest.tokenizer and manifest.column == self.options.column
-        ]
+        }
         return all(path.parent in tokenised for path in self.files)
 
+    def mentions(self, column: str) -> bool:
+        """Whether the extra columns or the filter have this name in them."""
+        word = re.compile(rf"(?<!\w){re.escape(column)}(?!\w)", re.IGNORECASE)
+        texts = (*self.options.columns, *self.options.objects, self.filter or "")
+        return any(map(word.search, texts))
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class FileSummary:
     path: Path
     rows: int
     kept: int
     kept_bytes: int
-    skipped: dict[str, int]
+    #: For each of `CAUSES`.
+    skipped: tuple[int, int, int]
     fingerprint: int
     is_parquet: bool
 
@@ -95,10 +115,9 @@ class Data:
     ) -> None:
         self.request = request
         self.native = _open(request, check.progress(progress), thorough)
-        description = json.loads(self.native.describe())
-        summaries = zip(request.files, description["files"], strict=True)
-        self.files = [FileSummary(path, **summary) for path, summary in summaries]
-        self.kinds: dict[str, str] = dict(description["columns"])
+        summaries = zip(request.files, self.native.files(), strict=True)
+        self.files = [FileSummary(path, *summary) for path, summary in summaries]
+        self.kinds: dict[str, str] = dict(json.loads(self.native.kinds()))
         #: The main column, as the files spell it.
         self.column = self.native.resolve(request.options.column)
         self.holds_ids = self.kinds[self.column] == "int_list"
@@ -122,18 +141,19 @@ class Data:
 
 
 def _count_skipped(files: list[FileSummary]) -> dict[str, int]:
-    return {cause: sum(file.skipped[cause] for file in files) for cause in CAUSES}
+    return {cause: sum(file.skipped[at] for file in files) for at, cause in enumerate(CAUSES)}
 
 
 def _open(request: Request, progress: Progress, thorough: bool) -> _native.Dataset:
-    options = asdict(request.options)
-    options["delimiter"] = options["delimiter"] and ord(options["delimiter"])
+    files, options = request.files, request.options.for_engine()
     if request.has_stored_ids:
         options["columns"] = sorted({*options["columns"], IDS_COLUMN})
-    arguments = (request.files, json.dumps(options), request.cache_dir, request.threads, progress)
+    searched = (folder for source in request.sources for folder in source.folders)
+    settings = json.dumps([options, find_partitions(files, searched, request.mentions)])
+    arguments = (files, settings, request.cache_dir, request.threads, progress)
 
     # Each failure repairs one file at least, so this many tries are enough for a sound disk.
-    for _ in range(len(request.files) + 3):
+    for _ in range(len(files) + 3):
         try:
             dataset = _native.Dataset(*arguments)
             if request.filter:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -77,7 +78,7 @@ def test_a_rank_waits_for_the_builder_and_takes_over_if_it_goes(tmp_path, cache)
     in_order(path)
     (index,) = indexes(cache)
     index.unlink()
-    with index.with_suffix(".lock").open() as builder:
+    with index.with_suffix(".lock").open("w") as builder:
         fcntl.flock(builder, fcntl.LOCK_EX)
 
         def leave(done, total):
@@ -146,12 +147,143 @@ def test_fuzz_a_damaged_cache_is_rebuilt_on_the_way(tmp_path, cache, suffix, dam
     assert command("verify", path).status == 0
 
 
-def test_removing_the_cache_does_not_disturb_a_stream(tmp_path, cache):
-    stream = in_order(write(tmp_path / "a.csv.gz", clips(10)))
-    for file in list(cache.rglob("*.*")):
-        if file.is_file():
-            file.unlink()
-    assert next(stream).text == captions(clips(10))
+def rewrite(path):
+    """As rsync does."""
+    save(path.with_name(".new"), path.read_bytes()).replace(path)
+
+
+TOUCHES = {
+    "chmod": lambda path: path.chmod(0o664),
+    "chown": lambda path: os.chown(path, os.getuid(), -1),
+    "touch": lambda path: path.touch(),
+    "link": lambda path: os.link(path, path.with_name(".link")),
+    "rewrite": rewrite,
+}
+
+
+def touch(path, how="chmod"):
+    before = path.stat().st_ctime_ns
+    time.sleep(0.02)  # File times advance in ticks.
+    TOUCHES[how](path)
+    assert path.stat().st_ctime_ns != before
+
+
+def entries(cache):
+    return {*cache.rglob("*.index"), *cache.rglob("*.rows")}
+
+
+@pytest.mark.parametrize("how", TOUCHES)
+def test_a_second_job_removes_old_entries_only_once_nobody_reads_them(tmp_path, cache, how):
+    path = write(tmp_path / "a.parquet", clips(10))
+    first = in_order(path, filter="id > 2")
+    old = entries(cache)
+    touch(path, how)
+    in_order(path, columns=["score"])
+    new = entries(cache) - old
+    assert entries(cache) == old | new
+    assert next(first).text == captions(clips(7, 3))
+    assert entries(cache) == old | new
+
+    del first
+    wait_for(lambda: not any((cache / "leases").iterdir()))
+    in_order(path, columns=["score"])
+    assert entries(cache) == new
+
+
+def test_entries_stay_for_a_forked_worker_until_it_is_killed(tmp_path, cache):
+    path = write(tmp_path / "a.csv.gz", clips(10))
+    script = """
+        import os, sys, tokenstream
+        stream = tokenstream.Stream(sys.argv[1], batch_size=1)
+        if worker := os.fork():
+            del stream
+            print(worker, flush=True)
+            os.wait()
+        else:
+            sys.stdin.read()
+    """
+    parent = start_python(script, path)
+    worker, old = int(parent.stdout.readline()), entries(cache)
+    touch(path)
+    in_order(path)
+    assert old < entries(cache)
+    os.kill(worker, signal.SIGKILL)
+    parent.wait()
+    output_of(parent)
+    in_order(path)
+    assert not old & entries(cache)
+    assert not any((cache / "leases").iterdir())
+
+
+def test_a_job_with_more_files_than_it_can_open_outlasts_a_chmod_and_a_deletion(tmp_path, cache):
+    paths = [write(tmp_path / f"data/{n:03}.csv.gz", clips(2, 2 * n)) for n in range(100)]
+    script = """
+        import resource, sys, tokenstream
+        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+        stream = tokenstream.Stream(sys.argv[1], batch_size=200, epochs=None, prefetch=1)
+        while True:
+            print({len(set(next(stream).text)) for _ in range(20)}, flush=True)
+            if not sys.stdin.readline():
+                break
+    """
+    job = start_python(script, tmp_path / "data")
+
+    def carries_on():
+        print(file=job.stdin, flush=True)
+        return job.stdout.readline() == "{200}\n"
+
+    assert job.stdout.readline() == "{200}\n"
+    old = entries(cache)
+    for path in paths:
+        path.chmod(0o664)
+    in_order(tmp_path / "data")
+    assert carries_on()
+    assert old < entries(cache)
+    shutil.rmtree(cache)
+    assert carries_on()
+    output_of(job)
+
+
+@pytest.mark.parametrize("suffix", ["csv.gz", "parquet"])
+def test_a_stream_rebuilds_a_deleted_cache_unless_the_data_has_changed(tmp_path, cache, suffix):
+    path = write(tmp_path / f"a.{suffix}", clips(10))
+    touched, changed = in_order(path), in_order(path)
+    touch(path)
+    shutil.rmtree(cache)
+    assert next(touched).text == captions(clips(10))
+    write(path, clips(10, 50))
+    with pytest.raises(DataChangedError, match=rf"a\.{suffix} has changed"):
+        next(changed)
+
+
+@pytest.mark.parametrize("event", ["chmod", "deletion"])
+def test_indexing_outlasts(tmp_path, cache, event):
+    path = save(tmp_path / "a.txt", "a\n" * 2_000_000)
+    script = "import sys, tokenstream as t; print(t.Stream(sys.argv[1], batch_size=1).num_rows)"
+    builder = start_python(script, path)
+    wait_for(lambda: any(cache.rglob("*.draft-*")))
+    builder.send_signal(signal.SIGSTOP)
+    if event == "chmod":
+        touch(path)
+        drafts = set(cache.rglob("*.draft-*"))
+        in_order(path)
+        assert set(cache.rglob("*.draft-*")) == drafts
+    else:
+        shutil.rmtree(cache)
+    builder.send_signal(signal.SIGCONT)
+    assert output_of(builder) == "2000000\n"
+
+
+def test_a_damaged_index_takes_no_sound_one_with_it(tmp_path, cache):
+    path = write(tmp_path / "a.csv", clips(10))
+    in_order(path)
+    (sound,) = indexes(cache)
+    in_order(path, filter="id > 2")
+    (filtered,) = indexes(cache).keys() - {sound}
+    save(filtered, bytes(16) + filtered.read_bytes()[16:])
+    with sound.open() as kept:
+        assert texts(path, filter="id > 2") == captions(clips(7, 3))
+        assert os.fstat(kept.fileno()).st_nlink == 1
 
 
 def test_a_file_that_changes_under_a_stream_is_named(tmp_path):

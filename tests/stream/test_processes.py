@@ -23,7 +23,7 @@ def test_ctrl_c_stops_a_rank_that_waits_for_an_index(source, cache):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         tokenstream.Stream(sys.argv[1], batch_size=1, progress=lambda *_: print(flush=True))
     """
-    with index.with_suffix(".lock").open() as builder:
+    with index.with_suffix(".lock").open("w") as builder:
         fcntl.flock(builder, fcntl.LOCK_EX)
         rank = start_python(script, source)
         rank.stdout.readline()
@@ -66,6 +66,7 @@ def test_abandoned_streams_leave_no_threads_and_let_python_exit(source):
                 started()
             closed = started()
             closed.close()
+            before[1] += 1  # The closed stream can still locate rows, and so keeps its lease.
             while held() != before:
                 time.sleep(0.01)
         still_running = started()

@@ -6,10 +6,12 @@ use arrow_array::{RecordBatch, RecordBatchIterator};
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use serde_json::json;
-use tokenstream::{Filter, Format, RecordBatches, Result, Workspace};
+use tokenstream::{FileSummary, Filter, Format, RecordBatches, Result, Skipped, Workspace};
 
 use crate::errors::{call_back, raise, settings};
+
+/// The fields of `tokenstream._data.FileSummary`, after its path.
+type FileFacts = (u64, u64, u64, (u64, u64, u64), u64, bool);
 
 #[pyfunction]
 pub fn is_data_file(path: PathBuf) -> bool {
@@ -20,7 +22,11 @@ pub fn is_data_file(path: PathBuf) -> bool {
 pub fn reporter(progress: &Py<PyAny>) -> impl FnMut(u64, u64) -> Result<()> {
     |done, total| {
         call_back(|py| {
-            py.check_signals().and_then(|()| progress.call1(py, (done, total))).map(drop)
+            py.check_signals()?;
+            if total > 0 {
+                progress.call1(py, (done, total))?;
+            }
+            Ok(())
         })
     }
 }
@@ -61,9 +67,12 @@ impl Dataset {
         threads: usize,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
-        let (options, workspace) = (settings(json)?, Workspace { cache_dir, threads });
-        let open =
-            || tokenstream::Dataset::open(&paths, options, workspace, &mut reporter(&progress));
+        let (options, partitions) = settings(json)?;
+        let workspace = Workspace { cache_dir, threads };
+        let open = || {
+            let progress = &mut reporter(&progress);
+            tokenstream::Dataset::open(&paths, &partitions, options, workspace, progress)
+        };
         py.detach(open).map(Self).map_err(raise)
     }
 
@@ -78,11 +87,20 @@ impl Dataset {
         py.detach(|| self.0.select(&filter, &mut reporter(&progress))).map(Self).map_err(raise)
     }
 
-    /// The files and columns, as JSON.
-    fn describe(&self) -> String {
+    /// Each column's name and kind, as JSON.
+    fn kinds(&self) -> String {
         let kinds: Vec<_> =
             self.0.columns().iter().map(|column| (&column.name, column.kind)).collect();
-        json!({"files": self.0.files().collect::<Vec<_>>(), "columns": kinds}).to_string()
+        serde_json::json!(kinds).to_string()
+    }
+
+    fn files(&self) -> Vec<FileFacts> {
+        let facts = |file: FileSummary| {
+            let Skipped { empty, bad, filtered } = file.skipped;
+            let skipped = (empty, bad, filtered);
+            (file.rows, file.kept, file.kept_bytes, skipped, file.fingerprint, file.is_parquet)
+        };
+        self.0.files().map(facts).collect()
     }
 
     /// The spelling that the files give to the column `name`.
@@ -95,7 +113,7 @@ impl Dataset {
     }
 
     fn check(&self, py: Python) -> PyResult<()> {
-        py.detach(|| self.0.check()).map_err(raise)
+        py.detach(|| self.0.check(&mut |_, _| call_back(|py| py.check_signals()))).map_err(raise)
     }
 
     fn locate(&self, py: Python, row_id: u64) -> Option<String> {

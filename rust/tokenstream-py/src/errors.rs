@@ -14,8 +14,8 @@ import_exception!(tokenstream._errors, TokenizerError);
 import_exception!(tokenstream._errors, WorkerError);
 
 pub fn raise(error: Error) -> PyErr {
-    let message = error.to_string();
-    match error {
+    let (message, option) = (error.to_string(), error.option());
+    let raised = match error {
         Error::Settings(_) => SettingsError::new_err(message),
         Error::Data { .. } => DataError::new_err(message),
         Error::Changed { .. } => DataChangedError::new_err(message),
@@ -26,7 +26,9 @@ pub fn raise(error: Error) -> PyErr {
             cause.downcast().map_or(WorkerError::new_err(message), |raised| *raised)
         }
         Error::Cancelled | Error::Worker(_) => WorkerError::new_err(message),
-    }
+    };
+    let name = |option| Python::attach(|py| raised.value(py).setattr("option", option));
+    option.map_or(Ok(()), name).err().unwrap_or(raised)
 }
 
 /// Runs Python from an engine thread, carrying any exception through to [`raise`].

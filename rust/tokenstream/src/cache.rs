@@ -4,19 +4,24 @@
 //! file system without them is still safe.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::error::{IoContext, Result};
+use crate::error::{Error, IoContext, Result};
+
+/// How often a build starts again because the cache was deleted under it.
+const RESTARTS: u32 = 3;
 
 /// Changes whenever a file is written to, even if its modification time is then put back.
+/// It also changes when only the file's mode, owner or links do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub(crate) struct Stamp {
     pub size: u64,
@@ -35,18 +40,67 @@ pub(crate) fn digest(value: &impl Serialize) -> u64 {
     xxh3_64(&serde_json::to_vec(value).expect("keys are plain data"))
 }
 
-fn host() -> String {
+pub(crate) fn host() -> String {
     let mut name = [0u8; 256];
     // SAFETY: the buffer is as long as the length given.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len()) };
     format!("{:016x}", xxh3_64(&name))
 }
 
+/// A name that no other running process has, and that this one has not used.
+pub(crate) fn unique_name() -> String {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    format!("{}-{}-{}", host(), std::process::id(), COUNT.fetch_add(1, Relaxed))
+}
+
+/// The folder for all that is made from one source file: `CACHE/indexes/XX/NAME-PATH`.
+pub(crate) struct Shelf {
+    folder: PathBuf,
+    id: u64,
+}
+
+impl Shelf {
+    pub fn of(cache_dir: &Path, source: &Path) -> Result<Self> {
+        let source = source.canonicalize().reading(source)?;
+        let name = source.file_name().unwrap_or_default().to_string_lossy();
+        let name: String = name.chars().take(40).collect();
+        let id = xxh3_64(source.as_os_str().as_bytes());
+        Ok(Self {
+            folder: cache_dir.join(format!("indexes/{:02x}/{name}-{id:016x}", id >> 56)),
+            id,
+        })
+    }
+
+    pub fn version(&self, stamp: Stamp) -> u64 {
+        digest(&(self.id, stamp))
+    }
+
+    /// The files here, each with its version, if this host has built for that version. Another
+    /// host may have a source of its own at the same path.
+    pub fn files_of_this_host(&self) -> Vec<(u64, PathBuf)> {
+        let listed = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let with_version = |file: fs::DirEntry| {
+            let version = u64::from_str_radix(file.file_name().to_str()?.get(..16)?, 16).ok()?;
+            Some((version, file.path()))
+        };
+        let mut files: Vec<_> = listed.filter_map(with_version).collect();
+        let host = host();
+        let is_mark = |path: &Path| path.extension().is_some_and(|end| *end == *host);
+        let ours: Vec<_> =
+            files.iter().filter(|file| is_mark(&file.1)).map(|file| file.0).collect();
+        files.retain(|(version, _)| ours.contains(version));
+        // A mark comes last, so that tidying which is cut short can be finished.
+        files.sort_by_key(|(_, path)| is_mark(path));
+        files
+    }
+}
+
 /// The files made from one version of a source file with one set of options, which are
-/// `CACHE/NAME-PATH/STAMP/KEY.*`.
+/// `SHELF/VERSION-KEY.*`. An empty `SHELF/VERSION.HOST` marks each host that has built any.
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
-    folder: PathBuf,
+    folder: Arc<Path>,
+    pub version: u64,
     key: u64,
 }
 
@@ -57,21 +111,17 @@ impl Entry {
         stamp: Stamp,
         key: &impl Serialize,
     ) -> Result<Self> {
-        let source = source.canonicalize().reading(source)?;
-        let name = source.file_name().unwrap_or_default().to_string_lossy();
-        let name: String = name.chars().take(40).collect();
-        let folder = format!("{name}-{:016x}", xxh3_64(source.as_os_str().as_bytes()));
-        let version = format!("{:016x}", digest(&stamp));
-        Ok(Self { folder: cache_dir.join(folder).join(version), key: digest(key) })
+        let shelf = Shelf::of(cache_dir, source)?;
+        Ok(Self { version: shelf.version(stamp), folder: shelf.folder.into(), key: digest(key) })
     }
 
     /// A further entry that depends on this one.
     pub fn derive(&self, key: &impl Serialize) -> Self {
-        Self { folder: self.folder.clone(), key: digest(&(self.key, key)) }
+        Self { key: digest(&(self.key, key)), ..self.clone() }
     }
 
     pub fn path(&self, extension: &str) -> PathBuf {
-        self.folder.join(format!("{:016x}.{extension}", self.key))
+        self.folder.join(format!("{:016x}-{:016x}.{extension}", self.version, self.key))
     }
 
     /// Returns what `load` finds, after running `build` if it finds nothing; or `None` while
@@ -79,57 +129,65 @@ impl Entry {
     pub fn load_or_build<T>(
         &self,
         load: impl Fn() -> Option<T>,
-        build: impl FnOnce() -> Result<()>,
+        build: impl Fn() -> Result<()>,
     ) -> Result<Option<T>> {
         if let Some(found) = load() {
             return Ok(Some(found));
         }
-        fs::create_dir_all(&self.folder).caching(&self.folder)?;
+        for _ in 0..RESTARTS {
+            match self.build_alone(&load, &build) {
+                Err(Error::Cache { source, .. }) if source.kind() == ErrorKind::NotFound => {}
+                outcome => return outcome,
+            }
+        }
+        self.build_alone(&load, &build)
+    }
+
+    fn build_alone<T>(
+        &self,
+        load: impl Fn() -> Option<T>,
+        build: impl Fn() -> Result<()>,
+    ) -> Result<Option<T>> {
         let path = self.path("lock");
-        let lock = File::options().append(true).create(true).open(&path).caching(&path)?;
-        let held = match lock.try_lock() {
+        let lock = self.create(&path)?;
+        let _held = match lock.try_lock() {
             Ok(()) => Some(Lock(lock)),
             Err(TryLockError::WouldBlock) => return Ok(None),
             Err(TryLockError::Error(_)) => None,
         };
-        if let Some(found) = load() {
-            return Ok(Some(found));
-        }
-        // Tidying is best effort: in a shared cache, the files may be someone else's.
-        let _ = self.tidy(held.is_some());
-        build()?;
-        let unreadable = || io::Error::other("a new index could not be read back");
-        load().ok_or_else(unreadable).caching(&self.folder).map(Some)
-    }
-
-    /// Removes what this host left behind: drafts of killed builds, and entries for earlier
-    /// versions of the file. Another host may have a file of its own at the same path.
-    fn tidy(&self, locked: bool) -> io::Result<()> {
-        let host = host();
-        File::create(self.folder.join(&host))?;
-        for version in fs::read_dir(self.folder.parent().unwrap_or(&self.folder))? {
-            let version = version?.path();
-            if version != self.folder && version.join(&host).exists() {
-                fs::remove_dir_all(version)?;
+        let found = match load() {
+            Some(found) => found,
+            None => {
+                build()?;
+                let lost =
+                    || io::Error::new(ErrorKind::NotFound, "a new index cannot be read back");
+                load().ok_or_else(lost).caching(&self.folder)?
             }
-        }
-        let ours = format!("{:016x}.draft-{host}", self.key);
-        for file in fs::read_dir(&self.folder)? {
-            let file = file?;
-            if locked && file.file_name().as_bytes().starts_with(ours.as_bytes()) {
-                fs::remove_file(file.path())?;
-            }
-        }
-        Ok(())
+        };
+        // Whoever comes later, and so locks another file, finds the result too.
+        let _ = fs::remove_file(path);
+        Ok(Some(found))
     }
 
     pub fn draft(&self, extension: &str) -> Result<Draft> {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        let (process, count) = (std::process::id(), COUNT.fetch_add(1, Relaxed));
-        let path = self.path(&format!("draft-{}-{process}-{count}", host()));
-        let file = BufWriter::with_capacity(1 << 18, File::create(&path).caching(&path)?);
+        let path = self.path(&format!("draft-{}", unique_name()));
+        let file = BufWriter::with_capacity(1 << 18, self.create(&path)?);
         Ok(Draft { file, path, target: self.path(extension), len: 0 })
     }
+
+    fn create(&self, path: &Path) -> Result<File> {
+        let mark = self.folder.join(format!("{:016x}.{}", self.version, host()));
+        if !mark.exists() {
+            fs::create_dir_all(&self.folder)
+                .and_then(|()| File::create(mark))
+                .caching(&self.folder)?;
+        }
+        File::create(path).caching(path)
+    }
+}
+
+pub(crate) fn is_draft(path: &Path) -> bool {
+    path.extension().is_some_and(|end| end.as_bytes().starts_with(b"draft-"))
 }
 
 /// Unlocks explicitly, since a child forked meanwhile would keep a merely closed file locked.

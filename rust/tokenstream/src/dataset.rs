@@ -1,22 +1,23 @@
 //! Several indexed files, seen as one run of rows.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde::Serialize;
-
-use crate::cache::{Stamp, digest};
-use crate::columns::{Column, Kind, find_name, same_name};
-use crate::error::{Error, Place, Result};
-use crate::format::{ReadOptions, Syntax};
+use crate::cache::digest;
+use crate::columns::Column;
+use crate::error::{Error, Result};
+use crate::format::ReadOptions;
 use crate::hints::ColdProbe;
 use crate::index::Skipped;
+use crate::lease::Lease;
 use crate::reader::Located;
-use crate::select::{Filter, RecordBatches};
-use crate::table::Table;
-use crate::tasks::{Progress, Workspace, run_all};
+use crate::schema::{self, Names, Partitions, Schemas};
+use crate::select::{self, Filter, RecordBatches};
+use crate::table::{Opener, Table};
+use crate::tasks::{Progress, Workspace, run_all, run_each};
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct FileSummary {
     pub rows: u64,
     pub kept: u64,
@@ -32,66 +33,70 @@ pub struct Dataset {
     pub(crate) tables: Arc<[Table]>,
     pub(crate) options: ReadOptions,
     pub(crate) workspace: Workspace,
-    columns: Vec<Column>,
+    names: Arc<Names>,
     /// Before each table, and after the last: all rows so far, and kept rows so far.
-    starts: Vec<(u64, u64)>,
+    starts: Arc<[(u64, u64)]>,
 }
 
 impl Dataset {
     /// Opens `paths`, first indexing those that need it.
     pub fn open(
         paths: &[PathBuf],
+        partitions: &Partitions,
         options: ReadOptions,
         workspace: Workspace,
         progress: Progress,
     ) -> Result<Self> {
-        let sizes =
-            paths.iter().map(|path| Ok(Stamp::of(path)?.size)).collect::<Result<Vec<_>>>()?;
+        let (lease, sizes) = Lease::take(paths, &workspace, progress)?;
+        let lease = Arc::new(lease);
+        let opener = Opener::new(&options, &workspace, lease.clone(), Schemas::new(partitions));
+        let partitions = partitions.of_files(paths.len());
         let tables = run_all(&sizes, workspace.threads, progress, |number, watch| {
-            Table::open(&paths[number], &options, &workspace, watch)
+            opener.open(&paths[number], &partitions[number], watch)
         })?;
-        let dataset = Self::new(tables, options, workspace);
-        dataset.require(&dataset.options.columns)?;
-        Ok(dataset)
-    }
+        lease.flush();
 
-    fn new(tables: Vec<Table>, options: ReadOptions, workspace: Workspace) -> Self {
-        let mut starts = vec![(0, 0)];
-        for table in &tables {
-            let (rows, kept) = starts[starts.len() - 1];
-            starts.push((rows + table.index.header.rows, kept + table.index.len()));
+        let mut schemas: Vec<_> = of_each_schema(&tables).map(|table| &*table.schema).collect();
+        // A file without rows says nothing of kinds, unless no file has any.
+        if schemas.is_empty() {
+            schemas.extend(tables.first().map(|table| &*table.schema));
         }
-        Self { columns: join_columns(&tables), tables: tables.into(), options, workspace, starts }
+        let (names, starts) = (Arc::new(schema::join(&schemas)), starts_of(&tables));
+        let dataset = Self { tables: tables.into(), options, workspace, names, starts };
+        dataset.require(&dataset.options.columns)?;
+        for table in of_each_schema(&dataset.tables) {
+            dataset.options.objects.iter().try_for_each(|name| table.refuse_damage(name))?;
+        }
+        Ok(dataset)
     }
 
     /// The rows that pass `filter`.
     pub fn select(&self, filter: &dyn Filter, progress: Progress) -> Result<Self> {
+        // Other files may have widened the kinds that the filter sees.
         let mut kinds: Vec<_> =
-            self.columns.iter().map(|column| (&column.name, column.kind)).collect();
+            self.columns().iter().map(|column| (&column.name, column.kind)).collect();
         kinds.sort_by_key(|(name, _)| *name);
         let key = digest(&(filter.key(), kinds));
-        let sizes: Vec<_> = self.tables.iter().map(|table| table.stamp.size).collect();
-        let tables = run_all(&sizes, self.workspace.threads, progress, |number, watch| {
-            let table = &self.tables[number];
-            let columns = || {
-                let names = filter.columns()?;
-                names.iter().try_for_each(|name| check_column(table, name))?;
-                self.find_all(&names)
-            };
-            table.select(filter, key, columns, self.workspace.threads, watch)
+        let groups = select::groups(&self.tables);
+        let size = |group: &&[Table]| group.iter().map(|table| table.stamp.size).sum();
+        let sizes: Vec<_> = groups.iter().map(size).collect();
+        let threads = self.workspace.threads;
+        let selected = run_all(&sizes, threads, progress, |number, watch| {
+            let columns = || self.require_of(groups[number], &filter.columns()?);
+            select::apply(groups[number], filter, key, columns, threads, watch)
         })?;
-        Ok(Self::new(tables, self.options.clone(), self.workspace.clone()))
+        let tables: Arc<[_]> = selected.into_iter().flatten().collect();
+        Ok(Self { starts: starts_of(&tables), tables, ..self.clone() })
     }
 
     /// The columns of all files, each of a kind that holds its values in every file.
     pub fn columns(&self) -> &[Column] {
-        &self.columns
+        &self.names.columns
     }
 
     /// The column that `name` means.
     pub fn column(&self, name: &str) -> Result<&Column> {
-        let names = self.columns.iter().map(|column| column.name.as_str());
-        Ok(&self.columns[find_name(names, name).map_err(Error::Settings)?])
+        Ok(&self.columns()[self.names.find(name).map_err(Error::Settings)?])
     }
 
     /// The columns that `names` mean, under those names.
@@ -104,8 +109,12 @@ impl Dataset {
 
     /// The same, for columns that every file must have.
     pub(crate) fn require(&self, names: &[String]) -> Result<Vec<Column>> {
-        for table in self.tables.iter() {
-            names.iter().try_for_each(|name| check_column(table, name))?;
+        self.require_of(&self.tables, names)
+    }
+
+    fn require_of(&self, tables: &[Table], names: &[String]) -> Result<Vec<Column>> {
+        for table in of_each_schema(tables) {
+            names.iter().try_for_each(|name| table.require(name))?;
         }
         self.find_all(names)
     }
@@ -135,10 +144,10 @@ impl Dataset {
     }
 
     /// Reads every index through, removing one that is damaged.
-    pub fn check(&self) -> Result<()> {
-        let damaged = |table: &&Table| !(table.unfiltered.is_intact() && table.index.is_intact());
-        let errors: Vec<_> = self.tables.iter().filter(damaged).map(Table::mismatch).collect();
-        errors.into_iter().next().map_or(Ok(()), Err)
+    pub fn check(&self, progress: Progress) -> Result<()> {
+        // Every damaged index goes before the first is reported, so that one rebuild mends all.
+        let check = |table: &Table| Ok(table.check());
+        run_each(&self.tables, self.workspace.threads, progress, check)?.into_iter().collect()
     }
 
     /// The file and line, or row, that `row_id` names.
@@ -151,9 +160,8 @@ impl Dataset {
     /// The first value that keeps a column from being numeric, and where it is.
     pub fn first_text(&self, name: &str) -> Option<String> {
         self.tables.iter().find_map(|table| {
-            let column = &table.layout().columns[table.layout().find(name).ok()?];
-            let (offset, value) = column.first_text.as_ref()?;
-            Some(format!("{}{} has {value}", table.path.display(), table.line_at(*offset)?))
+            let (place, value) = table.first_text(name)?;
+            Some(format!("{}{place} has {value}", table.path.display()))
         })
     }
 
@@ -179,44 +187,18 @@ impl Dataset {
     }
 }
 
-fn check_column(table: &Table, name: &str) -> Result<()> {
-    match table.layout().find(name) {
-        Err(cause) if table.unfiltered.len() > 0 => {
-            Err(Error::data(&table.path, Place::File, cause))
-        }
-        _ => Ok(()),
-    }
+fn starts_of(tables: &[Table]) -> Arc<[(u64, u64)]> {
+    let ends = tables.iter().scan((0, 0), |(rows, kept), table| {
+        (*rows, *kept) = (*rows + table.index.header.rows, *kept + table.index.len());
+        Some((*rows, *kept))
+    });
+    [(0, 0)].into_iter().chain(ends).collect()
 }
 
-fn join_columns(tables: &[Table]) -> Vec<Column> {
-    let mut joined: Vec<Column> = Vec::new();
-    // A file without rows says nothing of kinds, unless no file has any.
-    let has_rows = |table: &&Table| table.unfiltered.len() > 0;
-    let informative = tables.iter().filter(has_rows);
-    let fallback = tables.first().filter(|_| informative.clone().next().is_none());
-    for table in informative.chain(fallback) {
-        let columns = &table.layout().columns;
-        let is_unnamed = |column: &&Column| {
-            column.name.is_empty() && matches!(table.layout().syntax, Syntax::Delimited(_))
-        };
-        for column in columns.iter().filter(|column| !is_unnamed(column)) {
-            // Names that differ only in case are one column, unless some file has both.
-            let is_alone =
-                columns.iter().filter(|other| same_name(&other.name, &column.name)).count() == 1;
-            let exact = joined.iter().position(|known| known.name == column.name);
-            let alike =
-                || joined.iter().position(|known| is_alone && same_name(&known.name, &column.name));
-            match exact.or_else(alike) {
-                Some(at) => {
-                    joined[at].kind = Kind::join(joined[at].kind, column.kind);
-                    joined[at].nullable |= column.nullable;
-                }
-                None => joined.push(column.clone()),
-            }
-        }
-    }
-    for column in joined.iter_mut().filter(|column| column.kind == Kind::Marks) {
-        column.kind = Kind::Text;
-    }
-    joined
+/// Of the tables that have rows, the first with each schema.
+fn of_each_schema(tables: &[Table]) -> impl Iterator<Item = &Table> {
+    let mut seen = HashSet::new();
+    tables
+        .iter()
+        .filter(move |table| table.unfiltered.len() > 0 && seen.insert(Arc::as_ptr(&table.schema)))
 }

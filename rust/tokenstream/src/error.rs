@@ -23,6 +23,25 @@ impl fmt::Display for Place {
     }
 }
 
+/// What is wrong with a file, and the option that would mend it.
+#[derive(Clone, Debug)]
+pub struct Cause {
+    pub text: String,
+    pub option: Option<&'static str>,
+}
+
+impl Cause {
+    pub fn mended_by(option: &'static str, text: impl Into<String>) -> Self {
+        Self { text: text.into(), option: Some(option) }
+    }
+}
+
+impl<T: Into<String>> From<T> for Cause {
+    fn from(text: T) -> Self {
+        Self { text: text.into(), option: None }
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Settings that cannot work, together or with this data.
@@ -30,15 +49,15 @@ pub enum Error {
     Settings(String),
     /// A file does not hold what it should.
     #[error("{}{place}: {cause}", path.display())]
-    Data { path: PathBuf, place: Place, cause: String },
+    Data { path: PathBuf, place: Place, cause: String, option: Option<&'static str> },
     #[error("{}: the file changed while it was being read", path.display())]
     Changed { path: PathBuf },
     /// The cache entry has been removed, so opening the dataset again rebuilds it.
-    #[error("{}: the index is damaged", path.display())]
+    #[error("{}: the index is damaged or was deleted", path.display())]
     DamagedIndex { path: PathBuf },
-    #[error("{}: {source}", path.display())]
+    #[error("{}: {source}{}", path.display(), advice(source, ""))]
     Io { path: PathBuf, source: io::Error },
-    #[error("cannot write the cache at {}: {source}; choose another cache_dir", path.display())]
+    #[error("cannot write the cache at {}: {source}{}", path.display(), advice(source, "; choose another cache_dir"))]
     Cache { path: PathBuf, source: io::Error },
     #[error("{0}")]
     Tokenizer(String),
@@ -51,13 +70,33 @@ pub enum Error {
     Worker(String),
 }
 
+fn is_out_of_descriptors(cause: &io::Error) -> bool {
+    cause.raw_os_error() == Some(libc::EMFILE)
+}
+
+fn advice(cause: &io::Error, usual: &'static str) -> &'static str {
+    if is_out_of_descriptors(cause) { "; raise the limit with ulimit -n" } else { usual }
+}
+
 impl Error {
-    pub(crate) fn data(path: &Path, place: Place, cause: impl Into<String>) -> Self {
-        Self::Data { path: path.into(), place, cause: cause.into() }
+    /// The option that would mend it.
+    pub fn option(&self) -> Option<&'static str> {
+        match self {
+            Self::Data { option, .. } => *option,
+            Self::Cache { source, .. } if !is_out_of_descriptors(source) => Some("cache_dir"),
+            _ => None,
+        }
     }
 
-    pub(crate) fn bad_row(path: &Path, place: Place, cause: &str) -> Self {
-        Self::data(path, place, format!("{cause} (skip_bad_rows=True skips such rows)"))
+    pub(crate) fn data(path: &Path, place: Place, cause: impl Into<Cause>) -> Self {
+        let Cause { text, option } = cause.into();
+        Self::Data { path: path.into(), place, cause: text, option }
+    }
+
+    pub(crate) fn bad_row(path: &Path, place: Place, cause: impl Into<Cause>) -> Self {
+        let mut cause = cause.into();
+        cause.text += " (skip_bad_rows=True skips such rows)";
+        Self::data(path, place, cause)
     }
 }
 

@@ -4,23 +4,24 @@
 //! number. Opening checks only the header, so it takes no longer for more rows. Each row carries a
 //! checksum of its own bytes and place, which is checked whenever that row is read.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::io;
+use std::ops::Range;
 
-use memmap2::{Advice, Mmap};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::cache::{Draft, Entry, read_summary};
+use crate::cache::{Draft, Entry};
 use crate::error::Result;
-use crate::format::Layout;
 use crate::order::mix;
+use crate::stored::Stored;
 
 /// Ends every index and is part of its key. A change to the layout, or to how any file is
 /// parsed, needs a new number.
 pub(crate) const MAGIC: &str = "tsindex2";
 const SPAN_BYTES: usize = 16;
+/// How many spans are read at once, when all are wanted.
+const STRETCH: u64 = 1 << 16;
 
 /// Rows left out, by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +33,6 @@ pub struct Skipped {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Header {
-    pub layout: Layout,
     /// The size of the copy that the offsets point into, if not into the source itself.
     pub copy_bytes: Option<u64>,
     /// All rows of the file, kept or not.
@@ -57,6 +57,16 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    /// Stands for a span that could not be read. It is longer than any row, so readers refuse it.
+    const LOST: Self = Self { offset: 0, len: u32::MAX, row: 0, check: 0 };
+
+    fn decode(position: u64, bytes: [u8; SPAN_BYTES]) -> Self {
+        let bits = u128::from_le_bytes(bytes);
+        let row = (bits >> 96) as u32;
+        let check = bits as u16 ^ seal(position, row);
+        Self { offset: bits as u64 >> 16, len: (bits >> 64) as u32, row, check }
+    }
+
     pub fn end(&self) -> u64 {
         self.offset + u64::from(self.len)
     }
@@ -101,9 +111,14 @@ impl IndexWriter {
         self.draft.write(&bytes)
     }
 
-    pub fn finish(self, layout: Layout, copy_bytes: Option<u64>, skipped: Skipped) -> Result<()> {
+    /// `about` is whatever else [`Index::open`] is to return.
+    pub fn finish(
+        self,
+        about: &impl Serialize,
+        copy_bytes: Option<u64>,
+        skipped: Skipped,
+    ) -> Result<()> {
         let header = Header {
-            layout,
             copy_bytes,
             rows: self.kept + skipped.empty + skipped.bad + skipped.filtered,
             skipped,
@@ -112,66 +127,84 @@ impl IndexWriter {
             longest_row: self.longest_row,
             spans_checksum: self.spans.digest(),
         };
-        self.draft.publish_with(&header, MAGIC)
+        self.draft.publish_with(&(header, about), MAGIC)
     }
 }
 
 pub(crate) struct Index {
     pub header: Header,
-    map: Mmap,
-    len: u64,
-    path: PathBuf,
-    inode: u64,
+    spans: Stored,
+}
+
+fn bytes_of(positions: Range<u64>) -> Range<usize> {
+    positions.start as usize * SPAN_BYTES..positions.end as usize * SPAN_BYTES
 }
 
 impl Index {
     /// `None` if the index is absent, of another version, or visibly damaged.
-    pub fn open(entry: &Entry) -> Option<Self> {
-        let path = entry.path("index");
-        let file = File::open(&path).ok()?;
-        // SAFETY: an index is never written to once it has its name, only replaced or removed.
-        let map = unsafe { Mmap::map(&file) }.ok()?;
-        let (header, span_bytes): (Header, _) = read_summary(&map, MAGIC)?;
+    pub fn open<T: DeserializeOwned>(entry: &Entry) -> Option<(Self, T)> {
+        let ((header, about), spans): ((Header, T), _) = Stored::open(entry, "index", MAGIC)?;
         let Skipped { empty, bad, filtered } = header.skipped;
-        let len = header.rows - empty - bad - filtered;
-        let inode = file.metadata().ok()?.ino();
-        let is_whole = span_bytes as u64 == len * SPAN_BYTES as u64;
-        is_whole.then_some(Self { header, map, len, path, inode })
+        let is_whole = spans.len() == bytes_of(0..header.rows - empty - bad - filtered).end;
+        is_whole.then_some((Self { header, spans }, about))
     }
 
     pub fn len(&self) -> u64 {
-        self.len
+        (self.spans.len() / SPAN_BYTES) as u64
     }
 
+    #[inline]
     pub fn get(&self, position: u64) -> Span {
-        let bits = u128::from_le_bytes(self.map.as_chunks::<SPAN_BYTES>().0[position as usize]);
-        let row = (bits >> 96) as u32;
-        let check = bits as u16 ^ seal(position, row);
-        Span { offset: bits as u64 >> 16, len: (bits >> 64) as u32, row, check }
+        let bytes = self.spans.read(bytes_of(position..position + 1));
+        bytes.map_or(Span::LOST, |bytes| Span::decode(position, bytes.as_chunks().0[0]))
+    }
+
+    /// The spans at `positions`, which must not be too many to hold.
+    pub fn get_all(&self, positions: Range<u64>) -> io::Result<Vec<Span>> {
+        let bytes = self.spans.read(bytes_of(positions.clone()))?;
+        Ok(positions.zip(bytes.as_chunks().0).map(|(at, &bytes)| Span::decode(at, bytes)).collect())
+    }
+
+    /// All positions, in pieces for [`Self::get_all`].
+    pub fn stretches(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+        let len = self.len();
+        (0..len).step_by(STRETCH as usize).map(move |start| start..len.min(start + STRETCH))
     }
 
     /// Starts reading the span at `position` from the disk.
     pub fn request(&self, position: u64) {
-        let _ = self.map.advise_range(Advice::WillNeed, position as usize * SPAN_BYTES, SPAN_BYTES);
+        self.spans.request(bytes_of(position..position + 1));
+    }
+
+    /// How many kept rows have a number below `row`.
+    pub fn count_before(&self, row: u64) -> u64 {
+        let (mut low, mut high) = (0, self.len());
+        while low < high {
+            let middle = low.midpoint(high);
+            match u64::from(self.get(middle).row) < row {
+                true => low = middle + 1,
+                false => high = middle,
+            }
+        }
+        low
     }
 
     /// The span of row number `row`, if that row is kept.
     pub fn find(&self, row: u64) -> Option<Span> {
-        let spans = &self.map.as_chunks::<SPAN_BYTES>().0[..self.len as usize];
-        let position = spans.partition_point(|&bits| u128::from_le_bytes(bits) >> 96 < row.into());
-        let span = (position < spans.len()).then(|| self.get(position as u64));
-        span.filter(|span| u64::from(span.row) == row)
+        let position = Some(self.count_before(row)).filter(|&position| position < self.len())?;
+        Some(self.get(position)).filter(|&span| u64::from(span.row) == row && span != Span::LOST)
     }
 
     /// Reads the whole index to check it.
     pub fn is_intact(&self) -> bool {
-        xxh3_64(&self.map[..self.len as usize * SPAN_BYTES]) == self.header.spans_checksum
+        let mut checksum = Xxh3Default::new();
+        let add = |stretch| self.spans.read(bytes_of(stretch)).map(|bytes| checksum.update(&bytes));
+        self.stretches().try_for_each(add).is_ok()
+            && checksum.digest() == self.header.spans_checksum
     }
 
     /// Removes the file, unless another process has already replaced it.
     pub fn discard(&self) {
-        if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
-            let _ = fs::remove_file(&self.path);
-        }
+        self.spans.discard();
     }
 }

@@ -1,5 +1,6 @@
 //! Fetches indexed rows, checks them, and gathers their cells into columns.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use crate::format::{Parser, read_at};
 use crate::hints::{ColdProbe, will_read};
 use crate::index::Span;
 use crate::objects::Object;
+use crate::schema::Origin;
 use crate::table::Table;
 
 /// Rows this close together, as in source order, are fetched with one read of at most `RUN_BYTES`.
@@ -23,9 +25,14 @@ pub(crate) type Located = (usize, Span);
 struct OpenTable {
     /// `None` once the process has too many files open to keep another.
     file: Option<File>,
+    decoder: u32,
+}
+
+/// Shared by the tables of one schema.
+struct Decoder {
     parser: Parser,
-    /// The position in this table of each wanted column, and then of each object column.
-    positions: Vec<Option<usize>>,
+    /// Of each wanted column, and then of each object column.
+    origins: Vec<Origin>,
 }
 
 /// Belongs to one thread, and shares no lock, so a fork at any moment leaves nothing held.
@@ -35,6 +42,9 @@ pub(crate) struct Reader {
     /// Each object column's name, and its values in the rows last read.
     objects: Vec<(String, Vec<Object>)>,
     open: Vec<Option<OpenTable>>,
+    decoders: Vec<Decoder>,
+    /// The number of each decoder, by the address of its schema.
+    decoder_numbers: HashMap<usize, u32>,
     spare_files: u64,
     buffer: Vec<u8>,
 }
@@ -51,6 +61,8 @@ impl Reader {
             columns,
             objects: Vec::new(),
             open,
+            decoders: Vec::new(),
+            decoder_numbers: HashMap::new(),
             spare_files: limit.rlim_cur / 4 / threads as u64,
             buffer: Vec::new(),
         }
@@ -98,11 +110,16 @@ impl Reader {
             let table = &self.tables[number];
             let file = (self.spare_files > 0).then(|| table.open_rows()).transpose()?;
             self.spare_files = self.spare_files.saturating_sub(1);
-            let objects = self.objects.iter().map(|(name, _)| name);
-            let names = self.columns.iter().map(|column| &column.name).chain(objects);
-            let positions = names.map(|name| table.layout().find(name).ok());
-            let (parser, positions) = (table.layout().parser(), positions.collect());
-            self.open[number] = Some(OpenTable { file, parser, positions });
+            let new_decoder = || {
+                let objects = self.objects.iter().map(|(name, _)| name);
+                let names = self.columns.iter().map(|column| &column.name).chain(objects);
+                let origins = names.map(|name| table.schema.origin(name)).collect();
+                self.decoders.push(Decoder { parser: table.layout().parser(), origins });
+                self.decoders.len() as u32 - 1
+            };
+            let known = self.decoder_numbers.entry(Arc::as_ptr(&table.schema).addr());
+            self.open[number] =
+                Some(OpenTable { file, decoder: *known.or_insert_with(new_decoder) });
         }
         Ok(())
     }
@@ -111,7 +128,8 @@ impl Reader {
         let (number, first) = run[0];
         self.open(number)?;
         let (table, open) =
-            (&self.tables[number], self.open[number].as_mut().expect("just opened"));
+            (&self.tables[number], self.open[number].as_ref().expect("just opened"));
+        let Decoder { parser, origins } = &mut self.decoders[open.decoder as usize];
         let len = (run[run.len() - 1].1.end() - first.offset) as usize;
         match &open.file {
             Some(file) => read_at(file, first.offset, len, &mut self.buffer),
@@ -119,20 +137,22 @@ impl Reader {
         }
         .reading(&table.path)?;
 
+        let partition = &table.partition;
         for (_, span) in run {
             let start = (span.offset - first.offset) as usize;
             let record = self.buffer.get(start..start + span.len as usize);
-            let cells =
-                record.filter(|record| span.matches(record)).and_then(|r| open.parser.decode(r));
+            let cells = record.filter(|record| span.matches(record)).and_then(|r| parser.decode(r));
             let cells = cells.ok_or_else(|| table.mismatch())?;
-            let mut wanted = open.positions.iter().map(|position| {
-                position.and_then(|position| cells.get(position)?.as_ref()).unwrap_or(&Cell::Null)
+            let mut wanted = origins.iter().map(|&origin| match origin {
+                Origin::Field(at) => cells.get(at).and_then(Option::as_ref).unwrap_or(&Cell::Null),
+                Origin::Folder(at) => &partition[at],
+                Origin::Absent => &Cell::Null,
             });
             for (builder, cell) in builders.iter_mut().zip(&mut wanted) {
                 builder.push(cell);
             }
             for ((_, values), cell) in self.objects.iter_mut().zip(wanted) {
-                values.push(Object::new(cell, &open.parser.syntax));
+                values.push(Object::new(cell, &parser.syntax));
             }
         }
         Ok(())

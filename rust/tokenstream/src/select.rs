@@ -1,22 +1,28 @@
-//! A table's rows as Arrow batches, and the smaller index that a filter makes of them.
+//! Tables' rows as Arrow batches, and the smaller indexes that a filter makes of them.
 
+use std::iter::{Peekable, from_fn};
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, new_null_array};
 use arrow_schema::{ArrowError, DataType, Field, Schema};
+use arrow_select::concat::concat_batches;
 use arrow_select::filter::filter_record_batch;
 
-use crate::columns::Column;
+use crate::cache::Entry;
+use crate::columns::{Builder, Column};
 use crate::error::{Error, Result};
 use crate::format::parquet::ParquetFile;
-use crate::index::{Index, IndexWriter, Skipped};
+use crate::index::{Index, IndexWriter, Span};
 use crate::pipeline::Pipeline;
 use crate::reader::Reader;
+use crate::schema::Origin;
 use crate::table::Table;
 use crate::tasks::Watch;
 
 const BATCH_BYTES: u64 = 8 << 20;
 const BATCH_ROWS: u64 = 65_536;
+const GROUP_FILES: usize = 1024;
 
 pub type RecordBatches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
@@ -45,9 +51,8 @@ impl Table {
     /// The kept rows in order. Parquet columns keep their own types; one that is absent is null.
     pub fn batches(&self, columns: &[Column], threads: usize) -> Result<RecordBatches> {
         // Reading the whole table dwarfs checking the whole index.
-        if !self.index.is_intact() {
-            return Err(self.mismatch());
-        }
+        self.check()?;
+        columns.iter().try_for_each(|column| self.refuse_damage(&column.name))?;
         if self.is_parquet() {
             self.parquet_batches(columns.to_vec())
         } else {
@@ -55,75 +60,169 @@ impl Table {
         }
     }
 
+    fn spans(&self, positions: Range<u64>) -> Result<Vec<Span>> {
+        self.index.get_all(positions).map_err(|_| self.mismatch())
+    }
+
     fn text_batches(&self, columns: &[Column], threads: usize) -> Result<RecordBatches> {
         let (tables, len): (Arc<[Table]>, _) = (Arc::new([self.clone()]), self.index.len());
         let step = (BATCH_BYTES * len / self.index.header.kept_bytes.max(1)).clamp(1, BATCH_ROWS);
-        let threads = threads.min(len.div_ceil(step) as usize).max(1);
-        Ok(Box::new(Pipeline::start(threads, 1, || {
-            let (index, columns) = (self.index.clone(), columns.to_vec());
+        let jobs = len.div_ceil(step);
+        let threads = threads.min(jobs as usize).max(1);
+        let new_worker = || {
+            let (table, columns) = (self.clone(), columns.to_vec());
             let mut reader = Reader::new(tables.clone(), columns.clone(), threads);
-            move |job| {
-                let rows: Vec<_> =
-                    (job * step..len.min((job + 1) * step)).map(|at| (0, index.get(at))).collect();
-                (!rows.is_empty()).then(|| assemble(&columns, reader.read(&rows)?, rows.len()))
+            move |job: u64| {
+                (job < jobs).then(|| {
+                    let spans = table.spans(job * step..len.min((job + 1) * step))?;
+                    let rows: Vec<_> = spans.into_iter().map(|span| (0, span)).collect();
+                    assemble(&columns, reader.read(&rows)?, rows.len())
+                })
             }
-        })?))
+        };
+        // A thread would cost more than reading a small file does.
+        if jobs <= 1 {
+            return Ok(Box::new((0..).map_while(new_worker())));
+        }
+        Ok(Box::new(Pipeline::start(threads, 1, new_worker)?))
     }
 
     fn parquet_batches(&self, columns: Vec<Column>) -> Result<RecordBatches> {
-        let positions: Vec<_> =
-            columns.iter().map(|column| self.layout().find(&column.name).ok()).collect();
-        let present: Vec<_> = positions.iter().flatten().copied().collect();
-        let (index, mut row, mut next) = (self.index.clone(), 0, 0);
-        Ok(Box::new(ParquetFile::open(&self.path)?.read(&present)?.map(move |batch| {
-            let batch = batch?;
-            let is_kept = |_| {
-                let kept = next < index.len() && index.get(next).row == row;
-                (row, next) = (row + 1, next + u64::from(kept));
-                kept
+        let origins: Vec<_> =
+            columns.iter().map(|column| self.schema.origin(&column.name)).collect();
+        let field = |origin: &Origin| if let Origin::Field(at) = origin { Some(*at) } else { None };
+        let fields: Vec<_> = origins.iter().filter_map(field).collect();
+        let mut batches = ParquetFile::open(&self.path)?.read(&fields)?;
+        let (table, mut row, mut kept) = (self.clone(), 0, 0);
+        let mut next = move || {
+            let Some(batch) = batches.next().transpose()? else {
+                let changed = Error::Changed { path: table.path.to_path_buf() };
+                return if row == table.index.header.rows { Ok(None) } else { Err(changed) };
             };
-            let mask = BooleanArray::from((0..batch.num_rows()).map(is_kept).collect::<Vec<_>>());
-            let batch = filter_record_batch(&batch, &mask).map_err(unexpected)?;
+            let end = row + batch.num_rows() as u64;
+            let spans = table.spans(kept..table.index.count_before(end))?;
+            let mut mask = vec![false; batch.num_rows()];
+            for span in &spans {
+                let within = u64::from(span.row).wrapping_sub(row) as usize;
+                *mask.get_mut(within).ok_or_else(|| table.damaged())? = true;
+            }
+            (row, kept) = (end, kept + spans.len() as u64);
+
+            let batch =
+                filter_record_batch(&batch, &BooleanArray::from(mask)).map_err(unexpected)?;
             let mut found = batch.columns().iter().cloned();
-            let array = |position: &Option<usize>| {
-                let nulls = || new_null_array(&DataType::Null, batch.num_rows());
-                position.and_then(|_| found.next()).unwrap_or_else(nulls)
+            let array = |(column, origin): (&Column, &Origin)| match *origin {
+                Origin::Field(_) => found.next().expect("each field was read"),
+                Origin::Folder(at) => {
+                    let mut values = Builder::new(column.kind, spans.len(), 0);
+                    spans.iter().for_each(|_| values.push(&table.partition[at]));
+                    values.finish()
+                }
+                Origin::Absent => new_null_array(&DataType::Null, spans.len()),
             };
-            assemble(&columns, positions.iter().map(array).collect(), batch.num_rows())
-        })))
+            assemble(&columns, columns.iter().zip(&origins).map(array).collect(), spans.len())
+                .map(Some)
+        };
+        Ok(Box::new(from_fn(move || next().transpose())))
     }
 
-    /// This table with `filter` applied; `None` while another process is applying it.
-    /// `key` must cover the kinds of `columns`, which other files may have widened.
-    pub fn select(
+    /// Writes the index of the rows whose verdicts, the next of `verdicts`, are true.
+    fn write_selection(
         &self,
-        filter: &dyn Filter,
-        key: u64,
-        columns: impl FnOnce() -> Result<Vec<Column>>,
-        threads: usize,
-        watch: &Watch,
-    ) -> Result<Option<Self>> {
+        entry: &Entry,
+        verdicts: &mut impl Iterator<Item = Result<bool>>,
+    ) -> Result<()> {
         let header = &self.index.header;
-        let entry = self.entry.derive(&(key, header.fingerprint));
-        let build = || {
-            let mut selection = IndexWriter::new(&entry)?;
-            let (mut position, mut skipped): (u64, Skipped) = (0, header.skipped);
-            for batch in self.batches(&columns()?, threads)? {
-                for keep in filter.keep(batch?)? {
-                    match keep {
-                        true => selection.push(self.index.get(position), header.fingerprint)?,
-                        false => skipped.filtered += 1,
-                    }
-                    position += 1;
+        let (mut selection, mut skipped) = (IndexWriter::new(entry)?, header.skipped);
+        for stretch in self.index.stretches() {
+            for span in self.spans(stretch)? {
+                match verdicts.next().ok_or_else(|| self.damaged())?? {
+                    true => selection.push(span, header.fingerprint)?,
+                    false => skipped.filtered += 1,
                 }
-                watch.report(position, self.index.len())?;
             }
-            if position != self.index.len() {
-                return Err(self.mismatch());
-            }
-            selection.finish(header.layout.clone(), header.copy_bytes, skipped)
-        };
-        let index = entry.load_or_build(|| Index::open(&entry), build)?;
-        Ok(index.map(|index| Self { index: Arc::new(index), ..self.clone() }))
+        }
+        selection.finish(&(), header.copy_bytes, skipped)
     }
+}
+
+/// Runs of tables that are filtered together, since a call of a filter costs as much as reading
+/// many small files. Ranks make the same groups, and share them out.
+pub(crate) fn groups(mut tables: &[Table]) -> Vec<&[Table]> {
+    let mut groups = Vec::new();
+    while !tables.is_empty() {
+        let (mut bytes, mut rows) = (0, 0);
+        let fits = |table: &&Table| {
+            (bytes, rows) = (bytes + table.stamp.size, rows + table.index.len());
+            bytes <= BATCH_BYTES && rows <= BATCH_ROWS
+        };
+        let (group, rest) =
+            tables.split_at(tables.iter().take(GROUP_FILES).take_while(fits).count().max(1));
+        groups.push(group);
+        tables = rest;
+    }
+    groups
+}
+
+/// A group's tables with `filter` applied; `None` while another process is applying it.
+/// `key` must cover the filter and the kinds of `columns`.
+pub(crate) fn apply(
+    group: &[Table],
+    filter: &dyn Filter,
+    key: u64,
+    columns: impl Fn() -> Result<Vec<Column>>,
+    threads: usize,
+    watch: &Watch,
+) -> Result<Option<Vec<Table>>> {
+    let entry = |table: &Table| {
+        let partition = format!("{:?}", table.partition);
+        table.entry.derive(&(key, table.index.header.fingerprint, partition))
+    };
+    let load = |table: &Table| {
+        let (index, ()) = Index::open(&entry(table))?;
+        Some(Table { index: Arc::new(index), ..table.clone() })
+    };
+    let build = || {
+        let missing: Vec<_> = group.iter().filter(|table| load(table).is_none()).collect();
+        let (columns, total) = (columns()?, missing.iter().map(|table| table.index.len()).sum());
+        let batches = missing.iter().flat_map(|table| {
+            let batches = watch.report(0, total).and_then(|()| table.batches(&columns, threads));
+            batches.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
+        });
+        let (mut batches, mut done, mut ready) = (batches.peekable(), 0, Vec::new().into_iter());
+        let mut next_verdict = || {
+            while ready.len() == 0 {
+                watch.report(done, total)?;
+                let Some(batch) = gather(&mut batches)? else { break };
+                ready = filter.keep(batch)?.into_iter();
+                done += ready.len() as u64;
+            }
+            Ok(ready.next())
+        };
+        let mut verdicts = from_fn(|| next_verdict().transpose());
+        missing.iter().try_for_each(|table| table.write_selection(&entry(table), &mut verdicts))?;
+        // The end of a file may yet show that it has changed.
+        verdicts.next().transpose().map(drop)
+    };
+    entry(&group[0]).load_or_build(|| group.iter().map(load).collect(), build)
+}
+
+/// The next batch, joined with those after it while they are small and of the same types.
+fn gather(
+    batches: &mut Peekable<impl Iterator<Item = Result<RecordBatch>>>,
+) -> Result<Option<RecordBatch>> {
+    let Some(first) = batches.next().transpose()? else { return Ok(None) };
+    let (schema, mut bytes, mut rows) =
+        (first.schema(), first.get_array_memory_size(), first.num_rows());
+    let mut parts = vec![first];
+    let mut fits = |next: &Result<RecordBatch>| {
+        next.as_ref().is_ok_and(|next| {
+            (bytes, rows) = (bytes + next.get_array_memory_size(), rows + next.num_rows());
+            bytes as u64 <= BATCH_BYTES && rows as u64 <= BATCH_ROWS && next.schema() == schema
+        })
+    };
+    while let Some(next) = batches.next_if(&mut fits) {
+        parts.push(next?);
+    }
+    concat_batches(&schema, &parts).map(Some).map_err(unexpected)
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -20,22 +20,41 @@ pub struct Workspace {
 }
 
 /// Told the bytes done and the total, on the calling thread. An error stops the work.
+/// The total is zero for work that is not counted in bytes.
 pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<()>;
+
+/// What all tasks share with the calling thread.
+#[derive(Default)]
+struct Board {
+    done: AtomicU64,
+    cancelled: AtomicBool,
+}
 
 /// A task's line to the calling thread.
 #[derive(Default)]
 pub(crate) struct Watch {
     size: u64,
     done: AtomicU64,
-    cancelled: AtomicBool,
+    board: Arc<Board>,
 }
 
 impl Watch {
     pub fn report(&self, done: u64, total: u64) -> Result<()> {
         let share = done as f64 / total.max(1) as f64;
-        self.done.fetch_max((share.min(1.0) * self.size as f64) as u64, Relaxed);
-        if self.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+        let done = (share.min(1.0) * self.size as f64) as u64;
+        self.board.done.fetch_add(done.saturating_sub(self.done.fetch_max(done, Relaxed)), Relaxed);
+        if self.board.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
+}
+
+/// Runs `task` for each of `items`, with no progress to show but with the chance to cancel.
+pub(crate) fn run_each<I: Sync, T: Send>(
+    items: &[I],
+    threads: usize,
+    progress: Progress,
+    task: impl Fn(&I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    run_all(&vec![0; items.len()], threads, progress, |number, _| task(&items[number]).map(Some))
 }
 
 /// Runs `task` for each of `sizes`. A task returns `None` while another process is doing its work,
@@ -46,8 +65,10 @@ pub(crate) fn run_all<T: Send>(
     progress: Progress,
     task: impl Fn(usize, &Watch) -> Result<Option<T>> + Sync,
 ) -> Result<Vec<T>> {
-    let watches: Vec<_> = sizes.iter().map(|&size| Watch { size, ..Watch::default() }).collect();
-    let queue = Mutex::new((0..sizes.len()).map(|id| (id, false)).collect::<VecDeque<_>>());
+    let (board, total) = (Arc::new(Board::default()), sizes.iter().sum());
+    let watch = |&size| Watch { size, done: AtomicU64::new(0), board: board.clone() };
+    let watches: Vec<_> = sizes.iter().map(watch).collect();
+    let queue = Mutex::new((0..sizes.len()).map(|id| (id, 0u64)).collect::<VecDeque<_>>());
     let queue = || queue.lock().unwrap_or_else(PoisonError::into_inner);
     let take = || queue().pop_front();
     let attempt = |id: usize| {
@@ -58,15 +79,17 @@ pub(crate) fn run_all<T: Send>(
     thread::scope(|scope| {
         let (sender, receiver) = channel();
         for _ in 0..threads.min(sizes.len()) {
-            let sender = sender.clone();
+            let (sender, board) = (sender.clone(), &board);
             scope.spawn(move || {
-                while let Some((id, was_busy)) = take() {
-                    if was_busy {
+                while let Some((id, times_busy)) = take() {
+                    // By the second try, the other process has usually finished.
+                    if times_busy > 1 {
                         thread::sleep(TICK / 5);
                     }
                     match attempt(id).transpose() {
+                        Some(Err(Error::Cancelled)) if board.cancelled.load(Relaxed) => return,
                         Some(result) => drop(sender.send((id, result))),
-                        None => queue().push_back((id, true)),
+                        None => queue().push_back((id, times_busy + 1)),
                     }
                 }
             });
@@ -85,13 +108,12 @@ pub(crate) fn run_all<T: Send>(
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
             if reported.elapsed() >= TICK {
-                let done = watches.iter().map(|watch| watch.done.load(Relaxed)).sum();
-                progress(done, sizes.iter().sum())?;
+                progress(board.done.load(Relaxed), total)?;
                 reported = Instant::now();
             }
         };
         let outcome: Result<()> = gather();
-        watches.iter().for_each(|watch| watch.cancelled.store(true, Relaxed));
+        board.cancelled.store(true, Relaxed);
         outcome.map(|()| results.into_iter().flatten().collect())
     })
 }
