@@ -17,7 +17,7 @@ from fusedloss import cross_entropy, guided_sample
 from trainer.config.settings import ScheduleParameters
 from trainer.engine.engine import Engine, MicroBatch
 from trainer.engine.learner import Learner
-from trainer.engine.schedule import cosine_rate
+from trainer.engine.schedule import cosine_rate, share_of_peak
 from trainer.models.ursa.sampler import Sampler
 from trainer.recipes.distill.networks import Role
 from trainer.recipes.distill.noise_levels import trained_step
@@ -127,10 +127,10 @@ def most_grids(noises: int, codes: int) -> int:
 
 def rate_multiple(settings: DistillSettings, completed: int) -> float:
     """Pairing has a cosine of its own, and `lr_scheduler` starts where that ends."""
-    steps, params = settings.distill.pairing_steps, settings.lr_scheduler.params
+    steps = settings.distill.pairing_steps
     if completed < steps:
         peak = settings.distill.pairing_lr / settings.optimizer_student.params.lr
         own = ScheduleParameters(lr_max=peak, warmup_steps=round(WARMUP_SHARE * steps))
         return cosine_rate(own, completed, steps)
     remaining = settings.training.max_train_steps - steps
-    return cosine_rate(params, completed - steps, remaining) / params.lr_max
+    return share_of_peak(settings.lr_scheduler, completed - steps, remaining)

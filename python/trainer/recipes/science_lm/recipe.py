@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from trainer.config.settings import ScheduleParameters, ScheduleSettings
 from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
@@ -109,15 +108,13 @@ class ScienceLM(Recipe[ScienceSettings]):
             log.warning("This model cannot keep packed documents apart, so each gets a sequence.")
             self._steps.layout = dataclasses.replace(self._steps.layout, packs=False)
         self._meter, self._footprint = engine.meter, Footprint(network)
-        warmup, floor = settings.lr_scheduler.warmup_steps, settings.lr_scheduler.final_ratio
-        rates = ScheduleParameters(lr_max=1.0, lr_min=floor, warmup_steps=warmup)
         self._learner = engine.add_learner(
             LearnerSpec(
                 name=networks.LEARNER,
                 network=network,
                 parameters=network.trained(),
                 optimizer=settings.optimizer,
-                schedule=engine.schedule(ScheduleSettings(params=rates)),
+                schedule=engine.schedule(settings.lr_scheduler),
                 max_grad_norm=settings.science_lm.grad_clip,
                 ema_decay=settings.training.ema_decay,
             )

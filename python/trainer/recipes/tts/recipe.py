@@ -20,8 +20,7 @@ from trainer.models.omnivoice.inputs import Inputs
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.sampler import Sampler
 from trainer.recipes.tts import evaluation, networks, speech
-from trainer.recipes.tts.data import SpeechData, data_config_path
-from trainer.recipes.tts.data_config import read_data_config
+from trainer.recipes.tts.data import SpeechData, read_splits
 from trainer.recipes.tts.settings import TTSSettings
 from trainer.recipes.tts.workload import Footprint, make_workload
 from trainer.sampling_request import SampleRequest
@@ -64,9 +63,7 @@ class TTS(Recipe[TTSSettings]):
                 network=network,
                 parameters=network.trained(),
                 optimizer=settings.optimizer,
-                schedule=functools.partial(
-                    settings.lr_scheduler.multiplier, steps=training.max_train_steps
-                ),
+                schedule=engine.schedule(settings.lr_scheduler, from_zero=True),
                 max_grad_norm=settings.tts.grad_clip,
                 ema_decay=training.ema_decay,
             )
@@ -120,7 +117,7 @@ class TTS(Recipe[TTSSettings]):
 
     @classmethod
     def evaluates_when_finished(cls, settings: TTSSettings) -> bool:
-        return bool(read_data_config(data_config_path(settings))["dev"])
+        return bool(read_splits(settings)["dev"])
 
     @classmethod
     def evaluate(cls, run: SavedRun[TTSSettings], world: World) -> dict[str, Any]:
