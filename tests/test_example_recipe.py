@@ -1,10 +1,13 @@
 """The example recipe, which lives outside the package, gets all that the engine offers."""
 
 import ast
+import json
 import math
 import os
+import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from safetensors.torch import load_file
 
 from tests.training.ranks import Ranks
 from tests.training.support import PROMPTS, ROOT, arguments, assert_identical, metrics
+from trainer import api
 
 EXAMPLE = ROOT / "examples/next_byte"
 SMALL = {
@@ -25,10 +29,17 @@ SMALL = {
     "experiment.log_every": 1,
     "experiment.tensorboard": False,
 }
+AS_A_BARE_CLASS = """
+import next_byte.recipe
+
+class Bare(next_byte.recipe.NextByte):
+    settings_type = next_byte.NextByteSettings
+"""
 
 
 def find_the_installed_example():
     sys.path += [os.environ["EXAMPLE_SITE"], str(EXAMPLE)]
+    os.chdir(Path(os.environ["EXAMPLE_SITE"]).parent)
 
 
 @pytest.fixture
@@ -39,6 +50,8 @@ def train(tmp_path, monkeypatch):
     record.mkdir(parents=True)
     (record / "METADATA").write_text(f"Name: {project['name']}\n")
     [(group, points)] = project["entry-points"].items()
+    points["bare"] = "bare:Bare"
+    (record.parent / "bare.py").write_text(AS_A_BARE_CLASS)
     lines = [f"[{group}]", *(f"{name} = {target}" for name, target in points.items())]
     (record / "entry_points.txt").write_text("\n".join(lines))
     monkeypatch.setenv("EXAMPLE_SITE", str(record.parent))
@@ -46,6 +59,10 @@ def train(tmp_path, monkeypatch):
     return lambda name, changes=None, ranks=1: Ranks(
         arguments(tmp_path / name, changes, SMALL), ranks, find_the_installed_example
     )
+
+
+def command(*words):
+    return Ranks(words, 1, find_the_installed_example)
 
 
 def weights(folder):
@@ -66,6 +83,37 @@ def test_it_learns_resumes_and_shards(train, tmp_path):
     torch.testing.assert_close(
         weights(tmp_path / "sharded"), weights(tmp_path / "whole"), rtol=0, atol=1e-4
     )
+    whole, resumed, sharded = (
+        api.Checkpoint.open(tmp_path / name / "checkpoints/step-000012")
+        .read("recipe/seen")
+        .tolist()
+        for name in ("whole", "resumed", "sharded")
+    )
+    assert whole == resumed == sharded and whole[1] == 12 * 4
+
+
+def test_it_makes_its_data_plans_and_samples(train, tmp_path):
+    own = {"next_byte.data": "data/captions.txt", "training.max_train_steps": 60}
+    own |= {"lr_scheduler.params.max_steps": 60}
+    assert "`python -m trainer data captions`" in train("run", own).refuse()
+    command("data", "captions").succeed()
+    assert "It fits" in command("plan", f"config={SMALL['config']}").succeed()
+    train("run", own).succeed()
+    command("sample", "run", "--prompt=a red ki").succeed()
+    assert json.loads((tmp_path / "samples/0000.json").read_text())["text"].startswith("te")
+
+
+def test_an_entry_point_may_name_a_bare_class(train):
+    assert "Finished" in train("run", {"recipe": "bare", "training.max_train_steps": 1}).succeed()
+
+
+def test_its_help_needs_no_torch(train):
+    paths = os.pathsep.join([os.environ["EXAMPLE_SITE"], str(EXAMPLE), *sys.path])
+    line = [sys.executable, "-X", "importtime", "-m", "trainer", f"config={SMALL['config']}", "-h"]
+    environment = {**os.environ, "PYTHONPATH": paths}
+    done = subprocess.run(line, capture_output=True, text=True, check=True, env=environment)
+    assert "next_byte.width † = 64\n    Of the network." in done.stdout
+    assert " torch\n" not in done.stderr
 
 
 def test_its_settings_are_checked(train):
@@ -73,8 +121,8 @@ def test_its_settings_are_checked(train):
 
 
 def test_it_needs_only_the_public_names():
-    tree = ast.parse((EXAMPLE / "next_byte.py").read_text())
-    lines = [
-        ast.unparse(node) for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)
-    ]
-    assert [line for line in lines if "trainer" in line] == ["from trainer import api"]
+    for path in EXAMPLE.glob("next_byte/*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        lines = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
+        assert [line for line in lines if "trainer" in line] == ["from trainer import api"]
+    assert all(getattr(api, name) for name in api.__all__)

@@ -1,13 +1,18 @@
 """Which part of the code may import which."""
 
 import ast
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from trainer.recipes import BUILT_IN
+
 ROOT = Path(__file__).parent.parent
 RECIPES = [path.parent.name for path in ROOT.glob("python/trainer/recipes/*/__init__.py")]
+# The demos are these two recipes' toy tasks.
+WITH_DEMOS = ["denoise", "distill"]
 ABOVE_RECIPES = ["trainer.api", "trainer.cli", "trainer.commands", "trainer.demo"]
 ABOVE_CONFIG = ["trainer.engine", "trainer.models", "trainer.recipes", *ABOVE_RECIPES]
 SHARED = ["draws", "sampling_request", "terminal", "transfer"]
@@ -21,7 +26,7 @@ FORBIDDEN = {
     "python/trainer/engine": ["trainer.models", "trainer.recipes", *ABOVE_RECIPES],
     "python/trainer/models": ["trainer.engine", "trainer.recipes", *ABOVE_RECIPES],
     **{
-        f"python/trainer/recipes/{recipe}": ABOVE_RECIPES
+        f"python/trainer/recipes/{recipe}": ABOVE_RECIPES[: -1 if recipe in WITH_DEMOS else None]
         + [f"trainer.recipes.{other}" for other in RECIPES if other != recipe]
         for recipe in RECIPES
     },
@@ -45,6 +50,24 @@ def imports(folder):
 def test_imports_go_one_way(folder):
     forbidden = tuple(f"{name}." for name in FORBIDDEN[folder])
     assert {name for name in imports(folder) if f"{name}.".startswith(forbidden)} == set()
+
+
+@pytest.mark.parametrize("part", ["cli.py", "api.py", "declaration.py", "commands", "config"])
+def test_the_command_line_knows_no_recipe(part):
+    """Neither by an import, nor by a setting's key or a name in any string but a docstring."""
+    place = ROOT / "python/trainer" / part
+    particular = ("trainer.demo", "trainer.models", *(f"trainer.recipes.{r}." for r in RECIPES))
+    assert not [name for name in imports(f"python/trainer/{part}") if name.startswith(particular)]
+    names = re.compile(rf"\b({'|'.join(RECIPES)}|verl|vortex|omnivoice)\b", re.IGNORECASE)
+    for path in [place] if place.is_file() else place.glob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        prose = [node.value for node in nodes if isinstance(node, ast.Expr)]
+        texts = [n.value for n in nodes if isinstance(n, ast.Constant) and n not in prose]
+        assert not [text for text in texts if names.search(str(text))], path
+
+
+def test_every_folder_is_listed_as_a_built_in_recipe():
+    assert sorted(BUILT_IN) == sorted(RECIPES)
 
 
 def test_fusedloss_needs_only_torch_and_triton():

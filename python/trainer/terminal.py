@@ -11,6 +11,8 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from tokenstream import redact
+
 # Paths and prompts may hold brackets and colons, which rich would take for markup.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 log = logging.getLogger("trainer")
@@ -20,10 +22,11 @@ _PLAIN_LINE_SECONDS = 30
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        message = redact(record.getMessage())
         if record.levelno >= logging.WARNING:
-            console.print(f"warning: {record.getMessage()}", style="yellow")
+            console.print(f"warning: {message}", style="yellow")
         else:
-            console.print(record.getMessage())
+            console.print(message)
 
 
 def start_logging() -> None:

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 
@@ -16,14 +17,15 @@ from tests.training.support import ROOT, assert_identical, metrics
 from trainer.config import schema
 from trainer.errors import UserError
 from trainer.recipes import load_recipe
-from trainer.recipes.dpo.verl import VerlCommand
+from trainer.recipes.dpo import verl
 
 ACTOR = "actor_rollout_ref.actor."
 RUN = "checkpoints/verl-test/sd35-offline-dpo-e2e"
 
 
 def translate(*more, given=VERL_ARGUMENTS, launched=None):
-    request = VerlCommand([*given, *more], launched).request(lambda _: 100)
+    with patch.object(verl, "_count_pairs", return_value=100):
+        request = verl.VerlCommand([*given, *more], launched).request()
     return schema.flatten(load_recipe(request)[1])
 
 
@@ -208,3 +210,11 @@ def test_ranks_are_started(smoke_files, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "2 a step, on 2 × cpu" in done.stdout and done.stdout.count("have no effect") == 1
     assert any(weight.any() for name, weight in lora(tmp_path / RUN).items() if "lora_B" in name)
+
+
+@pytest.mark.slow
+def test_started_ranks_pass_on_a_refusal(tmp_path):
+    line = [sys.executable, "-m", "trainer", *VERL_ARGUMENTS, "trainer.n_gpus_per_node=2"]
+    done = subprocess.run([*line, "dpo.bet=1"], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 2 and "Did you mean dpo.beta?" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -106,8 +106,13 @@ def test_presets_are_the_file_with_upstreams_changes(name, changes):
 
 def test_only_vortexs_files_are_claimed():
     paths = [*shipped_configs().values(), *FILE.parent.glob("*.json")]
-    claimed = {path.stem for path in paths if vortex.is_training_config(read_request(path))}
+    claimed = {path.stem for path in paths if vortex.certainty(read_request(path))}
     assert claimed == {"vortex", "vortex_7b", "vortex_13b_int8", "vortex_mps"}
+
+
+def test_a_few_keys_that_omnivoice_has_too_go_to_the_program_that_the_arguments_name(tmp_path):
+    (tmp_path / "a.json").write_text('{"learning_rate": 0.5, "warmup_steps": 1}')
+    assert flat({"config": tmp_path / "a.json"})["recipe"] == "science_lm"
 
 
 def stages(*edges):

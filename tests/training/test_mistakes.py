@@ -22,7 +22,7 @@ MISTAKES = {
     "config=demo.yaml": "Did you mean demo?",
     "config=ursa_1.7B_video": "Did you mean ursa_1.7b_video?",
     "config=RUN": "Did you mean config=RUN/config.yaml?",
-    "config=tabs.yaml": "line 3: not valid YAML: found character '\\t'",
+    "config=tabs.yaml": "Indent with spaces, not tabs",
     "recipe=dpo": "Name the settings with config=FILE",
     "config=demo recipe=dimo": "one of distill, denoise",
     "config=demo seed=3": "Did you mean training.seed?",
@@ -31,8 +31,13 @@ MISTAKES = {
     "config=demo training.device=cuda": "set training.device=cpu",
     "config=demo distill.prompt_source=absent.csv": "Set distill.prompt_source to where it is",
     "config=demo distill.prompt_source=text.csv": "prompt_dataloader.caption_field",
-    "config=demo distill.prompt_source=text.dat": "prompt_dataloader.NAME=VALUE",
+    "config=demo distill.prompt_source=text.dat": "prompt_dataloader.format",
     "config=demo distill.teacher_ckpt=text.csv": "given as its folder",
+    "config=demo distill.prompt_source=[text.csv,absent.csv]": "Set distill.prompt_source to",
+    "config=demo distill.prompt_source=s3://me:secret@b/a.csv": "=s3://b/a.csv: distill.prompt_s",
+    "config=demo 'evaluation.data=[\"https://127.0.0.1/a?key=secret\"]'": "~/.netrc",
+    "config=demo distill.prompts=https://me:secret@127.0.0.1/a.csv": "is not a setting",
+    "config=demo https://me:secret@127.0.0.1/a.csv": "neither a command nor a setting",
     "config=demo_teacher": "Make it with `python -m trainer data digits`",
     "config=tts_tiny": "Make it with `python -m trainer data tts-tiny`",
     "config=text_diffusion_tiny": "Make it with `python -m trainer data qa-tiny`",
@@ -54,7 +59,8 @@ def test_a_mistake_is_answered_with_its_remedy(typed, command, baseline, tmp_pat
     (tmp_path / "tabs.yaml").write_text("recipe: distill\ntraining:\n\tseed: 1\n")
     for name in ("text.csv", "text.dat"):
         (tmp_path / name).write_text("text,score\na kite,1\n")
-    assert MISTAKES[typed] in command(*shlex.split(typed), status=2)
+    output = command(*shlex.split(typed), status=2)
+    assert MISTAKES[typed] in output and "secret" not in output
     assert not (tmp_path / "experiments").exists()
 
 
@@ -78,7 +84,7 @@ def test_help_explains_every_command_and_option():
         for child in getattr(node, "commands", {}).values():
             yield from walk(child)
 
-    nodes = list(walk(typer.main.get_command(cli.app)))
+    nodes = list(walk(typer.main.get_command(cli.application())))
     shown = [option for node in nodes for option in node.params if not option.hidden]
     assert len(nodes) > 12
     assert [part.name for part in nodes + shown if not part.help] == []

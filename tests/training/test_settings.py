@@ -128,10 +128,10 @@ def aliases(entry, count):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.json", '{"steps": 1, "steps": 2}', "duplicate key steps"),
-        ("a.json", '{"a": {"b": 1, "b": 1}}', "duplicate key b"),
+        ("a.json", '{"steps": 1, "steps": 2}', "key 'steps' twice"),
+        ("a.json", '{"a": {"b": 1, "b": 2}}', "key 'b' twice"),
         ("a.json", '{"a":' * 33 + "1" + "}" * 33, "more than 32 deep"),
-        ("a.json", "[" * 100_000, "more than 32 deep"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.yaml", "a:\n" + "- " * 100_000, "more than 32 deep"),
         ("a.yaml", aliases("*", 500), "more than 32 deep"),
         ("a.yaml", aliases("*, *, *, *", 12), "more than 250,000"),
@@ -263,8 +263,29 @@ def test_deepspeed_settings_from_accelerate_launch(tmp_path, monkeypatch):
         resolve_parallel(load(tmp_path)[1])
 
 
-def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "trainer", "--help"]
+IN_A_FRESH_PROCESS = """
+import json, sys
+from trainer import cli
+for arguments in json.loads(sys.argv[1]):
+    sys.argv = ["trainer", *arguments.split()]
+    try:
+        cli.main()
+    except SystemExit as stopped:
+        print("status", stopped.code, "torch" in sys.modules)
+"""
+
+
+def test_help_and_mistyped_keys_need_no_torch(tmp_path):
+    (tmp_path / "config.yaml").write_text(UPSTREAM)
+    helps = ["--help", "data --help", "configs", "train -h", "train --help config=vortex"]
+    names = ["demo", "demo_teacher", "dpo_sd35_medium", "omnivoice_train", "text_diffusion_tiny"]
+    typos = [f"config={name}" for name in [*names, "vortex_7b"]]
+    typos += [f"{command} {tmp_path}" for command in ("eval", "export", "sample --prompt=a")]
+    typos += ["actor_rollout_ref.model.path=a data.train_files=b"]
+    lines = json.dumps(helps + [f"{line} training.sed=1" for line in typos])
+    command = [sys.executable, "-c", IN_A_FRESH_PROCESS, lines]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert all(name in done.stdout for name in ("config=FILE", "sample", "export", "plan"))
-    assert " torch\n" not in done.stderr
+    statuses = [line for line in done.stdout.splitlines() if line.startswith("status ")]
+    assert statuses == ["status 0 False"] * len(helps) + ["status 2 False"] * len(typos)
+    assert done.stderr.count("Did you mean training.seed?") == len(typos)
+    assert all(text in done.stdout for text in ("VERL_OMNI", "tts-tiny", "science_lm.domains †"))

@@ -1,21 +1,25 @@
+from pathlib import Path
+
 from trainer.config.load import PACKAGE, find_config
 from trainer.io.files import read_text
+from trainer.recipes import declarations
 
-# These formats have no comments, so their first line cannot say what they are.
-_SUMMARIES = {
-    "omnivoice_train": "OmniVoice's own training JSON. Add data_config=FILE.",
-    "verl_offline_dpo": "verl-omni's arguments for offline DPO, to put on the command line.",
-    "vortex": "Vortex's own settings. Add model_name_or_path=MODEL train_files=FILE.",
-}
+
+def declared_configs() -> dict[str, Path]:
+    return {path.stem: path for path in _summaries()}
 
 
 def show_configs(name: str | None) -> None:
-    folder = PACKAGE / "configs"
-    paths = [*sorted(folder.glob("*.*")), *sorted(folder.glob("launch/*"))]
+    folder, summaries = PACKAGE / "configs", _summaries()
+    paths = [*sorted(folder.glob("*.*")), *summaries, *sorted(folder.glob("launch/*"))]
     shipped = {path.stem: path for path in paths}
     if name:
         print(read_text(shipped.get(name) or find_config(name)), end="")
         return
     for stem, path in shipped.items():
         comments = (line[2:] for line in read_text(path).splitlines() if line.startswith("# "))
-        print(f"{stem:<28}{_SUMMARIES.get(stem) or next(comments, '')}")
+        print(f"{stem:<28}{summaries.get(path) or next(comments, '')}")
+
+
+def _summaries() -> dict[Path, str]:
+    return {path: text for each in declarations().values() for path, text in each.configs.items()}

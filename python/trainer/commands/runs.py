@@ -58,7 +58,7 @@ def open_run(
     if choice.best:
         if not (best := Standing.best_as_of(checkpoint)):
             raise UserError(
-                f"{path} has no best step. Only a distillation with evaluation.every keeps one."
+                f"{path} has no best step. Only some recipes keep one, given evaluation.every."
             )
         checkpoint = find_checkpoint(folder.checkpoints, best.step, world) or checkpoint
     run = SavedRun(folder, settings, checkpoint, choice.ema)

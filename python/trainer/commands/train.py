@@ -1,38 +1,74 @@
+import os
+import sys
+import textwrap
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 from trainer.commands.advice import advising
-from trainer.config import schema
-from trainer.config.load import PACKAGE, Request, request_from_arguments
-from trainer.engine.loop import train
-from trainer.engine.recipe import SavedRun
-from trainer.recipes import load_recipe
+from trainer.commands.request import foreign_command, own_request
+from trainer.config.load import Request, parse_overrides
+from trainer.config.manual import entries
+from trainer.recipes import declaration_of, declarations, load_recipe, recipe_name
 from trainer.terminal import log
 
 
-def train_or_demo(arguments: Sequence[str]) -> None:
-    is_demo = not any(argument.startswith("config=") for argument in arguments)
-    other_recipe = any(a.startswith("recipe=") and a != "recipe=distill" for a in arguments)
-    request = request_from_arguments(arguments, default=None if other_recipe else "demo")
+def train_as_asked(arguments: Sequence[str]) -> None:
+    launched = int(os.environ.get("WORLD_SIZE") or 0) or None
+    if command := foreign_command(arguments, launched):
+        if command.ranks > 1 and not launched:
+            _start_ranks(arguments, command.ranks)
+        else:
+            _train(command.request())
+        return
+    given = parse_overrides(arguments)
+    is_demo = "config" not in given
+    asked = [d for name, d in declarations().items() if given.get("recipe", name) == name]
+    request = own_request(arguments, default=next((d.demo for d in asked if d.demo), None))
     if is_demo:
         log.info("Running the demo. For a run of your own, give config=FILE; see --help.")
-    run = train_as_requested(request)
-    if run and is_demo:
-        from trainer.demo.digit_report import report_on_digits
-
-        report_on_digits(run)
-    elif run and _distils_the_shapes(run):
-        from trainer.demo.video_report import report_on_shapes
-
-        report_on_shapes(run)
+    _train(request, is_demo)
 
 
-def _distils_the_shapes(run: SavedRun[Any]) -> bool:
-    teacher = schema.flatten(run.settings).get("distill.teacher_ckpt")
-    return teacher == str(PACKAGE / "demo/video_teacher")
+def print_settings(arguments: Sequence[str]) -> None:
+    """Those of a config's recipe, or of the one that `recipe=NAME` names."""
+    if command := foreign_command(arguments, None, planning=True):
+        request = command.request()
+    elif "config" in (given := parse_overrides(arguments)):
+        request = own_request(arguments)
+    else:
+        request = Request(Path("The command line"), {}, given)
+    name, _ = recipe_name(request)
+    print(f"The settings of {name}, with their defaults. A resume may not change those with †.\n")
+    for entry in entries(declaration_of(name).settings):
+        print(f"{entry.key}{' †' * entry.is_fixed} = {entry.default}")
+        print(textwrap.fill(entry.meaning, 100, initial_indent="    ", subsequent_indent="    "))
 
 
-def train_as_requested(request: Request) -> SavedRun[Any] | None:
+def _train(request: Request, is_demo: bool = False) -> None:
     recipe, settings = load_recipe(request)
+    from trainer.engine.loop import train
+
     with advising(settings):
-        return train(recipe, settings)
+        run = train(recipe, settings)
+    if run and (report := declaration_of(settings.recipe).report):
+        report(run, is_demo)
+
+
+def _start_ranks(arguments: Sequence[str], count: int) -> None:
+    """As torchrun does, but with time to save after a signal, and with a failed rank's status."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
+    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
+    try:
+        run.run(run.parse_args([*options, "-m", "trainer", *arguments]))
+    except SignalException as stopped:
+        sys.exit(128 + stopped.sigval)
+    except ChildFailedError as failed:
+        # The launcher itself ends the other ranks, with a signal.
+        status = max(failure.exitcode for failure in failed.failures.values())
+        sys.exit(status if status > 0 else 128 - status)

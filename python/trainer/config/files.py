@@ -1,8 +1,6 @@
 """YAML and JSON as plain data, within limits. References and escapes stay as they were written."""
 
-import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.errors import UserError
-from trainer.io.files import read_text
+from trainer.io.files import read_json, read_text
 
 MAX_DEPTH = 32
 MAX_VALUES = 250_000
@@ -32,11 +30,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
     """YAML tags that would build objects are refused."""
     text = read_text(path)
     try:
-        data = _from_json(text, path) if path.suffix.lower() == ".json" else _from_yaml(text)
+        data = _from_json(path) if path.suffix.lower() == ".json" else _from_yaml(text)
     except TooLarge as error:
         raise UserError(f"{path} {error}.") from None
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " It has no-break spaces: retype them." if "\xa0" in text else ""
@@ -64,17 +60,8 @@ def line_of(path: Path, key: str) -> int | None:
     return None
 
 
-def _from_json(text: str, path: Path) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise UserError(f"{path}: found duplicate key {key}. Keep one of its values.")
-        return dict(pairs)
-
-    try:
-        data = json.loads(text, object_pairs_hook=unique)
-    except RecursionError:
-        raise TooLarge(_TOO_DEEP) from None
+def _from_json(path: Path) -> Any:
+    data = read_json(path)
     if sum(_sizes(data, 0)) > MAX_VALUES:
         raise TooLarge(_TOO_MANY)
     return data

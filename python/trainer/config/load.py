@@ -12,6 +12,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from tokenstream import redact
 from trainer.config import schema
 from trainer.config.files import GAP, MAX_DEPTH, TooLarge, line_of, parse_value, read_mapping
 from trainer.errors import SettingError, UserError
@@ -42,7 +43,7 @@ class Request:
             return schema.build(section, _resolved(data, today))
         except SettingError as error:
             spellings = [error.key, *(old for old, new in today.items() if new == error.key)]
-            raise UserError(f"{self._origin(spellings)}: {error}") from None
+            raise UserError(redact(f"{self._origin(spellings)}: {error}")) from None
 
     def _origin(self, spellings: Sequence[str]) -> str:
         for override, text in self.overrides.items():

@@ -17,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from tokenstream import redact
 from trainer.errors import SettingError
 
 T = TypeVar("T")
@@ -83,6 +84,10 @@ def leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(annotation, f"{prefix}{name}.")
         else:
             yield prefix + name, annotation
+
+
+def groups(section: type) -> dict[str, type]:
+    return {name: kind for name, kind in _fields(section).items() if _is_group(kind)}
 
 
 def flatten(settings: Any) -> dict[str, Any]:
@@ -221,6 +226,12 @@ def _suggestion(key: str, siblings: list[str], everywhere: list[str]) -> str:
 
 def _checked(annotation: Any, value: Any, key: str) -> Any:
     kind, _ = _unwrap(annotation)
+    if not is_free_text(annotation) and redact(repr(value)) != repr(value):
+        raise SettingError(
+            key,
+            "has a URL with a login or a query, which would be saved with the run. Put credentials "
+            "in the environment (HF_TOKEN, AWS_ACCESS_KEY_ID, ...) or in ~/.netrc.",
+        )
     if get_origin(kind) is list and _is_group(group := get_args(kind)[0]):
         return _groups(group, value, key)
     try:

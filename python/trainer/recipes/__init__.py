@@ -1,72 +1,78 @@
-"""One folder a recipe. A recipe is imported only when it is asked for."""
+"""One folder per recipe. Each declares itself as `RECIPE`, without importing torch."""
 
 import dataclasses
-from collections.abc import Mapping
+from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from trainer.config.load import Request
 from trainer.config.settings import Settings
+from trainer.declaration import Declaration
 from trainer.errors import UserError
-from trainer.recipes.science_lm import vortex
-from trainer.recipes.tts import omnivoice_json
 
 if TYPE_CHECKING:
     from trainer.engine.recipe import Recipe
 
-
-class _ForeignSettings(Protocol):
-    """A module that reads another program's settings file."""
-
-    def is_training_config(self, request: Request) -> bool: ...
-    def translate(self, request: Request) -> Request: ...
-
-
+# The first that recognises a model samples it, so the least particular comes last.
+BUILT_IN = ("distill", "denoise", "tts", "dpo", "text_diffusion", "science_lm")
 _GROUP = "trainer.recipes"
-_BUILT_IN = {
-    "distill": "trainer.recipes.distill.recipe:Distill",
-    "denoise": "trainer.recipes.denoise.recipe:Denoise",
-    "tts": "trainer.recipes.tts.recipe:TTS",
-    "dpo": "trainer.recipes.dpo.recipe:DPO",
-    "text_diffusion": "trainer.recipes.text_diffusion.recipe:TextDiffusion",
-    "science_lm": "trainer.recipes.science_lm.recipe:ScienceLM",
-}
-_FOREIGN: dict[str, _ForeignSettings] = {"science_lm": vortex, "tts": omnivoice_json}
 
 
-def load_recipe(request: Request) -> tuple[type["Recipe[Any]"], Settings]:
-    """The recipe that a request is for, and its checked settings."""
-    known = _known_recipes()
+def declarations() -> dict[str, Declaration]:
+    """All but those of packages that name a bare `Recipe` class, which would import torch."""
+    return {name: _declared(point) for name, point in _entry_points().items() if not point.attr}
+
+
+def declaration_of(name: str) -> Declaration:
+    return _declared(_entry_points()[name])
+
+
+def recipe_name(request: Request) -> tuple[str, bool]:
+    """The recipe that a request is for, and whether the file is another program's."""
+    known = _entry_points()
     # Files from elsewhere name no recipe, but may have a group of settings that is named for one.
-    group = next((name for name in known if name in request.data), None)
-    in_file = request.data.get("recipe") or group
+    in_file = request.data.get("recipe") or next((n for n in known if n in request.data), None)
     name = request.overrides.get("recipe") or in_file
-    if in_file is None:
-        name, request = _translated(name, request)
+    if in_file is None and not (name and {"experiment", "training"} & request.data.keys()):
+        certainty = {
+            other: declared.translator.certainty(request)
+            for other, declared in declarations().items()
+            if declared.translator and name in (None, other)
+        }
+        if any(certainty.values()):
+            return max(certainty, key=certainty.__getitem__), True
     if not isinstance(name, str) or name not in known:
         problem = "names no recipe" if name is None else f"names an unknown recipe, {name}"
         raise UserError(f"{request.path} {problem}. Set `recipe:` to one of {', '.join(known)}.")
-    recipe = known[name].load()
-    return recipe, request.settings(recipe.settings_type, recipe=name)
+    return name, False
+
+
+def load_recipe(request: Request) -> tuple[type["Recipe[Any]"], Settings]:
+    """The recipe that a request is for, and its settings, which are checked before torch loads."""
+    name, is_foreign = recipe_name(request)
+    declared = declaration_of(name)
+    if is_foreign and declared.translator:
+        overrides = {key: text for key, text in request.overrides.items() if key != "recipe"}
+        request = declared.translator.translate(dataclasses.replace(request, overrides=overrides))
+    settings = request.settings(declared.settings, recipe=name)
+    return declared.load(), settings
 
 
 def recipe_that_recognises(model: Path) -> type["Recipe[Any]"] | None:
-    recipes = (point.load() for point in _known_recipes().values())
+    recipes = (_declared(point).load() for point in _entry_points().values())
     return next((recipe for recipe in recipes if recipe.recognises(model)), None)
 
 
-def _translated(asked: str | None, request: Request) -> tuple[str | None, Request]:
-    is_flat = not {"experiment", "training"} & request.data.keys()
-    overrides = {key: text for key, text in request.overrides.items() if key != "recipe"}
-    for name, foreign in _FOREIGN.items():
-        if (asked is None or (asked == name and is_flat)) and foreign.is_training_config(request):
-            return name, foreign.translate(dataclasses.replace(request, overrides=overrides))
-    return asked, request
+def _declared(point: EntryPoint) -> Declaration:
+    if point.attr:
+        return Declaration(recipe=point.value, settings=point.load().settings_type)
+    declared: Declaration = import_module(point.module).RECIPE
+    return declared
 
 
-def _known_recipes() -> Mapping[str, EntryPoint]:
+def _entry_points() -> dict[str, EntryPoint]:
     """Only installed packages can add recipes: a settings file never names code to run."""
-    built_in = {name: EntryPoint(name, target, _GROUP) for name, target in _BUILT_IN.items()}
+    built_in = {name: EntryPoint(name, f"{__name__}.{name}", _GROUP) for name in BUILT_IN}
     added = [point for point in entry_points(group=_GROUP) if point.name not in built_in]
     return built_in | {point.name: point for point in added}

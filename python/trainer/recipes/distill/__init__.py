@@ -1,1 +1,29 @@
 """One-step DiMO distillation of an URSA teacher. docs/distillation.md has the maths."""
+
+from typing import TYPE_CHECKING
+
+from trainer.config.load import PACKAGE
+from trainer.declaration import Declaration
+from trainer.recipes.distill.settings import DistillSettings
+
+if TYPE_CHECKING:
+    from trainer.engine.recipe import SavedRun
+
+
+def _report_on_a_demo(run: "SavedRun[DistillSettings]", is_demo: bool) -> None:
+    if is_demo:
+        from trainer.demo.digit_report import report_on_digits
+
+        report_on_digits(run)
+    elif run.settings.distill.teacher_ckpt == str(PACKAGE / "demo/video_teacher"):
+        from trainer.demo.video_report import report_on_shapes
+
+        report_on_shapes(run)
+
+
+RECIPE = Declaration(
+    recipe="trainer.recipes.distill.recipe:Distill",
+    settings=DistillSettings,
+    demo="demo",
+    report=_report_on_a_demo,
+)

@@ -4,16 +4,18 @@ import dataclasses
 import difflib
 import importlib.util
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from tokenstream import FileError
 from trainer.config import schema
 from trainer.config.load import Request
 from trainer.errors import UserError
 from trainer.recipes.dpo.settings import DPOSettings
 from trainer.recipes.dpo.verl_keys import ACTOR, FIXED, MODEL, RENAMED, WITHOUT_EFFECT
+from trainer.terminal import log
 
 _OUR_GROUPS = {field.name for field in dataclasses.fields(DPOSettings)} - {"recipe"}
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -30,8 +32,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def is_verl_command(arguments: Sequence[str]) -> bool:
-    signs = ("actor_rollout_ref.", "algorithm.", "--config-name")
-    return any(argument.lstrip("+").startswith(signs) for argument in arguments)
+    return VerlCommand.recognises(arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,16 +46,18 @@ class _TranslatedRequest(Request):
 
 
 class VerlCommand:
-    """Every argument is honoured, listed in `warnings` as having no effect, or refused."""
+    """Every argument is honoured, warned of as having no effect, or refused."""
+
+    usage = ("VERL_OMNI_ARGUMENTS", "offline DPO, from verl-omni's command line")
 
     def __init__(
         self, arguments: Sequence[str], launched_ranks: int | None = None, planning: bool = False
     ) -> None:
-        self._given = _parse(arguments)
+        self._given, self._is_planning = _parse(arguments), planning
         self._read: set[str] = set()
         self._settings: dict[str, str] = {}
         self._origins: dict[str, str] = {}
-        self.warnings: list[str] = []
+        self._warnings: list[str] = []
         self._refuse_other_methods()
         self.ranks = self._count_ranks(launched_ranks, planning)
         self._read.update(RENAMED)
@@ -70,21 +73,35 @@ class VerlCommand:
         self._epochs = self._number("trainer.total_epochs") or _EPOCHS
         self._account_for_the_rest()
 
-    def request(self, count_pairs: Callable[[Request], int | None]) -> Request:
+    @staticmethod
+    def recognises(arguments: Sequence[str]) -> bool:
+        signs = ("actor_rollout_ref.", "algorithm.", "--config-name")
+        return any(argument.lstrip("+").startswith(signs) for argument in arguments)
+
+    def request(self) -> Request:
+        steps = self._count_steps(self._request(steps=1).settings(DPOSettings))
+        for warning in self._warnings:
+            log.warning(warning)
+        return self._request(steps)
+
+    def _count_steps(self, settings: DPOSettings) -> int:
         """As upstream does, train for the steps or for the epochs' whole batches, if fewer."""
-        pairs = count_pairs(self._request(steps=1))
-        if pairs is None:  # A plan may be made before the data is.
-            return self._request(self._steps or self._epochs)
+        try:
+            pairs = _count_pairs(settings)
+        except FileError:
+            if self._is_planning:  # A plan may be made before the data is.
+                return self._steps or self._epochs
+            raise
         if pairs < self._batch:
             raise UserError(
                 f"data.train_batch_size is {self._batch}, but the data has only {pairs} pairs."
             )
         most = self._epochs * (pairs // self._batch)
         if self._steps and most < self._steps:
-            self.warnings.append(
+            self._warnings.append(
                 f"trainer.total_epochs={self._epochs} ends the run after {most} steps."
             )
-        return self._request(min(most, self._steps or most))
+        return min(most, self._steps or most)
 
     def _request(self, steps: int) -> Request:
         data = {**_DEFAULTS, "training": {"max_train_steps": steps}}
@@ -175,7 +192,7 @@ class VerlCommand:
         if "wandb" in loggers and importlib.util.find_spec("wandb"):
             self._set("experiment.wandb_project", project, key)
         elif "wandb" in loggers:
-            self.warnings.append(
+            self._warnings.append(
                 "Nothing is logged to wandb, which is not installed: pip install wandb"
             )
         name = self._text("trainer.experiment_name") or "offline_dpo"
@@ -195,7 +212,7 @@ class VerlCommand:
         elif mode != "auto":
             raise self._refusal(key, "it must be auto, disable or resume_path")
         elif (folder / "latest_checkpointed_iteration.txt").exists():
-            self.warnings.append(f"{folder} holds verl's own checkpoints, which are not resumed.")
+            self._warnings.append(f"{folder} holds verl's own checkpoints, which are not resumed.")
 
     def _resume_from(self, folder: Path) -> None:
         if not (text := self._text(key := "trainer.resume_from_path")):
@@ -234,7 +251,7 @@ class VerlCommand:
                 )
                 raise UserError(f"argument {key}={text}: this key is not supported. {advice}")
         if idle:
-            self.warnings.append(f"These have no effect here: {', '.join(idle)}.")
+            self._warnings.append(f"These have no effect here: {', '.join(idle)}.")
 
     def _text(self, key: str) -> str | None:
         self._read.add(key)
@@ -262,6 +279,14 @@ class VerlCommand:
 
     def _refusal(self, key: str, cause: str) -> UserError:
         return UserError(f"argument {key}={self._given.get(key)}: {cause}.")
+
+
+def _count_pairs(settings: DPOSettings) -> int:
+    from trainer.data.streams import open_stream
+
+    data, holdout = settings.dpo.data, settings.evaluation.holdout
+    with open_stream(data, settings.dataloader, batch_size=1, holdout=holdout) as stream:
+        return stream.num_rows
 
 
 def _unquoted(text: str) -> str:

@@ -122,11 +122,11 @@ _DERIVED = {
 _REQUIRED = ("model_name_or_path", "train_files")
 
 
-def is_training_config(request: Request) -> bool:
+def certainty(request: Request) -> float:
     """Users' files give any subset of the keys. Ours have groups, which upstream's lack."""
     if {"recipe", "experiment", "training"} & request.data.keys():
-        return False
-    return bool(_TELLTALES & (request.data.keys() | request.overrides.keys()))
+        return 0
+    return 1 if _TELLTALES & (request.data.keys() | request.overrides.keys()) else 0
 
 
 def translate(request: Request) -> Request:

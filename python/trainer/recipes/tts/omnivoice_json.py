@@ -117,12 +117,12 @@ _KEYS = {
 }
 
 
-def is_training_config(request: Request) -> bool:
+def certainty(request: Request) -> float:
     """Users' files give any subset of the fields, and some names occur in other programs too."""
     names = request.data.keys() | request.overrides.keys()
     known = sum(name in _FIELDS for name in request.data)
     is_mostly_known = request.path.suffix.lower() == ".json" and 2 * known > len(request.data)
-    return is_mostly_known or bool(names & {"data_config", "tts.data_config"})
+    return 0.5 if is_mostly_known or names & {"data_config", "tts.data_config"} else 0
 
 
 def translate(request: Request) -> Request:

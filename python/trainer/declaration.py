@@ -1,0 +1,73 @@
+"""What the command line knows of a recipe before torch is imported."""
+
+import enum
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from trainer.config.load import Request
+from trainer.config.settings import Settings
+
+if TYPE_CHECKING:
+    from trainer.engine.recipe import Recipe, SavedRun
+
+
+class Device(enum.StrEnum):
+    """The values of a command's `--device`."""
+
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+    mps = "mps"
+
+
+class Translator(Protocol):
+    """Reads another program's settings file. A module with these two functions is one."""
+
+    def certainty(self, request: Request) -> float:
+        """From 0 to 1, that the file is that program's. The most certain translator gets it."""
+
+    def translate(self, request: Request) -> Request: ...
+
+
+class CommandLine(Protocol):
+    """Reads another program's arguments, for training and for `plan`."""
+
+    # A line of `--help`: what stands for the arguments, and what they do.
+    usage: ClassVar[tuple[str, str]]
+    # If this is above 1 and no launcher has started them, so many ranks are started.
+    ranks: int
+
+    def __init__(
+        self, arguments: Sequence[str], launched_ranks: int | None, planning: bool
+    ) -> None: ...
+    @staticmethod
+    def recognises(arguments: Sequence[str]) -> bool: ...
+    def request(self) -> Request: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """A recipe's package has one, named `RECIPE`."""
+
+    # The `Recipe` subclass, as "module:Class". It is imported once the settings have been checked.
+    recipe: str
+    settings: type[Settings]
+    translator: Translator | None = None
+    command_line: type[CommandLine] | None = None
+    # For `python -m trainer data NAME`: functions with typer's annotations.
+    data_commands: Mapping[str, Callable[..., None]] = field(default_factory=dict)
+    # By a path that its configs name, the `data` command that makes it.
+    made_by: Mapping[str, str] = field(default_factory=dict)
+    # Files for `configs` to list and `config=NAME` to find, each with a summary.
+    configs: Mapping[Path, str] = field(default_factory=dict)
+    # The config to train when none is named.
+    demo: str | None = None
+    # Called with a finished run, and whether it was that demo.
+    report: Callable[["SavedRun[Any]", bool], None] | None = None
+
+    def load(self) -> type["Recipe[Any]"]:
+        recipe: type[Recipe[Any]] = pkgutil.resolve_name(self.recipe)
+        return recipe

@@ -1,0 +1,36 @@
+"""The `data` commands. Each imports what it needs when it runs, so that help is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from trainer.declaration import Device
+
+
+def tts_shards(
+    table: Annotated[Path, Argument(help="JSON Lines or CSV of audio_path and text.")],
+    output: Annotated[Path, Option(help="A new folder.")],
+    codec: Annotated[
+        str, Option(help="The codec's folder or hub id, or a checkpoint that holds it.")
+    ] = "eustlb/higgs-audio-v2-tokenizer",
+    dev: Annotated[int, Option(min=0, help="Samples to set aside for evaluation.")] = 0,
+    shard_size: Annotated[int, Option(min=1, help="Samples a shard.")] = 1000,
+    encoding: Annotated[str | None, Option(help="Of the table, if not UTF-8 or UTF-16.")] = None,
+    device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
+) -> None:
+    """Encode audio files and their transcripts as OmniVoice's shards, with a data config."""
+    from trainer.recipes.tts.prepare import prepare
+
+    prepare(
+        table, output, codec=codec, dev=dev, shard_size=shard_size, encoding=encoding, device=device
+    )
+
+
+def tts_tiny(
+    output: Annotated[Path, Option(help="A new folder.")] = Path("data/tts-tiny"),
+) -> None:
+    """Write a toy text-to-codes task and a tiny backbone, for config=tts_tiny."""
+    from trainer.recipes.tts.tiny import write_task
+
+    write_task(output)
