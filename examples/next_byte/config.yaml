@@ -9,5 +9,3 @@ next_byte:
   data: data/captions.txt
 optimizer:
   params: {lr: 3.0e-3}
-lr_scheduler:
-  params: {lr_max: 3.0e-3}

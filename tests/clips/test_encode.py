@@ -15,7 +15,6 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import tokenstream
-from tests.clips.conftest import list_encode
 from tests.clips.support import CPU, DEMO, GOLDEN, VIDEO_TEACHER, demo_grid, write_video
 from tests.training.ranks import Ranks
 from tests.training.support import metrics
@@ -232,7 +231,6 @@ def test_reading_runs_ahead_of_the_encoder_but_not_far(encode, tmp_path, monkeyp
 
 
 def die_in_the_third_part():
-    list_encode()
     codes, calls = Encoder.codes, iter(range(18))
 
     def mortal(*call):
@@ -252,7 +250,7 @@ def test_a_killed_command_resumes_on_more_ranks(tmp_path):
         with pytest.raises(tokenstream.FileError):
             tokenstream.Stream(source, batch_size=1)
     done = {path.name: path.stat().st_ino for path in tmp_path.glob(".out.partial/part-*")}
-    said = Ranks(arguments, 2, prepare=list_encode).succeed()
+    said = Ranks(arguments, 2).succeed()
     assert "2 of 5 parts are done" in said and "Skipped 1 damaged" in said
     assert done == {name: (tmp_path / "out" / name).stat().st_ino for name in done}
     assert_all_pictures(tmp_path / "out", 33)

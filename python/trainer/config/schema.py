@@ -52,23 +52,7 @@ Fixed = Annotated[T, Mark.FIXED]
 def build(section: type[T], data: object) -> T:
     """Turn nested dictionaries into `section`, or raise a SettingError."""
     refuse_unknown_keys(section, data)
-    return _with_former_attributes(_build(section, data, ""))
-
-
-def _with_former_attributes(settings: T) -> T:
-    """Until the recipes' code reads today's names."""
-    extra = getattr(settings, "former_attributes", {})
-    for old, new in {**former_keys(type(settings)), **extra}.items():
-        group, _, name = old.rpartition(".")
-        object.__setattr__(getattr(settings, group), name, operator.attrgetter(new)(settings))
-    return settings
-
-
-class _ByEitherKey(dict[str, Any]):
-    today: Mapping[str, str]
-
-    def __missing__(self, key: str) -> Any:
-        return self[self.today[key]]
+    return _build(section, data, "")
 
 
 def refuse_unknown_keys(section: type, data: object) -> None:
@@ -92,8 +76,7 @@ def groups(section: type) -> dict[str, type]:
 
 def flatten(settings: Any) -> dict[str, Any]:
     """Every setting's dotted key and value."""
-    values = _ByEitherKey()
-    values.today = former_keys(type(settings))
+    values = {}
     for key, _ in leaves(type(settings)):
         value = settings
         for name in key.split("."):
@@ -105,14 +88,13 @@ def flatten(settings: Any) -> dict[str, Any]:
 
 def changed(settings: T, changes: Mapping[str, Any]) -> T:
     """A copy with other values at some dotted keys."""
-    changes = renamed(type(settings), changes)
     inner: dict[str, dict[str, Any]] = {}
     values = {key: value for key, value in changes.items() if "." not in key}
     for key in changes.keys() - values.keys():
         group, _, rest = key.partition(".")
         inner.setdefault(group, {})[rest] = changes[key]
     values |= {group: changed(getattr(settings, group), inner[group]) for group in inner}
-    return _with_former_attributes(dataclasses.replace(settings, **values))  # type: ignore[type-var]
+    return dataclasses.replace(settings, **values)  # type: ignore[type-var]
 
 
 def defaults(section: type) -> dict[str, Any]:

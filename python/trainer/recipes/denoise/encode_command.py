@@ -1,17 +1,11 @@
 """The arguments of `data encode`. Help must be quick, so nothing here imports torch."""
 
-import enum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-
-class Device(enum.StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-    mps = "mps"
+from trainer.declaration import Device
 
 
 def encode(

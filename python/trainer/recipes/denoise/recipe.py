@@ -36,7 +36,6 @@ _ADAPTER = "tuned"
 
 
 class Denoise(Recipe[DenoiseSettings]):
-    settings_type = DenoiseSettings
     stream: tokenstream.Stream
 
     def __init__(self, settings: DenoiseSettings, world: World) -> None:

@@ -36,8 +36,6 @@ _PREVIEW_PROMPTS = 4
 
 
 class Distill(Recipe[DistillSettings]):
-    settings_type = DistillSettings
-
     def __init__(self, settings: DistillSettings, world: World) -> None:
         dimo, loader = settings.distill, settings.prompt_dataloader
         self._settings = settings

@@ -9,7 +9,7 @@ from trainer.declaration import Device
 
 
 def dpo_pairs(
-    table: Annotated[Path, Argument(help="CSV or JSON Lines of prompt, img_win and img_lose.")],
+    table: Annotated[str, Argument(help="CSV or JSON Lines of prompt, img_win and img_lose.")],
     model: Annotated[str, Option(help="An SD3 pipeline's folder or hub id.")],
     output: Annotated[Path, Option(help="A new parquet file.")],
     height: Annotated[int, Option(min=1, help="Pictures are resized to this.")] = 512,

@@ -42,7 +42,6 @@ _METRICS = {
 
 
 class DPO(Recipe[DPOSettings]):
-    settings_type = DPOSettings
     stream: tokenstream.Stream
 
     def __init__(self, settings: DPOSettings, world: World) -> None:

@@ -92,7 +92,6 @@ class PairLoaderSettings(LoaderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class DPOSettings(Settings):
-    former_attributes: ClassVar[Mapping[str, str]] = {"dpo.can_validate": "evaluation.has_data"}
     former_keys: ClassVar[Mapping[str, str]] = {
         "dpo.validation_data": "evaluation.data",
         "dpo.holdout": "evaluation.holdout",

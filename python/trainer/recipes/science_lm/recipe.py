@@ -38,8 +38,6 @@ _PREVIEW_PROMPT_TOKENS = 16
 
 
 class ScienceLM(Recipe[ScienceSettings]):
-    settings_type = ScienceSettings
-
     def __init__(self, settings: ScienceSettings, world: World) -> None:
         self._settings, self._world = settings, world
         if settings.model.quantization:

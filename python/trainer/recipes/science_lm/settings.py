@@ -117,9 +117,6 @@ class DocumentLoaderSettings(LoaderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ScienceSettings(Settings):
-    former_attributes: ClassVar[Mapping[str, str]] = {
-        "science_lm.is_evaluated": "evaluation.has_data"
-    }
     former_keys: ClassVar[Mapping[str, str]] = {
         "science_lm.micro_batch_size": "science_lm.batch_size_per_gpu",
         "science_lm.eval_files": "evaluation.data",

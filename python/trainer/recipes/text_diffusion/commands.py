@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 
 def pubmedqa(
-    ori_pqal: Annotated[Path, Argument(help="PubMedQA's ori_pqal.json, or that as .gz.")],
-    test_ids: Annotated[Path, Argument(help="Its test_ground_truth.json.")],
+    ori_pqal: Annotated[str, Argument(help="PubMedQA's ori_pqal.json, or that as .gz.")],
+    test_ids: Annotated[str, Argument(help="Its test_ground_truth.json.")],
     output: Annotated[Path, Option(help="The folder for the two files.")],
 ) -> None:
     """Convert PubMedQA to pubmedqa_train.jsonl and pubmedqa_test.jsonl."""

@@ -25,8 +25,6 @@ Run = SavedRun[TextDiffusionSettings]
 
 
 class TextDiffusion(Recipe[TextDiffusionSettings]):
-    settings_type = TextDiffusionSettings
-
     def __init__(self, settings: TextDiffusionSettings, world: World) -> None:
         self._settings, self._world = settings, world
         self._objective = objective = settings.text_diffusion

@@ -9,7 +9,7 @@ from trainer.declaration import Device
 
 
 def tts_shards(
-    table: Annotated[Path, Argument(help="JSON Lines or CSV of audio_path and text.")],
+    table: Annotated[str, Argument(help="JSON Lines or CSV of audio_path and text.")],
     output: Annotated[Path, Option(help="A new folder.")],
     codec: Annotated[
         str, Option(help="The codec's folder or hub id, or a checkpoint that holds it.")

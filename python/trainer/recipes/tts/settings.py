@@ -1,6 +1,5 @@
 """The tts recipe's settings."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -102,14 +101,6 @@ class _ScheduleParameters(ScheduleParameters):
 class _ScheduleSettings(ScheduleSettings):
     target: Schedule = "cosine"
     params: _ScheduleParameters
-
-    def multiplier(self, completed: int, steps: int) -> float:
-        warmup = self.params.warmup(steps)
-        if completed < warmup:
-            return completed / warmup
-        if self.is_constant:
-            return 1.0
-        return (1 + math.cos(math.pi * (completed - warmup) / max(1, steps - warmup))) / 2
 
 
 @dataclass(frozen=True, kw_only=True)
