@@ -96,7 +96,7 @@ class _Downloads:
         if node.path.is_file():
             return True
         try:
-            with FileLock(self._part(node).with_suffix(".lock"), blocking=False):
+            with FileLock(self._part(node).with_suffix(".lock"), timeout=0):
                 if not node.path.is_file():
                     self._download(node)
         except Timeout:

@@ -43,7 +43,7 @@ class Source:
 def find_sources(
     source: SourceLike,
     *,
-    cache_dir: Path | None = None,
+    cache_dir: Path,
     threads: int = 1,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> list[Source]:
@@ -53,10 +53,6 @@ def find_sources(
         if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
             cause = f"must be a positive number, not {weight!r}"
             raise SettingsError(f"the weight of {_label(part)} {cause}")
-    if cache_dir is None:
-        from tokenstream._data import cache_folder
-
-        cache_dir = cache_folder(None)
     mirror = Mirror(cache_dir / "remote", threads, progress)
     stores = Stores(mirror.folder)
     try:

@@ -110,7 +110,15 @@ def _request(
         max_row_bytes=max_row_bytes,
         skip_bad_rows=skip_bad_rows,
     )
-    request = Request(source, options, filter=filter, cache_dir=cache_dir, threads=threads)
+    with report.progress_bars() as stages:
+        request = Request(
+            source,
+            options,
+            filter=filter,
+            cache_dir=cache_dir,
+            threads=threads,
+            progress=stages("Downloading"),
+        )
     prepared = (manifest.column for manifest in request.manifests.values())
     options.column = column or next(prepared, options.column)
     return request

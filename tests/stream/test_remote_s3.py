@@ -106,6 +106,7 @@ def test_remote_files_give_the_rows_and_state_of_a_local_copy(tmp_path, bucket):
         assert next(theirs).text == next(ours).text, remote
         assert theirs.state_dict() == ours.state_dict(), remote
     assert len(bucket.proxy.downloads) == len(names)
+    assert len(texts(f"{bucket.url}/a", filter="lang = 'de'")) == 3
     assert in_order(f"{bucket.url}/a").locate(0).endswith("/a/lang=de/é 1.parquet, row 1")
 
 
