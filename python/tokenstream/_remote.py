@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
 from tokenstream._errors import Error, FileError, MissingFileError, SettingsError
-from tokenstream._nodes import Kind
+from tokenstream._nodes import Kind, Node
 from tokenstream._urls import redact
 
 T = TypeVar("T")
@@ -89,8 +89,11 @@ class RemoteNode:
     @property
     def path(self) -> Path:
         """Each version has its own, so that a new one leaves the old to those who read it."""
-        # The remote folders are kept for messages, and for their `key=value` names.
-        parts = [part for part in self.location.split("/")[2:] if part not in ("", ".", "..")]
+        return self.mirror_of(self)
+
+    def mirror_of(self, above: Node) -> Path:
+        """The folders above a copy are the remote ones, for messages and for `key=value` names."""
+        parts = [part for part in above.location.split("/")[2:] if part not in ("", ".", "..")]
         return self.store.folder.joinpath(self._shared_digest or self.digest, *parts)
 
     def child(self, name: str) -> Self:

@@ -1,6 +1,6 @@
 """From one name, of a file, folder or glob, to its data files."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,10 +20,17 @@ class Found:
     files: list[Node] = field(default_factory=list)
     #: The prepared folders, by where they are read.
     manifests: dict[Path, Manifest] = field(default_factory=dict)
-    #: The other folders on disk that were searched.
-    folders: list[Path] = field(default_factory=list)
+    #: The other folders that were searched, each with its files.
+    searched: list[tuple[Node, list[Node]]] = field(default_factory=list)
     #: Files that are not read, yet may hold rows.
     left_out: list[Node] = field(default_factory=list)
+
+    def folders(self) -> Iterator[Path]:
+        """Where the searched folders are read. A remote one has a mirror for each file."""
+        for folder, files in self.searched:
+            if isinstance(folder, LocalNode):
+                yield folder.path
+            yield from (file.mirror_of(folder) for file in files if isinstance(file, RemoteNode))
 
 
 def matches(name: str, stores: Stores) -> tuple[list[Node], bool]:
@@ -80,8 +87,8 @@ class Search:
     def _add_folder(self, folder: Node) -> None:
         files, left_out = len(self.found.files), len(self.found.left_out)
         self._walk(folder, ())
-        if isinstance(folder, LocalNode) and folder.path not in self.found.manifests:
-            self.found.folders.append(folder.path)
+        if Path(folder.location) not in self.found.manifests:
+            self.found.searched.append((folder, self.found.files[files:]))
         if len(self.found.files) == files:
             others = self.found.left_out[left_out:]
             raise MissingFileError(

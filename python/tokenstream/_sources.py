@@ -36,7 +36,7 @@ class Source:
     files: list[Path]
     #: The prepared folders among them.
     manifests: dict[Path, Manifest]
-    #: The other folders on disk that were searched.
+    #: The other folders that were searched.
     folders: list[Path]
 
 
@@ -71,7 +71,7 @@ def find_sources(
             manifest.paths(folder)
         _say_left_out(results)
         files = [node.path for node in without_repeats(results)]
-        folders = [folder for found in results for folder in found.folders]
+        folders = [folder for found in results for folder in found.folders()]
         share = max(1, round(float(weight) / total * _WEIGHT_UNITS))
         sources.append(Source(_label(part), share, files, manifests, folders))
     return sources

@@ -78,6 +78,10 @@ def test_files_index_pages_and_globs_read_as_a_local_copy_does(folder, site):
     assert texts(f"{site.url}/a b.csv") == captions(clips(30, 1))
 
 
+def test_a_partition_below_a_remote_folder_is_a_column(site):
+    assert json.loads(command("inspect", f"{site.url}/a", "--json").out)["schema"]["lang"] == "text"
+
+
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_download_outlives_a_503_and_a_dropped_connection(folder, ranges):
     content = (folder / "a b.csv").read_bytes()
