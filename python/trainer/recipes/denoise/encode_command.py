@@ -37,7 +37,7 @@ def encode(
     Under torchrun, the ranks share the work. The same command again continues a stopped one.
     """
     from trainer.data.clips import TableOptions
-    from trainer.recipes.denoise.encode import EncodeRequest, encode_clips
+    from trainer.recipes.denoise.encoding import EncodeRequest, encode_clips
 
     table = TableOptions(
         column=column,
