@@ -40,6 +40,14 @@ def print_plan(
     flops = steps * gpus * workload.flops + sum(stage.flops for stage in workload.stages)
     hours = flops / (gpus * _UTILISATION * _H100_FLOPS) / 3600
     again = recomputed_flops(workload, recomputation)
+    stages = {
+        stage.name: {
+            "flops": stage.flops,
+            "memory_gib": (stage.memory or plan.total) / GIB,
+            "disk_gb": stage.disk / 1e9,
+        }
+        for stage in workload.stages
+    }
     if as_json:
         figures = {
             "memory_gib": {part: size / GIB for part, size in plan.memory.items()},
@@ -53,14 +61,7 @@ def print_plan(
             "recomputed_flops_per_step": again and again * gpus,
             "flops": flops,
             "h100_hours": hours,
-            "stages": {
-                stage.name: {
-                    "flops": stage.flops,
-                    "memory_gib": (stage.memory or plan.total) / GIB,
-                    "disk_gb": stage.disk / 1e9,
-                }
-                for stage in workload.stages
-            },
+            "stages": stages,
             "checkpoint_gb": plan.checkpoint / 1e9,
             "disk_gb": disk / 1e9,
             "total_gib_with": {change: size / GIB for change, size in remedies.items()},
@@ -72,19 +73,12 @@ def print_plan(
         [f"Memory on each of {gpus} GPUs, {settings.parallel.sharding}", "GiB"],
         ([part, f"{size / GIB:.2f}"] for part, size in parts.items()),
     )
-    if workload.stages:
-        print_table(
-            ["Stage", "FLOPs in all", "GiB on each GPU", "GB on disk"],
-            (
-                [
-                    stage.name,
-                    f"{stage.flops:.3g}",
-                    f"{(stage.memory or plan.total) / GIB:.2f}",
-                    f"{stage.disk / 1e9:.2f}",
-                ]
-                for stage in workload.stages
-            ),
+    if stages:
+        rows = (
+            [name, f"{stage['flops']:.3g}", f"{stage['memory_gib']:.2f}", f"{stage['disk_gb']:.2f}"]
+            for name, stage in stages.items()
         )
+        print_table(["Stage", "FLOPs in all", "GiB on each GPU", "GB on disk"], rows)
     extra = f" That adds {again:.3g} FLOPs on each GPU." if again else ""
     console.print(
         f"Backbone passes a step on each GPU, at most: {workload.forward_passes} forward, "

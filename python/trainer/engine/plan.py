@@ -109,7 +109,7 @@ class Workload:
 
 def saving(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Settings]:
     """An entry of `Workload.savings`."""
-    arguments = " ".join(f"{key}={value}" for key, value in changes.items())
+    arguments = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
     return {arguments: schema.changed(settings, changes)}
 
 
@@ -200,24 +200,18 @@ def alternatives(
     settings: Settings, cluster: Cluster, workload: Workload
 ) -> Iterator[tuple[str, Settings, Cluster]]:
     """Single changes that might save memory, the cheapest in time first."""
-    replace, training, parallel = dataclasses.replace, settings.training, settings.parallel
+    training, parallel, savings = settings.training, settings.parallel, {}
     if COMPUTE_DTYPES[training.mixed_precision].itemsize > 2:
-        changed = replace(training, mixed_precision="bf16")
-        yield "training.mixed_precision=bf16", replace(settings, training=changed), cluster
+        savings |= saving(settings, {"training.mixed_precision": "bf16"})
     if parallel.sharding != "zero3":
-        sharded = replace(parallel, sharding="zero3", shard_size=None)
-        yield "parallel.sharding=zero3", replace(settings, parallel=sharded), cluster
+        sharded = {"parallel.sharding": "zero3", "parallel.shard_size": None}
+        savings["parallel.sharding=zero3"] = schema.changed(settings, sharded)
     if not training.activation_checkpointing:
-        changed = replace(training, activation_checkpointing=True)
-        yield "training.activation_checkpointing=true", replace(settings, training=changed), cluster
-    for arguments, smaller in workload.savings.items():
-        yield arguments, smaller, cluster
+        savings |= saving(settings, {"training.activation_checkpointing": True})
+    savings |= workload.savings
     if not parallel.cpu_offload:
-        offloaded = replace(parallel, cpu_offload=True)
-        yield "parallel.cpu_offload=true", replace(settings, parallel=offloaded), cluster
-    for factor in (2, 4):
-        yield (
-            f"{factor * cluster.gpus} GPUs",
-            settings,
-            replace(cluster, gpus=factor * cluster.gpus),
-        )
+        savings |= saving(settings, {"parallel.cpu_offload": True})
+    for arguments, smaller in savings.items():
+        yield arguments, smaller, cluster
+    for gpus in (2 * cluster.gpus, 4 * cluster.gpus):
+        yield f"{gpus} GPUs", settings, dataclasses.replace(cluster, gpus=gpus)

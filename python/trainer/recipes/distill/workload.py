@@ -45,10 +45,9 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
         device=cluster.device,
     )
     batch, rounds = dimo.batch_size_per_gpu, training.gradient_accumulation_steps
-    # The dearest sample is one that is guided and has the KL terms.
-    passes = NoiseLevels(np.ones(1), np.array([dimo.teacher_scale]), np.array([True])).passes(
-        dimo, [0]
-    )
+    # A sample that is guided and has the KL terms.
+    dearest = NoiseLevels(np.ones(1), np.array([dimo.teacher_scale]), anchored=np.array([True]))
+    passes = dearest.passes(dimo, slots=[0])
     generator, anchors = _generator_branches(dimo), passes.kd + passes.student_uncond
     bridge, gradients = dimo.bridge_weight > 0, 1 if dimo.lora_rank else 2
     backward = anchors + bridge * (dimo.fake_rounds + generator)
