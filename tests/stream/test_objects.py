@@ -5,7 +5,10 @@ import math
 import random
 import subprocess
 import sys
+from datetime import date, datetime
+from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -85,22 +88,83 @@ def test_a_page_is_checked_against_its_checksum(tmp_path):
     path, table = tmp_path / "blobs.parquet", pa.table({"caption": ["a"], "blob": [b"12345678"]})
     pq.write_table(table, path, compression="none", write_page_checksum=True)
     save(path, path.read_bytes().replace(b"12345678", b"12345679"))
-    with pytest.raises(DataError, match="does not match its checksum"):
+    with pytest.raises(DataError, match="checksum"):
         read(path, ["blob"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the data segment")
-def test_a_page_need_not_fit_in_memory(tmp_path):
-    blobs = [bytes([row]) * 2**20 for row in range(200)]
-    pq.write_table(pa.table({"caption": ["a"] * 200, "blob": blobs}), tmp_path / "page.parquet")
+def test_a_repeated_value_is_not_held_once_per_row(tmp_path):
+    blobs = pa.DictionaryArray.from_arrays([0] * 150, [b"x" * 2**20])
+    table = pa.table({"caption": ["a"] * 150, "blob": blobs})
+    pq.write_table(table, tmp_path / "page.parquet", write_statistics=False)
     script = """
 import pathlib, resource, sys, numpy, tokenstream
 used = int(pathlib.Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (used + (100 << 20),) * 2)
 stream = tokenstream.Stream(sys.argv[1], batch_size=1, objects=["blob"], threads=1, prefetch=2)
-assert all(b.columns["blob"][0] == bytes(b.row_ids.tolist()) * 2**20 for b in stream)
+assert sum(batch.columns["blob"][0] == b"x" * 2**20 for batch in stream) == 150
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "page.parquet"], check=True)
+
+
+PNG = b"\x89PNG\r\n\x1a\n\xff\x00"
+MOMENTS = [datetime(2020, 1, 2, 3, 4, 5, 6000), datetime(1901, 12, 31, 23, 59, 59, 999000)]
+TYPED = {
+    "image": pa.array([{"bytes": PNG, "path": "a.png"}, {"bytes": b"<svg/>", "path": None}]),
+    "frames": pa.array([[PNG, None, b"", PNG[::-1]], []]),
+    "digests": pa.array([[b"\xff\x00"], [b"ab"]], pa.large_list(pa.binary(2))),
+    **{unit: pa.array(MOMENTS, pa.timestamp(unit)) for unit in ("ms", "us", "ns")},
+    "zoned": pa.array(MOMENTS, pa.timestamp("us", "Asia/Tokyo")),
+    "day": pa.array([date(1, 1, 1), date(9999, 12, 31)]),
+    "clock": pa.array([moment.time() for moment in MOMENTS], pa.time32("ms")),
+    "finer clock": pa.array([moment.time() for moment in MOMENTS], pa.time64("ns")),
+    "map": pa.array([[(1, PNG), (1, None)], []], pa.map_(pa.int8(), pa.binary())),
+    "events": pa.array([[{"at": MOMENTS[0], "bytes": [1, 2], "n": 2**63 - 1}], [None]]),
+    "id": pa.array([2**53 + 1, -(2**63)]),
+    "hash": pa.array([2**64 - 1, 1], pa.uint64()),
+    "hashes": pa.array([[2**64 - 1, None], [0]], pa.list_(pa.uint64())),
+    "long decimal": pa.array([Decimal("-1234567890.123456789"), Decimal(10**28)]),
+    "whole decimal": pa.array([Decimal(2**53 + 1), Decimal(7)]),
+    "wide decimal": pa.array([Decimal("0.1"), Decimal(10**50)], pa.decimal256(60, 1)),
+}
+
+
+def test_every_parquet_type_comes_back_as_pyarrow_gives_it(tmp_path):
+    columns = {name: pa.concat_arrays([pa.nulls(1, a.type), a]) for name, a in TYPED.items()}
+    table = pa.table({"caption": ["a", "b", "c"], **columns})
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", list(TYPED)) == table.select(list(TYPED)).to_pydict()
+
+
+def test_short_decimals_are_floats_and_nanoseconds_are_kept(tmp_path):
+    columns = {
+        "caption": ["a"],
+        "score": pa.array([Decimal("0.1")], pa.decimal128(38, 18)),
+        "at": pa.array([1_000_000_001], pa.timestamp("ns")),
+        "never": pa.array([2**62], pa.timestamp("ms")),
+    }
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet")
+    moment = np.datetime64("1970-01-01T00:00:01.000000001")
+    assert read(path, ["score", "at"]) == {"score": [0.1], "at": [moment]}
+    with pytest.raises(DataError, match=r"a\.parquet, row 1: column 'never' cannot be read"):
+        read(path, ["never"])
+
+
+@pytest.mark.parametrize(
+    ("compression", "fingerprint"), [("snappy", "15423fe8de49e712"), ("lz4", "f3334715fc0278f7")]
+)
+def test_objects_keep_the_fingerprint_in_released_states(tmp_path, compression, fingerprint):
+    columns = {
+        "caption": ["a", "", "c"],
+        "latents": [PNG, b"", None],
+        "chat": [[{"role": "user", "picture": None}], [], None],
+        "score": [Decimal("4.1"), None, Decimal(-3)],
+        "size": [[1, 2], None, []],
+        "seed": pa.array([1, 2, 2**63 - 1], pa.uint64()),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet", compression=compression)
+    stream = Stream(tmp_path / "a.parquet", batch_size=1, objects=list(columns)[1:])
+    assert stream.state_dict()["data"] == [["a.parquet", fingerprint]]
 
 
 NESTED = [

@@ -34,11 +34,15 @@ pub fn tokens(py: Python<'_>, padded: Padded) -> Tokens<'_> {
     (matrix(padded.ids), matrix(padded.mask))
 }
 
-/// An array of `bytes`, and of strings that hold JSON.
+/// An array of `bytes`, of strings that hold JSON, and of pairs of marked JSON and its `bytes`.
 pub fn objects(py: Python<'_>, values: Vec<Object>) -> Bound<'_, PyAny> {
     let convert = |value| match value {
         Object::Bytes(bytes) => PyBytes::new(py, &bytes).into_any().unbind(),
         Object::Json(json) => PyString::new(py, &json).into_any().unbind(),
+        Object::Marked(json, bytes) => {
+            let pair = (json, PyBytes::new(py, &bytes)).into_pyobject(py);
+            pair.expect("a string and bytes").into_any().unbind()
+        }
     };
     values.into_iter().map(convert).collect::<Vec<_>>().into_pyarray(py).into_any()
 }
