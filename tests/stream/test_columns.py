@@ -2,6 +2,8 @@
 
 import datetime
 import math
+import random
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +47,42 @@ def test_every_parquet_type_of_text(tmp_path, kind):
     path = parquet(tmp_path / "a.parquet", {"caption": pa.array(TEXTS).cast(kind)})
     assert texts(path) == TEXTS
     assert texts(path, filter="caption LIKE '%é 39'") == ["café 39"] * 7
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_threads_share_the_pages_of_a_large_column(tmp_path, version):
+    texts_written = [f"{n} " * 50 if n % 7 else None for n in range(24_000)]
+    ids = [list(range(n, n + 1 + n % 60)) for n in range(24_000)]
+    path = tmp_path / "a.parquet"
+    options = {"row_group_size": 15_000, "data_page_size": 50_000, "write_page_checksum": True}
+    options |= {"data_page_version": version, "use_dictionary": ["caption"], "compression": "none"}
+    pq.write_table(pa.table({"caption": texts_written, "ids": ids}), path, **options)
+    assert texts(path, threads=3) == [text for text in texts_written if text]
+    stream = in_order(path, column="ids", threads=3, batch_size=4096)
+    assert [n for b in stream for n in b.input_ids[b.attention_mask > 0]] == [
+        n for row in ids for n in row
+    ]
+    save(path, path.read_bytes().replace(b" 9001 9001 ", b" 9001 9002 ", 1))
+    with pytest.raises(DataError, match=r"a\.parquet: .*checksum"):
+        texts(path, threads=3)
+
+
+@pytest.mark.xfail(reason="the reader does not check yet", strict=True)
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_an_integer_that_a_float_would_round_is_refused(tmp_path, suffix):
+    rows = [{"caption": "a", "id": n} for n in (None, 2**60, 2**53 + 1)]
+    assert values(write(tmp_path / f"exact.{suffix}", rows[:2]), "id")[1] == 2**60
+    assert values(write(tmp_path / f"no gaps.{suffix}", rows[1:]), "id") == [2**60, 2**53 + 1]
+    with pytest.raises(DataError, match=r"(row 3|line [34]): .*9007199254740993; objects="):
+        values(write(tmp_path / f"a.{suffix}", rows), "id")
+
+
+def test_a_decimal_that_a_float_would_round_is_refused(tmp_path):
+    path = parquet(
+        tmp_path / "a.parquet", {"caption": ["a", "b"], "id": [None, Decimal(2**53 + 1)]}
+    )
+    with pytest.raises(DataError, match=r'row 2: column "id" .* objects='):
+        values(path, "id")
 
 
 def test_bad_parquet_is_named(tmp_path):
@@ -116,6 +154,9 @@ FILTERS = {
     "caption > '' AND (id = 7 OR id >= 2.5e1 OR id <> 3 AND score = 1.5)": lambda row: (
         row["id"] in (7, 13, 23) or row["id"] >= 25
     ),
+    "id*-2<-50 /* it's large */ OR -id > -2": lambda row: row["id"] > 25 or row["id"] < 2,
+    "CASE WHEN id > 9 THEN id * 2 ELSE 0 END - 1 IN (19, 21)": lambda row: row["id"] in (10, 11),
+    "substr(caption, 2 * 3, id - id + 1) = '2'": lambda row: str(row["id"])[0] == "2",
     "true": lambda row: True,
 }
 
@@ -164,3 +205,78 @@ def test_a_score_of_nan_is_a_gap_to_a_filter(tmp_path, suffix):
     path = write(tmp_path / f"clips.{suffix}", rows)
     assert texts(path, filter="score > 4.5") == ["high"]
     assert texts(path, filter="score IS NULL") == ["unscored"]
+
+
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+ARITHMETIC = {
+    "a + b": lambda a, b: a + b,
+    "a - b - 1": lambda a, b: a - b - 1,
+    "-a": lambda a, b: -a,
+    "abs(a)": lambda a, b: abs(a),
+    "a * 300 * 70000": lambda a, b: a * 300 * 70000,
+    "1 + a // 4 * 2654435761": lambda a, b: 1 + a // 4 * 2654435761,
+    "(b > 0) * a * -3": lambda a, b: (b > 0) * a * -3,
+    "CAST(b % 2 = 0 AS TINYINT) * 100 * 100": lambda a, b: (b % 2 == 0) * 10000,
+    "coalesce(a, b) + size.w + pair[2]": lambda a, b: a + a + b,
+    "array_sum(pair)": lambda a, b: a + b,
+    "pow(2, 70) + a": lambda a, b: 2**70 + a,
+}
+
+
+@pytest.mark.parametrize("kind", INTEGERS)
+def test_integers_of_any_width_never_wrap(tmp_path, kind):
+    # A quarter of the least or greatest value fits in an int64, which `//` gives.
+    ends = [int(np.iinfo(kind).min), 1, int(np.iinfo(kind).max)]
+    pairs = [(a, b) for a in ends for b in ends]
+    a, b = (pa.array(column, kind) for column in zip(*pairs, strict=True))
+    columns = {"caption": ["x"] * 9, "a": a, "b": b, "size": pa.StructArray.from_arrays([a], ["w"])}
+    columns["pair"] = pa.array(pairs, pa.list_(a.type))
+    for number, compute in enumerate(ARITHMETIC.values()):
+        columns[f"exact{number}"] = [str(compute(*pair)) for pair in pairs]
+    path = parquet(tmp_path / "a.parquet", columns)
+    for number, sql in enumerate(ARITHMETIC):
+        assert len(texts(path, filter=f"CAST({sql} AS VARCHAR) = exact{number}")) == 9, sql
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_large_integers_are_filtered_exactly_or_refused(tmp_path, suffix):
+    ids = {"even": 2**53, "odd": 2**53 + 1, "gap": None, "small": 3}
+    path = write(tmp_path / f"a.{suffix}", [{"caption": c, "id": n} for c, n in ids.items()])
+    assert texts(path, filter=f"id = {2**53 + 1}") == ["odd"]
+    assert texts(path, filter=f"id IN (1, {2**53 + 1})") == ["odd"]
+    assert texts(path, filter="id * id < 10") == ["small"]
+    for sql in ("id * id * id < 30", "(id * id + 1) * id % 7 = 0", "pow(id, 3) < 30"):
+        with pytest.raises(SettingsError, match="overflows"):
+            texts(path, filter=sql)
+
+
+def test_long_filters_agree_with_python(tmp_path):
+    path, generator = write(tmp_path / "a.csv", clips(200)), random.Random(0)
+    spans = [(start, start + 3) for start in generator.sample(range(3000), 100)]
+    others = " AND ".join(f"id NOT BETWEEN {low} AND {high}" for low, high in spans)
+    wanted = generator.sample(range(20_000), 4_000)
+    sql = " OR ".join(f"id = {n}" for n in wanted) + f" OR id > 100 AND {others}"
+    kept = {n for n in range(101, 200) if not any(low <= n <= high for low, high in spans)}
+    assert row_ids(in_order(path, filter=sql)) == sorted({*kept, *wanted} & {*range(200)})
+    listed = ", ".join(f"'clip {n}'" for n in range(150, 30_000))
+    assert row_ids(in_order(path, filter=f"caption IN ({listed})")) == [*range(150, 200)]
+
+
+@pytest.mark.parametrize(
+    ("sql", "cause"),
+    [
+        (" OR ".join(["id = 1"] * 10_001), "10,001 terms, and the limit is 10,000"),
+        ("id" + " + id" * 1_001 + " > 1", "more than 1,000 additions"),
+        ("CASE" + " WHEN id = 1 THEN true" * 1_001 + " END", "1,000 additions or WHENs"),
+        ("id" + " * id" * 251 + " > 1", "more than 250 operators"),
+        ("NOT " * 251 + "true", "more than 250 operators"),
+        ("id" + "::INT" * 251 + " > 1", "more than 250 operators"),
+        ("1 IN (id" + ", id" * 251 + ")", "250 operators or arguments"),
+        ("(" * 10_000 + "true" + ")" * 10_000, "nested more than 64 deep"),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_a_filter_beyond_the_limits_is_refused(tmp_path, sql, cause):
+    with pytest.raises(SettingsError, match=cause) as refusal:
+        texts(write(tmp_path / "a.csv", clips(3)), filter=sql)
+    assert len(str(refusal.value)) < 500
