@@ -12,14 +12,14 @@ from typer import Argument, Option
 
 import tokenstream
 from trainer.commands.configs import show_configs
-from trainer.commands.request import check_for_run
+from trainer.commands.request import check_for_run, request_to_plan
 from trainer.commands.train import print_settings, train_as_asked
 from trainer.config.load import shipped_configs
 from trainer.declaration import Device
 from trainer.errors import UserError
-from trainer.recipes import declarations
+from trainer.recipes import declarations, load_recipe
 from trainer.sampling_request import SampleRequest
-from trainer.terminal import start_logging
+from trainer.terminal import console, start_logging
 
 _HELP = """Post-train generative models.
 
@@ -171,9 +171,12 @@ def plan(
     json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Work out a run's memory, compute and disk, without allocating any."""
+    console.stderr = json
+    request, gpus = request_to_plan(arguments, gpus)
+    recipe, settings = load_recipe(request)
     from trainer.commands.plan import print_plan
 
-    print_plan(arguments, gpus, gpu_memory, gpus_per_node, json)
+    print_plan(recipe, settings, gpus, gpu_memory, gpus_per_node, json)
 
 
 def configs(name: Annotated[str | None, Argument(help="The config to print.")] = None) -> None:

@@ -12,8 +12,11 @@ from safetensors.torch import save_file
 from tests.training.ranks import Ranks
 from tests.training.support import TEACHER, arguments, metrics
 from trainer.commands.plan import print_plan
+from trainer.config.load import request_from_arguments
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.transformer import URSA
+from trainer.recipes import load_recipe
+from trainer.terminal import console
 
 EVERY_PASS = {
     "distill.kd_min_t": 0,
@@ -27,7 +30,8 @@ def plan(capsys, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
     def figures(settings, gpus=8, memory=80, as_json=True):
-        print_plan(settings, gpus, memory, 8, as_json)
+        monkeypatch.setattr(console, "stderr", as_json)
+        print_plan(*load_recipe(request_from_arguments(settings)), gpus, memory, 8, as_json)
         printed = capsys.readouterr().out
         return json.loads(printed) if as_json else printed
 

@@ -1,29 +1,26 @@
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
-from trainer.commands.verl import request_to_plan
 from trainer.config.deepspeed import resolve_parallel
-from trainer.config.load import request_from_arguments
 from trainer.config.settings import Settings
 from trainer.engine.budget import budgeted_plan, recomputed_flops
 from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, alternatives
-from trainer.recipes import load_recipe
-from trainer.recipes.dpo.verl import is_verl_command
+from trainer.engine.recipe import Recipe
 from trainer.terminal import console, print_table
 
 _H100_FLOPS, _UTILISATION = 989e12, 0.4
 
 
 def print_plan(
-    arguments: Sequence[str], gpus: int | None, memory_gib: float, gpus_per_node: int, as_json: bool
+    recipe: type[Recipe[Any]],
+    settings: Settings,
+    gpus: int,
+    memory_gib: float,
+    gpus_per_node: int,
+    as_json: bool,
 ) -> None:
-    console.stderr = as_json
-    if is_verl_command(arguments):
-        request, gpus = request_to_plan(arguments, gpus)
-    else:
-        request, gpus = request_from_arguments(arguments), gpus or 8
-    recipe, settings = load_recipe(request)
     settings = dataclasses.replace(settings, parallel=resolve_parallel(settings))
     device = "cpu" if settings.training.device == "cpu" else "cuda"
     cluster = Cluster(gpus, memory_gib, gpus_per_node, device)

@@ -58,6 +58,7 @@ class SavedRun(Generic[S]):
 class Recipe(ABC, Generic[S]):
     """What is trained, and how. Every rank makes the same calls, unless a method says otherwise."""
 
+    # Only for an entry point that names the class itself, and not a declaration.
     settings_type: ClassVar[type[Settings]]
     # This rank's share of each step's global batch. The engine saves its position.
     stream: ResumableStream

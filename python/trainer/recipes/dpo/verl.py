@@ -31,10 +31,6 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-def is_verl_command(arguments: Sequence[str]) -> bool:
-    return VerlCommand.recognises(arguments)
-
-
 @dataclasses.dataclass(frozen=True)
 class _TranslatedRequest(Request):
     # By our key, the argument that the user wrote.

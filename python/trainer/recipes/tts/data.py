@@ -23,7 +23,7 @@ from trainer.terminal import log
 _FAULTS_TO_NAME = 100
 
 
-def data_config_path(settings: TTSSettings) -> str:
+def _data_config(settings: TTSSettings) -> str:
     if not settings.tts.data_config:
         raise UserError(
             "The data config is not set. Pass tts.data_config=FILE, "
@@ -33,7 +33,7 @@ def data_config_path(settings: TTSSettings) -> str:
 
 
 def read_splits(settings: TTSSettings) -> dict[str, Repeats]:
-    return read_data_config(data_config_path(settings), settings.dataloader.cache_dir)
+    return read_data_config(_data_config(settings), settings.dataloader.cache_dir)
 
 
 class Window:
@@ -85,7 +85,7 @@ class SpeechData:
 
     def __init__(self, settings: TTSSettings, origin: Origin) -> None:
         self._settings, self._origin = settings, origin
-        self._root, self._splits = folder_of(data_config_path(settings)), read_splits(settings)
+        self._root, self._splits = folder_of(_data_config(settings)), read_splits(settings)
         self._notices = Notices(_FAULTS_TO_NAME)
         self.has_dev = bool(self._splits["dev"])
         self._processor = Processor(
