@@ -141,8 +141,10 @@ impl Loader {
         let jobs = Pipeline::start(prefetch.threads, depth as usize, || {
             let loader = Arc::clone(self);
             let mut worker = None;
+            let mut encoder = self.encoder();
             move |job| {
-                let worker = worker.get_or_insert_with(|| Worker::new(&loader, prefetch.threads));
+                let worker = worker
+                    .get_or_insert_with(|| Worker::new(&loader, encoder.take(), prefetch.threads));
                 let batches: Vec<_> = steps_from(job * per_job, prefetch)
                     .take(per_job as usize)
                     .map_while(|step| schedule.step(&loader.order, position, step))
@@ -152,6 +154,12 @@ impl Loader {
             }
         })?;
         Ok(Batches { jobs, ready: Vec::new().into_iter() })
+    }
+
+    fn encoder(&self) -> Option<Encoder> {
+        let tokenizer =
+            self.options.tokenizer.as_ref().filter(|_| self.options.stored_ids.is_none());
+        Some(tokenizer?.encoder(self.dataset.files().map(|file| file.kept_bytes).sum()))
     }
 
     fn batch_bytes(&self) -> u64 {
@@ -178,13 +186,10 @@ struct Worker {
 }
 
 impl Worker {
-    fn new(loader: &Loader, threads: usize) -> Self {
+    fn new(loader: &Loader, encoder: Option<Encoder>, threads: usize) -> Self {
         let reader = Reader::new(loader.dataset.tables.clone(), loader.columns.clone(), threads)
             .with_objects(&loader.dataset.options.objects);
-        let tokenizer =
-            loader.options.tokenizer.clone().filter(|_| loader.options.stored_ids.is_none());
-        let text_bytes = loader.dataset.files().map(|file| file.kept_bytes).sum();
-        Self { reader, encoder: tokenizer.map(|tokenizer| Encoder::new(tokenizer, text_bytes)) }
+        Self { reader, encoder }
     }
 
     fn load(&mut self, loader: &Loader, step: Step) -> Result<Batch> {
@@ -198,7 +203,12 @@ impl Worker {
         let pad = |padding: Padding| match tokenizer.as_ref().zip(self.encoder.as_mut()) {
             Some((tokenizer, encoder)) => {
                 let texts = main.as_string::<i64>().iter().map(Option::unwrap_or_default);
-                let encoded = encoder.encode(texts, prefix, padding.length);
+                let encoded = if prefix.is_empty() {
+                    encoder.encode(texts, padding.length)
+                } else {
+                    let prefixed: Vec<_> = texts.map(|text| [prefix, text].concat()).collect();
+                    encoder.encode(prefixed.iter().map(String::as_str), padding.length)
+                };
                 tokenizer.pad(encoded?, padding)
             }
             None => {

@@ -1,4 +1,4 @@
-//! Byte-level BPE for short ASCII words, which are most of what a word cache misses.
+//! Byte-level BPE for short ASCII words, which are most of what the lexicon lacks.
 //!
 //! `tokenizers` spends most of its time on a word keeping track of offsets, which we do not need.
 

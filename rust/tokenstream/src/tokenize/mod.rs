@@ -2,6 +2,7 @@
 //! front of it cannot prove that they would do identically.
 
 mod bpe;
+mod lexicon;
 mod memo;
 mod merges;
 mod padding;
@@ -10,17 +11,17 @@ mod speller;
 mod split;
 mod words;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tokenizers::{Encoding, Token};
 
 use crate::error::{Error, Result, contain};
 use bpe::ByteBpe;
+use lexicon::Lexicon;
 use padding::Specials;
 pub use padding::{Padded, Padding, Side};
 use recipe::Recipe;
 use speller::Speller;
-use words::WordCache;
 
 /// The place in its batch of the text that failed, and why.
 pub(crate) type RowFault = (usize, String);
@@ -32,6 +33,8 @@ pub struct Tokenizer {
     /// A text's ids are those of its words, one after another.
     by_word: bool,
     bpe: Option<ByteBpe>,
+    /// Outlives a stream's threads, so that the next epoch does not learn its words again.
+    lexicon: Mutex<Option<Arc<Lexicon>>>,
 }
 
 impl Tokenizer {
@@ -49,7 +52,8 @@ impl Tokenizer {
             }
             let by_word = recipe.tokenises_by_word();
             let bpe = by_word.then(|| ByteBpe::new(&recipe, &reference)).flatten();
-            Ok(Self { specials: specials_of(&reference)?, reference, pad_id, by_word, bpe })
+            let (specials, lexicon) = (specials_of(&reference)?, Mutex::default());
+            Ok(Self { specials, reference, pad_id, by_word, bpe, lexicon })
         };
         contain(load)
             .and_then(|loaded| loaded.map_err(|error| error.to_string()))
@@ -73,13 +77,28 @@ impl Tokenizer {
     /// The first `limit` ids of each text, without special tokens, on the calling thread.
     pub fn encode(self: &Arc<Self>, texts: &[&str], limit: Option<usize>) -> Result<Ragged> {
         let text_bytes = texts.iter().map(|text| text.len() as u64).sum();
-        let mut encoder = Encoder::new(self.clone(), text_bytes);
-        encoder.encode(texts.iter().copied(), "", limit).map_err(naming_text)?;
+        let mut encoder = self.encoder(text_bytes);
+        encoder.encode(texts.iter().copied(), limit).map_err(naming_text)?;
         Ok(encoder.encoded)
     }
 
     pub fn encode_padded(self: &Arc<Self>, texts: &[&str], padding: Padding) -> Result<Padded> {
         self.pad(&self.encode(texts, padding.length)?, padding).map_err(naming_text)
+    }
+
+    /// `text_bytes` is how much text there may be, which sizes the lexicon.
+    pub(crate) fn encoder(self: &Arc<Self>, text_bytes: u64) -> Encoder {
+        let new = || Arc::new(Lexicon::new(text_bytes));
+        // Waiting for the lock could take for ever, if a fork left its holder behind.
+        let shared = || match self.lexicon.try_lock() {
+            Ok(mut kept) => {
+                kept.take_if(|lexicon| !lexicon.suits(text_bytes));
+                kept.get_or_insert_with(new).clone()
+            }
+            Err(_) => new(),
+        };
+        let (speller, lexicon) = (Speller::new(self.clone()), self.by_word.then(shared));
+        Encoder { speller, lexicon, encoded: Ragged::new() }
     }
 
     pub(crate) fn pad(&self, encoded: &Ragged, padding: Padding) -> Result<Padded, RowFault> {
@@ -121,57 +140,45 @@ impl Ragged {
         self.offsets.push(self.ids.len());
     }
 
+    fn open_row_len(&self) -> usize {
+        self.ids.len() - self.offsets[self.offsets.len() - 1]
+    }
+
     fn rows(&self) -> impl ExactSizeIterator<Item = &[u32]> + Clone {
         self.offsets.windows(2).map(|ends| &self.ids[ends[0]..ends[1]])
     }
 }
 
-/// One thread's tokenizer, with the words that it has met.
+/// One thread's tokenizer.
 pub(crate) struct Encoder {
     speller: Speller,
-    words: Option<WordCache>,
-    prefixed: String,
+    lexicon: Option<Arc<Lexicon>>,
     encoded: Ragged,
 }
 
 impl Encoder {
-    /// `text_bytes` is how much text there may be, which sizes the cache.
-    pub fn new(tokenizer: Arc<Tokenizer>, text_bytes: u64) -> Self {
-        let words = tokenizer.by_word.then(|| WordCache::new(text_bytes));
-        Self {
-            speller: Speller::new(tokenizer),
-            words,
-            prefixed: String::new(),
-            encoded: Ragged::new(),
-        }
-    }
-
     pub fn encode<'a>(
         &mut self,
-        texts: impl Iterator<Item = &'a str>,
-        prefix: &str,
+        texts: impl Iterator<Item = &'a str> + Clone,
         limit: Option<usize>,
     ) -> Result<&Ragged, RowFault> {
-        let Self { speller, words, prefixed, encoded } = self;
+        let (Self { speller, lexicon, encoded }, limit) = (self, limit.unwrap_or(usize::MAX));
         encoded.clear();
-        for (row, mut text) in texts.enumerate() {
-            if !prefix.is_empty() {
-                prefixed.clear();
-                prefixed.extend([prefix, text]);
-                text = prefixed;
+        if let Some(lexicon) = lexicon {
+            let spell = |new: &[&str], spelt: &mut Ragged| speller.spell(new, spelt);
+            if words::encode(lexicon, texts.clone(), limit, encoded, spell).is_ok() {
+                return Ok(encoded);
             }
-            let ids = &mut encoded.ids;
-            let enough = ids.len().saturating_add(limit.unwrap_or(usize::MAX));
-            match words {
-                Some(words) => {
-                    words.encode(text, enough, ids, |new, spelt| speller.spell(new, spelt))
-                }
-                None => speller.ask_reference(text, ids),
-            }
-            .map_err(|error| (row, format!("cannot tokenise: {error}")))?;
-            ids.truncate(enough);
+            // A sweep spans several texts, so it cannot tell which has failed.
+            encoded.clear();
+        }
+        for (row, text) in texts.enumerate() {
+            let enough = encoded.ids.len().saturating_add(limit);
+            let failure = |error| (row, format!("cannot tokenise: {error}"));
+            speller.ask_reference(text, &mut encoded.ids).map_err(failure)?;
+            encoded.ids.truncate(enough);
             encoded.end_row();
         }
-        Ok(&self.encoded)
+        Ok(encoded)
     }
 }

@@ -1,4 +1,4 @@
-//! Tokenises the words that a thread's word cache lacks.
+//! Tokenises the words that the lexicon lacks.
 
 use std::sync::Arc;
 
