@@ -137,7 +137,7 @@ class Stream:
             prefix=check.text("prefix", prefix),
         )
         self._request = Request(
-            source, options, filter=filter, cache_dir=cache_dir, threads=threads
+            source, options, filter=filter, cache_dir=cache_dir, threads=threads, progress=progress
         )
         self._batching.check_prepared(self._request)
 
