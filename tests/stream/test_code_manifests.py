@@ -32,3 +32,10 @@ def test_a_missing_shard_is_reported_with_the_places_tried(tmp_path):
 def test_progress_must_be_a_function_even_when_indexing_is_quick():
     with pytest.raises(SettingsError, match="progress must be a function"):
         ids(TRAIN, progress=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_joined_manifests_are_decoded_as_data_files_are(tmp_path, encoding):
+    path = tmp_path / "joined.lst"
+    path.write_bytes(b"".join(part.read_text().encode(encoding) for part in (TRAIN, DEV)))
+    assert ids(path) == ids([TRAIN, DEV])

@@ -8,7 +8,7 @@ import random
 import pytest
 import zstandard
 
-from tokenstream import DataError, Error
+from tokenstream import DataError, Error, SettingsError
 
 from .support import captions, clips, in_order, row_ids, save, texts, values, write
 
@@ -34,6 +34,7 @@ SAVED = {
     "two-members.csv.gz": gzip.compress(CLEAN[:30].encode()) + gzip.compress(CLEAN[30:].encode()),
     "semicolons.csv": SEMICOLONS,
     "separator-line.csv": "sep=;\n" + SEMICOLONS,
+    "other-separator-line.csv": '"SEP=:"\r\n' + TABS.replace("\t", ":"),
     "tabs.csv": TABS,
     "header-case.csv": CLEAN.replace("caption,score", " Caption , SCORE"),
     "title-rows.csv": "Clips of March,\nExported today\n\n" + CLEAN,
@@ -42,12 +43,17 @@ SAVED = {
     "bare-quote.csv": CLEAN.replace('"a 12"" pizza"', 'a 12" pizza'),
     "trailing-commas.csv": CLEAN.replace("\n", ",\n"),
     "joined.csv": CLEAN.replace("NA,", "\ufeffcaption,score\nNA,"),
+    "joined-other-case.csv": CLEAN.replace("NA,", " Caption,SCORE\nNA,"),
+    "joined-quoted.csv": CLEAN.replace("NA,", '\ufeff"caption","score"\nNA,'),
+    "gzip-by-another-name.csv": gzip.compress(CLEAN.encode()),
+    "unpacked-by-a-browser.csv.gz": CLEAN,
     "UPPER.CSV": CLEAN,
     "unquoted.tsv": TABS,
     "quoted.tsv": TABS.replace('a 12" pizza', '"a 12"" pizza"'),
     "excel-unicode.tsv": TABS.replace("\n", "\r\n").encode("utf-16"),
     "bom-crlf.jsonl": JSON_LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "utf-16.jsonl": JSON_LINES.rstrip().encode("utf-16"),
+    "key-case.jsonl": JSON_LINES.replace('"score": 5', '"Score": 5').replace('"cap', '"CAP', 1),
 }
 
 
@@ -135,6 +141,8 @@ BAD_FILES = {
     "twice.csv": ("caption,caption\na,b\n", ", line 1: two columns"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", ": .*git lfs pull"),
     "workbook.csv": (b"PK\3\4" + bytes(50), ": .*workbook"),
+    "reordered.csv": ("id,caption\n1,a\nCaption,ID\nb,2\n", ", line 3: .*in another order"),
+    "lists.jsonl": ('["id", "caption"]\n["1", "cat"]\n', ": .*several arrays"),
     "utf-32.txt": ("cat".encode("utf-32"), ": .*UTF-32"),
 }
 
@@ -162,6 +170,101 @@ def test_an_ambiguity_names_the_option_that_resolves_it(tmp_path):
 def test_a_given_encoding_and_delimiter_are_used(tmp_path):
     path = save(tmp_path / "a.csv", "id:caption\n1:café €5\n".encode("cp1252"))
     assert texts(path, encoding="cp1252", delimiter=":") == ["café €5"]
+
+
+@pytest.mark.parametrize(
+    ("names", "text"),
+    [
+        ("latin-1 latin_1 iso-8859-15 windows-1252 mac_roman macintosh", "café"),
+        ("utf_8 utf-8-sig U8 utf-16-le utf_16_be UTF-16LE utf_16", "猫 \ufffd"),
+        ("cp932 shift-jis euc_jp iso2022_jp cp936 gb18030 cp950 big5-hkscs", "日本"),
+        ("cp949 euc_kr", "고양이"),
+        ("koi8_r cp866 mac_cyrillic", "кот"),
+    ],
+)
+def test_an_encoding_goes_by_pythons_names(tmp_path, names, text):
+    for name in names.split():
+        assert texts(save(tmp_path / f"{name}.txt", text.encode(name)), encoding=name) == [text]
+
+
+def test_an_encoding_goes_by_its_names_on_the_web_too(tmp_path):
+    path = save(tmp_path / "a.txt", "café".encode("cp1252"))
+    assert texts(path, encoding="x-cp1252") == texts(path, encoding="cp-1252") == ["café"]
+    with pytest.raises(SettingsError, match='unknown encoding "rot-13"'):
+        texts(path, encoding="rot13")
+
+
+def test_a_repeated_header_of_one_column_is_no_prompt(tmp_path):
+    path = save(tmp_path / "a.csv", "caption\na fox\ncaption\na café\nCAPTION\n")
+    assert texts(path) == ["a fox", "a café"]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_array_of_strings_is_its_prompts(tmp_path, indent):
+    prompts = [*CAPTIONS, "[a], {b}\n\\"]
+    assert texts(save(tmp_path / "a.json", json.dumps(prompts, indent=indent))) == prompts
+
+
+def test_keys_that_differ_in_case_are_one_column_unless_a_row_has_both(tmp_path):
+    # The spellings first meet in different blocks of the scan.
+    rows = [{"caption": "x" * 400, "id" if n < 2000 else "ID": n} for n in range(4000)]
+    assert values(write(tmp_path / "a.jsonl", rows), "id", threads=2) == list(range(4000))
+    path = write(tmp_path / "b.jsonl", [*rows, {"caption": "both", "id": -1, "ID": -2}])
+    assert row_ids(in_order(path, filter='"ID" < 2001', threads=2)) == [2000, 4000]
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC, csv.QUOTE_NONE])
+def test_fuzz_whatever_pythons_csv_escapes_comes_back(tmp_path, delimiter, quoting):
+    rng = random.Random(0)
+    prompts = ["é" + "".join(rng.choices('",\t\n\\ a', k=rng.randint(0, 5))) for _ in range(300)]
+    with (path := tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
+        style = {"delimiter": delimiter, "quoting": quoting, "doublequote": False}
+        writer = csv.writer(file, escapechar="\\", **style)
+        writer.writerows([("id", "caption"), *enumerate(prompts)])
+    assert texts(path, escape="\\", quoting=True) == prompts
+
+
+DAMAGED = {
+    "half-emoji.jsonl": rb'{"caption": "b", "title": "cut \ud83d", "n": 2}',
+    "cut-bytes.jsonl": b'{"caption": "b", "title": ["cut \xf0\x9f"], "n": 2}',
+    "cut-bytes.csv": b'"cut \xf0\x9f",b,2',
+}
+
+
+@pytest.mark.parametrize("name", DAMAGED)
+def test_damage_in_one_field_matters_only_to_those_who_read_it(tmp_path, name):
+    first = b"title,caption,n\nok,a,1" if "csv" in name else b'\n{"caption": "a", "n": 1}'
+    path = save(tmp_path / name, first + b"\n" + DAMAGED[name])
+    assert (texts(path), values(path, "n")) == (["a", "b"], [1, 2])
+    for reading in ({"columns": ["title"]}, {"objects": ["title"]}, {"filter": "title <> ''"}):
+        with pytest.raises(DataError, match=f'{name}, line 3: column "title" has half a char'):
+            texts(path, **reading)
+    with pytest.raises(DataError, match=f"{name}, line [23]"):
+        texts(path, column="title")
+    assert texts(path, skip_bad_rows=True) == ["a"]
+
+
+@pytest.mark.parametrize(("suffix", "most"), [("csv", 100_000), ("jsonl", 10_000)])
+def test_columns_are_read_up_to_their_limit(tmp_path, suffix, most):
+    row = {f"c{n}": n for n in range(1, most)} | {"caption": "cat"}
+    assert values(write(tmp_path / f"a.{suffix}", [row]), f"c{most - 1}") == [most - 1]
+    with pytest.raises(DataError, match=f"line 1: .* {most} "):
+        texts(write(tmp_path / f"b.{suffix}", [row | {"more": 0}]), skip_bad_rows=True)
+
+
+def test_a_header_that_outruns_the_first_mebibyte_is_refused(tmp_path):
+    path = write(tmp_path / "a.csv", [{"caption": "cat", "x" * (1 << 20): 1}])
+    with pytest.raises(DataError, match="first MiB"):
+        texts(path, skip_bad_rows=True)
+
+
+def test_a_small_file_cannot_fill_the_cache(tmp_path):
+    path = save(tmp_path / "a.txt.zst", zstandard.compress(b"cat\n" * (1 << 20)) * 80)
+    with pytest.raises(DataError, match=r"a\.txt\.zst: it unpacks to more than 250 times"):
+        texts(path, cache_dir=tmp_path / "cache")
+    left = [file for file in (tmp_path / "cache").rglob("*") if file.is_file()]
+    assert sum(file.stat().st_size for file in left) < 1000
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])

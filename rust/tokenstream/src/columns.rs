@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::excerpt;
 
+const MAX_NAMES_SHOWN: usize = 100;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -79,8 +81,12 @@ pub(crate) fn find_name<'a>(
             _ => {}
         }
     }
-    let names: Vec<_> = names.map(excerpt).collect();
-    Err(format!("no column {wanted:?}; the columns are {}", names.join(", ")))
+    let shown: Vec<_> = names.clone().take(MAX_NAMES_SHOWN).map(excerpt).collect();
+    let more = match names.count() - shown.len() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    Err(format!("no column {wanted:?}; the columns are {}{more}", shown.join(", ")))
 }
 
 /// One value of one row.
@@ -94,11 +100,24 @@ pub(crate) enum Cell<'a> {
     Int(i64),
     Float(f64),
     Ints(Vec<i64>),
-    /// Only in a column that was asked for as objects.
+    /// Only in a column that was asked for as objects, or as [`Cell::DAMAGED`].
     Bytes(&'a [u8]),
 }
 
 impl Cell<'_> {
+    /// A field of a text file that is not text.
+    pub const DAMAGED: Cell<'static> = Cell::Bytes(&[]);
+
+    /// A cell of a text file, apart from its record.
+    pub fn into_owned(self) -> Cell<'static> {
+        match self {
+            Self::Text(text) => Cell::Text(text.into_owned().into()),
+            Self::Untyped(text) => Cell::Untyped(text.into_owned().into()),
+            Self::Ints(values) => Cell::Ints(values),
+            _ => Cell::Null,
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Null => true,
@@ -120,7 +139,7 @@ fn parse_bool(text: &str) -> Option<bool> {
     is("true").then_some(true).or(is("false").then_some(false))
 }
 
-fn parse_float(text: &str) -> Option<f64> {
+pub(crate) fn parse_float(text: &str) -> Option<f64> {
     text.parse().ok().or_else(|| text.replacen(',', ".", 1).parse().ok())
 }
 
@@ -128,43 +147,90 @@ pub(crate) fn parse_ints(text: &str) -> Option<Vec<i64>> {
     text.starts_with('[').then(|| serde_json::from_str(text).ok())?
 }
 
+/// What a whole file says of `4,500` and `4.500`: fractions in some countries, thousands in others.
+#[derive(Clone, Copy)]
+pub(crate) struct Separators {
+    decimal_comma: Option<bool>,
+    semicolons: bool,
+    /// Some column of numbers plainly has decimal commas.
+    commas: bool,
+    points: bool,
+}
+
+impl Separators {
+    pub fn new(decimal_comma: Option<bool>, semicolons: bool, columns: &[Profile]) -> Self {
+        let shown = |plain, doubtful| {
+            let shows = |column: &Profile| {
+                column.seen & plain != 0 && column.has_only(Profile::INT | plain | doubtful)
+            };
+            columns.iter().any(shows)
+        };
+        let commas = shown(Profile::COMMA, Profile::GROUPED);
+        Self { decimal_comma, semicolons, commas, points: shown(Profile::POINT, Profile::DOTTED) }
+    }
+
+    fn comma_is_decimal(self, settled_by_column: bool) -> bool {
+        let implied = self.semicolons && (self.commas || !self.points);
+        self.decimal_comma.unwrap_or(settled_by_column || implied)
+    }
+
+    /// Any one sign is common in files with three decimals, so it takes two.
+    fn point_may_group(self, beside_integers: bool) -> bool {
+        let signs = [self.semicolons, self.commas, beside_integers];
+        self.decimal_comma.unwrap_or(signs.into_iter().filter(|&sign| sign).count() > 1)
+    }
+}
+
 /// What the values seen so far say about a column's kind.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Profile {
-    seen: u8,
+    seen: u16,
     values: u64,
     first_text: Option<(u64, String)>,
     used: bool,
 }
 
 impl Profile {
-    const BOOL: u8 = 1;
-    const INT: u8 = 1 << 1;
+    const BOOL: u16 = 1;
+    const INT: u16 = 1 << 1;
     /// 4.5
-    const POINT: u8 = 1 << 2;
+    const POINT: u16 = 1 << 2;
+    /// 4.500
+    const DOTTED: u16 = 1 << 3;
     /// 4,5
-    const COMMA: u8 = 1 << 3;
-    /// 4,500, which is a fraction in some countries and thousands in others.
-    const GROUPED: u8 = 1 << 4;
-    const INT_LIST: u8 = 1 << 5;
-    const TEXT: u8 = 1 << 6;
-    const MISSING: u8 = 1 << 7;
+    const COMMA: u16 = 1 << 4;
+    /// 4,500
+    const GROUPED: u16 = 1 << 5;
+    const INT_LIST: u16 = 1 << 6;
+    const TEXT: u16 = 1 << 7;
+    const MISSING: u16 = 1 << 8;
+    const DAMAGED: u16 = 1 << 9;
+    /// What may keep a column from being numeric. The highest is the one to show.
+    const ODD: u16 = Self::DOTTED | Self::COMMA | Self::GROUPED | Self::TEXT | Self::DAMAGED;
 
-    fn classify(text: &str) -> u8 {
+    fn classify(text: &str) -> u16 {
         let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
         let digits = unsigned.bytes().take_while(u8::is_ascii_digit).count();
         let (whole, rest) = unsigned.split_at(digits);
+        let may_group = rest.len() == 4 && (1..=3).contains(&digits) && whole != "0";
         match rest.as_bytes() {
             // "007" and twenty-digit identifiers would not survive as numbers.
             [] if digits > 1 && whole.starts_with('0') => Self::TEXT,
             [] if digits > 0 => text.parse::<i64>().map_or(Self::TEXT, |_| Self::INT),
             [b'.', fraction @ ..] if digits > 0 && fraction.iter().all(u8::is_ascii_digit) => {
-                Self::POINT
+                if may_group {
+                    Self::DOTTED
+                } else {
+                    Self::POINT
+                }
             }
             _ if is_missing(text) => Self::MISSING,
-            [b',', fraction @ ..] if parse_float(text).is_some() => {
-                let grouped = fraction.len() == 3 && (1..=3).contains(&digits) && whole != "0";
-                if grouped { Self::GROUPED } else { Self::COMMA }
+            [b',', ..] if parse_float(text).is_some() => {
+                if may_group {
+                    Self::GROUPED
+                } else {
+                    Self::COMMA
+                }
             }
             _ if text.parse::<f64>().is_ok() => Self::POINT,
             _ if parse_bool(text).is_some() => Self::BOOL,
@@ -185,11 +251,12 @@ impl Profile {
             }
             Cell::Untyped(text) | Cell::Text(text) => (Self::TEXT, &**text),
             Cell::Ints(_) => (Self::INT_LIST, ""),
+            Cell::Bytes(_) => (Self::DAMAGED, ""),
             _ => return,
         };
-        let odd = Self::TEXT | Self::GROUPED | Self::COMMA;
-        if class & odd > self.seen & odd {
-            self.first_text = Some((offset, excerpt(text)));
+        if self.is_outdone_by(class) {
+            let shown = if class == Self::DAMAGED { DAMAGE.into() } else { excerpt(text) };
+            self.first_text = Some((offset, shown));
         }
         self.seen |= class;
         self.values += u64::from(class != Self::MISSING);
@@ -197,26 +264,42 @@ impl Profile {
 
     /// Adds what was seen in later rows.
     pub fn merge(&mut self, later: Self) {
-        if self.first_text.is_none() || later.seen & !self.seen & Self::TEXT != 0 {
+        if self.is_outdone_by(later.seen) {
             self.first_text = later.first_text;
         }
         self.seen |= later.seen;
         self.values += later.values;
     }
 
-    /// `decimal_comma` says how to read "4,500"; without it, the other values must settle that.
-    pub fn finish(self, name: String, rows: u64, decimal_comma: Option<bool>) -> Column {
+    fn is_outdone_by(&self, classes: u16) -> bool {
+        classes & !self.seen & Self::ODD > self.seen & Self::ODD
+    }
+
+    fn has_only(&self, classes: u16) -> bool {
+        self.seen & !(classes | Self::MISSING) == 0
+    }
+
+    pub fn finish(mut self, name: String, rows: u64, separators: Separators) -> Column {
         let seen = self.seen & !Self::MISSING;
-        let only = |classes: u8| seen & !classes == 0;
-        let commas = decimal_comma.unwrap_or(seen & Self::COMMA != 0);
+        let commas = separators.comma_is_decimal(seen & Self::COMMA != 0);
+        let may_group = separators.point_may_group(seen & Self::INT != 0);
         let kind = match seen {
             0 if self.seen == 0 => Kind::Null,
             0 => Kind::Marks,
             Self::BOOL => Kind::Bool,
             Self::INT => Kind::Int,
             Self::INT_LIST => Kind::IntList,
-            _ if only(Self::INT | Self::POINT) => Kind::Float,
-            _ if commas && only(Self::INT | Self::COMMA | Self::GROUPED) => Kind::Float,
+            _ if may_group && self.has_only(Self::INT | Self::DOTTED) => {
+                if let Some((_, shown)) = &mut self.first_text {
+                    shown.push_str(
+                        ", whose point may separate thousands; if so, write \
+                         CAST(REPLACE(column, '.', '') AS BIGINT), and if not, decimal_comma=False",
+                    );
+                }
+                Kind::Text
+            }
+            _ if self.has_only(Self::INT | Self::POINT | Self::DOTTED) => Kind::Float,
+            _ if commas && self.has_only(Self::INT | Self::COMMA | Self::GROUPED) => Kind::Float,
             _ => Kind::Text,
         };
         let first_text = self.first_text.filter(|_| kind == Kind::Text);
@@ -309,7 +392,8 @@ mod tests {
             part.observe(&Cell::Untyped((*value).into()), 0);
             whole.merge(part);
         }
-        whole.finish(String::new(), values.len() as u64, decimal_comma).kind
+        let separators = Separators::new(decimal_comma, false, std::slice::from_ref(&whole));
+        whole.finish(String::new(), values.len() as u64, separators).kind
     }
 
     #[test]

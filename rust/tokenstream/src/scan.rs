@@ -11,11 +11,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use memchr::memchr;
+use rustc_hash::FxHashSet;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::columns::{Kind, Profile};
-use crate::error::{Error, IoContext, Place, Result};
+use crate::columns::{Kind, Profile, Separators};
+use crate::error::{Cause, Error, IoContext, Place, Result};
 use crate::format::examine::{Examiner, Record};
+use crate::format::keys::Keys;
 use crate::format::sniff::Opening;
 use crate::format::{Layout, ReadOptions, Syntax, line_at, read_at};
 use crate::index::{Skipped, Span};
@@ -48,11 +50,11 @@ impl Scan<'_> {
         report: impl Fn(u64, u64) -> Result<()>,
     ) -> Result<(Layout, Skipped)> {
         let Self { path, options, block_bytes, .. } = self;
-        let Opening { parser, column, start: first } = self.opening;
+        let Opening { column, start: first, .. } = self.opening;
         let size = self.file.metadata().reading(path)?.len();
         let mut scanner = Scanner {
             window: Window { file: Arc::new(self.file), size, start: 0, bytes: Vec::new() },
-            examiner: Examiner::new(parser, column, options),
+            examiner: Examiner::new(self.opening, options),
             slack: (block_bytes / 32).max(1) as usize,
         };
         let bounds = move |block: u64| {
@@ -67,8 +69,10 @@ impl Scan<'_> {
             }
         })?;
 
-        let mut names = scanner.examiner.parser.names.clone();
-        let mut profiles = vec![Profile::default(); names.len()];
+        let syntax = scanner.examiner.parser.syntax.clone();
+        let is_json = matches!(syntax, Syntax::JsonLines { .. });
+        let mut keys = scanner.examiner.parser.keys.clone();
+        let mut profiles = vec![Profile::default(); keys.names.len()];
         let (mut position, mut rows, mut skipped) = (first, 0, Skipped::default());
         for (number, guess) in (0..).zip(guesses) {
             let stop = bounds(number).1;
@@ -77,29 +81,25 @@ impl Scan<'_> {
                 _ if position >= stop => continue,
                 _ => scanner.scan(position, stop).reading(path)?,
             };
-            if let Some(cause) = block.failure {
-                let newline = scanner.examiner.parser.syntax.newline();
-                return Err(Error::bad_row(
-                    path,
-                    line_at(&scanner.window.file, block.end, newline),
-                    &cause,
-                ));
+            if let Some((cause, is_one_row)) = block.failure {
+                let place = line_at(&scanner.window.file, block.end, syntax.newline());
+                return Err(match is_one_row {
+                    true => Error::bad_row(path, place, cause),
+                    false => Error::data(path, place, cause),
+                });
             }
             for (span, hash) in block.kept {
                 keep(Span { row: row_number(path, rows + u64::from(span.row))?, ..span }, hash)?;
             }
-            for (at, (name, profile)) in block.columns.into_iter().enumerate() {
+            for (mut at, name, profile) in block.columns {
                 // Only JSON Lines blocks can differ in their columns.
-                let known = (names.get(at) == Some(&name)).then_some(at);
-                match known.or_else(|| names.iter().position(|other| *other == name)) {
-                    Some(at) => profiles[at].merge(profile),
-                    None if profile.is_unused() => {}
-                    None => {
-                        names.push(name);
-                        profiles.push(profile);
-                    }
+                if is_json {
+                    at = keys.position(&name).map_err(|why| Error::data(path, Place::File, why))?;
+                    profiles.resize_with(keys.names.len(), Profile::default);
                 }
+                profiles[at].merge(profile);
             }
+            keys.distinct.extend(block.distinct);
             rows += u64::from(block.rows);
             skipped.empty += block.skipped.empty;
             skipped.bad += block.skipped.bad;
@@ -107,18 +107,26 @@ impl Scan<'_> {
             report(position, size)?;
         }
 
-        let syntax = scanner.examiner.parser.syntax;
         let semicolons = matches!(syntax, Syntax::Delimited(dialect) if dialect.delimiter == b';');
-        let decimal_comma = options.decimal_comma.or(semicolons.then_some(true));
+        let decimal_comma = if is_json { Some(false) } else { options.decimal_comma };
+        let separators = Separators::new(decimal_comma, semicolons, &profiles);
         let kept = rows - skipped.empty - skipped.bad;
-        let finish = |(name, profile): (String, Profile)| profile.finish(name, kept, decimal_comma);
-        let mut columns: Vec<_> = names.into_iter().zip(profiles).map(finish).collect();
+        let finish = |(name, profile): (String, Profile)| profile.finish(name, kept, separators);
+        let mut columns: Vec<_> = join_spellings(keys, profiles).map(finish).collect();
         // The main column is text whatever it looks like, unless it is JSON's own lists.
-        if !matches!((&syntax, columns[column].kind), (Syntax::JsonLines { .. }, Kind::IntList)) {
+        if !(is_json && columns[column].kind == Kind::IntList) {
             columns[column].kind = Kind::Text;
         }
         Ok((Layout { syntax, columns }, skipped))
     }
+}
+
+fn join_spellings(keys: Keys, profiles: Vec<Profile>) -> impl Iterator<Item = (String, Profile)> {
+    let mut joined: Vec<Option<Profile>> = vec![None; profiles.len()];
+    for (position, profile) in profiles.into_iter().enumerate() {
+        joined[keys.destination(position)].get_or_insert_default().merge(profile);
+    }
+    keys.names.into_iter().zip(joined).filter_map(|(name, profile)| Some((name, profile?)))
 }
 
 /// The records that begin within one stretch of the file.
@@ -130,8 +138,11 @@ struct Block {
     rows: u32,
     kept: Vec<(Span, u64)>,
     skipped: Skipped,
-    columns: Vec<(String, Profile)>,
-    failure: Option<String>,
+    /// Those that a kept row has, each with its position in this thread's parser.
+    columns: Vec<(usize, String, Profile)>,
+    distinct: FxHashSet<String>,
+    /// What ended the scan, and whether skipping one row would get past it.
+    failure: Option<(Cause, bool)>,
 }
 
 /// The part of the file that is in memory.
@@ -223,8 +234,8 @@ impl Scanner {
             match record {
                 Record::Blank => {}
                 Record::Empty => block.skipped.empty += 1,
-                Record::Kept(text, cells) => {
-                    let (len, hash) = (text.len() as u32, xxh3_64(text.as_bytes()));
+                Record::Kept(bytes, cells) => {
+                    let (len, hash) = (bytes.len() as u32, xxh3_64(bytes));
                     block
                         .kept
                         .push((Span { offset, len, row: block.rows, check: hash as u16 }, hash));
@@ -234,7 +245,11 @@ impl Scanner {
                     }
                 }
                 Record::Bad(cause) if !self.examiner.options.skip_bad_rows => {
-                    block.failure = Some(cause);
+                    block.failure = Some((cause, true));
+                    break;
+                }
+                Record::Refused(cause) => {
+                    block.failure = Some((cause, false));
                     break;
                 }
                 Record::Bad(_) => {
@@ -248,7 +263,11 @@ impl Scanner {
             block.rows += u32::from(is_row);
             block.end += next as u64;
         }
-        block.columns = self.examiner.parser.names.iter().cloned().zip(profiles).collect();
+        let keys = &self.examiner.parser.keys;
+        let columns = keys.names.iter().zip(profiles).enumerate();
+        let used = columns.filter(|(_, (_, profile))| !profile.is_unused());
+        block.columns = used.map(|(at, (name, profile))| (at, name.clone(), profile)).collect();
+        block.distinct = keys.distinct.clone();
         Ok(block)
     }
 }

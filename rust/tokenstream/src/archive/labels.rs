@@ -6,7 +6,9 @@ use std::path::Path;
 
 use crate::columns::Cell;
 use crate::error::{Error, Place, Result};
+use crate::format::encoding::unmarked;
 use crate::format::jsonl;
+use crate::format::keys::Keys;
 
 pub(super) struct Label<'a> {
     pub json: &'a str,
@@ -15,9 +17,12 @@ pub(super) struct Label<'a> {
 
 pub(super) fn by_id<'a>(path: &Path, text: &'a str) -> Result<HashMap<Cow<'a, str>, Label<'a>>> {
     let mut labels = HashMap::new();
-    for (json, line) in text.lines().map(str::trim).zip(1..).filter(|(json, _)| !json.is_empty()) {
+    // A first column is matched loosely, which these two must not be.
+    let mut keys = Keys::new(["", "id", "text"].map(String::from).into());
+    let lines = text.lines().map(|line| unmarked(line).trim());
+    for (json, line) in lines.zip(1..).filter(|(json, _)| !json.is_empty()) {
         let refuse = |cause| Error::data(path, Place::Line(line), cause);
-        let id = id_of(json).map_err(refuse)?;
+        let id = id_of(json, &mut keys).map_err(refuse)?;
         if let Some(earlier) = labels.insert(id.clone(), Label { json, line })
             && earlier.json != json
         {
@@ -28,10 +33,8 @@ pub(super) fn by_id<'a>(path: &Path, text: &'a str) -> Result<HashMap<Cow<'a, st
     Ok(labels)
 }
 
-fn id_of(json: &str) -> Result<Cow<'_, str>, String> {
-    // A first column is matched loosely, which these two must not be.
-    let mut names = ["", "id", "text"].map(String::from).to_vec();
-    let mut cells = jsonl::cells(json, &mut names)?.into_iter().skip(1);
+fn id_of<'a>(json: &'a str, keys: &mut Keys) -> Result<Cow<'a, str>, String> {
+    let mut cells = jsonl::cells(json, keys)?.into_iter().skip(1);
     let Some(Cell::Text(id) | Cell::Untyped(id)) = cells.next().flatten() else {
         return Err("the label has no \"id\"".into());
     };

@@ -3,9 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use encoding_rs::UTF_8;
-
 use crate::error::{Error, IoContext, Place, Result, excerpt};
+use crate::format::encoding::{self, unmarked};
 
 #[derive(Debug)]
 pub(super) struct ShardPaths {
@@ -25,7 +24,7 @@ pub(super) fn read(path: &Path, root: Option<&Path>) -> Result<Vec<ShardPaths>> 
             let found = found.ok_or_else(|| refuse(missing(name, places)))?;
             std::path::absolute(&found).reading(&found)
         };
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
+        match unmarked(line).split_whitespace().collect::<Vec<_>>()[..] {
             [] => {}
             [tar, labels] | [tar, labels, _, _] => {
                 shards.push(ShardPaths { tar: find(tar)?, labels: find(labels)? });
@@ -49,10 +48,9 @@ fn missing(name: &str, places: impl Iterator<Item = PathBuf>) -> String {
     format!("there is no file {name}; it was sought at {}", tried.join(" and "))
 }
 
-/// UTF-8, or UTF-16 with its mark.
 pub(super) fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).reading(path)?;
-    let (text, _, is_malformed) = UTF_8.decode(&bytes);
+    let (text, _, is_malformed) = encoding::of(&bytes, None).decode(&bytes);
     if is_malformed {
         let line = text.lines().take_while(|line| !line.contains('\u{fffd}')).count() + 1;
         return Err(Error::data(path, Place::Line(line as u64), "not UTF-8; save it as UTF-8"));

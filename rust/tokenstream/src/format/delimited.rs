@@ -69,7 +69,7 @@ impl Dialect {
 
     /// The first of `a` and `b` from `start` on that is not escaped.
     #[inline]
-    fn find(&self, a: u8, b: u8, buffer: &[u8], mut start: usize) -> Option<usize> {
+    pub fn find(&self, a: u8, b: u8, buffer: &[u8], mut start: usize) -> Option<usize> {
         let Some(escape) = self.escape else {
             return memchr2(a, b, &buffer[start..]).map(|at| start + at);
         };

@@ -1,9 +1,9 @@
-//! Copies a JSON file that is one array of objects into the cache, as JSON Lines.
+//! Copies a JSON file that is one array of objects or strings into the cache, as JSON Lines.
 
 use std::fs::File;
 use std::path::Path;
 
-use super::read_at;
+use super::{encoding, read_at};
 use crate::cache::{Draft, Entry};
 use crate::error::{Error, IoContext, Place, Result};
 
@@ -13,6 +13,7 @@ const CHUNK: usize = 1 << 18;
 #[derive(Default)]
 struct Unwrapper {
     depth: u64,
+    arrays: u64,
     in_string: bool,
     escaped: bool,
     /// Line ends of the source that the copy has yet to match, so that lines keep their numbers.
@@ -29,7 +30,7 @@ impl Unwrapper {
         match (byte, self.depth) {
             (b'\n', _) => self.lines_owed += 1,
             (b'\r', _) => {}
-            (b'[', 0) => self.depth = 1,
+            (b'[', 0) => (self.depth, self.arrays) = (1, self.arrays + 1),
             (b']', 1) => self.depth = 0,
             (b',', 1) => self.lines_owed = self.lines_owed.max(1),
             _ => {
@@ -52,25 +53,27 @@ impl Unwrapper {
 pub(crate) fn as_lines(path: &Path, file: &File, entry: &Entry) -> Result<Option<Draft>> {
     let mut chunk = Vec::new();
     read_at(file, 0, CHUNK, &mut chunk).reading(path)?;
-    let head = chunk.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&chunk).trim_ascii_start();
-    if !head.strip_prefix(b"[").is_some_and(|rest| rest.trim_ascii_start().starts_with(b"{")) {
-        return Ok(None);
-    }
+    let head = chunk[encoding::marks(&chunk)..].trim_ascii_start();
+    let holds_strings = match head.strip_prefix(b"[").map(<[u8]>::trim_ascii_start) {
+        Some([b'{', ..]) => false,
+        Some([b'"', ..]) => true,
+        _ => return Ok(None),
+    };
+    let refuse = |cause: &str| Err(Error::data(path, Place::File, cause));
     let mut copy = entry.draft("rows")?;
     let (mut unwrapper, mut lines, mut offset) = (Unwrapper::default(), Vec::new(), 0);
     while !chunk.is_empty() {
         lines.clear();
         chunk.iter().for_each(|&byte| unwrapper.push(byte, &mut lines));
+        if holds_strings && unwrapper.arrays > 1 {
+            return refuse("it holds several arrays of strings; make each row an object");
+        }
         copy.write(&lines)?;
         offset += chunk.len() as u64;
         read_at(file, offset, CHUNK, &mut chunk).reading(path)?;
     }
     if unwrapper.depth > 0 {
-        return Err(Error::data(
-            path,
-            Place::File,
-            "the array is never closed; is the file cut short?",
-        ));
+        return refuse("the array is never closed; is the file cut short?");
     }
     Ok(Some(copy))
 }

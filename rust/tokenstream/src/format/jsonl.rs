@@ -6,10 +6,13 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::Cells;
+use super::encoding::unmarked;
+use super::keys::Keys;
 use crate::columns::{Cell, parse_ints, same_name};
 
-/// Rows that each bring new keys are not a table, and would make every later row slower.
-const MAX_COLUMNS: usize = 4096;
+/// Makes a cell of one JSON value.
+type ReadValue = fn(&str) -> Result<Cell<'_>, String>;
 
 #[derive(serde::Deserialize)]
 struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);
@@ -53,48 +56,43 @@ fn cell(json: &str) -> Result<Cell<'_>, String> {
     })
 }
 
-/// The line's values in the order of `names`, whose first is the main column. New keys are added.
-pub(crate) fn cells<'a>(
-    line: &'a str,
-    names: &mut Vec<String>,
-) -> Result<Vec<Option<Cell<'a>>>, String> {
-    parse(line, names).or_else(|cause| {
+/// The line's values in the order of `keys`, whose first is the main column. New keys are added.
+pub(crate) fn cells<'a>(line: &'a str, keys: &mut Keys) -> Result<Cells<'a>, String> {
+    parse_python(line, keys, cell)
+}
+
+/// The same, with U+FFFD for a whole string that holds half a character.
+pub(super) fn lossy_cells<'a>(line: &'a str, keys: &mut Keys) -> Result<Cells<'a>, String> {
+    parse_python(line, keys, |json| Ok(cell(json).unwrap_or(Cell::Text("\u{fffd}".into()))))
+}
+
+fn parse_python<'a>(line: &'a str, keys: &mut Keys, cell: ReadValue) -> Result<Cells<'a>, String> {
+    parse(line, keys, cell).or_else(|cause| {
         let standard = replace_python_numbers(line).ok_or(cause)?;
-        let owned = |cell| match cell {
-            Cell::Text(text) => Cell::Text(Cow::Owned(text.into_owned())),
-            Cell::Untyped(text) => Cell::Untyped(Cow::Owned(text.into_owned())),
-            Cell::Ints(values) => Cell::Ints(values),
-            _ => Cell::Null,
-        };
-        Ok(parse(&standard, names)?.into_iter().map(|cell| cell.map(owned)).collect())
+        let cells = parse(&standard, keys, cell)?;
+        Ok(cells.into_iter().map(|cell| cell.map(Cell::into_owned)).collect())
     })
 }
 
-fn parse<'a>(line: &'a str, names: &mut Vec<String>) -> Result<Vec<Option<Cell<'a>>>, String> {
-    let line = line.trim();
+fn parse<'a>(line: &'a str, keys: &mut Keys, cell: ReadValue) -> Result<Cells<'a>, String> {
+    let line = unmarked(line).trim();
     if line.starts_with('"') {
         return Ok(vec![Some(cell(line)?)]);
     }
     let Members(members) = serde_json::from_str(line).map_err(explain)?;
-    let has_main = members.iter().any(|(key, _)| key.0 == names[0]);
-    let mut cells = vec![None; names.len()];
+    let has_main = members.iter().any(|(key, _)| key.0 == keys.names[0]);
+    let mut cells = vec![None; keys.names.len()];
     for (Borrowed(key), value) in members {
-        let is_main = !has_main && same_name(&key, &names[0]);
-        let known = if is_main { Some(0) } else { names.iter().position(|name| *name == key) };
-        let column = known.unwrap_or(names.len());
-        if known.is_none() {
-            if column == MAX_COLUMNS {
-                return Err(format!("the rows have more than {MAX_COLUMNS} different keys"));
-            }
-            names.push(key.into_owned());
-            cells.push(None);
-        }
+        let is_main = !has_main && same_name(&key, &keys.names[0]);
+        let column = if is_main { 0 } else { keys.position(&key)? };
+        cells.resize(keys.names.len(), None);
         cells[column] = Some(cell(value.get())?);
     }
+    keys.observe(&cells);
     if let Some(Cell::Untyped(json)) = &cells[0]
         && json.starts_with(['[', '{'])
     {
-        let neither = || format!("{:?} holds neither text nor a list of integers", names[0]);
+        let neither = || format!("{:?} holds neither text nor a list of integers", keys.names[0]);
         cells[0] = Some(Cell::Ints(parse_ints(json).ok_or_else(neither)?));
     }
     Ok(cells)
@@ -129,10 +127,9 @@ mod tests {
 
     #[test]
     fn python_numbers_are_read_and_strings_left_alone() {
-        let mut names = vec!["caption".to_owned()];
-        let cells =
-            cells(r#"{"a": NaN, "Caption": "\" NaN", "b": -Infinity}"#, &mut names).unwrap();
-        assert_eq!(names, ["caption", "a", "b"]);
+        let mut keys = Keys::new(vec!["caption".into()]);
+        let cells = cells(r#"{"a": NaN, "Caption": "\" NaN", "b": -Infinity}"#, &mut keys).unwrap();
+        assert_eq!(keys.names, ["caption", "a", "b"]);
         let expected = [Cell::Text("\" NaN".into()), Cell::Null, Cell::Untyped("-1e999".into())];
         assert_eq!(cells, expected.map(Some));
     }
@@ -146,7 +143,7 @@ mod tests {
             let cut = line.char_indices().nth(random.below(line.chars().count())).unwrap().0;
             line.insert_str(cut, &random.text("\"\\,:{}[] 1u", 1));
             let whole = serde_json::from_str::<serde_json::Value>(&line);
-            match (cells(&line, &mut vec!["c".to_owned()]), whole) {
+            match (cells(&line, &mut Keys::new(vec!["c".into()])), whole) {
                 (Ok(cells), Ok(whole)) => {
                     let main = whole.as_object().unwrap().iter().find(|(key, _)| key.trim() == "c");
                     let expected = main.map(|(_, text)| Cell::Text(text.as_str().unwrap().into()));

@@ -3,11 +3,14 @@
 mod blobs;
 pub(crate) mod cells;
 pub(crate) mod delimited;
+pub(crate) mod encoding;
 pub(crate) mod examine;
 pub(crate) mod json_array;
 pub(crate) mod jsonl;
+pub(crate) mod keys;
 pub(crate) mod nested;
 pub(crate) mod parquet;
+mod quoting;
 pub(crate) mod recode;
 pub(crate) mod sniff;
 
@@ -20,8 +23,9 @@ use memchr::{memchr, memchr_iter};
 use serde::{Deserialize, Serialize};
 
 use crate::columns::{Cell, Column, DAMAGE, find_name};
-use crate::error::{Error, Place, Result};
+use crate::error::{Cause, Error, Place, Result};
 use delimited::{Dialect, Field};
+use keys::Keys;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -54,12 +58,17 @@ impl Format {
     pub(crate) fn of(path: &Path, head: &[u8], options: &ReadOptions) -> Result<Self> {
         let by_content = || match head {
             [b'P', b'A', b'R', b'1', ..] => Some(Self::Parquet),
-            _ => path.to_string_lossy().contains(".json").then_some(Self::Jsonl),
+            _ => path
+                .file_name()?
+                .to_string_lossy()
+                .to_lowercase()
+                .contains(".json")
+                .then_some(Self::Jsonl),
         };
         options.format.or_else(|| Self::from_name(path)).or_else(by_content).ok_or_else(|| {
             let cause = "its name does not say what it holds; set format to \"csv\", \"tsv\", \
                          \"text\", \"jsonl\" or \"parquet\"";
-            Error::data(path, Place::File, cause)
+            Error::data(path, Place::File, Cause::mended_by("format", cause))
         })
     }
 }
@@ -136,7 +145,7 @@ impl Layout {
 
     pub fn parser(&self) -> Parser {
         let names = self.columns.iter().map(|column| column.name.clone()).collect();
-        Parser::new(self.syntax.clone(), names)
+        Parser::new(self.syntax.clone(), Keys::joined(names))
     }
 }
 
@@ -163,17 +172,19 @@ pub(crate) enum Flaw {
     TextAfterQuote,
 }
 
+/// A record's values. A JSON record that lacks a key has `None` for it.
+pub(crate) type Cells<'a> = Vec<Option<Cell<'a>>>;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Parser {
     pub syntax: Syntax,
-    /// The columns. JSON Lines adds to them as it meets new keys.
-    pub names: Vec<String>,
+    pub keys: Keys,
     fields: Vec<Field>,
 }
 
 impl Parser {
-    pub fn new(syntax: Syntax, names: Vec<String>) -> Self {
-        Self { syntax, names, fields: Vec::new() }
+    pub fn new(syntax: Syntax, keys: Keys) -> Self {
+        Self { syntax, keys, fields: Vec::new() }
     }
 
     /// Finds the end of a text record. `at_end` says that the file ends with the buffer.
@@ -185,27 +196,48 @@ impl Parser {
         end.map(|end| Frame::ending(buffer, end)).ok_or(Flaw::Incomplete)
     }
 
-    /// The cells of the record last framed. A JSON record that lacks a key has `None` for it.
-    pub fn cells<'a>(&mut self, record: &'a str) -> Result<Vec<Option<Cell<'a>>>, String> {
-        // Files joined with `cat` have byte-order marks in the middle.
-        let line = record.trim_start_matches('\u{feff}');
+    /// After a flaw in `buffer`, the end of the first two quotes of the field that has it.
+    pub fn flawed_field(&self, buffer: &[u8]) -> usize {
+        let start = self.fields.last().map_or(0, |field| buffer.len().min(field.end + 1));
+        memchr_iter(b'"', &buffer[start..]).nth(1).map_or(0, |quote| start + quote + 1)
+    }
+
+    /// The cells of the record last framed.
+    pub fn cells<'a>(&mut self, record: &'a str) -> Result<Cells<'a>, String> {
         match self.syntax {
             Syntax::Delimited(dialect) => {
                 Ok(self.fields.iter().map(|field| Some(dialect.cell(field, record))).collect())
             }
-            Syntax::JsonLines { .. } => jsonl::cells(line, &mut self.names),
-            _ => Ok(vec![Some(Cell::Text(line.into()))]),
+            Syntax::JsonLines { .. } => jsonl::cells(record, &mut self.keys),
+            _ => Ok(vec![Some(Cell::Text(encoding::unmarked(record).into()))]),
         }
     }
 
+    /// The cells of a record in which some fields are not text; those are [`Cell::DAMAGED`].
+    pub fn salvage(&mut self, record: &[u8]) -> Option<Cells<'static>> {
+        let text = String::from_utf8_lossy(record);
+        self.frame(text.as_bytes(), true).ok()?;
+        let cells = match self.syntax {
+            Syntax::JsonLines { .. } => jsonl::lossy_cells(&text, &mut self.keys),
+            _ => self.cells(&text),
+        };
+        let mark = |cell| match cell {
+            Cell::Text(text) | Cell::Untyped(text) if text.contains('\u{fffd}') => Cell::DAMAGED,
+            _ => Cell::into_owned(cell),
+        };
+        let cells: Cells = cells.ok()?.into_iter().map(|cell| cell.map(mark)).collect();
+        cells.contains(&Some(Cell::DAMAGED)).then_some(cells)
+    }
+
     /// The cells of a record that an index points to, or `None` if it is not one.
-    pub fn decode<'a>(&mut self, record: &'a [u8]) -> Option<Vec<Option<Cell<'a>>>> {
+    pub fn decode<'a>(&mut self, record: &'a [u8]) -> Option<Cells<'a>> {
         match &self.syntax {
-            Syntax::Cells(stored) => return cells::read(record, stored, self.names.len()),
+            Syntax::Cells(stored) => return cells::read(record, stored, self.keys.names.len()),
             Syntax::Delimited(dialect) => drop(dialect.split(record, true, &mut self.fields).ok()?),
             _ => {}
         }
-        self.cells(simdutf8::basic::from_utf8(record).ok()?).ok()
+        let whole = simdutf8::basic::from_utf8(record).ok().and_then(|text| self.cells(text).ok());
+        whole.or_else(|| self.salvage(record))
     }
 }
 

@@ -4,18 +4,23 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::path::Path;
 
-use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 use flate2::bufread::MultiGzDecoder;
 use memchr::memchr_iter;
 
-use super::ReadOptions;
+use super::{ReadOptions, encoding};
 use crate::cache::{Draft, Entry};
 use crate::error::{Error, IoContext, Place, Result};
 use crate::tasks::Watch;
 
 pub(super) const SUFFIXES: [&str; 3] = ["gz", "zst", "zstd"];
 const CHUNK: u64 = 1 << 18;
+/// A copy may take this much of the cache, and `MAX_RATIO` more per byte of the file read so far.
+/// Real text packs about 3 to 30 times.
+const FREE_BYTES: u64 = 256 << 20;
+const MAX_RATIO: u64 = 250;
 
+/// Goes by content, since browsers unpack a download and keep its name, and tools do the reverse.
 fn decompressor<'a>(file: &'a File, head: &[u8]) -> io::Result<Option<Box<dyn Read + 'a>>> {
     let input = BufReader::with_capacity(CHUNK as usize, file);
     Ok(match head {
@@ -40,25 +45,12 @@ fn encoding_of(path: &Path, head: &[u8], options: &ReadOptions) -> Result<&'stat
     if let Some(what) = unsupported {
         return Err(Error::data(path, Place::File, format!("the file is {what}")));
     }
-    let named = options.encoding.as_ref().map(|label| {
-        let lookup = |label: &str| Encoding::for_label_no_replacement(label.as_bytes());
-        let known = lookup(label).or_else(|| lookup(&label.replace(['-', '_'], "")));
-        let hint = "use a name such as \"cp1252\", \"gbk\" or \"shift_jis\"";
-        known.ok_or_else(|| Error::Settings(format!("unknown encoding {label:?}; {hint}")))
-    });
-    // UTF-16 without a mark shows in the zero halves of its Latin letters.
-    let zeros = |first| head.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();
-    let guessed = match (zeros(0), zeros(1)) {
-        (even, odd) if odd > head.len() / 8 && even <= odd / 8 => UTF_16LE,
-        (even, odd) if even > head.len() / 8 && odd <= even / 8 => UTF_16BE,
-        _ => UTF_8,
-    };
-    let marked = Encoding::for_bom(head).map(|(encoding, _)| encoding);
-    Ok(marked.or(named.transpose()?).unwrap_or(guessed))
+    Ok(encoding::of(head, options.encoding.as_deref().map(encoding::named).transpose()?))
 }
 
 /// Appends the UTF-8 of `input`. What cannot be decoded becomes a byte that is never UTF-8, so the
-/// scan reports or skips that row like any other badly encoded one.
+/// scan reports or skips that row like any other badly encoded one. A decoding reader such as
+/// `encoding_rs_io` would write U+FFFD, which sound files hold too.
 fn decode(decoder: &mut Decoder, mut input: &[u8], last: bool, copy: &mut Draft) -> Result<()> {
     let mut output = [0; 1 << 14];
     loop {
@@ -114,8 +106,16 @@ pub(crate) fn plain_copy(
         if chunk.is_empty() {
             break;
         }
+        let done = file.stream_position().reading(path)?;
+        if copy.len() > FREE_BYTES + MAX_RATIO * done {
+            let cause = format!(
+                "it unpacks to more than {MAX_RATIO} times its size, and could fill the cache's \
+                 disk; if that is as it should be, unpack it yourself"
+            );
+            return Err(Error::data(path, Place::File, cause));
+        }
         // Scanning the copy is the second half of the work.
-        watch.report(file.stream_position().reading(path)?, size * 2)?;
+        watch.report(done, size * 2)?;
     }
     Ok(Some(copy))
 }

@@ -3,16 +3,20 @@
 use std::fs::File;
 use std::path::Path;
 
-use memchr::{memchr, memchr_iter, memrchr};
+use memchr::memchr_iter;
 
 use super::delimited::{Dialect, Field, Quotes};
-use super::{Flaw, Format, Parser, ReadOptions, Syntax, line_at, read_at};
-use crate::columns::{find_name, same_name};
-use crate::error::{Error, IoContext, Result};
+use super::keys::Keys;
+use super::quoting::{self, Quoting};
+use super::{Format, Parser, ReadOptions, Syntax, encoding, line_at, read_at};
+use crate::columns::{find_name, parse_float, same_name};
+use crate::error::{Cause, Error, IoContext, Result};
 
-const SAMPLE_BYTES: usize = 1 << 20;
+pub(super) const SAMPLE_BYTES: usize = 1 << 20;
 const MAX_TITLE_LINES: usize = 50;
-const BOM: &[u8] = b"\xef\xbb\xbf";
+const MAX_COLUMNS: usize = 100_000;
+/// How many lines of a `.txt` file tell whether it is a table.
+const TELLING_LINES: usize = 50;
 
 pub(crate) struct Opening {
     pub parser: Parser,
@@ -20,6 +24,8 @@ pub(crate) struct Opening {
     pub column: usize,
     /// The offset of the first row.
     pub start: u64,
+    /// If quoting was inferred: how many rows a record's quotes must enclose to be doubted.
+    pub rows_in_doubt: Option<usize>,
 }
 
 pub(crate) fn open(
@@ -30,7 +36,7 @@ pub(crate) fn open(
 ) -> Result<Opening> {
     let mut sample = Vec::new();
     read_at(file, 0, SAMPLE_BYTES, &mut sample).reading(path)?;
-    let skip = sample.chunks(BOM.len()).take_while(|&bytes| bytes == BOM).count() * BOM.len();
+    let skip = encoding::marks(&sample);
     let head = &sample[skip..];
     // Old Macs end lines with a carriage return, though their cells may hold line feeds.
     let count = |byte| memchr_iter(byte, head).count();
@@ -38,39 +44,74 @@ pub(crate) fn open(
     let newline = if is_old_mac && !head.ends_with(b"\n") { b'\r' } else { b'\n' };
 
     let headerless = |syntax| {
-        let parser = Parser::new(syntax, vec![options.column.clone()]);
-        Ok(Opening { parser, column: 0, start: skip as u64 })
+        let parser = Parser::new(syntax, Keys::new(vec![options.column.clone()]));
+        Ok(Opening { parser, column: 0, start: skip as u64, rows_in_doubt: None })
     };
     let usual = match format {
         Format::Jsonl => return headerless(Syntax::JsonLines { newline }),
-        Format::Csv if !head.trim_ascii().is_empty() => b',',
-        Format::Tsv if !head.trim_ascii().is_empty() => b'\t',
+        _ if head.trim_ascii().is_empty() => return headerless(Syntax::Lines { newline }),
+        Format::Csv => b',',
+        Format::Tsv => b'\t',
+        _ if options.format.is_none() => b'\t',
         _ => return headerless(Syntax::Lines { newline }),
     };
-    let delimiters =
-        options.delimiter.map_or(vec![usual, b',', b';', b'\t', b'|'], |given| vec![given]);
+    let likely = vec![declared_delimiter(head).unwrap_or(usual), usual, b',', b';', b'\t', b'|'];
+    let delimiters = options.delimiter.map_or(likely, |given| vec![given]);
     let quoting = options.quoting.unwrap_or(true);
     let escape = options.escape.and_then(|escape| u8::try_from(escape).ok());
     let dialect = |delimiter| Dialect { delimiter, newline, quoting, escape, spaced: false };
     let dialects: Vec<_> = delimiters.into_iter().map(dialect).collect();
 
     let header = find_header(head, &dialects, &options.column);
+    let refuse = |cause: Cause| {
+        Error::data(path, line_at(file, (skip + header.start) as u64, newline), cause)
+    };
+    if format == Format::Text {
+        if !header.heads_table(head, &options.column) {
+            return headerless(Syntax::Lines { newline });
+        }
+        let table = if header.dialect.delimiter == b'\t' { "tsv" } else { "csv" };
+        let cause = format!(
+            "this looks like the header of a table; set format=\"{table}\" to read its columns, \
+             or format=\"text\" to take each line as a prompt"
+        );
+        return Err(refuse(Cause::mended_by("format", cause)));
+    }
+    if header.names.len() > MAX_COLUMNS || skip + header.next == SAMPLE_BYTES {
+        let limits = format!("{MAX_COLUMNS} columns, and must end within the file's first MiB");
+        return Err(refuse(format!("a header may have at most {limits}").into()));
+    }
     let column =
         find_name(header.names.iter().map(String::as_str), &options.column).map_err(|cause| {
             let hint = "set column, or format=\"text\" for a file without a header";
-            Error::data(
-                path,
-                line_at(file, (skip + header.start) as u64, newline),
-                format!("{cause}; {hint}"),
-            )
+            refuse(Cause::mended_by("column", format!("{cause}; {hint}")))
         })?;
+
     let (mut dialect, start) = (header.dialect, (skip + header.next) as u64);
     let first_row = head[header.next..].trim_ascii_start();
     dialect.spaced = is_spaced(&head[header.start..], dialect) && is_spaced(first_row, dialect);
-    if dialect.delimiter == b'\t' && options.quoting.is_none() && !header.quoted {
-        dialect.quoting = uses_quoting(path, file, start, dialect, header.names.len())?;
+    let mut rows_in_doubt = None;
+    if dialect.delimiter == b'\t' && options.quoting.is_none() {
+        let inferred = match header.quoted {
+            true => Quoting::Shown,
+            false => quoting::infer(path, file, start, dialect, header.names.len())?,
+        };
+        (dialect.quoting, rows_in_doubt) = (inferred != Quoting::Plain, inferred.rows_in_doubt());
     }
-    Ok(Opening { parser: Parser::new(Syntax::Delimited(dialect), header.names), column, start })
+    let parser = Parser::new(Syntax::Delimited(dialect), Keys::new(header.names));
+    Ok(Opening { parser, column, start, rows_in_doubt })
+}
+
+/// The delimiter that a line such as Excel's `sep=;` names.
+fn declared_delimiter(line: &[u8]) -> Option<u8> {
+    match *line.strip_prefix(b"\"").unwrap_or(line) {
+        [s, e, p, b'=', delimiter, b'"' | b'\r' | b'\n', ..]
+            if [s, e, p].eq_ignore_ascii_case(b"sep") && !b"\"\r\n".contains(&delimiter) =>
+        {
+            Some(delimiter)
+        }
+        _ => None,
+    }
 }
 
 /// A record near the top of the file, read as if it were the header.
@@ -97,6 +138,28 @@ impl Candidate {
 
     fn width(&self) -> usize {
         self.names.iter().filter(|name| !name.is_empty()).count()
+    }
+
+    /// Whether this is a header with rows below it. Prompts may hold tabs and commas too, so it
+    /// must also name `column`, or stand as words above a column of numbers.
+    fn heads_table(&self, head: &[u8], column: &str) -> bool {
+        let is_prose =
+            self.dialect.delimiter == b',' && is_spaced(&head[self.start..], self.dialect);
+        if self.width() < 2 || is_prose {
+            return false;
+        }
+        let lines = head[self.next..].split(|&byte| byte == self.dialect.newline);
+        let lines = lines.filter(|line| !line.trim_ascii().is_empty()).take(TELLING_LINES);
+        let (rows, others): (Vec<_>, Vec<_>) = lines
+            .map(|line| Self::read(line, 0, self.dialect).names)
+            .partition(|row| row.len() == self.names.len());
+        let is_number = |text: &String| parse_float(text).is_some();
+        let holds_numbers = |at: usize| rows.iter().all(|row| is_number(&row[at]));
+        let heads_numbers = rows.len() > 1
+            && !self.names.iter().any(is_number)
+            && (0..self.names.len()).any(holds_numbers);
+        rows.len() > others.len()
+            && (heads_numbers || self.names.iter().any(|name| same_name(name, column)))
     }
 }
 
@@ -125,7 +188,10 @@ fn find_header(head: &[u8], dialects: &[Dialect], column: &str) -> Candidate {
     };
     candidates().find(|line| names_column(line) && !is_title(line) && !is_row(line)).unwrap_or_else(
         || {
-            let first_lines = candidates().filter(|line| line.width() > 0).take(dialects.len());
+            let has_names = |line: &Candidate| {
+                line.width() > 0 && declared_delimiter(&head[line.start..]).is_none()
+            };
+            let first_lines = candidates().filter(has_names).take(dialects.len());
             let widest = first_lines.min_by_key(|line| std::cmp::Reverse(line.width()));
             widest.unwrap_or_else(|| Candidate::read(head, 0, dialects[0]))
         },
@@ -142,61 +208,4 @@ fn is_spaced(text: &[u8], dialect: Dialect) -> bool {
     Dialect { spaced: true, ..dialect }.split(text, true, &mut fields).is_ok()
         && fields[1..].iter().any(follows_space)
         && fields[1..].iter().all(|field| field.quotes != Quotes::None || follows_space(field))
-}
-
-/// Whether a TSV file follows CSV's quoting rules, or its quotes are just characters.
-fn uses_quoting(
-    path: &Path,
-    file: &File,
-    mut start: u64,
-    dialect: Dialect,
-    width: usize,
-) -> Result<bool> {
-    let mut sample = Vec::new();
-    // Move to the first line with a quote.
-    loop {
-        read_at(file, start, SAMPLE_BYTES, &mut sample).reading(path)?;
-        let quote = memchr(b'"', &sample);
-        if quote.is_none() && sample.len() < SAMPLE_BYTES {
-            return Ok(false);
-        }
-        match (memrchr(dialect.newline, &sample[..quote.unwrap_or(sample.len())]), quote) {
-            (Some(line_end), _) => start += line_end as u64 + 1,
-            (None, None) => start += sample.len() as u64,
-            (None, Some(_)) => break,
-        }
-    }
-
-    let (mut needed, mut misplaced, mut unclosed) = (false, false, false);
-    let (mut rest, mut fields) = (&sample[..], Vec::new());
-    while !rest.is_empty() {
-        let mut next = memchr(dialect.newline, rest).map_or(rest.len(), |end| end + 1);
-        match dialect.split(rest, sample.len() < SAMPLE_BYTES, &mut fields) {
-            Ok(frame) if fields.len() == width => {
-                next = frame.next;
-                for field in &fields {
-                    let holds = |bytes: &[u8]| {
-                        rest[field.start..field.end].iter().any(|b| bytes.contains(b))
-                    };
-                    match field.quotes {
-                        Quotes::Escaping => return Ok(true),
-                        Quotes::Enclosing => {
-                            needed |= field.start == field.end || holds(b"\t\r\n,")
-                        }
-                        Quotes::None => misplaced |= holds(b"\""),
-                    }
-                }
-            }
-            Ok(_) => misplaced |= fields.iter().any(|field| field.quotes != Quotes::None),
-            Err(Flaw::TextAfterQuote) => misplaced = true,
-            Err(Flaw::UnclosedQuote | Flaw::Incomplete) => unclosed = true,
-        }
-        rest = &rest[next..];
-    }
-    if misplaced || needed || unclosed {
-        return Ok(needed && !misplaced);
-    }
-    let cause = "a field is in quotes that may or may not be part of it; set quoting=True to \
-                 remove them, or quoting=False to keep them";
-    Err(Error::data(path, line_at(file, start, dialect.newline), cause))
 }
