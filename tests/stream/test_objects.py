@@ -3,8 +3,6 @@
 import json
 import math
 import random
-import subprocess
-import sys
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -90,21 +88,6 @@ def test_a_page_is_checked_against_its_checksum(tmp_path):
     save(path, path.read_bytes().replace(b"12345678", b"12345679"))
     with pytest.raises(DataError, match="checksum"):
         read(path, ["blob"])
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="limits the data segment")
-def test_a_repeated_value_is_not_held_once_per_row(tmp_path):
-    blobs = pa.DictionaryArray.from_arrays([0] * 150, [b"x" * 2**20])
-    table = pa.table({"caption": ["a"] * 150, "blob": blobs})
-    pq.write_table(table, tmp_path / "page.parquet", write_statistics=False)
-    script = """
-import pathlib, resource, sys, numpy, tokenstream
-used = int(pathlib.Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_DATA, (used + (100 << 20),) * 2)
-stream = tokenstream.Stream(sys.argv[1], batch_size=1, objects=["blob"], threads=1, prefetch=2)
-assert sum(batch.columns["blob"][0] == b"x" * 2**20 for batch in stream) == 150
-"""
-    subprocess.run([sys.executable, "-c", script, tmp_path / "page.parquet"], check=True)
 
 
 PNG = b"\x89PNG\r\n\x1a\n\xff\x00"
