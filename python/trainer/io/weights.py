@@ -89,10 +89,6 @@ def materialize(
     return network
 
 
-def has_weights(folder: Path) -> bool:
-    return (folder / WEIGHTS_FILE).exists() or (folder / INDEX_FILE).exists()
-
-
 def write_safetensors(path: Path, weights: dict[str, torch.Tensor]) -> None:
     try:
         save_file(weights, path, {"format": "pt"})

@@ -25,6 +25,7 @@ class PretrainedFolder(ABC):
     weight_files: ClassVar[tuple[str, ...]] = ("model*.safetensors",)
     # The network's weights, which its config.json lies beside.
     weights_path: ClassVar[Path] = Path(TRANSFORMERS_FILE)
+    tokenizer: Any
 
     def __init__(self, name: str | Path) -> None:
         self.name, self.folder = name, locate_model(name, self.small_files)
@@ -46,9 +47,9 @@ class PretrainedFolder(ABC):
     def fingerprint(self) -> str:
         """The same wherever the files lie. Checkpoints store it, so it must never change."""
 
-    @abstractmethod
     def part_fingerprints(self) -> dict[str, str]:
         """Of whatever else training depends on, by name. Checkpoints store these too."""
+        return {"tokenizer": self.tokenizer.fingerprint()}
 
     def inputs(self, setting: str) -> dict[str, str]:
         """For a recipe's `inputs`, given the setting that names this folder."""

@@ -15,8 +15,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
+from trainer.models.pretrained import refusing
 
 
 class ConvertedWeights(StoredWeights):
@@ -65,8 +65,6 @@ class ConvertedWeights(StoredWeights):
         converter = copy.deepcopy(rule)
         for key, pattern in sources:
             converter.add_tensor(group, key, pattern, functools.partial(read, key))
-        try:
+        with refusing(f"{self.folder}: the parts of {group} do not fit"):
             made = converter.convert(group, model=self._model, config=self._model.config)
-        except (RuntimeError, ValueError) as error:
-            raise UserError(f"{self.folder}: the parts of {group} do not fit: {error}") from None
         return {name: part[0] if isinstance(part, list) else part for name, part in made.items()}

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -46,9 +45,6 @@ class Origin(PretrainedFolder):
     def fingerprint(self) -> str:
         weights = None if self._from_scratch else self.weights.fingerprint()
         return digest([weights, self._config, self.tokenizer.library.get_vocab()])
-
-    def part_fingerprints(self) -> dict[str, str]:
-        return {"tokenizer": self.tokenizer.fingerprint()}
 
     def outline(self) -> Any:
         """The model on the meta device, which takes no weights to make."""
@@ -92,8 +88,6 @@ class Origin(PretrainedFolder):
             model.generation_config.validate(strict=True)
         except ValueError:
             model.generation_config = GenerationConfig.from_model_config(model.config)
-        try:
+        with refusing(f"{folder} cannot be written"):
             model.save_pretrained(folder)
-        except SafetensorError as error:
-            raise UserError(f"{folder} cannot be written: {error}.") from None
         self.tokenizer.library.save_pretrained(folder)

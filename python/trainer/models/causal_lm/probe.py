@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainer.errors import UserError
 from trainer.models.causal_lm.passes import LogitRule, final_states
 from trainer.models.library import LibraryNetwork
+from trainer.models.pretrained import refusing
 
 _LENGTH, _SECOND_DOCUMENT, _WATCHED = 8, 3, 5
 # Logits small enough that no cap bends them, and so large that any cap stops them.
@@ -28,13 +29,10 @@ def probe(network: LibraryNetwork, device: torch.device, exact: bool, name: obje
     """Every rank must call it. `exact` is for a network that computes in fp32 throughout."""
     rows = network.model.get_output_embeddings().out_features
     ids = (torch.arange(_LENGTH, device=device)[None] * 7 + 11) % rows
-    try:
+    with refusing(f"{name} cannot be trained here"):
         logits = _logit_rule(network, ids)
         is_causal = not _influence(network, ids, None)[_WATCHED + 1 :].any()
         packs = _packs(network, ids, 1e-3 if exact else 0.1)
-    except Exception as error:  # Whatever the model's own code raises.
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(f"{name} cannot be trained here: {type(error).__name__}: {cause}") from None
     if not is_causal:
         raise UserError(f"{name} is not causal: its tokens see later ones.")
     if logits is None:

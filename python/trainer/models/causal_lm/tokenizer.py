@@ -1,6 +1,5 @@
 """Documents as ids, with the characters that each id came from."""
 
-import re
 import tempfile
 import weakref
 from collections import defaultdict
@@ -46,9 +45,7 @@ class TextTokenizer:
         # It would trim the offsets of spaces to nothing.
         plain.post_processor = None
         added_tokens = plain.get_added_tokens_decoder().items()
-        special = {number: token.content for number, token in added_tokens if token.special}
-        self._special_ids = special.keys()
-        self._special = re.compile("|".join(map(re.escape, special.values())), re.IGNORECASE)
+        self._special_ids = {number for number, token in added_tokens if token.special}
 
     def fingerprint(self) -> str:
         return tokenizer_digest(self._plain, self.opening, self.end)
@@ -71,15 +68,11 @@ class TextTokenizer:
         # It pads to the longest text, so like lengths go together.
         groups: dict[int, list[int]] = defaultdict(list)
         for number, text in enumerate(texts):
-            if self._special.search(text):  # Which it would not leave as text.
-                counts[number] = len(self._plain.encode(text))
-            else:
-                groups[(len(text) // _SHORT_TEXT).bit_length()].append(number)
+            groups[(len(text) // _SHORT_TEXT).bit_length()].append(number)
+        options: Any = {"max_length": None, "pad_id": self.end, "split_special_tokens": True}
         for members in groups.values():
             group = [texts[number] for number in members]
-            _, mask = tokenstream.encode(
-                group, tokenizer=self._file.name, max_length=None, pad_id=self.end
-            )
+            _, mask = tokenstream.encode(group, tokenizer=self._file.name, **options)
             counts[members] = mask.sum(1)
         return (counts + len(self.opening) + 1).tolist()
 

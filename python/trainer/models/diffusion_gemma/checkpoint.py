@@ -65,9 +65,6 @@ class Pretrained(PretrainedFolder):
         # One row of the stacked experts is a whole expert.
         return digest([self.tokenizer.vocabulary, text, self.weights.fingerprint(edge=1)])
 
-    def part_fingerprints(self) -> dict[str, str]:
-        return {"tokenizer": self.tokenizer.fingerprint()}
-
     def outline(self) -> LibraryNetwork:
         with refusing(f"{self.config_path} describes no usable model"):
             return outline(self._text)

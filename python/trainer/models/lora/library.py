@@ -21,6 +21,7 @@ from trainer.draws import normal_rows
 from trainer.errors import UserError
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora.merge import merge_into
+from trainer.models.pretrained import refusing
 
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
@@ -43,10 +44,8 @@ def add_lora(network: LibraryNetwork, config: LoraConfig) -> None:
     for target in () if isinstance(targets, str) else sorted(targets):
         if not any(name.endswith(f".{target}") for name in names):
             raise UserError(f"The LoRA target {target!r} names no module of the network.")
-    try:
+    with refusing("LoRA cannot be added"):
         inject_adapter_in_model(config, network.model, low_cpu_mem_usage=True)
-    except ValueError as error:
-        raise UserError(f"LoRA cannot be added: {' '.join(str(error).split())}") from None
     for layer in _layers(network):
         # Autocast would only turn the fp32 copy of each input back again.
         layer.cast_input_dtype_enabled = False

@@ -18,13 +18,18 @@ from trainer.io.weights import TRANSFORMERS_FILE, write_safetensors
 from trainer.models import document_attention
 from trainer.models.config_file import read_config
 from trainer.models.library import LibraryNetwork, Reader, blueprint
-from trainer.models.omnivoice.config import CODEC_FOLDER, MODEL_TYPE, is_checkpoint
+from trainer.models.omnivoice.codec import CODEC_FOLDER
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.settings import AudioConfig
 from trainer.models.omnivoice.text import TextTokenizer
-from trainer.models.pretrained import PretrainedFolder, digest, refusing
+from trainer.models.pretrained import PretrainedFolder, config_in, digest, refusing
 
+MODEL_TYPE = "omnivoice"
 _FRESH_DEVIATION = 0.02
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return config_in(folder).get("model_type") == MODEL_TYPE
 
 
 class Origin(PretrainedFolder):
@@ -60,9 +65,6 @@ class Origin(PretrainedFolder):
     def fingerprint(self) -> str:
         vocabulary = self.tokenizer.library.get_vocab()
         return digest([self.weights.fingerprint(), self._llm_config, vocabulary])
-
-    def part_fingerprints(self) -> dict[str, str]:
-        return {"tokenizer": self.tokenizer.fingerprint()}
 
     def outline(self) -> LibraryNetwork:
         """The network on the meta device, which takes no weights to make."""
@@ -137,12 +139,8 @@ class Origin(PretrainedFolder):
 
 
 def copy_codec(codec: Path, checkpoint: Path) -> None:
-    shutil.copytree(
-        codec,
-        checkpoint / CODEC_FOLDER,
-        ignore=shutil.ignore_patterns(".*"),
-        copy_function=shutil.copyfile,
-    )
+    hidden = shutil.ignore_patterns(".*")
+    shutil.copytree(codec, checkpoint / CODEC_FOLDER, ignore=hidden, copy_function=shutil.copyfile)
 
 
 def _resize_embedding(llm: PreTrainedModel, rows: int) -> None:

@@ -13,13 +13,13 @@ from trainer.errors import UserError
 from trainer.io.files import atomically, read_json
 from trainer.io.hub import locate_model
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
-from trainer.models.omnivoice.config import CODEC_FOLDER
 from trainer.models.omnivoice.inputs import Codes
 from trainer.models.omnivoice.settings import AudioConfig
 from trainer.models.pretrained import refusing
 
 Waveform = NDArray[np.float32]
 
+CODEC_FOLDER = "audio_tokenizer"
 _PEAK = 0.9
 # A playlist could otherwise make FFmpeg open other files, or addresses.
 _THIS_FILE_ONLY = {"protocol_whitelist": "none"}

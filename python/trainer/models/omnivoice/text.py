@@ -9,8 +9,7 @@ from tokenizers import Encoding, Tokenizer
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from trainer.errors import UserError
-from trainer.models.omnivoice.config import is_checkpoint
-from trainer.models.pretrained import refusing, tokenizer_digest
+from trainer.models.pretrained import config_in, refusing, tokenizer_digest
 
 MARKERS = [
     "<|denoise|>",
@@ -52,7 +51,7 @@ class TextTokenizer:
         if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
             raise UserError(f"{folder} has no tokenizer.json.")
         # transformers would warn of a model type that it does not know.
-        config = PreTrainedConfig() if is_checkpoint(folder) else None
+        config = PreTrainedConfig() if "llm_config" in config_in(folder) else None
         with refusing(f"{folder}: the tokenizer cannot be loaded"):
             tokenizer: Any = AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=False

@@ -49,12 +49,8 @@ class Autoencoder:
         with _loading(folder, "vae", WEIGHTS_FILE) as path:
             kind: Any = diffusers.AutoencoderKL
             self._vae = kind.from_pretrained(path, use_safetensors=True).to(device)
-        config = self._vae.config
-        self._device, self._shift, self._scale = (
-            device,
-            config.shift_factor or 0,
-            config.scaling_factor,
-        )
+        config, self._device = self._vae.config, device
+        self._shift, self._scale = config.shift_factor or 0, config.scaling_factor
         # Not the pipeline's vae_scale_factor, which counts widths and not blocks.
         self.stride = 2 ** sum(bool(block.downsamplers) for block in self._vae.encoder.down_blocks)
 

@@ -59,9 +59,7 @@ class SD3Folder(PretrainedFolder):
         """A new one, since sampling overwrites the table that training reads."""
         config = self._read(_SCHEDULER_CONFIG, FlowMatchEulerDiscreteScheduler)
         if config.get("use_dynamic_shifting"):
-            raise UserError(
-                f"{self.folder / _SCHEDULER_CONFIG}: use_dynamic_shifting is not supported."
-            )
+            raise UserError(f"{self.name}: the scheduler's use_dynamic_shifting is not supported.")
         return FlowMatchEulerDiscreteScheduler.from_config(config)
 
     def write_transformer(self, trained: dict[str, Tensor], destination: Path) -> None:

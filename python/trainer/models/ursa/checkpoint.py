@@ -18,7 +18,6 @@ from trainer.io.weights import (
     INDEX_FILE,
     WEIGHTS_FILE,
     StoredWeights,
-    has_weights,
     materialize,
     write_safetensors,
 )
@@ -131,9 +130,6 @@ class URSACheckpoint(PretrainedFolder):
             digest.update((self.folder / name).read_bytes())
         return digest.hexdigest()
 
-    def part_fingerprints(self) -> dict[str, str]:
-        return {"tokenizer": self.tokenizer.fingerprint()}
-
     @cached_property
     def sampling(self) -> SamplingRecord:
         """What the folder records, or else upstream's defaults for its kind of model."""
@@ -156,13 +152,13 @@ class URSACheckpoint(PretrainedFolder):
 
     def copy_with(self, weights: dict[str, torch.Tensor], destination: Path) -> None:
         """Write every file of this folder, but with other transformer weights, sharded alike."""
-        component = self.folder / "transformer"
+        component = self.config_path.parent
         for source in self._files():
             if source.parent != component or not source.name.endswith(_WEIGHT_SUFFIXES):
                 target = destination / source.relative_to(self.folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, target)
-        stored = self.weights.files if self.has_weights else {}
+        stored = self.weights.files if any(component.glob(f"{WEIGHTS_FILE}*")) else {}
         file_of = {name: stored[name].name if stored else WEIGHTS_FILE for name in weights}
         for file in set(file_of.values()):
             shard = {name: weight for name, weight in weights.items() if file_of[name] == file}
@@ -171,10 +167,6 @@ class URSACheckpoint(PretrainedFolder):
             size = sum(weight.nbytes for weight in weights.values())
             index = {"metadata": {"total_size": size}, "weight_map": file_of}
             write_json(destination / "transformer" / INDEX_FILE, index)
-
-    @property
-    def has_weights(self) -> bool:
-        return has_weights(self.folder / "transformer")
 
     def _files(self) -> list[Path]:
         """Not a download's bookkeeping, nor runs and exports that were put inside the folder."""

@@ -202,10 +202,8 @@ def _first_rows(settings: DenoiseSettings, base: URSACheckpoint) -> tuple[Tensor
         **options,
     ) as stream:
         batch = next(stream)
-        _, frames, rows, columns = read_grids(
-            stream, batch, slice(0, 1), base.config.lm_head_size
-        ).shape
-    frames, height, width = base.decoder.config.size((frames, rows, columns))
+        [grid] = read_grids(stream, batch, slice(0, 1), base.config.lm_head_size)
+    frames, height, width = base.decoder.config.size((grid.shape[0], grid.shape[1], grid.shape[2]))
     record = dataclasses.replace(
         base.sampling,
         num_frames=frames,

@@ -147,10 +147,8 @@ def sample_saved(run: SavedRun[DistillSettings], world: World) -> tuple[Evaluati
     read = student.reader(run, teacher)
     evaluation = Evaluation(settings, teacher, run.folder, world)
     evaluation.draw_teacher()
-    record, backend = (
-        sampling.student_record(settings.distill, teacher),
-        settings.training.loss_backend,
-    )
+    record = sampling.student_record(settings.distill, teacher)
+    backend = settings.training.loss_backend
     sampler = make_sampler(teacher, teacher.load(read), record, backend=backend)
     return evaluation, evaluation.draw_student(sampler)
 

@@ -44,7 +44,7 @@ class Distill(Recipe[DistillSettings]):
             world.device,
             split_special_tokens=bool(settings.training.split_special_tokens),
         )
-        self._inputs = student.inputs(teacher)
+        self._inputs = teacher.inputs(student.TEACHER_SETTING)
         teacher.decoder.check_size(dimo.num_frames, dimo.height, dimo.width)
         advise(settings, teacher.decoder, world.size)
         self._previewer = Previewer(teacher, settings.experiment.sample_every, world.is_leader)

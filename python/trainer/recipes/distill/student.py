@@ -14,11 +14,8 @@ from trainer.recipes.distill.sampling import student_record
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.recipes.distill.target import Target
 
+TEACHER_SETTING = "distill.teacher_ckpt"
 _CPU = torch.device("cpu")
-
-
-def inputs(teacher: URSACheckpoint) -> dict[str, str]:
-    return teacher.inputs("distill.teacher_ckpt")
 
 
 def open_teacher(
@@ -26,7 +23,7 @@ def open_teacher(
 ) -> URSACheckpoint:
     name = run.settings.distill.teacher_ckpt
     teacher = URSACheckpoint(name, device, split_special_tokens=split_special_tokens)
-    run.check_inputs(inputs(teacher))
+    run.check_inputs(teacher.inputs(TEACHER_SETTING))
     return teacher
 
 

@@ -5,8 +5,6 @@ a true posterior with the guidance inside it. Its fit is an ordinary `denoise` r
 """
 
 import dataclasses
-import hashlib
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from trainer.engine.run_folder import RunFolder
 from trainer.engine.stages import Stages
 from trainer.errors import UserError
 from trainer.io.files import atomically, read_json, write_json
+from trainer.models.pretrained import digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.recipes import load_recipe
 from trainer.recipes.distill.pool import Pool
@@ -69,8 +68,8 @@ class _Origin:
             "tokenizer": teacher.tokenizer.fingerprint(),
             "teacher_steps": teacher_steps(dimo, teacher),
         }
-        rows = json.dumps([settings.training.seed, pool_captions(settings, teacher)])
-        return cls(pool, fit, hashlib.sha256(rows.encode()).hexdigest(), dimo.reuse)
+        rows = digest([settings.training.seed, pool_captions(settings, teacher)])
+        return cls(pool, fit, rows, dimo.reuse)
 
     @classmethod
     def read(cls, path: Path) -> "_Origin":

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 from torch import Tensor
 
+from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.placement import for_inference, overlaid
 from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
@@ -18,6 +19,7 @@ from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
 from trainer.recipes.dpo.settings import DPOSettings, PreferenceSettings
 
 LEARNER = "actor"
+MODEL_SETTING = "dpo.model"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +45,8 @@ def place_networks(
     place: Callable[[LibraryNetwork, Reader], Any],
     base: SD3Folder,
     settings: DPOSettings,
-    trained: Callable[[Reader], Reader] = lambda initial: initial,
+    trained: Checkpoint | None = None,
 ) -> Networks:
-    """`trained` may replace the policy's initial weights."""
     dpo, policy = settings.dpo, transformer_blueprint(base.config)
     read, copy = policy.reader(base.weights), None
     if dpo.lora_rank:
@@ -55,7 +56,7 @@ def place_networks(
         copy = transformer_blueprint(base.config)
         _round_alike(policy, copy)
         place(copy, copy.reader(base.weights))
-    place(policy, trained(read))
+    place(policy, overlaid(read, trained))
     return Networks(policy, copy, dpo.guidance_scale)
 
 
@@ -73,18 +74,11 @@ def _round_alike(policy: LibraryNetwork, copy: LibraryNetwork) -> None:
 
 def saved_base(run: SavedRun[DPOSettings]) -> SD3Folder:
     base = SD3Folder(run.settings.dpo.model)
-    run.check_inputs(fingerprints(base))
+    run.check_inputs(base.inputs(MODEL_SETTING))
     return base
-
-
-def fingerprints(base: SD3Folder) -> dict[str, str]:
-    return base.inputs("dpo.model")
 
 
 def load_networks(run: SavedRun[DPOSettings], base: SD3Folder, device: torch.device) -> Networks:
     """As of the checkpoint, whole on one device, and in the precision of training."""
-    saved, place = (
-        run.weights(LEARNER),
-        for_inference(World(device=device), run.settings.training).place,
-    )
-    return place_networks(place, base, run.settings, lambda initial: overlaid(initial, saved))
+    place = for_inference(World(device=device), run.settings.training).place
+    return place_networks(place, base, run.settings, run.weights(LEARNER))

@@ -57,7 +57,7 @@ class DPO(Recipe[DPOSettings]):
             )
         self._base = base = SD3Folder(settings.dpo.model)
         self._scheduler = base.scheduler()
-        self._inputs = networks.fingerprints(base)
+        self._inputs = base.inputs(networks.MODEL_SETTING)
         self._data = data = PairData(settings, base.config)
         self.stream = data.training(world)
         first_pairs = data.first_pairs(_PREVIEW_PAIRS)

@@ -29,6 +29,7 @@ from trainer.recipes.science_lm.settings import ModelSettings, ScienceSettings
 from trainer.terminal import log
 
 LEARNER = "model"
+MODEL_SETTING = "model.name_or_path"
 _USUAL_LENGTH = 2048
 
 
@@ -62,12 +63,8 @@ def open_origin(model: ModelSettings) -> Origin:
 
 def saved_origin(run: SavedRun[ScienceSettings]) -> Origin:
     origin = open_origin(run.settings.model)
-    run.check_inputs(fingerprints(origin))
+    run.check_inputs(origin.inputs(MODEL_SETTING))
     return origin
-
-
-def fingerprints(origin: Origin) -> dict[str, str]:
-    return origin.inputs("model.name_or_path")
 
 
 def sequence_length(settings: ScienceSettings, model: Any) -> int:
@@ -106,10 +103,7 @@ def place_network(
 
 
 def load_network(
-    origin: Origin,
-    settings: ScienceSettings,
-    world: World,
-    trained: Checkpoint | None = None,
+    origin: Origin, settings: ScienceSettings, world: World, trained: Checkpoint | None = None
 ) -> ScienceNetwork:
     """For use without training: in the precision of training, and sharded over the world."""
     placement = for_inference(world, settings.training)

@@ -49,7 +49,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._data = ScienceData(settings, origin.tokenizer, self._length)
         self.stream = self._steps = self._data.training(world)
         self._examples = self._data.first_documents(_DOCUMENTS_TO_SURVEY)
-        self._inputs = networks.fingerprints(origin)
+        self._inputs = origin.inputs(networks.MODEL_SETTING)
         self._before_training: dict[str, Any] | None = None
         self._stage: int | None = None
         if settings.evaluation.has_data and (every := settings.evaluation.every):

@@ -13,15 +13,12 @@ from trainer.models.library import LibraryNetwork, Reader
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 
 LEARNER = "model"
-
-
-def fingerprints(base: Pretrained) -> dict[str, str]:
-    return base.inputs("text_diffusion.model")
+MODEL_SETTING = "text_diffusion.model"
 
 
 def saved_base(run: SavedRun[TextDiffusionSettings]) -> Pretrained:
     base = Pretrained(run.settings.text_diffusion.model)
-    run.check_inputs(fingerprints(base))
+    run.check_inputs(base.inputs(MODEL_SETTING))
     return base
 
 

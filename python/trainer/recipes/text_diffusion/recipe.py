@@ -37,7 +37,7 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
         self._previews = records.held_out[:shown] or (test or records).first(shown)
         self._base = base = Pretrained(objective.model)
         self._encode = Encoder(base.tokenizer, objective, objective.system_text)
-        self._truncations, self._inputs = Truncations(), networks.fingerprints(base)
+        self._truncations, self._inputs = Truncations(), base.inputs(networks.MODEL_SETTING)
         self.stream = records.shuffled(world)
         log.info(
             f"Training on {records.count:,} records, with {held.holdout:,} held out, "

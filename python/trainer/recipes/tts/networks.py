@@ -18,15 +18,15 @@ from trainer.io.files import write_json
 from trainer.models.document_attention import Kernel, fastest_kernel
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora import library as peft_lora
-from trainer.models.omnivoice.checkpoint import Origin, copy_codec
+from trainer.models.omnivoice.checkpoint import Origin, copy_codec, is_checkpoint
 from trainer.models.omnivoice.codec import locate_codec
-from trainer.models.omnivoice.config import is_checkpoint
 from trainer.models.omnivoice.settings import AudioConfig
 from trainer.recipes.tts.omnivoice_json import training_config
 from trainer.recipes.tts.settings import ModelSettings, TTSSettings
 from trainer.terminal import log
 
 LEARNER = "model"
+MODEL_SETTING = "model.init_from_checkpoint or llm_name_or_path"
 
 
 def open_origin(model: ModelSettings, split_special_tokens: bool = True) -> Origin:
@@ -52,12 +52,8 @@ def _refuse_run(path: Path) -> None:
 
 def saved_origin(run: SavedRun[TTSSettings], split_special_tokens: bool = True) -> Origin:
     origin = open_origin(run.settings.model, split_special_tokens)
-    run.check_inputs(fingerprints(origin))
+    run.check_inputs(origin.inputs(MODEL_SETTING))
     return origin
-
-
-def fingerprints(origin: Origin) -> dict[str, str]:
-    return origin.inputs("model.init_from_checkpoint or llm_name_or_path")
 
 
 def codec_folder(model: ModelSettings, origin: Origin) -> Path | None:

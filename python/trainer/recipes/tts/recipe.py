@@ -15,7 +15,7 @@ from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.models.omnivoice.config import is_checkpoint
+from trainer.models.omnivoice.checkpoint import is_checkpoint
 from trainer.models.omnivoice.inputs import Inputs
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.sampler import Sampler
@@ -44,7 +44,7 @@ class TTS(Recipe[TTSSettings]):
             data.check_dev()
             self.validation_schedule = ValidationSchedule(every=settings.evaluation.every)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
-        self._inputs = networks.fingerprints(origin)
+        self._inputs = origin.inputs(networks.MODEL_SETTING)
         # Now, so that a wrong path does not come to light only at the end.
         networks.codec_folder(settings.model, origin)
         previews = settings.experiment.sample_every != 0 and world.is_leader
