@@ -1,5 +1,6 @@
 """The `data` commands. Each imports what it needs when it runs, so that help is quick."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +33,7 @@ def dpo_pairs(
         seed=seed,
         device=device,
     )
+    table = expanduser(table)  # noqa: PTH111 - a Path would fold a URL's slashes.
     prepare(table, output, options, encoding)
 
 

@@ -1,5 +1,6 @@
 """The `data` commands. Each imports what it needs when it runs, so that help is quick."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,7 @@ def tts_shards(
     """Encode audio files and their transcripts as OmniVoice's shards, with a data config."""
     from trainer.recipes.tts.prepare import prepare
 
+    table = expanduser(table)  # noqa: PTH111 - a Path would fold a URL's slashes.
     prepare(
         table, output, codec=codec, dev=dev, shard_size=shard_size, encoding=encoding, device=device
     )
