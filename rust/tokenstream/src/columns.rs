@@ -100,7 +100,8 @@ pub(crate) enum Cell<'a> {
     Int(i64),
     Float(f64),
     Ints(Vec<i64>),
-    /// Only in a column that was asked for as objects, or as [`Cell::DAMAGED`].
+    /// A stored object with binaries or marks in it, which [`crate::format::cells::open_bytes`]
+    /// takes apart. In a text file, only [`Cell::DAMAGED`].
     Bytes(&'a [u8]),
 }
 

@@ -62,12 +62,19 @@ impl Scan<'_> {
             (start, size.min(start + block_bytes))
         };
         let blocks = (size - first).div_ceil(block_bytes);
-        let guesses = Pipeline::start(self.threads.min(blocks as usize).max(1), 4, || {
+        let new_worker = || {
             let (mut scanner, path) = (scanner.clone(), path.to_owned());
             move |block| {
                 (block < blocks).then(|| scanner.guess(bounds(block), block == 0).reading(&path))
             }
-        })?;
+        };
+        // A thread would cost a small file more than its scan.
+        let guesses: Box<dyn Iterator<Item = Result<Option<Block>>>> = match blocks {
+            0 | 1 => Box::new((0..).map_while(new_worker())),
+            _ => {
+                Box::new(Pipeline::start(self.threads.min(blocks as usize).max(1), 4, new_worker)?)
+            }
+        };
 
         let syntax = scanner.examiner.parser.syntax.clone();
         let is_json = matches!(syntax, Syntax::JsonLines { .. });

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 
-use super::{encoding, read_at};
+use super::{encoding, read_sample};
 use crate::cache::{Draft, Entry};
 use crate::error::{Error, IoContext, Place, Result};
 
@@ -52,7 +52,7 @@ impl Unwrapper {
 /// `None` if `file` does not begin as such an array.
 pub(crate) fn as_lines(path: &Path, file: &File, entry: &Entry) -> Result<Option<Draft>> {
     let mut chunk = Vec::new();
-    read_at(file, 0, CHUNK, &mut chunk).reading(path)?;
+    read_sample(file, 0, CHUNK, &mut chunk).reading(path)?;
     let head = chunk[encoding::marks(&chunk)..].trim_ascii_start();
     let holds_strings = match head.strip_prefix(b"[").map(<[u8]>::trim_ascii_start) {
         Some([b'{', ..]) => false,
@@ -70,7 +70,7 @@ pub(crate) fn as_lines(path: &Path, file: &File, entry: &Entry) -> Result<Option
         }
         copy.write(&lines)?;
         offset += chunk.len() as u64;
-        read_at(file, offset, CHUNK, &mut chunk).reading(path)?;
+        read_sample(file, offset, CHUNK, &mut chunk).reading(path)?;
     }
     if unwrapper.depth > 0 {
         return refuse("the array is never closed; is the file cut short?");

@@ -1,6 +1,5 @@
 //! File formats: recognising them, and turning the bytes of a row into cells.
 
-mod blobs;
 pub(crate) mod cells;
 pub(crate) mod delimited;
 pub(crate) mod encoding;
@@ -260,6 +259,12 @@ pub(crate) fn read_at(
     }
     buffer.truncate(filled);
     Ok(())
+}
+
+/// As [`read_at`], without first clearing more of `buffer` than a small file can fill.
+fn read_sample(file: &File, offset: u64, most: usize, buffer: &mut Vec<u8>) -> io::Result<()> {
+    let left = file.metadata()?.len().saturating_sub(offset);
+    read_at(file, offset, left.min(most as u64) as usize, buffer)
 }
 
 /// The line that holds `offset`. Only messages need lines, so they are counted on demand.

@@ -7,7 +7,7 @@ use memchr::{memchr, memchr_iter, memmem, memrchr};
 
 use super::delimited::{Dialect, Field, Quotes};
 use super::sniff::SAMPLE_BYTES;
-use super::{Flaw, line_at, read_at};
+use super::{Flaw, line_at, read_sample};
 use crate::error::{Cause, Error, IoContext, Result};
 
 /// What a file's own content says of its quotes.
@@ -55,7 +55,7 @@ pub(super) fn infer(
     let mut sample = Vec::new();
     // Move to the first line with a quote.
     loop {
-        read_at(file, start, SAMPLE_BYTES, &mut sample).reading(path)?;
+        read_sample(file, start, SAMPLE_BYTES, &mut sample).reading(path)?;
         let quote = memchr(b'"', &sample);
         if quote.is_none() && sample.len() < SAMPLE_BYTES {
             return Ok(Quoting::Plain);

@@ -8,7 +8,7 @@ use memchr::memchr_iter;
 use super::delimited::{Dialect, Field, Quotes};
 use super::keys::Keys;
 use super::quoting::{self, Quoting};
-use super::{Format, Parser, ReadOptions, Syntax, encoding, line_at, read_at};
+use super::{Format, Parser, ReadOptions, Syntax, encoding, line_at, read_sample};
 use crate::columns::{find_name, parse_float, same_name};
 use crate::error::{Cause, Error, IoContext, Result};
 
@@ -35,7 +35,7 @@ pub(crate) fn open(
     options: &ReadOptions,
 ) -> Result<Opening> {
     let mut sample = Vec::new();
-    read_at(file, 0, SAMPLE_BYTES, &mut sample).reading(path)?;
+    read_sample(file, 0, SAMPLE_BYTES, &mut sample).reading(path)?;
     let skip = encoding::marks(&sample);
     let head = &sample[skip..];
     // Old Macs end lines with a carriage return, though their cells may hold line feeds.
