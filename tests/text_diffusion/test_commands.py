@@ -26,7 +26,7 @@ def test_plan_takes_the_released_model_offline(command, monkeypatch):
     assert 50 < figures["checkpoint_gb"] < 53
     assert plan("--gpus", 2, "experiment.export_checkpoints=false")[0]["checkpoint_gb"] < 0.1
     figures, output = plan("text_diffusion.lora_rank=0")
-    assert figures["checkpoint_gb"] > 300 and "text_diffusion.batch_size=8" in output
+    assert figures["checkpoint_gb"] > 300 and "text_diffusion.global_batch_size=8" in output
 
 
 def test_eval_takes_a_test_set_and_a_number_of_batches(command, baseline, tmp_path):

@@ -279,7 +279,7 @@ def test_help_and_mistyped_keys_need_no_torch(tmp_path):
     (tmp_path / "config.yaml").write_text(UPSTREAM)
     helps = ["--help", "data --help", "configs", "train -h", "train --help config=vortex"]
     names = ["demo", "demo_teacher", "dpo_sd35_medium", "omnivoice_train", "text_diffusion_tiny"]
-    typos = [f"config={name}" for name in [*names, "vortex_7b"]]
+    typos = [f"config={name}" for name in [*names, "vortex_7b"]] + ["plan config=demo"]
     typos += [f"{command} {tmp_path}" for command in ("eval", "export", "sample --prompt=a")]
     typos += ["actor_rollout_ref.model.path=a data.train_files=b"]
     lines = json.dumps(helps + [f"{line} training.sed=1" for line in typos])
