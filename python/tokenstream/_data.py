@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tokenstream import _checks as check
 from tokenstream import _native
@@ -114,7 +114,9 @@ class Data:
         self, request: Request, progress: Progress | None = None, *, thorough: bool = False
     ) -> None:
         self.request = request
-        self.native = _open(request, check.progress(progress), thorough)
+        searched = (folder for source in request.sources for folder in source.folders)
+        self.partitions = find_partitions(request.files, searched, request.mentions)
+        self.native = _open(request, self.partitions, check.progress(progress), thorough)
         summaries = zip(request.files, self.native.files(), strict=True)
         self.files = [FileSummary(path, *summary) for path, summary in summaries]
         self.kinds: dict[str, str] = dict(json.loads(self.native.kinds()))
@@ -144,12 +146,13 @@ def _count_skipped(files: list[FileSummary]) -> dict[str, int]:
     return {cause: sum(file.skipped[at] for file in files) for at, cause in enumerate(CAUSES)}
 
 
-def _open(request: Request, progress: Progress, thorough: bool) -> _native.Dataset:
+def _open(
+    request: Request, partitions: dict[str, Any], progress: Progress, thorough: bool
+) -> _native.Dataset:
     files, options = request.files, request.options.for_engine()
     if request.has_stored_ids:
         options["columns"] = sorted({*options["columns"], IDS_COLUMN})
-    searched = (folder for source in request.sources for folder in source.folders)
-    settings = json.dumps([options, find_partitions(files, searched, request.mentions)])
+    settings = json.dumps([options, partitions])
     arguments = (files, settings, request.cache_dir, request.threads, progress)
 
     # Each failure repairs one file at least, so this many tries are enough for a sound disk.

@@ -6,6 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Ids: TypeAlias = NDArray[np.int64]
+_Padded: TypeAlias = tuple[_Ids, _Ids]
+#: Row ids, texts, ids and mask, extra columns, the position after the batch, and its epoch.
+_Batch: TypeAlias = tuple[_Ids, Texts | None, _Padded | None, list[NDArray[Any]], int, int]
 _Progress: TypeAlias = Callable[[int, int], object]
 
 def is_data_file(path: str | Path) -> bool: ...
@@ -51,7 +54,7 @@ class Tokenizer:
     def encode(
         self, texts: Sequence[str], limit: int | None
     ) -> tuple[NDArray[np.uint32], NDArray[np.uintp]]: ...
-    def encode_padded(self, texts: Sequence[str], padding: str) -> tuple[_Ids, _Ids]: ...
+    def encode_padded(self, texts: Sequence[str], padding: str) -> _Padded: ...
 
 class Texts:
     def __len__(self) -> int: ...
@@ -59,11 +62,7 @@ class Texts:
 
 class Batches:
     def is_inherited(self) -> bool: ...
-    def next(
-        self,
-    ) -> (
-        tuple[_Ids, Texts | None, tuple[_Ids, _Ids] | None, list[NDArray[Any]], int, int] | None
-    ): ...
+    def next(self) -> _Batch | None: ...
 
 class Loader:
     def __init__(self, dataset: Dataset, tokenizer: Tokenizer | None, json: str) -> None: ...
