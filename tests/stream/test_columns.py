@@ -67,7 +67,6 @@ def test_threads_share_the_pages_of_a_large_column(tmp_path, version):
         texts(path, threads=3)
 
 
-@pytest.mark.xfail(reason="the reader does not check yet", strict=True)
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
 def test_an_integer_that_a_float_would_round_is_refused(tmp_path, suffix):
     rows = [{"caption": "a", "id": n} for n in (None, 2**60, 2**53 + 1)]

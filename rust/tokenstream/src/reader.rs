@@ -7,7 +7,8 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 
 use crate::columns::{Builder, Cell, Column};
-use crate::error::{IoContext, Result};
+use crate::error::{Error, IoContext, Result};
+use crate::format::cells::rounded_by_float;
 use crate::format::{Parser, read_at};
 use crate::hints::{ColdProbe, will_read};
 use crate::index::Span;
@@ -148,7 +149,13 @@ impl Reader {
                 Origin::Folder(at) => &partition[at],
                 Origin::Absent => &Cell::Null,
             });
-            for (builder, cell) in builders.iter_mut().zip(&mut wanted) {
+            for ((builder, column), cell) in builders.iter_mut().zip(&self.columns).zip(&mut wanted)
+            {
+                if let Builder::Float(_) = builder
+                    && let Some(integer) = rounded_by_float(cell)
+                {
+                    return Err(would_round(table, span.row, column, integer));
+                }
                 builder.push(cell);
             }
             for ((_, values), cell) in self.objects.iter_mut().zip(wanted) {
@@ -168,6 +175,16 @@ impl Reader {
         }
         Ok(())
     }
+}
+
+#[cold]
+fn would_round(table: &Table, row: u32, column: &Column, integer: i64) -> Error {
+    let cause = format!(
+        "column {:?} has gaps or fractions, so it is read as floats, which would round {integer}; \
+         objects= keeps it exact",
+        column.name
+    );
+    Error::data(&table.path, table.locate(row.into()), cause)
 }
 
 /// How many of the first rows follow one another in one file.

@@ -14,7 +14,7 @@ use crate::format::{
 use crate::index::{Index, IndexWriter, MAGIC};
 use crate::lease::Lease;
 use crate::scan::{BLOCK_BYTES, Scan};
-use crate::schema::{Origin, Partition, Schema, Schemas};
+use crate::schema::{Names, Origin, Partition, Schema, Schemas};
 use crate::tasks::{Watch, Workspace};
 
 /// How often indexing starts again for a file that was touched, but kept its size, meanwhile.
@@ -128,7 +128,9 @@ impl<'a> Opener<'a> {
             Format::Parquet => {
                 copy = None;
                 let rows = copy.insert(entry.draft("rows")?);
-                ParquetFile::open(path)?.copy(options, entry, rows, &mut index, watch)?
+                let file = ParquetFile::open(path)?;
+                let options = self.options_for(&file);
+                file.copy_rows(&options, threads, rows, &mut index, watch)?
             }
             format => {
                 copy = recode::plain_copy(path, &file, &head, options, entry, watch)?;
@@ -152,6 +154,13 @@ impl<'a> Opener<'a> {
         let copy_bytes = copy.as_ref().map(|copy| copy.len());
         copy.map_or(Ok(()), |copy| copy.publish())?;
         index.finish(&layout, copy_bytes, skipped)
+    }
+
+    /// The options without those columns that `file` leaves to its folders.
+    fn options_for(&self, file: &ParquetFile) -> ReadOptions {
+        let (own, mut options) = (Names::new(file.columns()), self.options.clone());
+        options.columns.retain(|name| own.has(name) || !self.schemas.partitions.has(name));
+        options
     }
 }
 

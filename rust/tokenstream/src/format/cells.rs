@@ -51,7 +51,6 @@ pub(crate) fn at(array: &ArrayRef, row: usize) -> Result<Cell<'_>, &'static str>
 }
 
 /// The integer in `cell`, if no float equals it.
-#[expect(dead_code)]
 pub(crate) fn rounded_by_float(cell: &Cell) -> Option<i64> {
     let integer = match cell {
         Cell::Int(integer) => *integer,

@@ -7,7 +7,7 @@ use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{ParquetFile, Purpose};
-use crate::cache::{Draft, Entry};
+use crate::cache::Draft;
 use crate::columns::{Column, Kind};
 use crate::error::{Error, Place, Result};
 use crate::format::{Layout, ReadOptions, Syntax, cells, nested};
@@ -19,17 +19,6 @@ use crate::tasks::Watch;
 const BLOCK_BYTES: usize = 1 << 18;
 
 impl ParquetFile {
-    pub fn copy(
-        self,
-        options: &ReadOptions,
-        _: &Entry,
-        copy: &mut Draft,
-        index: &mut IndexWriter,
-        watch: &Watch,
-    ) -> Result<(Layout, Skipped)> {
-        self.copy_rows(options, 2, copy, index, watch)
-    }
-
     /// Copies the columns that `options` asks for.
     pub fn copy_rows(
         self,
