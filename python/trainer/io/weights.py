@@ -1,7 +1,7 @@
-"""A model's safetensors weights, in one file or in shards, read a slice at a time."""
+"""A model's weights, in one file or in shards, read a slice at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,17 +16,28 @@ from trainer.io.files import read_json, write_json
 
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+PICKLED_FILE = "diffusion_pytorch_model.bin"
 TRANSFORMERS_FILE = "model.safetensors"
 SHARD_BYTES = 4 * 10**9
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 
 M = TypeVar("M", bound=nn.Module)
 
 
 class StoredWeights:
-    def __init__(self, folder: Path, file_name: str = WEIGHTS_FILE) -> None:
+    """Safetensors, or one state dict from `torch.save`. By default, as diffusers names either."""
+
+    def __init__(self, folder: Path, file_name: str | None = None) -> None:
         self.folder = folder
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, list[int]] = {}
+        self._pickled: dict[str, torch.Tensor] = {}
+        file_name = file_name or _diffusers_name(folder)
+        if file_name.endswith(PICKLE_SUFFIXES):
+            self._pickled = _state_dict(folder / file_name)
+            self.files = dict.fromkeys(self._pickled, folder / file_name)
+            self.shapes = {name: list(tensor.shape) for name, tensor in self._pickled.items()}
+            return
         for path in _weight_files(folder, file_name):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118
@@ -49,8 +60,13 @@ class StoredWeights:
 
     def read(self, name: str, rows: slice = slice(None), checked: bool = True) -> torch.Tensor:
         """Only what is read is checked, so a rank pays for its own rows alone."""
-        with _opened(path := self.files[name]) as file:
-            tensor = file.get_slice(name)[rows] if self.shapes[name] else file.get_tensor(name)
+        path, shape = self.files[name], self.shapes[name]
+        if (whole := self._pickled.get(name)) is not None:
+            # A copy, since tensors of one file may share their memory.
+            tensor = (whole[rows] if shape else whole).clone(memory_format=torch.contiguous_format)
+        else:
+            with _opened(path) as file:
+                tensor = file.get_slice(name)[rows] if shape else file.get_tensor(name)
         return finite(tensor, path, name) if checked else tensor
 
     def check_finite(self) -> None:
@@ -76,6 +92,20 @@ def finite(tensor: torch.Tensor, path: Path, name: str) -> torch.Tensor:
         if not torch.stack(extremes).isfinite().all():
             raise UserError(f"{path}: {name} holds NaN or infinity, so the model cannot be used.")
     return tensor
+
+
+def unpickle(path: Path, also: Sequence[type] = ()) -> object:
+    """What `torch.save` wrote, if it is only tensors, plain containers and the classes `also`."""
+    try:
+        with torch.serialization.safe_globals(list(also)):
+            return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except (FileNotFoundError, PermissionError) as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    except Exception:  # Whatever the bytes happen to lead the unpickler to.
+        raise UserError(
+            f"{path} is damaged, older than PyTorch 1.6, or holds more than tensors; "
+            "such a file is never run."
+        ) from None
 
 
 def materialize(
@@ -123,6 +153,23 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> N
         weight_map |= dict.fromkeys(names, file_name)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     write_json(folder / f"{TRANSFORMERS_FILE}.index.json", index)
+
+
+def _diffusers_name(folder: Path) -> str:
+    has_safetensors = (folder / WEIGHTS_FILE).exists() or (folder / INDEX_FILE).exists()
+    return WEIGHTS_FILE if has_safetensors or not (folder / PICKLED_FILE).exists() else PICKLED_FILE
+
+
+def _state_dict(path: Path) -> dict[str, torch.Tensor]:
+    content = unpickle(path)
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a {type(content).__name__}, not a state dict.")
+    for name, value in content.items():
+        if not isinstance(name, str) or not isinstance(value, torch.Tensor):
+            raise UserError(
+                f"{path} is not a flat state dict: {name!r} is a {type(value).__name__}."
+            )
+    return {name: tensor.detach() for name, tensor in content.items()}
 
 
 def _weight_files(folder: Path, file_name: str) -> list[Path]:

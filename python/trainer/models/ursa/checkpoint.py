@@ -14,8 +14,10 @@ import torch
 from trainer.config.schema import Count, Decay, NonNegative, Positive
 from trainer.errors import SettingError, UserError
 from trainer.io.files import write_json
+from trainer.io.hub import locate_model
 from trainer.io.weights import (
     INDEX_FILE,
+    PICKLE_SUFFIXES,
     WEIGHTS_FILE,
     StoredWeights,
     materialize,
@@ -32,6 +34,10 @@ from trainer.models.ursa.transformer import URSA
 SAMPLING_FILE = "sampling.json"
 _NEWEST_SAMPLING_FORMAT = 2
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
+_ONLY_WEIGHTS = (
+    " If it holds only a transformer, name its base model instead, and give it as "
+    "distill.teacher_weights, denoise.weights or --weights."
+)
 _FILES_THAT_SHAPE_TRAINING = (
     "transformer/config.json",
     "scheduler/scheduler_config.json",
@@ -88,7 +94,45 @@ def is_checkpoint(folder: Path) -> bool:
     return bool(config) and "URSA" in str(config.get("_class_name", "URSA"))
 
 
+@dataclasses.dataclass(frozen=True)
+class _OtherWeights:
+    """A transformer's weights that lie outside their model's folder."""
+
+    folder: Path
+    file_name: str | None = None
+
+    @classmethod
+    def locate(cls, name: str | Path) -> "_OtherWeights":
+        path = Path(name).expanduser().absolute()
+        if path.is_file():
+            return cls(path.parent, path.name)
+        if path.suffix in (*PICKLE_SUFFIXES, ".safetensors") and not path.exists():
+            raise UserError(f"{name}: there is no such file.", path=name)
+        folder = locate_model(name, only=["transformer/*", SAMPLING_FILE]).absolute()
+        return cls(folder / "transformer" if (folder / "transformer").is_dir() else folder)
+
+    @property
+    def _is_component(self) -> bool:
+        return self.folder.name == "transformer"
+
+    @property
+    def sampling_file(self) -> Path:
+        return (self.folder.parent if self._is_component else self.folder) / SAMPLING_FILE
+
+    def check_config(self, wanted: TransformerConfig, model: str | Path) -> None:
+        """Shapes alone would not show another rope_theta."""
+        if self._is_component and (path := self.folder / "config.json").exists():
+            for key, value in dataclasses.asdict(read_config(TransformerConfig, path)).items():
+                if value != getattr(wanted, key):
+                    raise UserError(
+                        f"{path}: {key} is {value}, but {getattr(wanted, key)} in {model}. "
+                        "Name the model that these weights were trained from."
+                    )
+
+
 class URSACheckpoint(PretrainedFolder):
+    """`weights` replace those of its transformer: a file, or a folder that URSA's trainer saved."""
+
     # All of it at once, since an export copies every file.
     small_files = weight_files = ()
     weights_path = Path("transformer", WEIGHTS_FILE)
@@ -98,6 +142,7 @@ class URSACheckpoint(PretrainedFolder):
         name: str | Path,
         device: torch.device,
         *,
+        weights: str | Path | None = None,
         from_scratch: bool = False,
         split_special_tokens: bool = True,
     ) -> None:
@@ -105,8 +150,14 @@ class URSACheckpoint(PretrainedFolder):
         self.device, self._from_scratch = device, from_scratch
         for part in ("transformer", "scheduler", "tokenizer", "vae"):
             if not (self.folder / part).is_dir():
-                raise UserError(f"{self.folder} is not an URSA checkpoint: it has no {part}/.")
+                advice = "" if part == "transformer" else _ONLY_WEIGHTS
+                raise UserError(
+                    f"{self.folder} is not an URSA checkpoint: it has no {part}/.{advice}"
+                )
         self.config = read_config(TransformerConfig, self.config_path)
+        self._other = _OtherWeights.locate(weights) if weights else None
+        if self._other:
+            self._other.check_config(self.config, name)
         self.decoder = DecoderFolder(self.folder / "vae")
         self.tokenizer = PromptTokenizer(
             self.folder / "tokenizer", self.config.lm_vocab_size, split_special_tokens
@@ -120,7 +171,11 @@ class URSACheckpoint(PretrainedFolder):
 
     @cached_property
     def weights(self) -> StoredWeights:
-        weights = super().weights
+        other = self._other
+        if other:
+            weights = StoredWeights(other.folder, other.file_name)
+        else:
+            weights = StoredWeights(self.config_path.parent)
         weights.check(URSA(self.config))
         return weights
 
@@ -131,9 +186,15 @@ class URSACheckpoint(PretrainedFolder):
         return digest.hexdigest()
 
     @cached_property
+    def sampling_file(self) -> Path | None:
+        """The one beside the other weights, or else the folder's. None if neither has one."""
+        beside = [self._other.sampling_file] if self._other else []
+        return next(filter(Path.exists, [*beside, self.folder / SAMPLING_FILE]), None)
+
+    @cached_property
     def sampling(self) -> SamplingRecord:
-        """What the folder records, or else upstream's defaults for its kind of model."""
-        if (path := self.folder / SAMPLING_FILE).exists():
+        """What `sampling_file` records, or else upstream's defaults for this kind of model."""
+        if path := self.sampling_file:
             record = read_config(SamplingRecord, path)
             if record.format_version > _NEWEST_SAMPLING_FORMAT:
                 raise UserError(f"{path} is from a newer release. Upgrade tokenstream-trainer.")
@@ -158,7 +219,10 @@ class URSACheckpoint(PretrainedFolder):
                 target = destination / source.relative_to(self.folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, target)
-        stored = self.weights.files if any(component.glob(f"{WEIGHTS_FILE}*")) else {}
+        if self.sampling_file:
+            shutil.copyfile(self.sampling_file, destination / SAMPLING_FILE)
+        is_sharded = not self._other and (component / INDEX_FILE).exists()
+        stored = self.weights.files if is_sharded else {}
         file_of = {name: stored[name].name if stored else WEIGHTS_FILE for name in weights}
         for file in set(file_of.values()):
             shard = {name: weight for name, weight in weights.items() if file_of[name] == file}

@@ -6,20 +6,19 @@ distance between unit code vectors. No V × V table of distances is ever built.
 
 from dataclasses import dataclass
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedloss import NoiseKey, guided_sample, metric_jump
 from trainer.config.schema import Positive
 from trainer.config.settings import Backend
 from trainer.errors import SettingError, UserError
-from trainer.io.weights import finite
+from trainer.io.weights import finite, unpickle
 from trainer.models.config_file import read_config
 from trainer.transfer import send
 
@@ -54,15 +53,10 @@ class MetricPath:
     def load(cls, folder: Path, device: torch.device) -> "MetricPath":
         config = read_config(PathConfig, folder / "scheduler_config.json")
         path = folder / "scheduler_model.pth"
-        try:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        except OSError as error:
-            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-        except (UnpicklingError, RuntimeError, EOFError):
-            raise UserError(
-                f"{path} is damaged, or holds more than tensors; such a file is never run."
-            ) from None
+        content = unpickle(path, also=[nn.Embedding])
         codebook = content.get("path.emb") if isinstance(content, dict) else None
+        if isinstance(codebook, nn.Embedding):
+            codebook = getattr(codebook, "weight", None)
         if not isinstance(codebook, Tensor) or codebook.ndim != 2:
             raise UserError(f"{path} has no codebook: expected a [V, D] tensor at 'path.emb'.")
         return cls(finite(codebook.detach(), path, "path.emb").to(device), config)

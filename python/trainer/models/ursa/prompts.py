@@ -1,5 +1,6 @@
 """How URSA reads a prompt: raw text, its first P ids, padded on the left."""
 
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,10 @@ _QWEN_PAD = "<|endoftext|>"
 
 def motion_prefix(score: float | None) -> str:
     return "" if score is None else f"motion={score:.1f}, "
+
+
+def has_motion_prefix(prompt: str) -> bool:
+    return bool(re.match(r"\s*motion=\d", prompt))
 
 
 class PromptTokenizer:
@@ -54,6 +59,14 @@ class PromptTokenizer:
         texts = [motion_prefix(motion_score) + prompt for prompt in prompts]
         ids, _ = tokenstream.encode(texts, **self._encoding(length))
         return torch.from_numpy(ids)
+
+    def are_cut(
+        self, prompts: Sequence[str], length: int, motion_score: float | None = None
+    ) -> list[bool]:
+        """Whether `encode` loses the end of each prompt."""
+        texts = [motion_prefix(motion_score) + prompt for prompt in prompts]
+        _, mask = tokenstream.encode(texts, **self._encoding(length + 1))
+        return [bool(row.all()) for row in mask]
 
     def _encoding(self, length: int) -> dict[str, Any]:
         return {
