@@ -39,24 +39,40 @@ class Sampler:
         return max(1.0, self.guidance) if self.times()[step] < self.guidance_until else 1.0
 
     @torch.no_grad()
-    def sample(self, prompt_ids: Tensor, draws: Draws) -> Tensor:
-        """Codes [B, *grid]."""
+    def sample(self, prompt_ids: Tensor, draws: Draws, given: Tensor | None = None) -> Tensor:
+        """Codes [B, *grid], starting from the `given` first K frames, [B or 1, K, H, W].
+
+        These replace the starting noise, and the last step redraws them like any other frame.
+        """
         device = self.path.vectors.device
         prompt_ids = prompt_ids.to(device)
         codes = draws.integers("first codes", len(self.path.vectors), *self.grid).to(device)
+        codes = starting_with(given, codes)
         *earlier, last = self._working_steps()
         for step in earlier:
-            codes = self.advance(prompt_ids, codes, step, draws)
+            codes = self.advance(prompt_ids, codes, step, draws, given)
         return self._predict(prompt_ids, codes, last, draws)
 
     @torch.no_grad()
-    def advance(self, prompt_ids: Tensor, codes: Tensor, step: int, draws: Draws) -> Tensor:
-        """From the codes at this step's time to those at the next one's."""
+    def advance(
+        self,
+        prompt_ids: Tensor,
+        codes: Tensor,
+        step: int,
+        draws: Draws,
+        given: Tensor | None = None,
+    ) -> Tensor:
+        """From the codes at this step's time to those at the next one's.
+
+        A student is shown the `given` frames again, since fresh noise would wipe them out. Jumps
+        need no such help: a code that equals its prediction stays.
+        """
         clean = self._predict(prompt_ids, codes, step, draws)
         now, following = self.times()[step : step + 2]
         if self.student_times:
             key = draws.key(f"noise after step {step}")
-            return self.path.corrupt(clean, np.full(len(clean), following), key, self.backend)
+            noisy = self.path.corrupt(clean, np.full(len(clean), following), key, self.backend)
+            return starting_with(given, noisy)
         uniform = torch.from_numpy(draws.uniform(f"jump {step}", *self.grid, 2)).float()
         return self.path.jump(
             codes, clean, (now, following), send(uniform, clean.device), self.backend
@@ -82,3 +98,11 @@ class Sampler:
             backend=self.backend,
         )
         return clean.view_as(codes)
+
+
+def starting_with(given: Tensor | None, codes: Tensor) -> Tensor:
+    """`codes`, with `given` in place of their first frames."""
+    if given is None:
+        return codes
+    first = given.to(codes).expand(len(codes), -1, -1, -1)
+    return torch.cat([first, codes[:, given.shape[1] :]], dim=1)
