@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from trainer.config.schema import Count, Decay, NonNegative, Positive
+from trainer.config.schema import Count, Decay, NonNegative, Positive, Whole
 from trainer.errors import SettingError, UserError
 from trainer.io.files import write_json
 from trainer.io.hub import locate_model
@@ -32,7 +32,7 @@ from trainer.models.ursa.prompts import PromptTokenizer
 from trainer.models.ursa.transformer import URSA
 
 SAMPLING_FILE = "sampling.json"
-_NEWEST_SAMPLING_FORMAT = 2
+_NEWEST_SAMPLING_FORMAT = 3
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 _ONLY_WEIGHTS = (
     " If it holds only a transformer, name its base model instead, and give it as "
@@ -63,6 +63,8 @@ class SamplingRecord:
     student_mode: Literal["guided", "baked"] | None = None
     # Those of a student with several steps, which corrupts its prediction afresh between them.
     times: list[Decay] | None = None
+    # How many first latent frames a student was trained to be given: 1 for image-to-video.
+    given_frames: Whole = 0
 
     def __post_init__(self) -> None:
         times, steps = self.times, self.num_inference_steps
@@ -76,9 +78,11 @@ class SamplingRecord:
         return bool(self.times or (self.student_mode and self.num_inference_steps == 1))
 
     def as_stored(self) -> dict[str, Any]:
-        """Times make it format 2, which a release that would ignore them refuses."""
-        content = dataclasses.asdict(self) | {"format_version": 2 if self.times else 1}
-        return {key: value for key, value in content.items() if key != "times" or value}
+        """In the oldest format that holds it. A release that would ignore a field refuses it."""
+        version = 3 if self.given_frames else 2 if self.times else 1
+        content = dataclasses.asdict(self) | {"format_version": version}
+        newer = ("times", "given_frames")
+        return {key: value for key, value in content.items() if key not in newer or value}
 
     def write(self, folder: Path) -> None:
         write_json(folder / SAMPLING_FILE, self.as_stored())
