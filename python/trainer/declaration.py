@@ -55,6 +55,8 @@ class Declaration:
     # The `Recipe` subclass, as "module:Class". It is imported once the settings have been checked.
     recipe: str
     settings: type[Settings]
+    # Given the settings as first read: other defaults, by dotted key, such as a model's own.
+    defaults: Callable[[Any], Mapping[str, Any]] | None = None
     translator: Translator | None = None
     command_line: type[CommandLine] | None = None
     # For `python -m trainer data NAME`: functions with typer's annotations.

@@ -14,6 +14,7 @@ class SampleRequest:
 
     prompts: list[str]
     output: Path
+    weights: str | None = None
     steps: int | None = None
     guidance: float | None = None
     negative_prompt: str | None = None

@@ -55,6 +55,16 @@ class SavedRun(Generic[S]):
         return own
 
 
+@dataclass(frozen=True)
+class StandaloneModel:
+    """A model that is read without a checkpoint: a teacher, an export, or a run's `final`."""
+
+    # A folder or a hub id.
+    name: str
+    # In place of its own.
+    weights: str | None = None
+
+
 class Recipe(ABC, Generic[S]):
     """What is trained, and how. Every rank makes the same calls, unless a method says otherwise."""
 
@@ -64,6 +74,8 @@ class Recipe(ABC, Generic[S]):
     stream: ResumableStream
     # When the engine calls `validate`.
     validation_schedule = ValidationSchedule()
+    # Whether sampling makes only `request.batches()`. If not, the first rank samples alone.
+    shares_sampling: ClassVar[bool] = True
 
     @abstractmethod
     def __init__(self, settings: S, world: World) -> None:
@@ -144,6 +156,29 @@ class Recipe(ABC, Generic[S]):
     ) -> None:
         """Sample a model that stands alone, such as an export. `arguments` are `a.b=value`."""
         raise NotImplementedError
+
+    @classmethod
+    def final_model(cls, settings: S, final: Path, ema: bool) -> StandaloneModel:
+        """What stands for a run of which only `checkpoints/final` is left."""
+        if ema:
+            raise UserError(f"--ema needs a step-N checkpoint, and {final.parent} has none.")
+        return StandaloneModel(str(final))
+
+    @classmethod
+    def export_pretrained(cls, model: StandaloneModel, folder: Path) -> None:
+        raise UserError(f"{model.name} can be exported only from a run's step-N checkpoint.")
+
+    @classmethod
+    def settings_to_evaluate(cls, model: StandaloneModel, arguments: Sequence[str]) -> S:
+        """For a model that has no run, and so no config.yaml."""
+        raise UserError(f"{model.name} can be evaluated only as a run. Give the run's folder.")
+
+    @classmethod
+    def evaluate_pretrained(
+        cls, model: StandaloneModel, settings: S, folder: RunFolder, world: World
+    ) -> dict[str, Any]:
+        """As `evaluate`. What is worth keeping for the next time goes in `folder`."""
+        raise UserError(f"{model.name} can be evaluated only from a run's step-N checkpoint.")
 
     @classmethod
     def workload(cls, settings: S, cluster: Cluster) -> Workload:

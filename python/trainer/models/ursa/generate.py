@@ -45,13 +45,13 @@ def make_sampler(
 
 
 def sample_in_batches(
-    sampler: Sampler, prompt_ids: Tensor, draws: Draws, batch_size: int
+    sampler: Sampler, prompt_ids: Tensor, draws: Draws, batch_size: int, given: Tensor | None = None
 ) -> Iterator[Tensor]:
     """One grid of codes a prompt, the same whatever the batch size."""
     for start in range(0, len(prompt_ids), batch_size):
         rows = slice(start, start + batch_size)
         part = dataclasses.replace(draws, samples=draws.samples[rows])
-        yield from sampler.sample(prompt_ids[rows], part)
+        yield from sampler.sample(prompt_ids[rows], part, None if given is None else given[rows])
 
 
 def write_samples(
@@ -90,12 +90,19 @@ class Previewer:
         self._checkpoint, self._is_leader = checkpoint, is_leader
         self._enabled = can_preview(sample_every, checkpoint.decoder.check_weights)
 
-    def write(self, stem: Path, sampler: Sampler, prompt_ids: Tensor, seed: int) -> None:
+    def write(
+        self,
+        stem: Path,
+        sampler: Sampler,
+        prompt_ids: Tensor,
+        seed: int,
+        given: Tensor | None = None,
+    ) -> None:
         """Every rank samples, since the network may be sharded; the first one decodes."""
         if not self._enabled:
             return
         draws = Draws(seed, 0, range(len(prompt_ids)))
-        grids = list(sample_in_batches(sampler, prompt_ids, draws, batch_size=1))
+        grids = list(sample_in_batches(sampler, prompt_ids, draws, 1, given))
         if not self._is_leader:
             return
         with forgiving(stem):
