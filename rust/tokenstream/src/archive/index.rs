@@ -3,16 +3,15 @@
 //!
 //! A record holds the id and the label, and a checksum that is checked whenever it is read.
 
-use std::fs::{self, File};
-use std::path::PathBuf;
+use std::borrow::Cow;
 
-use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Codes;
-use crate::cache::{Draft, Entry, read_summary};
-use crate::error::{Error, Result};
+use crate::cache::{Draft, Entry};
+use crate::error::Result;
+use crate::stored::Stored;
 
 /// Ends every index and is part of its key. A change to the layout needs a new number.
 pub(super) const MAGIC: &str = "tsshard1";
@@ -38,11 +37,11 @@ pub(super) struct Sample<'a> {
     pub bytes: u32,
     pub checksum: u64,
     pub columns: u32,
-    pub id: &'a str,
-    pub label: &'a str,
+    pub id: Cow<'a, str>,
+    pub label: Cow<'a, str>,
 }
 
-impl<'a> Sample<'a> {
+impl Sample<'_> {
     /// The offset comes first, so that the rest stands for the content.
     fn encode(&self) -> Vec<u8> {
         let sizes = [self.bytes, self.columns, self.id.len() as u32].map(u32::to_le_bytes);
@@ -51,12 +50,13 @@ impl<'a> Sample<'a> {
             .concat()
     }
 
-    fn decode(record: &'a [u8]) -> Option<Self> {
+    fn decode(record: &[u8]) -> Option<Self> {
         let (places, rest) = record.split_at_checked(16)?;
         let (sizes, texts) = rest.split_at_checked(12)?;
         let [offset, checksum] = [0, 1].map(|at| u64::from_le_bytes(places.as_chunks().0[at]));
         let [bytes, columns, id] = [0, 1, 2].map(|at| u32::from_le_bytes(sizes.as_chunks().0[at]));
         let (id, label) = str::from_utf8(texts).ok()?.split_at_checked(id as usize)?;
+        let (id, label) = (id.to_owned().into(), label.to_owned().into());
         Some(Self { offset, bytes, checksum, columns, id, label })
     }
 }
@@ -81,15 +81,15 @@ impl IndexWriter {
         summary.fingerprint = xxh3_64_with_seed(&record[8..], summary.fingerprint);
 
         if summary.heights.iter().all(|(rows, _)| *rows != codes.rows) {
-            summary.heights.push((codes.rows, sample.id.into()));
+            summary.heights.push((codes.rows, sample.id.to_string()));
         }
         let widen = |(low, high): (i64, i64), &code: &i64| (low.min(code), high.max(code));
         let (low, high) = codes.values.iter().fold((i64::MAX, i64::MIN), widen);
         if summary.lowest.as_ref().is_none_or(|(lowest, _)| low < *lowest) {
-            summary.lowest = Some((low, sample.id.into()));
+            summary.lowest = Some((low, sample.id.to_string()));
         }
         if summary.highest.as_ref().is_none_or(|(highest, _)| high > *highest) {
-            summary.highest = Some((high, sample.id.into()));
+            summary.highest = Some((high, sample.id.to_string()));
         }
         Ok(())
     }
@@ -103,35 +103,36 @@ impl IndexWriter {
 
 pub(super) struct ShardIndex {
     pub summary: Summary,
-    map: Mmap,
+    body: Stored,
     /// Where the records stop and their ends are listed.
     ends: usize,
-    path: PathBuf,
 }
 
 impl ShardIndex {
     /// `None` if the index is absent, of another version, or visibly damaged.
     pub fn open(entry: &Entry) -> Option<Self> {
-        let path = entry.path(EXTENSION);
-        // SAFETY: an index is never written to once it has its name, only replaced or removed.
-        let map = unsafe { Mmap::map(&File::open(&path).ok()?) }.ok()?;
-        let (summary, body_bytes): (Summary, _) = read_summary(&map, MAGIC)?;
-        let ends = body_bytes.checked_sub(8 * summary.samples as usize)?;
-        Some(Self { summary, map, ends, path })
+        let (summary, body): (Summary, _) = Stored::open(entry, EXTENSION, MAGIC)?;
+        let ends = body.len().checked_sub(8 * summary.samples as usize)?;
+        Some(Self { summary, body, ends })
     }
 
     /// A damaged record removes the index, so that opening the shard again rebuilds it.
-    pub fn get(&self, number: u64) -> Result<Sample<'_>> {
-        self.read(number as usize).ok_or_else(|| {
-            let _ = fs::remove_file(&self.path);
-            Error::DamagedIndex { path: self.path.clone() }
-        })
+    pub fn get(&self, number: u64) -> Option<Sample<'_>> {
+        let sample = self.read(number as usize);
+        if sample.is_none() {
+            self.body.discard();
+        }
+        sample
     }
 
     fn read(&self, number: usize) -> Option<Sample<'_>> {
-        let end = |at: usize| u64::from_le_bytes(self.map[self.ends..].as_chunks().0[at]) as usize;
-        let start = number.checked_sub(1).map_or(0, end);
-        let (checksum, record) = self.map.get(start..end(number))?.split_first_chunk()?;
+        let end = |number: usize| {
+            let at = self.ends + 8 * number;
+            Some(u64::from_le_bytes(*self.body.read(at..at + 8).ok()?.first_chunk()?) as usize)
+        };
+        let start = number.checked_sub(1).map_or(Some(0), end)?;
+        let bytes = self.body.read(start..end(number)?).ok()?;
+        let (checksum, record) = bytes.split_first_chunk()?;
         let is_intact = xxh3_64_with_seed(record, number as u64) == u64::from_le_bytes(*checksum);
         Sample::decode(record).filter(|_| is_intact)
     }

@@ -19,6 +19,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::cache::{Entry, Stamp};
 use crate::error::{Error, IoContext, Place, Result};
 use crate::format::read_at;
+use crate::lease::Lease;
 use crate::order::{Order, OrderOptions, Source, Split};
 use crate::schedule::Schedule;
 use crate::tasks::{Progress, Watch, Workspace, run_all};
@@ -81,6 +82,7 @@ pub struct Archive {
     shards: Vec<Shard>,
     runs: Vec<Run>,
     order: Order,
+    _lease: Lease,
 }
 
 impl Archive {
@@ -92,14 +94,13 @@ impl Archive {
         let read = |(path, _): &(PathBuf, u64)| manifest::read(path, options.root.as_deref());
         let listed = options.manifests.iter().map(read).collect::<Result<Vec<_>>>()?;
         let paths: Vec<_> = listed.iter().flatten().collect();
-        let sizes = paths
-            .iter()
-            .map(|paths| Ok(Stamp::of(&paths.tar)?.size))
-            .collect::<Result<Vec<_>>>()?;
+        let tars: Vec<_> = paths.iter().map(|paths| &paths.tar).collect();
+        let (lease, sizes) = Lease::take(&tars, workspace, progress)?;
         let mut indexes = run_all(&sizes, workspace.threads, progress, |number, watch| {
-            open_index(paths[number], workspace, watch)
+            open_index(paths[number], workspace, &lease, watch)
         })?
         .into_iter();
+        lease.flush();
 
         let (mut shards, mut runs, mut rows, mut places) = (Vec::new(), Vec::new(), 0, 0u64);
         for ((manifest, repeat), paths) in options.manifests.iter().zip(listed) {
@@ -123,7 +124,7 @@ impl Archive {
             holdout: 0,
             split: Split::Train,
         })?;
-        Ok(Self { shards, runs, order })
+        Ok(Self { shards, runs, order, _lease: lease })
     }
 
     /// The samples of an epoch, repeats included.
@@ -180,17 +181,20 @@ impl Archive {
         if number >= shard.index.summary.samples {
             return Err(Error::Settings(format!("the source has no row {row_id}")));
         }
-        Ok((&shard.tar, shard.index.get(number)?))
+        let damaged = || Error::DamagedIndex { path: shard.tar.clone() };
+        Ok((&shard.tar, shard.index.get(number).ok_or_else(damaged)?))
     }
 }
 
 fn open_index(
     paths: &ShardPaths,
     workspace: &Workspace,
+    lease: &Lease,
     watch: &Watch,
 ) -> Result<Option<ShardIndex>> {
     let key = (MAGIC, Stamp::of(&paths.labels)?);
     let entry = Entry::new(&workspace.cache_dir, &paths.tar, Stamp::of(&paths.tar)?, &key)?;
+    lease.claim(&entry);
     entry.load_or_build(|| ShardIndex::open(&entry), || scan::build_index(paths, &entry, watch))
 }
 

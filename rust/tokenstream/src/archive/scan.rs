@@ -52,8 +52,8 @@ pub(super) fn build_index(paths: &ShardPaths, entry: &Entry, watch: &Watch) -> R
         let unlabelled = || bad(&format!("has no label in {}", paths.labels.display()));
         let label = labels.get(id).ok_or_else(unlabelled)?.json;
         let (checksum, columns) = (xxh3_64(&bytes), codes.columns);
-        index
-            .push(&Sample { offset, bytes: length as u32, columns, checksum, id, label }, &codes)?;
+        let (bytes, label) = (length as u32, label.into());
+        index.push(&Sample { offset, bytes, columns, checksum, id: id.into(), label }, &codes)?;
         previous = Some(id.into());
         watch.report(end, size)?;
     }
