@@ -51,6 +51,13 @@ pub(crate) fn prefer_huge_pages<T>(table: &mut [T]) {
     }
 }
 
+pub(crate) fn physical_memory() -> u64 {
+    // SAFETY: these calls only report.
+    let [pages, size] =
+        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
+    pages.max(0) as u64 * size as u64
+}
+
 /// Starts reading part of `file` from its disk.
 pub(crate) fn will_read(file: &File, offset: u64, len: u32) {
     #[cfg(target_os = "linux")]

@@ -29,6 +29,7 @@ mod tasks;
 #[cfg(test)]
 mod testing;
 mod tokenize;
+mod warming;
 
 pub use archive::{Archive, ArchiveOptions, Codes, Labelled, ShardSummary};
 pub use columns::{Column, Kind};

@@ -19,6 +19,7 @@ use crate::pipeline::Pipeline;
 use crate::reader::Reader;
 use crate::schedule::{Schedule, Step};
 use crate::tokenize::{Encoder, Padded, Padding, Tokenizer};
+use crate::warming::Warming;
 
 /// What the batches that wait may take, unless their number is given.
 const PREFETCH_BYTES: u64 = 32 << 20;
@@ -153,7 +154,9 @@ impl Loader {
                 (!batches.is_empty()).then_some(Ok(batches))
             }
         })?;
-        Ok(Batches { jobs, ready: Vec::new().into_iter() })
+        let rows = self.rows() / self.schedule.world_size;
+        let _warming = Warming::start(&self.dataset.tables, rows);
+        Ok(Batches { jobs, ready: Vec::new().into_iter(), _warming })
     }
 
     fn encoder(&self) -> Option<Encoder> {
@@ -241,6 +244,7 @@ impl Worker {
 pub struct Batches {
     jobs: Pipeline<Vec<Result<Batch>>>,
     ready: std::vec::IntoIter<Result<Batch>>,
+    _warming: Option<Warming>,
 }
 
 impl Batches {
