@@ -135,7 +135,8 @@ def _fingerprint(data: Data) -> str:
         (file.fingerprint, file_sha256(file.path) if file.is_parquet else None)
         for file in data.files
     ]
-    return hashlib.sha256(repr(marks).encode()).hexdigest()
+    partitions = repr(data.partitions) if data.partitions["names"] else ""
+    return hashlib.sha256(f"{marks!r}{partitions}".encode()).hexdigest()
 
 
 @contextmanager

@@ -253,3 +253,10 @@ def test_damage_to_a_prepared_folder_is_named(source, tmp_path):
         save(manifest, changed)
         with pytest.raises(DataError, match=rf"_manifest\.json: .*{cause}"):
             texts(output)
+
+
+def test_a_renamed_partition_is_another_source(tmp_path):
+    folder = write(tmp_path / "raw/lang=de/a.csv", clips(3)).parent
+    assert command("prepare", folder.parent, "-o", tmp_path / "out").status == 0
+    folder.rename(folder.with_name("lang=fr"))
+    assert "not made from these" in command("prepare", folder.parent, "-o", tmp_path / "out").err
