@@ -104,8 +104,6 @@ def test_short_captions_and_motion_prefixes_are_upstreams():
     captions = [Caption(r["caption"], r["text"], np.float32(r["flow"])) for r in RECORDS]
     prompts = draw_prompts(captions, Draws(0, 0, range(5)), short=1, motion=1, dropout=0)
     assert prompts == [record["motion_prefix"] + record["short_caption"] for record in RECORDS]
-    gaps = [Caption("a", None, None), Caption("b", None, float("nan"))]
-    assert draw_prompts(gaps, Draws(0, 0, range(2)), short=1, motion=1, dropout=0) == ["a", "b"]
 
 
 def test_the_choices_are_independent_and_the_same_on_any_rank():

@@ -7,9 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 import tokenstream
-from tokenstream._data import Data, Request
-from tokenstream._options import ReadOptions
-from tokenstream._prepare import _uniform_tables
+from trainer.data.tokenstream_private import Data, ReadOptions, Request, uniform_tables
 from trainer.terminal import progress_if_slow
 
 
@@ -30,7 +28,7 @@ class WholeTable:
         self.skipped = self._data.skipped
 
     def __iter__(self) -> Iterator[pa.Table]:
-        return _uniform_tables(self._data, self.columns, lambda _: lambda done, total: None)
+        return uniform_tables(self._data, self.columns, lambda _: lambda done, total: None)
 
     def find(self, *names: str) -> str | None:
         """The first of these columns that there is, in whichever case."""

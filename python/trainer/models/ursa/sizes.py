@@ -8,11 +8,11 @@ from trainer.errors import UserError
 from trainer.io.hub import locate_model
 from trainer.models.config_file import read_config
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, usual_steps
-from trainer.models.ursa.config import TransformerConfig
+from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.blocks import DecoderConfig
-from trainer.models.ursa.decoders.cosmos import CosmosConfig
-from trainer.models.ursa.decoders.ibq import IBQConfig
+from trainer.models.ursa.decoders.cosmos import CosmosConfig, CosmosDecoder
+from trainer.models.ursa.decoders.ibq import IBQConfig, IBQDecoder
 from trainer.terminal import log
 
 _SMALL = {"hidden_size": 1024, "intermediate_size": 3072}
@@ -39,8 +39,21 @@ def read_sizes(name: str) -> tuple[TransformerConfig, DecoderConfig]:
     return config, DecoderFolder(folder / "vae").config
 
 
+def usual_grid(name: str) -> Grid:
+    """That of the model's `sampling.json`, or else upstream's for its kind of model."""
+    decoder = read_sizes(name)[1]
+    if record := _recorded(name):
+        return decoder.grid(record.num_frames, record.height, record.width)
+    return (CosmosDecoder if isinstance(decoder, CosmosConfig) else IBQDecoder).native_grid
+
+
 def read_default_steps(name: str) -> int:
-    with suppress(UserError):
-        recorded = locate_model(name, only=[SAMPLING_FILE]) / SAMPLING_FILE
-        return read_config(SamplingRecord, recorded).num_inference_steps
+    if record := _recorded(name):
+        return record.num_inference_steps
     return usual_steps(is_video=isinstance(read_sizes(name)[1], CosmosConfig))
+
+
+def _recorded(name: str) -> SamplingRecord | None:
+    with suppress(UserError):
+        return read_config(SamplingRecord, locate_model(name, only=[SAMPLING_FILE]) / SAMPLING_FILE)
+    return None

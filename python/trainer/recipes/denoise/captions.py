@@ -1,6 +1,5 @@
 """How URSA's training varies a caption each time that it is used."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,6 +20,10 @@ class Caption(NamedTuple):
         sentence = _FIRST_SENTENCE.match(self.full)
         return self.short or (sentence[1] if sentence else self.full)
 
+    def prompt(self, is_short: bool = False, has_motion: bool = True) -> str:
+        prefix = motion_prefix(self.motion_score if has_motion else None)
+        return prefix + (self.shortened() if is_short else self.full)
+
 
 def draw_prompts(
     captions: Sequence[Caption], draws: Draws, *, short: float, motion: float, dropout: float
@@ -29,18 +32,14 @@ def draw_prompts(
 
     Upstream's are 0.5, 0.6 and 0.1.
     """
-    prompts = []
-    for caption, is_short, has_motion, is_dropped in zip(
+    choices = zip(
         captions,
         draws.chance("short caption", short),
         draws.chance("motion prefix", motion),
         draws.chance("prompt dropout", dropout),
         strict=True,
-    ):
-        score = caption.motion_score
-        # A column of numbers has NaN in its gaps.
-        has_score = score is not None and not math.isnan(score)
-        prefix = motion_prefix(score if has_motion and has_score else None)
-        text = caption.shortened() if is_short else caption.full
-        prompts.append("" if is_dropped else prefix + text)
-    return prompts
+    )
+    return [
+        "" if is_dropped else caption.prompt(is_short, has_motion)
+        for caption, is_short, has_motion, is_dropped in choices
+    ]

@@ -1,38 +1,39 @@
 """Corrupt a grid along the metric path, and predict every clean code."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import tokenstream
-from trainer.data.streams import open_stream, token_ids, training_stream
-from trainer.draws import Draws, normal_rows
+from trainer.draws import Draws
 from trainer.engine.checkpoint_format import State
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
-from trainer.engine.placement import COMPUTE_DTYPES, Weights
-from trainer.engine.plan import Cluster, Workload, network_size
+from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
-from trainer.io.hub import locate_model
+from trainer.errors import UserError
 from trainer.models import lora
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.denoising import corrupted, denoising_loss
-from trainer.models.ursa.footprint import Footprint, Loss
 from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
-from trainer.models.ursa.grids import COLUMNS, read_grids
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.denoise.settings import DenoiseSettings, ObjectiveSettings
+from trainer.recipes.denoise.data import GridData, Rows, first_grid
+from trainer.recipes.denoise.network import ADAPTER, blueprint, starting_weights
+from trainer.recipes.denoise.settings import DenoiseSettings
+from trainer.recipes.denoise.validation import Validation
+from trainer.recipes.denoise.workload import denoising_workload
 from trainer.sampling_request import SampleRequest
+from trainer.terminal import log
 from trainer.transfer import send
 
 _CPU = torch.device("cpu")
 _PREVIEW_PROMPTS = 4
-_ADAPTER = "tuned"
 
 
 class Denoise(Recipe[DenoiseSettings]):
@@ -44,26 +45,24 @@ class Denoise(Recipe[DenoiseSettings]):
         self._base = base = URSACheckpoint(
             objective.model,
             world.device,
+            weights=objective.weights,
             from_scratch=objective.from_scratch,
             split_special_tokens=bool(settings.training.split_special_tokens),
         )
         self._inputs = base.inputs("denoise.model")
         self._previewer = Previewer(base, settings.experiment.sample_every, world.is_leader)
-        self.stream = training_stream(
-            objective.data,
-            settings.dataloader,
-            settings,
-            world,
-            objective.batch_size_per_gpu,
-            columns=COLUMNS,
-            **base.tokenizer.options(objective.max_prompt_length, objective.motion_score),
-        )
-        self._preview_ids, self._record = _first_rows(settings, base)
+        self._data = data = GridData(settings, base)
+        self.stream = data.training(world)
+        self._preview_ids = data.first_prompts(_PREVIEW_PROMPTS)
+        self._record = _record_for_data(settings, base)
+        self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
+        if settings.evaluation.every:
+            self._validation = Validation(settings, data, base.path, world)
 
     def build(self, engine: Engine) -> None:
-        settings, network = self._settings, _blueprint(self._base, self._settings.denoise)
-        engine.place(network, _starting_weights(network, self._base, settings))
-        self._adapter = _ADAPTER if settings.denoise.lora_rank else None
+        settings, network = self._settings, blueprint(self._base.config, self._settings.denoise)
+        engine.place(network, starting_weights(network, self._base, settings))
+        self._adapter = ADAPTER if settings.denoise.lora_rank else None
         self._engine, self._network = engine, network
         self._learner = engine.add_learner(
             LearnerSpec(
@@ -77,34 +76,37 @@ class Denoise(Recipe[DenoiseSettings]):
             )
         )
 
-    def next_batch(self, stream: Iterator[tokenstream.Batch]) -> list[tuple[Tensor, Tensor]]:
-        """Each micro-batch's prompt ids and grids."""
+    def next_batch(self, stream: Iterator[tokenstream.Batch]) -> list[Rows]:
         batch, size = next(stream), self._settings.denoise.batch_size_per_gpu
-        ids, vocabulary = token_ids(batch), self._base.config.lm_head_size
-        parts = (slice(start, start + size) for start in range(0, len(ids), size))
-        return [(ids[rows], read_grids(self.stream, batch, rows, vocabulary)) for rows in parts]
+        parts = (slice(start, start + size) for start in range(0, len(batch), size))
+        return [self._data.read(self.stream, batch, rows) for rows in parts]
 
-    def update(self, completed: int, batch: list[tuple[Tensor, Tensor]]) -> None:
+    def update(self, completed: int, batch: list[Rows]) -> None:
         engine, config = self._engine, self._base.config
         micro_batches = engine.micro_batches(completed, self._settings.denoise.batch_size_per_gpu)
-        for micro, (prompt_ids, codes) in zip(micro_batches, batch, strict=True):
-            loss = self._loss(prompt_ids, send(codes, engine.world.device), micro.draws)
+        for micro, rows in zip(micro_batches, batch, strict=True):
+            loss, codes = self._loss(rows, micro.draws), rows.codes
             self._learner.backward(loss, is_last=micro.is_last)
-            length = prompt_ids.shape[1] + 1 + codes[0].numel()
+            length = rows.prompt_ids.shape[1] + 1 + codes[0].numel()
             flops = config.denoising_flops(length, codes[0].numel(), not self._adapter)
             engine.meter.count(tokens=codes.numel(), passes=len(codes), flops=len(codes) * flops)
             engine.meter.record("loss", loss)
         self._learner.step(completed)
 
-    def _loss(self, prompt_ids: Tensor, codes: Tensor, draws: Draws) -> Tensor:
+    def _loss(self, rows: Rows, draws: Draws) -> Tensor:
         objective, backend = self._settings.denoise, self._settings.training.loss_backend
-        # Emptied prompts teach the unconditional branch that guidance needs.
-        emptied = torch.from_numpy(draws.chance("prompt dropout", objective.prompt_dropout, 1))
-        prompt_ids = send(
-            prompt_ids.masked_fill(emptied, self._base.tokenizer.pad_id), codes.device
-        )
+        codes = send(rows.codes, self._base.device)
+        prompt_ids = send(self._data.drawn_prompts(rows, draws), codes.device)
         noisy = corrupted(self._base.path, codes, draws, objective.time_per_frame, backend)
         return denoising_loss(self._network, prompt_ids, noisy, codes, self._adapter, backend)
+
+    def validate(self, step: int) -> Report:
+        held_out = self._validation(self._network, self._adapter)
+        log.info(f"Step {step}, held out: loss {held_out.loss:.4f}")
+        return Report(
+            metrics={"val/loss": held_out.loss},
+            standing=Standing(step=step, distance=held_out.loss, basis=held_out.basis),
+        )
 
     def inputs(self) -> dict[str, str]:
         return self._inputs
@@ -122,7 +124,7 @@ class Denoise(Recipe[DenoiseSettings]):
     @classmethod
     def write_final(cls, run: SavedRun[DenoiseSettings], folder: Path) -> None:
         """A whole checkpoint in upstream's layout, ready to be a teacher."""
-        base = URSACheckpoint(run.settings.denoise.model, _CPU)
+        base = _saved_base(run, _CPU)
         read = _reader(run, base)
         base.copy_with({name: read(name) for name in URSA(base.config).state_dict()}, folder)
         _saved_record(run).write(folder)
@@ -130,50 +132,39 @@ class Denoise(Recipe[DenoiseSettings]):
     @classmethod
     def sample(cls, run: SavedRun[DenoiseSettings], request: SampleRequest) -> None:
         device = World.from_environment(request.device).device
-        base = URSACheckpoint(run.settings.denoise.model, device)
+        base = _saved_base(run, device)
         write_samples(base, _saved_record(run), request, _reader(run, base))
 
     @classmethod
+    def evaluates_when_finished(cls, settings: DenoiseSettings) -> bool:
+        return settings.evaluation.has_data
+
+    @classmethod
+    def evaluate(cls, run: SavedRun[DenoiseSettings], world: World) -> dict[str, Any]:
+        if not run.settings.evaluation.has_data:
+            raise UserError("There are no held-out rows. Pass evaluation.data=FILE.")
+        base = _saved_base(run, world.device, bool(run.settings.training.split_special_tokens))
+        validation = Validation(run.settings, GridData(run.settings, base), base.path, world)
+        held_out = validation(base.load(_reader(run, base)))
+        log.info(f"Held out: loss {held_out.loss:.4f}")
+        return {"step": run.checkpoint.step, "rows": held_out.rows, "loss": held_out.loss}
+
+    @classmethod
     def workload(cls, settings: DenoiseSettings, cluster: Cluster) -> Workload:
-        """For grids like the data's first."""
-        objective, training = settings.denoise, settings.training
-        without_weights = locate_model(objective.model, ["*.json", "tokenizer/*", "scheduler/*"])
-        base = URSACheckpoint(without_weights, _CPU)
-        _, record = _first_rows(settings, base)
-        codes = math.prod(base.decoder.config.grid(record.num_frames, record.height, record.width))
-        footprint = Footprint(
-            config=base.config,
-            length=objective.max_prompt_length + 1 + codes,
-            codes=codes,
-            width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
-            device=cluster.device,
-        )
-        batch = objective.batch_size_per_gpu
-        samples = batch * training.gradient_accumulation_steps
-        network = _blueprint(base, objective)
-        flops = base.config.denoising_flops(footprint.length, codes, not objective.lora_rank)
-        size = network_size("model", network, settings.optimizer, training.ema_decay > 0)
-        loss = Loss(
-            batch=batch,
-            sequences=batch,
-            trained=size.trained,
-            trains_all=not objective.lora_rank,
-            accumulates=samples > batch,
-        )
-        return Workload(
-            networks=[size],
-            forward_passes=samples,
-            backward_passes=samples,
-            flops=samples * flops,
-            recomputable=footprint.in_denoising(loss, samples),
-        )
+        return denoising_workload(settings, cluster)
 
 
-def _blueprint(base: URSACheckpoint, objective: ObjectiveSettings) -> URSA:
-    network = URSA(base.config).requires_grad_(not objective.lora_rank)
-    if objective.lora_rank:
-        lora.add_adapter(network, _ADAPTER, objective.lora_rank, objective.lora_scale)
-    return network
+def _saved_base(
+    run: SavedRun[DenoiseSettings], device: torch.device, split_special_tokens: bool = True
+) -> URSACheckpoint:
+    """Only adapters still need the weights that the run started from."""
+    objective = run.settings.denoise
+    return URSACheckpoint(
+        objective.model,
+        device,
+        weights=objective.weights if objective.lora_rank else None,
+        split_special_tokens=split_special_tokens,
+    )
 
 
 def _reader(run: SavedRun[DenoiseSettings], base: URSACheckpoint) -> lora.WholeReader:
@@ -188,22 +179,10 @@ def _saved_record(run: SavedRun[DenoiseSettings]) -> SamplingRecord:
     return SamplingRecord(**run.checkpoint.within("recipe").values)
 
 
-def _first_rows(settings: DenoiseSettings, base: URSACheckpoint) -> tuple[Tensor, SamplingRecord]:
-    """Some prompts for previews, and how to sample grids like the data's first."""
+def _record_for_data(settings: DenoiseSettings, base: URSACheckpoint) -> SamplingRecord:
+    """How to sample grids like the data's first."""
     objective = settings.denoise
-    options = base.tokenizer.options(objective.max_prompt_length, objective.motion_score)
-    with open_stream(
-        objective.data,
-        settings.dataloader,
-        batch_size=_PREVIEW_PROMPTS,
-        epochs=None,
-        shuffle=False,
-        columns=COLUMNS,
-        **options,
-    ) as stream:
-        batch = next(stream)
-        [grid] = read_grids(stream, batch, slice(0, 1), base.config.lm_head_size)
-    frames, height, width = base.decoder.config.size((grid.shape[0], grid.shape[1], grid.shape[2]))
+    frames, height, width = base.decoder.config.size(first_grid(settings, base.config.lm_head_size))
     record = dataclasses.replace(
         base.sampling,
         num_frames=frames,
@@ -215,21 +194,4 @@ def _first_rows(settings: DenoiseSettings, base: URSACheckpoint) -> tuple[Tensor
         record = dataclasses.replace(record, motion_score=objective.motion_score)
     if objective.baked:
         record = dataclasses.replace(record, guidance_scale=1.0, student_mode="baked")
-    return token_ids(batch), record
-
-
-def _starting_weights(network: URSA, base: URSACheckpoint, settings: DenoiseSettings) -> Weights:
-    seed = settings.training.seed
-    shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
-
-    def read(name: str, rows: slice) -> Tensor:
-        shape = shapes[name]
-        if lora.adapter_of(name):
-            return lora.initial_rows(seed, name, shape, rows)
-        if not settings.denoise.from_scratch:
-            return base.weights.read(name, rows)
-        if len(shape) == 1:
-            return torch.ones(rows.stop - rows.start)
-        return normal_rows(seed, name, shape, rows) * 0.5 / math.sqrt(shape[1])
-
-    return read
+    return record

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from filelock import FileLock, Timeout
 from google.protobuf import descriptor_pb2, message_factory, text_format
 from google.protobuf.message import DecodeError
 
-from tokenstream._data import cache_folder
+from trainer.data.tokenstream_private import cache_folder
 from trainer.errors import UserError
 from trainer.io.files import atomically, read_json, read_text
 from trainer.terminal import progress_if_slow
@@ -92,7 +93,8 @@ def with_caches_as_parquet(source: Any, cache_dir: str | None) -> Any:
     if isinstance(source, list):
         return [with_caches_as_parquet(part, cache_dir) for part in source]
     folder = Path(source).expanduser()
-    if not (folder / "METADATA").is_file():
+    # Unlike Path's, it does not raise at a comma list that is too long to be a name.
+    if not os.path.isfile(folder / "METADATA"):  # noqa: PTH113
         return source
     try:
         return str(_copy(_record_files(folder.resolve()), cache_folder(cache_dir) / "ursa"))

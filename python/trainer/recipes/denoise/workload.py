@@ -1,0 +1,61 @@
+"""The sizes of a step, for `plan`."""
+
+import math
+
+from trainer.data.notices import Notices
+from trainer.engine.placement import COMPUTE_DTYPES
+from trainer.engine.plan import Cluster, Workload, network_size
+from trainer.models.ursa.config import Grid
+from trainer.models.ursa.footprint import Footprint, Loss
+from trainer.models.ursa.sizes import read_sizes, usual_grid
+from trainer.recipes.denoise.data import first_grid
+from trainer.recipes.denoise.network import blueprint
+from trainer.recipes.denoise.settings import DenoiseSettings
+
+# A plan tries many workloads.
+_NOTICES = Notices()
+
+
+def denoising_workload(settings: DenoiseSettings, cluster: Cluster) -> Workload:
+    objective, training = settings.denoise, settings.training
+    config, _ = read_sizes(objective.model)
+    codes = math.prod(_planned_grid(settings))
+    footprint = Footprint(
+        config=config,
+        length=objective.max_prompt_length + 1 + codes,
+        codes=codes,
+        width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
+        device=cluster.device,
+    )
+    batch = objective.batch_size_per_gpu
+    samples = batch * training.gradient_accumulation_steps
+    network = blueprint(config, objective)
+    flops = config.denoising_flops(footprint.length, codes, not objective.lora_rank)
+    size = network_size("model", network, settings.optimizer, training.ema_decay > 0)
+    loss = Loss(
+        batch=batch,
+        sequences=batch,
+        trained=size.trained,
+        trains_all=not objective.lora_rank,
+        accumulates=samples > batch,
+    )
+    return Workload(
+        networks=[size],
+        forward_passes=samples,
+        backward_passes=samples,
+        flops=samples * flops,
+        keeps_best=settings.evaluation.every > 0,
+        recomputable=footprint.in_denoising(loss, samples),
+    )
+
+
+def _planned_grid(settings: DenoiseSettings) -> Grid:
+    """That of the data's first row. A run can also be planned before its clips are encoded."""
+    model, data = settings.denoise.model, settings.denoise.data
+    try:
+        return first_grid(settings, read_sizes(model)[0].lm_head_size)
+    except FileNotFoundError:
+        grid = usual_grid(model)
+        shape = "×".join(map(str, grid))
+        _NOTICES.warn(f"{data} was not found; assuming the model's usual {shape} codes.")
+        return grid
