@@ -38,6 +38,7 @@ _PREVIEW_PROMPTS = 4
 
 class Denoise(Recipe[DenoiseSettings]):
     stream: tokenstream.Stream
+    shares_sampling = True
 
     def __init__(self, settings: DenoiseSettings, world: World) -> None:
         objective = settings.denoise
@@ -132,8 +133,15 @@ class Denoise(Recipe[DenoiseSettings]):
     @classmethod
     def sample(cls, run: SavedRun[DenoiseSettings], request: SampleRequest) -> None:
         device = World.from_environment(request.device).device
+        base, record, read = cls.ursa_weights(run, device)
+        write_samples(base, record, request, read)
+
+    @classmethod
+    def ursa_weights(
+        cls, run: SavedRun[DenoiseSettings], device: torch.device
+    ) -> tuple[URSACheckpoint, SamplingRecord, lora.WholeReader]:
         base = _saved_base(run, device)
-        write_samples(base, _saved_record(run), request, _reader(run, base))
+        return base, _saved_record(run), _reader(run, base)
 
     @classmethod
     def evaluates_when_finished(cls, settings: DenoiseSettings) -> bool:
