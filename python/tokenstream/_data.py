@@ -7,9 +7,10 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from tokenstream import _checks as check
 from tokenstream import _native
@@ -87,6 +88,12 @@ class Request:
             if manifest.tokenizer and manifest.column == self.options.column
         }
         return all(path.parent in tokenised for path in self.files)
+
+    def with_repeats(self) -> Self:
+        """The same, with the links and copies that were left out."""
+        twin = copy(self)
+        twin.sources = [replace(one, files=one.with_repeats or one.files) for one in self.sources]
+        return twin
 
     def mentions(self, column: str) -> bool:
         """Whether the extra columns or the filter have this name in them."""

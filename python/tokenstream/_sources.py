@@ -38,6 +38,8 @@ class Source:
     manifests: dict[Path, Manifest]
     #: The other folders that were searched.
     folders: list[Path]
+    #: The files with the links and copies that were left out, if any were.
+    with_repeats: list[Path] | None
 
 
 def find_sources(
@@ -73,7 +75,9 @@ def find_sources(
         files = [node.path for node in without_repeats(results)]
         folders = [folder for found in results for folder in found.folders()]
         share = max(1, round(float(weight) / total * _WEIGHT_UNITS))
-        sources.append(Source(_label(part), share, files, manifests, folders))
+        every = [node for found in results for node in found.files]
+        with_repeats = [node.path for node in every] if len(every) > len(files) else None
+        sources.append(Source(_label(part), share, files, manifests, folders, with_repeats))
     return sources
 
 

@@ -12,7 +12,7 @@ from tokenstream._batch import Batch, LazyTexts
 from tokenstream._batching import Batching
 from tokenstream._cursor import Cursor, Turn
 from tokenstream._data import Data, Progress, Request
-from tokenstream._errors import DamagedIndexError, SettingsError
+from tokenstream._errors import DamagedIndexError, DataChangedError, SettingsError
 from tokenstream._objects import decode_objects
 from tokenstream._options import MAX_ROW_BYTES, ReadOptions
 from tokenstream._sources import PathLike, SourceLike
@@ -218,7 +218,15 @@ class Stream:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position, which may be from another world size or batch size."""
-        position = self._identity.position_in(state)
+        try:
+            position = self._identity.position_in(state)
+        except DataChangedError:
+            # An earlier release read links and copies twice, and its runs go on as they began.
+            request = self._request.with_repeats()
+            if not len(self._request.files) < len(request.files) == state["files"]:
+                raise
+            position = self._reopen(request, state)
+            warnings.warn("the state counts repeated files, so they are read again", stacklevel=2)
         self._loaded = Cursor.restored(position, state, current_turn(self._global_batch))
         self._board.loads += 1
         epoch = self._cursor.epoch
@@ -268,7 +276,7 @@ class Stream:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._reopen()
+        self._reopen(self._request, self.state_dict())
         if not self._board.is_inherited:
             self._post()
 
@@ -313,7 +321,7 @@ class Stream:
             try:
                 return self._take()
             except DamagedIndexError:
-                self._reopen()
+                self._reopen(self._request, self.state_dict())
         return self._take()
 
     def _take(self) -> Batch | None:
@@ -347,7 +355,11 @@ class Stream:
         self._post()
         return batch
 
-    def _reopen(self) -> None:
-        data = Data(self._request)
-        Identity.of(data, self._order).position_in(self.state_dict())
+    def _reopen(self, request: Request, state: Mapping[str, Any]) -> int:
+        """Opens the data anew, if it is what `state` was saved from, and returns its position."""
+        data = Data(request)
+        identity = Identity.of(data, self._order)
+        position = identity.position_in(state)
+        self._request, self._identity = request, identity
         self._data, self._loader = data, self._batching.loader(data)
+        return position

@@ -7,7 +7,7 @@ import pytest
 
 from tokenstream import Stream
 
-from .support import FIXTURES, WORDS, captions, clips, command, in_order, row_ids
+from .support import FIXTURES, WORDS, captions, clips, command, in_order, row_ids, write
 
 V1 = FIXTURES / "v1"
 SAVED = json.loads((V1 / "states.json").read_text())
@@ -28,3 +28,16 @@ def test_prepared_shards_verify_and_stream(folder):
     (batch,) = in_order(V1 / folder, tokenizer=V1 / "tokenizer.json", max_length=2)
     assert sorted(batch.text) == sorted(captions(clips(24)))
     assert [" ".join(WORDS[id] for id in ids) for ids in batch.input_ids] == batch.text
+
+
+def test_a_state_that_counted_a_linked_file_twice_goes_on_as_it_began(tmp_path):
+    (tmp_path / "data").mkdir()
+    files = [write(tmp_path / "data/a.csv", clips(9)), tmp_path / "data/b.csv"]
+    files[1].symlink_to(files[0])
+    both = Stream([files[0], files[0]], batch_size=4)
+    next(both)
+    with pytest.warns(UserWarning, match="left out .*b.csv"):
+        stream = Stream(tmp_path / "data", batch_size=4)
+    with pytest.warns(UserWarning, match="counts repeated files"):
+        stream.load_state_dict(both.state_dict())
+    assert row_ids(stream) == row_ids(both)
