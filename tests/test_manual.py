@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-
 from docs.update_tables import TABLE, table
+
 from trainer.commands.train import print_settings
 from trainer.config import schema
 from trainer.recipes import BUILT_IN, declaration_of
