@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from trainer.engine.engine import Engine
     from trainer.engine.learner import LearnerSpec
     from trainer.engine.plan import Cluster, Workload, network_size
-    from trainer.engine.recipe import Recipe, SavedRun
+    from trainer.engine.recipe import Recipe, SavedRun, StandaloneModel
     from trainer.engine.stages import Stages
     from trainer.engine.validation import Report, Standing, ValidationSchedule
     from trainer.engine.world import World
@@ -41,7 +41,7 @@ _LATER = {
     "engine.engine": ("Engine",),
     "engine.learner": ("LearnerSpec",),
     "engine.plan": ("Cluster", "Workload", "network_size"),
-    "engine.recipe": ("Recipe", "SavedRun"),
+    "engine.recipe": ("Recipe", "SavedRun", "StandaloneModel"),
     "engine.stages": ("Stages",),
     "engine.validation": ("Report", "Standing", "ValidationSchedule"),
     "engine.world": ("World",),
@@ -53,8 +53,9 @@ __all__ = [
     "Declaration", "Engine", "Fixed", "HeldOutSettings", "LearnerSpec", "LoaderSettings",
     "Location", "NonNegative", "OptimizerSettings", "Positive", "Recipe", "Report", "Request",
     "SampleRequest", "SavedRun", "ScheduleSettings", "SettingError", "Settings", "Stages",
-    "Standing", "State", "Translator", "UserError", "ValidationSchedule", "Whole", "Workload",
-    "World", "network_size", "normal_rows", "open_stream", "training_stream", "write_completions",
+    "StandaloneModel", "Standing", "State", "Translator", "UserError", "ValidationSchedule",
+    "Whole", "Workload", "World", "network_size", "normal_rows", "open_stream", "training_stream",
+    "write_completions",
 ]  # fmt: skip
 
 

@@ -36,7 +36,8 @@ _USAGES = [
 ]
 _HELP_OPTIONS = ("-h", "--help")
 
-Run = Annotated[Path, Argument(help="A run's folder.")]
+Model = Annotated[str, Argument(help="A run, or a model's folder or hub id.")]
+Weights = Annotated[str | None, Option(help="Weights, such as a student.pt, to put in the model.")]
 Overrides = Annotated[list[str] | None, Argument(help="Settings to change, as a.b=value.")]
 Step = Annotated[int | None, Option(min=1, help="Use this step's checkpoint, not the newest.")]
 Best = Annotated[bool, Option("--best", help="Use the step that scored best in training.")]
@@ -47,6 +48,11 @@ class Format(enum.StrEnum):
     mp4 = "mp4"
     gif = "gif"
     png = "png"
+
+
+class Layout(enum.StrEnum):
+    vbench = "vbench"
+    geneval = "geneval"
 
 
 def _print_version(is_asked: bool) -> None:
@@ -80,12 +86,28 @@ def train(
 
 
 def sample(
-    model: Annotated[str, Argument(help="A run, or a model's folder or hub id.")],
+    model: Model,
     overrides: Overrides = None,
     prompt: Annotated[list[str] | None, Option(help="A prompt. May be repeated.")] = None,
     prompts: Annotated[str | None, Option(help="A text, CSV or parquet file of prompts.")] = None,
     column: Annotated[str, Option(help="The column of --prompts to read.")] = "caption",
     limit: Annotated[int | None, Option(min=1, help="Take only so many from --prompts.")] = None,
+    samples_per_prompt: Annotated[
+        int | None, Option(min=1, help="Default: 1, or the --layout's.")
+    ] = None,
+    layout: Annotated[Layout | None, Option(help="Write what this benchmark reads.")] = None,
+    rewritten: Annotated[
+        str | None, Option(help="With --layout, texts to sample in the prompts' place.")
+    ] = None,
+    rewritten_column: Annotated[str, Option(help="The column of --rewritten to read.")] = "caption",
+    image: Annotated[Path | None, Option(help="A picture to start each video from.")] = None,
+    video: Annotated[Path | None, Option(help="A video to continue.")] = None,
+    video_frames: Annotated[
+        int | None, Option(min=1, help="How many of its last frames to start from.")
+    ] = None,
+    condition_noise: Annotated[
+        float | None, Option(min=0, max=1, help="Noise to add to --image or --video.")
+    ] = None,
     output: Annotated[Path, Option(help="The folder to add the files to.")] = Path("samples"),
     format: Annotated[Format | None, Option(help="Default: mp4 for video, else png.")] = None,
     steps: Annotated[int | None, Option(min=1, help="Sampler steps.")] = None,
@@ -103,18 +125,29 @@ def sample(
     step: Step = None,
     best: Best = False,
     ema: Ema = False,
+    weights: Weights = None,
 ) -> None:
     """Turn prompts into videos, pictures, speech or text.
 
+    Under torchrun, the ranks share the work.
     Steps, guidance, prompt options and size default to what was recorded with the weights.
     Some recipes take settings too; `train --help recipe=NAME` lists a recipe's.
     """
     check_for_run(Path(model).expanduser(), overrides or [])
-    from trainer.commands.runs import Choice
-    from trainer.commands.sample import read_prompts, sample_from
+    from trainer.commands.prompts import PromptSources
 
+    sources = PromptSources(prompt or [], prompts, column, limit, rewritten, rewritten_column)
+    texts, benchmark, samples_per_prompt = sources.read(layout, samples_per_prompt)
+    if benchmark and format:
+        raise UserError(f"--format does not apply to --layout {layout}, which sets it.")
     request = SampleRequest(
-        prompts=read_prompts(prompt or [], prompts, column, limit),
+        prompts=texts,
+        samples_per_prompt=samples_per_prompt,
+        layout=benchmark,
+        image=image,
+        video=video,
+        video_frames=video_frames,
+        condition_noise=condition_noise,
         output=output,
         format=format,
         steps=steps,
@@ -130,35 +163,47 @@ def sample(
         batch_size=batch_size,
         device=device,
     )
-    sample_from(model, overrides or [], Choice(step, best, ema), request)
+    from trainer.commands.runs import Choice
+    from trainer.commands.sample import sample_from
+
+    sample_from(model, overrides or [], Choice(step, best, ema, weights), request)
 
 
 def evaluate(
-    run: Run, overrides: Overrides = None, step: Step = None, best: Best = False, ema: Ema = False
+    model: Model,
+    overrides: Overrides = None,
+    output: Annotated[Path | None, Option(help="A folder for scores, if there is no run.")] = None,
+    step: Step = None,
+    best: Best = False,
+    ema: Ema = False,
+    weights: Weights = None,
 ) -> None:
-    """Score a run. Under torchrun, the ranks share the work.
+    """Score a run or a model. Under torchrun, the ranks share the work.
 
-    The scores go to evaluations/step-N.json, and a copy of the latest to eval.json.
+    A run's scores go to evaluations/step-N.json, and a copy of the latest to eval.json.
     """
-    check_for_run(run, overrides or [])
-    from trainer.commands.runs import Choice, evaluate_run
+    check_for_run(Path(model).expanduser(), overrides or [])
+    from trainer.commands.evaluate import evaluate_model
+    from trainer.commands.runs import Choice
 
-    evaluate_run(run, overrides or [], Choice(step, best, ema))
+    evaluate_model(model, overrides or [], Choice(step, best, ema, weights), output)
 
 
 def export(
-    run: Run,
+    model: Model,
     overrides: Overrides = None,
     output: Annotated[Path | None, Option(help="A new folder. Default: RUN/export/STEP.")] = None,
     step: Step = None,
     best: Best = False,
     ema: Ema = False,
+    weights: Weights = None,
 ) -> None:
-    """Write a run's weights in the layout that the model's own library loads."""
-    check_for_run(run, overrides or [])
-    from trainer.commands.runs import Choice, export_run
+    """Write a run's weights, or --weights, in the layout that the model's own library loads."""
+    check_for_run(Path(model).expanduser(), overrides or [])
+    from trainer.commands.export import export_model
+    from trainer.commands.runs import Choice
 
-    export_run(run, overrides or [], Choice(step, best, ema), output)
+    export_model(model, overrides or [], Choice(step, best, ema, weights), output)
 
 
 def plan(

@@ -1,11 +1,73 @@
-"""The arguments of the `sample` command."""
+"""The arguments of the `sample` command, and each rank's share of the work."""
 
-from dataclasses import dataclass, fields
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from trainer.errors import UserError
 
-_ALWAYS_USED = ("prompts", "output", "seed", "batch_size", "device")
+if TYPE_CHECKING:
+    from trainer.io.benchmarks import Benchmark
+
+T = TypeVar("T")
+
+_ALWAYS_USED = ("prompts", "output", "seed", "batch_size", "device", "ranks")
+_COUNTS = (
+    *("steps", "frames", "height", "width", "prompt_length", "video_frames"),
+    *("fps", "batch_size", "samples_per_prompt"),
+)
+_RANGES = {
+    **dict.fromkeys((*_COUNTS, "guidance"), (1, math.inf)),
+    "motion": (0, math.inf),
+    "condition_noise": (0, 1),
+    "seed": (0, 2**63 - 1),
+}
+
+
+class Ranks(Protocol):
+    """As much of the engine's `World` as sampling needs."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def on_leader(self, action: Callable[[], T]) -> T: ...
+    def gather(self, value: T) -> list[T]: ...
+
+
+class Alone:
+    rank, size = 0, 1
+
+    def on_leader(self, action: Callable[[], T]) -> T:
+        return action()
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+
+class Sample(NamedTuple):
+    # Of its prompt, among the request's.
+    place: int
+    # Among that prompt's samples.
+    number: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One sample of each of some neighbouring prompts. Key its noise by `seed` and place."""
+
+    places: range
+    number: int
+    seed: int
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (Sample(place, self.number) for place in self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +85,75 @@ class SampleRequest:
     height: int | None = None
     width: int | None = None
     prompt_length: int | None = None
+    # Files or, from Python, pixels.
+    image: Any = None
+    video: Any = None
+    video_frames: int | None = None
+    condition_noise: float | None = None
+    layout: "Benchmark | None" = None
+    samples_per_prompt: int = 1
     format: str | None = None
     fps: int = 12
     seed: int = 0
     batch_size: int = 1
     device: str = "auto"
+    ranks: Ranks = field(default_factory=Alone)
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (least <= value <= most and math.isfinite(value)):
+                allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+                raise UserError(f"{_flag(name)} must be {allowed}, not {value}.")
 
     def refuse_all_but(self, *used: str, making: str = "text") -> None:
         """Refuse the options that a recipe would otherwise ignore."""
+        names = (option.name for option in fields(self))
+        self.refuse(*(name for name in names if name not in (*_ALWAYS_USED, *used)), making=making)
+
+    def refuse(self, *unused: str, making: str) -> None:
         for option in fields(self):
-            is_given = getattr(self, option.name) != option.default
-            if is_given and option.name not in (*_ALWAYS_USED, *used):
-                raise UserError(f"--{option.name.replace('_', '-')} does not apply to {making}.")
+            if option.name in unused and getattr(self, option.name) != option.default:
+                raise UserError(f"{_flag(option.name)} does not apply to {making}.")
+
+    def samples(self) -> list[Sample]:
+        """Every prompt's first sample, then every prompt's second, and so on."""
+        numbers, places = range(self.samples_per_prompt), range(len(self.prompts))
+        return [Sample(place, number) for number in numbers for place in places]
+
+    def batches(self, wanted: Sequence[Sample] | None = None) -> list[Batch]:
+        """This rank's share of all the samples, or of those that are `wanted`."""
+        wanted, ranks = self.samples() if wanted is None else wanted, self.ranks
+        # Rounded up, so that the first rank, whose progress is shown, has as much as any.
+        start, stop = (math.ceil(len(wanted) * (ranks.rank + n) / ranks.size) for n in (0, 1))
+        batches: list[Batch] = []
+        for place, number in wanted[start:stop]:
+            first, last = place, batches[-1] if batches else None
+            is_next = last is not None and (last.places.stop, last.number) == (place, number)
+            if is_next and len(batches[-1]) < self.batch_size:
+                first = batches.pop().places.start
+            batches.append(Batch(range(first, place + 1), number, derived_seed(self.seed, number)))
+        return batches
+
+    def stems(self, digits: int = 4) -> dict[Sample, Path]:
+        """A numbered name for each sample, in the order of the prompts. Every rank must ask."""
+        first = self.ranks.on_leader(lambda: first_free_number(self.output))
+        numbers = {sample: number for number, sample in enumerate(sorted(self.samples()), first)}
+        return {sample: self.output / f"{numbers[sample]:0{digits}d}" for sample in self.samples()}
+
+
+def derived_seed(seed: int, number: int) -> int:
+    """Number 0 keeps `seed`. A sum would give the others the noise of a run with the next seed."""
+    if number == 0:
+        return seed
+    return int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest()[:8]) >> 1
+
+
+def first_free_number(folder: Path) -> int:
+    """Earlier samples in the folder are never overwritten."""
+    taken = [int(path.stem) for path in folder.glob("*.*") if path.stem.isdecimal()]
+    return max(taken, default=-1) + 1
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

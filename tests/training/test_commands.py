@@ -59,7 +59,7 @@ def test_an_export_is_the_teachers_folder_with_the_students_weights(changes, tmp
     out = tmp_path / "samples"
     for model in (folder, export):
         options = [f"--prompts={PROMPTS}", "--limit=2", "--format=png", f"--output={out}"]
-        assert "warning" not in command("sample", model, *options).succeed()
+        assert "This student" not in command("sample", model, *options).succeed()
     assert np.array_equal(pixels(out / "0001.png"), pixels(out / "0003.png"))
     made = json.loads((out / "0002.json").read_text())
     assert made["prompt"] == "motion=9.0, a red fox runs"

@@ -1,26 +1,26 @@
-"""Commands that work on a run after, or beside, its training."""
+"""Finding the weights that a command names: a run's, or those of a model that stands alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.commands.advice import advising
+from trainer.config import schema
 from trainer.config.load import parse_overrides, read_request
 from trainer.config.settings import Settings
 from trainer.engine import resume
-from trainer.engine.checkpoints import find_checkpoint
-from trainer.engine.placement import attention_of
-from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.checkpoints import find_checkpoint, saved_steps
+from trainer.engine.recipe import Recipe, SavedRun, StandaloneModel
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.validation import Standing
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.io.files import new_folder, require_unused
-from trainer.recipes import load_recipe
+from trainer.io.hub import locate_model
+from trainer.recipes import load_recipe, recipe_that_recognises
 from trainer.terminal import log
 
 _FOR_TRAINING = ("experiment.", "optimizer", "lr_scheduler.", "training.max_", "training.gradient_")
+_FOR_BARE_WEIGHTS = "For bare weights, name the model that they came from, and add --weights FILE."
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,81 @@ class Choice:
     step: int | None = None
     best: bool = False
     ema: bool = False
+    # For a model without a run, in place of its own.
+    weights: str | None = None
 
     def __post_init__(self) -> None:
         if self.step and self.best:
             raise UserError("Give --step or --best, not both.")
 
 
-def _read_settings(path: Path, overrides: Sequence[str]) -> tuple[type[Recipe[Any]], Settings]:
+@dataclass(frozen=True)
+class Standalone:
+    """A model without step checkpoints, and the recipe that can read it."""
+
+    recipe: type[Recipe[Any]]
+    model: StandaloneModel
+    # The command's settings that are still to be applied.
+    arguments: Sequence[str]
+    # The run, if this is its `final`.
+    run: RunFolder | None = None
+
+
+def find_model(name: str | Path, overrides: Sequence[str], choice: Choice) -> Path | Standalone:
+    """The folder of a run that `open_run` can read, or else a model that stands alone."""
+    path = Path(name).expanduser()
+    if path.parent.name == "checkpoints" and path.name.startswith("step-"):
+        raise UserError(f"Give the run's folder, {path.parent.parent}, and choose with --step N.")
+    if path.is_file():
+        raise UserError(f"{name} is a file. {_FOR_BARE_WEIGHTS}")
+    run = RunFolder(path)
+    # Some pipelines have a config.yaml of their own.
+    if not run.config.is_file() or (path / "transformer").is_dir():
+        if owner := _owner(str(name)):
+            if choice != Choice(weights=choice.weights):
+                raise UserError(
+                    f"--best, --step and --ema apply to a run's folder, which {name} is not."
+                )
+            return Standalone(owner, StandaloneModel(str(name), choice.weights), overrides)
+        # Bare weights, such as an adapter's, need their run to find the model that they belong to.
+        run = RunFolder(path.parent.parent)
+        if path != run.final or not run.config.is_file():
+            raise UserError(
+                f"{path} is not a run's folder, which has a config.yaml, nor a whole model of a "
+                f"known kind. Give the experiment.output_dir of a run. {_FOR_BARE_WEIGHTS}"
+            )
+    if choice.weights:
+        raise UserError(f"--weights applies to a model, and {name} is a run, which has its own.")
+    if saved_steps(run.checkpoints) or not run.final.is_dir():
+        return run.path
+    return _final_of(run, overrides, choice)
+
+
+def _owner(model: str) -> type[Recipe[Any]] | None:
+    return recipe_that_recognises(locate_model(model, only=["*config.json"]))
+
+
+def _final_of(run: RunFolder, overrides: Sequence[str], choice: Choice) -> Standalone:
+    problem = f"{run.checkpoints} has no step-N checkpoint"
+    if choice.step or choice.best:
+        raise UserError(f"{problem} for --step or --best to choose, only {run.final.name}.")
+    recipe, settings = read_settings(run.path, overrides)
+    then, now = schema.flatten(read_settings(run.path, [])[1]), schema.flatten(settings)
+    for key in schema.fixed_keys(type(settings)):
+        if then.get(key) != now.get(key):
+            raise UserError(f"{run.path} was trained with {key}={then.get(key)}. Put that back.")
+    model = recipe.final_model(settings, run.final, choice.ema)
+    if not (owner := _owner(model.name)):
+        raise UserError(f"{problem}, and {model.name} is not a whole model.")
+    log.info(f"Using {model.weights or model.name}")
+    # Bare weights have used the settings up, to find their base.
+    return Standalone(owner, model, [] if model.weights else overrides, run)
+
+
+def read_settings(path: Path, overrides: Sequence[str]) -> tuple[type[Recipe[Any]], Settings]:
     config = RunFolder(path).config
     if not config.is_file():
-        is_checkpoint = path.parent.name == "checkpoints"
-        run = path.parent.parent if is_checkpoint else "the run's experiment.output_dir"
-        raise UserError(f"{path} is not a run's folder: it has no {config.name}. Give {run}.")
+        raise UserError(f"{path} is not a run's folder: it has no {config.name}.")
     return load_recipe(read_request(config, overrides))
 
 
@@ -50,7 +113,7 @@ def open_run(
 ) -> tuple[type[Recipe[Any]], SavedRun[Any]]:
     """The ranks of a connected `world` share the work of verifying the checkpoint."""
     folder = RunFolder(path)
-    recipe, settings = _read_settings(path, overrides)
+    recipe, settings = read_settings(path, overrides)
     world = world or World()
     checkpoint = find_checkpoint(folder.checkpoints, choice.step, world)
     if checkpoint is None:
@@ -69,28 +132,3 @@ def open_run(
     elif overrides:
         log.info("The given settings apply to this command. The weights stay as they were trained.")
     return recipe, run
-
-
-def evaluate_run(path: Path, overrides: Sequence[str], choice: Choice) -> None:
-    _, settings = _read_settings(path, overrides)
-    world = World.from_environment(settings.training.device)
-    with (
-        advising(settings),
-        attention_of(settings.training, world.device),
-        world.connected(settings.parallel.timeout, even_alone=bool(settings.parallel.cpu_offload)),
-    ):
-        recipe, run = open_run(path, overrides, choice, world)
-        scores = recipe.evaluate(run, world)
-        written = world.on_leader(lambda: run.write_scores(scores))
-    log.info(f"Wrote {written}, and a copy in {run.folder.evaluation}")
-
-
-def export_run(path: Path, overrides: Sequence[str], choice: Choice, output: Path | None) -> None:
-    if overrides and "=" not in overrides[0]:
-        raise UserError(f"Give the folder to write as --output {overrides[0]}.")
-    recipe, run = open_run(path, overrides, choice)
-    output = output or path / "export" / (run.checkpoint.folder.name + "-ema" * choice.ema)
-    require_unused(output)
-    with new_folder(output.resolve()) as draft:
-        recipe.export(run, draft)
-    log.info(f"Wrote {output}")

@@ -1,57 +1,47 @@
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import tokenstream
-from trainer.commands.runs import Choice, open_run
+from trainer.commands.runs import Choice, find_model, open_run
 from trainer.engine.placement import attention_of
-from trainer.engine.run_folder import RunFolder
+from trainer.engine.recipe import Recipe
 from trainer.engine.world import World
-from trainer.errors import UserError
-from trainer.io.hub import locate_model
-from trainer.recipes import recipe_that_recognises
 from trainer.sampling_request import SampleRequest
 
-
-def read_prompts(given: list[str], source: str | None, column: str, limit: int | None) -> list[str]:
-    if source is None:
-        if not given:
-            raise UserError("Nothing to sample: give --prompt TEXT or --prompts FILE.")
-        if limit:
-            raise UserError("--limit applies only to --prompts FILE.")
-        return given
-    with tokenstream.Stream(source, batch_size=256, column=column, shuffle=False) as stream:
-        texts = (text for batch in stream for text in batch.text)
-        return [*given, *itertools.islice(texts, limit)]
+# Ranks work alone, and wait only at the end, for as long as the slowest takes.
+_PATIENCE = timedelta(days=7)
+# A recipe that does not share its sampling may predate these, and would ignore them.
+_NEEDS_SHARING = (
+    *("samples_per_prompt", "layout", "weights"),
+    *("image", "video", "video_frames", "condition_noise"),
+)
 
 
 def sample_from(
     model: str, overrides: Sequence[str], choice: Choice, request: SampleRequest
 ) -> None:
-    path = Path(model).expanduser()
-    if path.parent.name == "checkpoints" and path.name.startswith("step-"):
-        raise UserError(f"Give the run's folder, {path.parent.parent}, and choose with --step N.")
-    # Some pipelines have a config.yaml of their own.
-    if not RunFolder(path).config.is_file() or (path / "transformer").is_dir():
-        if owner := recipe_that_recognises(locate_model(model, only=["*config.json"])):
-            if choice != Choice():
-                raise UserError(
-                    f"--best, --step and --ema apply to a run's folder, which {model} is not."
-                )
-            owner.sample_pretrained(model, overrides, request)
-            return
-        path = _run_that_wrote(path)
-    recipe, run = open_run(path, overrides, choice)
-    with attention_of(run.settings.training, World.from_environment(request.device).device):
-        recipe.sample(run, request)
+    found, world = find_model(model, overrides, choice), World.from_environment(request.device)
+    with world.connected(_PATIENCE):
+        if isinstance(found, Path):
+            recipe, run = open_run(found, overrides, choice, world)
+            with attention_of(run.settings.training, world.device):
+                _on_ranks(recipe, partial(recipe.sample, run), request, world)
+        else:
+            sample = partial(found.recipe.sample_pretrained, found.model.name, found.arguments)
+            _on_ranks(found.recipe, sample, replace(request, weights=found.model.weights), world)
 
 
-def _run_that_wrote(final: Path) -> Path:
-    """Bare weights, such as an adapter's, need their run to find the model that they belong to."""
-    run = RunFolder(final.parent.parent)
-    if final != run.final:
-        raise UserError(
-            f"{final} is neither a run's folder, which has a config.yaml, nor a whole model of a "
-            "kind that can be sampled. Give the experiment.output_dir of a run."
-        )
-    return run.path
+def _on_ranks(
+    recipe: type[Recipe[Any]],
+    sample: Callable[[SampleRequest], None],
+    request: SampleRequest,
+    world: World,
+) -> None:
+    if recipe.shares_sampling:
+        sample(replace(request, ranks=world))
+    else:
+        request.refuse(*_NEEDS_SHARING, making="this recipe")
+        world.on_leader(partial(sample, request))

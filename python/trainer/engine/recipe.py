@@ -16,7 +16,6 @@ from trainer.engine.stages import Stages
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.io.files import write_json
 from trainer.sampling_request import SampleRequest
 
 S = TypeVar("S", bound=Settings)
@@ -48,10 +47,8 @@ class SavedRun(Generic[S]):
 
     def write_scores(self, scores: dict[str, Any]) -> Path:
         """To this step's own file, which is returned, and to `eval.json`."""
-        self.folder.file_lone_evaluation()
         own = self.folder.evaluation_of(self.checkpoint.step, self.ema)
-        write_json(own, scores)
-        write_json(self.folder.evaluation, scores)
+        self.folder.write_scores(own, scores)
         return own
 
 

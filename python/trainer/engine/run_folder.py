@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trainer.engine.checkpoints import saved_steps
 from trainer.engine.world import World
@@ -56,9 +57,15 @@ class RunFolder:
     def evaluation_of(self, step: int, ema: bool = False) -> Path:
         return self.evaluations / f"step-{step:06d}{'-ema' * ema}.json"
 
+    def write_scores(self, own: Path, scores: dict[str, Any]) -> None:
+        """To their own file in `evaluations`, and to `eval.json`."""
+        self.file_lone_evaluation()
+        write_json(own, scores)
+        write_json(self.evaluation, scores)
+
     def file_lone_evaluation(self) -> None:
         """An older run has its scores in `eval.json` alone, where the next would replace them."""
-        if self.evaluation.exists() and not any(self.evaluations.glob("step-*.json")):
+        if self.evaluation.exists() and not any(self.evaluations.glob("*.json")):
             scores = read_json(self.evaluation)
             write_json(self.evaluation_of(scores.get("step", 0), scores.get("ema", False)), scores)
 

@@ -1,11 +1,11 @@
 """Generated text to the terminal and to files."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from trainer.io.files import write_json
-from trainer.io.media import first_free_number
+from trainer.sampling_request import Batch, SampleRequest, first_free_number
 from trainer.terminal import console
 
 # A terminal would obey these. Tabs and line ends are harmless.
@@ -16,6 +16,17 @@ def write_completions(folder: Path, prompts: Iterable[str], texts: Iterable[str]
     """One numbered JSON file a prompt. `texts` may be lazy: each is stored as it comes."""
     pairs = zip(prompts, texts, strict=True)
     for number, (prompt, text) in enumerate(pairs, first_free_number(folder)):
-        path = folder / f"{number:04d}.json"
-        write_json(path, {"prompt": prompt, "text": text})
-        console.print(f"{path}: " + _CONTROL.sub(lambda found: repr(found[0])[1:-1], text))
+        _write(folder / f"{number:04d}.json", prompt, text)
+
+
+def share_completions(request: SampleRequest, complete: Callable[[Batch], Iterable[str]]) -> None:
+    """As `write_completions`, for this rank's share of a request."""
+    stems = request.stems()
+    for batch in request.batches():
+        for sample, text in zip(batch, complete(batch), strict=True):
+            _write(stems[sample].with_suffix(".json"), request.prompts[sample.place], text)
+
+
+def _write(path: Path, prompt: str, text: str) -> None:
+    write_json(path, {"prompt": prompt, "text": text})
+    console.print(f"{path}: " + _CONTROL.sub(lambda found: repr(found[0])[1:-1], text))

@@ -1,6 +1,7 @@
 """Video and picture files to clips, as a player shows them: upright, and on white."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -11,6 +12,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import Interpolation, VideoReformatter
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from trainer.io.media import Clip
@@ -57,18 +59,18 @@ class UnusableError(Exception):
         self.path, self.cause, self.why = path, cause, why
 
 
-def read_clip(path: Path, framing: Framing, span: Span | None = None) -> Clip:
-    """The first frames of a video or its span, or a picture, scaled to cover and cropped."""
+def read_clip(path: Path, framing: Framing, span: Span | None = None, ending: bool = False) -> Clip:
+    """The first or last frames of a video or its span, or a picture, scaled to cover, cropped."""
     try:
         if not path.is_file():
             raise UnusableError(path, "missing", "there is no such file")
         if path.suffix.lower() in PICTURE_SUFFIXES:
-            return _read_picture(path, framing)
+            return framed(open_picture(path), framing)[None]
         # An absolute path cannot begin with the name of a protocol.
         with av.open(
             str(path.absolute()), container_options=_ONLY_THIS_FILE, metadata_errors="ignore"
         ) as container:
-            return _read_video(path, container, framing, span)
+            return _read_video(path, container, framing, span, ending)
     except (
         av.FFmpegError,
         OSError,
@@ -99,20 +101,21 @@ def _on_white(picture: Image.Image) -> Image.Image:
     return picture.convert("RGB")
 
 
-def _read_picture(path: Path, framing: Framing) -> Clip:
-    picture = open_picture(path)
+def framed(picture: Image.Image, framing: Framing) -> NDArray[np.uint8]:
+    """One frame, scaled to cover and cropped."""
+    picture = _on_white(picture)
     height, width = _covering(picture.height, picture.width, framing)
     # Only the part that is kept is scaled: all of a long, thin picture could take gigabytes.
     rows, columns = _centre(height, width, framing)
     box = np.array([columns.start, rows.start, columns.stop, rows.stop])
     left, top, right, bottom = box * (picture.size * 2) / ((width, height) * 2)
     size = framing.width, framing.height
-    return np.array(picture.resize(size, Image.Resampling.BICUBIC, (left, top, right, bottom)))[
-        None
-    ]
+    return np.array(picture.resize(size, Image.Resampling.BICUBIC, (left, top, right, bottom)))
 
 
-def _read_video(path: Path, container: InputContainer, framing: Framing, span: Span | None) -> Clip:
+def _read_video(
+    path: Path, container: InputContainer, framing: Framing, span: Span | None, ending: bool
+) -> Clip:
     """Holds only the clip, and stops at its last frame."""
     stream = container.streams.best("video")
     if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
@@ -121,7 +124,7 @@ def _read_video(path: Path, container: InputContainer, framing: Framing, span: S
     frames = _within(container, stream, span) if span else container.decode(stream)
     clip = np.empty((framing.frames, framing.height, framing.width, 3), np.uint8)
     needed, seen = (framing.frames - 1) * framing.frame_stride + 1, 0
-    for frame in itertools.islice(frames, needed):
+    for frame in deque(frames, needed) if ending else itertools.islice(frames, needed):
         if frame.is_corrupt:
             raise ValueError(f"frame {seen} of the clip is corrupt")
         if seen == 0:

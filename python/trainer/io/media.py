@@ -60,12 +60,6 @@ def write_panels(stem: Path, panels: Mapping[str, NDArray[np.uint8]]) -> Path:
     return path
 
 
-def first_free_number(folder: Path) -> int:
-    """Earlier samples in the folder are never overwritten."""
-    taken = [int(path.stem) for path in folder.glob("*.*") if path.stem.isdecimal()]
-    return max(taken, default=-1) + 1
-
-
 def tile(grid: NDArray[np.uint8], zoom: int = 1) -> Image.Image:
     """[rows, columns, height, width, 3] as one picture, with white lines between the cells."""
     cells = grid.repeat(zoom, axis=2).repeat(zoom, axis=3)
@@ -93,7 +87,8 @@ def _write_mp4(path: Path, clip: Clip, fps: int) -> None:
 
     # Players want yuv420p, which wants even sides.
     clip = np.pad(clip, [(0, 0), (0, clip.shape[1] % 2), (0, clip.shape[2] % 2), (0, 0)], "edge")
-    with av.open(str(path), "w", format="mp4") as container:
+    # An absolute path cannot begin with the name of a protocol.
+    with av.open(str(path.absolute()), "w", format="mp4") as container:
         video = container.add_stream("libx264", rate=fps, options={"crf": "18"})
         video.height, video.width, video.pix_fmt = clip.shape[1], clip.shape[2], "yuv420p"
         for frame in clip:

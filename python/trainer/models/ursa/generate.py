@@ -7,41 +7,19 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from trainer.config.settings import Backend
 from trainer.draws import Draws
+from trainer.errors import UserError
+from trainer.io.benchmarks import BenchmarkFolder
 from trainer.io.files import write_json
-from trainer.io.media import first_free_number, write_clip, write_panels, write_preview
+from trainer.io.media import write_clip, write_panels, write_preview
 from trainer.io.previews import can_preview, forgiving
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
-from trainer.models.ursa.path import MetricPath
-from trainer.models.ursa.prompts import motion_prefix
+from trainer.models.ursa.generation import Generation, Model, make_sampler
 from trainer.models.ursa.sampler import Sampler
-from trainer.models.ursa.transformer import URSA
-from trainer.sampling_request import SampleRequest
-from trainer.terminal import log, progress_bar
+from trainer.sampling_request import Sample, SampleRequest
+from trainer.terminal import progress_bar
 
-
-def make_sampler(
-    checkpoint: URSACheckpoint,
-    network: URSA,
-    record: SamplingRecord,
-    adapter: str | None = None,
-    backend: Backend = "auto",
-) -> Sampler:
-    return Sampler(
-        network=network,
-        path=checkpoint.path,
-        grid=checkpoint.decoder.config.grid(record.num_frames, record.height, record.width),
-        steps=record.num_inference_steps,
-        student_times=tuple(record.times) if record.times else None,
-        guidance=record.guidance_scale,
-        guidance_until=record.guidance_trunc,
-        negative_ids=checkpoint.tokenizer.encode(
-            [record.negative_prompt], record.max_prompt_length
-        ),
-        adapter=adapter,
-        backend=backend,
-    )
+__all__ = ["Previewer", "make_sampler", "sample_in_batches", "write_samples"]
 
 
 def sample_in_batches(
@@ -60,27 +38,36 @@ def write_samples(
     request: SampleRequest,
     weights: Callable[[str], Tensor] | None = None,
 ) -> None:
-    """Write one numbered file a prompt, each with a JSON file of how it was made."""
-    record = _as_requested(recorded, request, checkpoint.path)
-    _warn_of_departures(recorded, record)
-    checkpoint.decoder.check_size(record.num_frames, record.height, record.width)
-    decoder = checkpoint.decoder.load(checkpoint.device)
-    sampler = make_sampler(checkpoint, checkpoint.load(weights), record)
+    """Fill a benchmark's folder, or add numbered files, each with a JSON file of its settings."""
+    model = Model(checkpoint, recorded, weights)
+    generation = Generation(model, request)
+    settings = {"seed": request.seed, **generation.settings()}
+    suffix = request.format or ("mp4" if generation.is_video else "png")
 
-    prefix = motion_prefix(record.motion_score)
-    prompts = [prefix + prompt for prompt in request.prompts]
-    prompt_ids = checkpoint.tokenizer.encode(prompts, record.max_prompt_length)
-    suffix = request.format or ("mp4" if sampler.grid[0] > 1 else "png")
-    first = first_free_number(request.output)
-    draws = Draws(request.seed, 0, range(len(prompts)))
-    with progress_bar("sampling", len(prompts)) as advance:
-        grids = sample_in_batches(sampler, prompt_ids, draws, request.batch_size)
-        for index, (prompt, codes) in enumerate(zip(prompts, grids, strict=True)):
-            path = request.output / f"{first + index:04d}.{suffix}"
-            write_clip(path, decoder.clip(codes), request.fps)
-            details = {"prompt": prompt, "seed": request.seed, "index": index}
-            write_json(path.with_suffix(".json"), details | record.as_stored())
-            advance(str(path))
+    def write(files: Mapping[Sample, Path]) -> None:
+        batches = request.batches(list(files))
+        with progress_bar("sampling", sum(map(len, batches))) as advance:
+            for batch in batches:
+                decoder = model.decoder  # A fault in it should show before minutes of sampling.
+                for sample, codes in zip(batch, generation.codes(batch), strict=True):
+                    write_clip(files[sample], decoder.clip(codes), request.fps)
+                    if not request.layout:
+                        prompt = generation.prompts[sample.place]
+                        made = {"prompt": prompt, "index": sample.place, "sample": sample.number}
+                        write_json(files[sample].with_suffix(".json"), made | settings)
+                    advance(str(files[sample]))
+
+    if benchmark := request.layout:
+        if suffix != benchmark.format:
+            raise UserError(
+                f"--layout {benchmark.name} takes {benchmark.format} files, not {suffix}. "
+                "Check the model, and --frames."
+            )
+        settings |= {"model": model.fingerprint(), "fps": request.fps}
+        with BenchmarkFolder(request, benchmark).missing(settings) as files:
+            write(files)
+    else:
+        write({sample: stem.with_suffix(f".{suffix}") for sample, stem in request.stems().items()})
 
 
 class Previewer:
@@ -120,39 +107,3 @@ class Previewer:
                 }
                 return write_panels(stem, panels)
         return None
-
-
-def _as_requested(
-    record: SamplingRecord, request: SampleRequest, path: MetricPath
-) -> SamplingRecord:
-    asked = {
-        "num_inference_steps": request.steps,
-        "guidance_scale": request.guidance,
-        "negative_prompt": request.negative_prompt,
-        "motion_score": request.motion,
-        "num_frames": request.frames,
-        "height": request.height,
-        "width": request.width,
-        "max_prompt_length": request.prompt_length,
-    }
-    given: dict = {name: value for name, value in asked.items() if value is not None}
-    if record.times and request.steps and request.steps != len(record.times):
-        given["times"] = path.times(request.steps)
-    return dataclasses.replace(record, **given)
-
-
-def _warn_of_departures(recorded: SamplingRecord, used: SamplingRecord) -> None:
-    if recorded.student_mode == "baked" and used.guidance_scale > 1:
-        log.warning(
-            "Guidance would be applied twice: this student has the teacher's baked in, and "
-            f"--guidance {used.guidance_scale:g} multiplies it. It is meant to run at 1."
-        )
-    elif recorded.student_mode and used.guidance_scale != recorded.guidance_scale:
-        log.warning(f"This student was trained to run at guidance {recorded.guidance_scale:g}.")
-    if recorded.is_distilled and used.num_inference_steps != recorded.num_inference_steps:
-        log.warning(
-            f"This student was trained for --steps {recorded.num_inference_steps}, "
-            f"not {used.num_inference_steps}. More steps need not make it better."
-        )
-    if used.guidance_scale <= 1 and used.negative_prompt != recorded.negative_prompt:
-        log.warning("--negative-prompt has no effect at guidance 1.")

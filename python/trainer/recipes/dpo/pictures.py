@@ -13,7 +13,7 @@ from trainer.engine.recipe import SavedRun
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import atomically, write_json
-from trainer.io.media import first_free_number, tile
+from trainer.io.media import tile
 from trainer.io.previews import can_preview, forgiving
 from trainer.models.sd3.encoders import CLIP_POSITIONS, Autoencoder, PromptEncoder
 from trainer.models.sd3.flow import Prompts, denoise
@@ -21,7 +21,7 @@ from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo.networks import Networks, load_networks, saved_base
 from trainer.recipes.dpo.pairs import Pairs
 from trainer.recipes.dpo.settings import DPOSettings
-from trainer.sampling_request import SampleRequest
+from trainer.sampling_request import Batch, SampleRequest
 from trainer.terminal import log, progress_bar
 
 # What upstream's data is prepared with.
@@ -67,7 +67,10 @@ class Previewer:
 
 
 def write_samples(run: SavedRun[DPOSettings], request: SampleRequest) -> None:
-    """One picture a prompt. Sizes default to those of the data's first pair."""
+    """One picture per sample. Sizes default to those of the data's first pair."""
+    request.refuse(
+        "layout", "image", "video", "video_frames", "condition_noise", making="SD3's pictures"
+    )
     if (
         request.motion is not None
         or request.frames not in (None, 1)
@@ -88,21 +91,22 @@ def write_samples(run: SavedRun[DPOSettings], request: SampleRequest) -> None:
         log.warning("--negative-prompt has no effect at guidance 1.")
     negative = None if scale <= 1 else _NEGATIVE_PROMPT if negative is None else negative
     t5_positions = request.prompt_length or max(1, recorded["text_tokens"] - CLIP_POSITIONS)
+    stems, batches = request.stems(), request.batches()
     # The text encoders are the largest part, and are gone before the transformer loads.
-    batches = _encode(PromptEncoder(base, device, t5_positions), request, negative)
+    encoded = _encode(PromptEncoder(base, device, t5_positions), request.prompts, batches, negative)
     networks = dataclasses.replace(load_networks(run, base, device), guidance_scale=scale)
 
-    first = first_free_number(request.output)
     details = {"seed": request.seed, "steps": steps, "guidance": scale, "negative_prompt": negative}
-    with progress_bar("before | after", len(request.prompts)) as advance:
-        for places, prompts in batches.items():
-            noise = Draws(request.seed, 0, places).normal("sample", base.config.in_channels, *sides)
-            rows = before_and_after(networks, base, steps, noise.to(device), prompts)
-            for index, row in zip(places, rows, strict=True):
-                path = request.output / f"{first + index:04d}.png"
+    with progress_bar("before | after", sum(map(len, batches))) as advance:
+        for batch in batches:
+            draws = Draws(batch.seed, 0, batch.places)
+            noise = draws.normal("sample", base.config.in_channels, *sides).to(device)
+            rows = before_and_after(networks, base, steps, noise, encoded[batch.places])
+            for sample, row in zip(batch, rows, strict=True):
+                path = stems[sample].with_suffix(".png")
                 write_sheet(path, autoencoder, [row])
-                prompt = {"prompt": request.prompts[index], "index": index}
-                write_json(path.with_suffix(".json"), prompt | details)
+                made = {"prompt": request.prompts[sample.place], "index": sample.place}
+                write_json(path.with_suffix(".json"), made | {"sample": sample.number} | details)
                 advance(str(path))
 
 
@@ -115,15 +119,14 @@ def latent_side(name: str, pixels: int, autoencoder: Autoencoder, base: SD3Folde
 
 
 def _encode(
-    encoder: PromptEncoder, request: SampleRequest, negative: str | None
+    encoder: PromptEncoder, texts: Sequence[str], batches: Sequence[Batch], negative: str | None
 ) -> dict[range, Prompts]:
     negatives = [] if negative is None else [encoder(negative)]
-    batches, everything = {}, range(len(request.prompts))
-    for start in everything[:: request.batch_size]:
-        places = everything[start : start + request.batch_size]
-        encoded = [encoder(request.prompts[index]) for index in places] + negatives * len(places)
+    prompts = {}
+    for places in {batch.places for batch in batches}:
+        encoded = [encoder(texts[place]) for place in places] + negatives * len(places)
         parts = (
             torch.stack(part).unflatten(0, (-1, len(places))) for part in zip(*encoded, strict=True)
         )
-        batches[places] = Prompts(*parts)
-    return batches
+        prompts[places] = Prompts(*parts)
+    return prompts

@@ -1,19 +1,18 @@
 """The `sample` command, on a run or on any causal language model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-import torch
 
 from trainer.config.load import request_for_sampling
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.world import World
-from trainer.io.completions import write_completions
+from trainer.errors import UserError
+from trainer.io.completions import share_completions
 from trainer.models.causal_lm.generate import continuations
 from trainer.models.causal_lm.origin import Origin
 from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.settings import ScienceSettings
-from trainer.sampling_request import SampleRequest
+from trainer.sampling_request import Batch, SampleRequest, derived_seed
 
 _FOR_MODELS = ("sampler.", "training.mixed_precision")
 
@@ -31,15 +30,18 @@ def continue_prompts(
     request: SampleRequest,
     trained: Checkpoint | None = None,
 ) -> None:
-    request.refuse_all_but()
+    request.refuse_all_but("samples_per_prompt")
+    if request.samples_per_prompt > 1 and not settings.sampler.temperature:
+        raise UserError("At sampler.temperature=0, all of a prompt's samples would be the same.")
     device, tokenizer = World.from_environment(request.device).device, origin.tokenizer
     network = networks.load_network(origin, settings, World(device=device), trained)
-    prompts, size = [tokenizer.prompt(text) for text in request.prompts], request.batch_size
-    torch.manual_seed(request.seed)
+    prompts = [tokenizer.prompt(text) for text in request.prompts]
 
-    def texts() -> Iterator[str]:
-        for start in range(0, len(prompts), size):
-            batch = prompts[start : start + size]
-            yield from network(continuations, tokenizer, batch, settings.sampler, device)
+    def texts(batch: Batch) -> list[str]:
+        ids = [prompts[place] for place in batch.places]
+        # Negative, or the second prompt would get the noise of the first prompt's second sample.
+        seeds = [derived_seed(batch.seed, -place) for place in batch.places]
+        made: list[str] = network(continuations, tokenizer, ids, settings.sampler, device, seeds)
+        return made
 
-    write_completions(request.output, request.prompts, texts())
+    share_completions(request, texts)

@@ -11,7 +11,7 @@ from trainer.config.settings import ParallelSettings
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.io.completions import write_completions
+from trainer.io.completions import share_completions
 from trainer.io.files import read_json, write_json
 from trainer.models.diffusion_gemma.checkpoint import Pretrained
 from trainer.models.diffusion_gemma.sampler import Sampler
@@ -19,7 +19,7 @@ from trainer.models.diffusion_gemma.settings import SamplerSettings
 from trainer.recipes.text_diffusion import networks
 from trainer.recipes.text_diffusion.examples import Encoder
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
-from trainer.sampling_request import SampleRequest
+from trainer.sampling_request import Batch, SampleRequest
 from trainer.terminal import log
 
 # How an export was trained to be asked, which transformers' files have no place for.
@@ -72,7 +72,7 @@ def complete(
     request: SampleRequest,
     trained: Checkpoint | None = None,
 ) -> None:
-    request.refuse_all_but("steps", "prompt_length")
+    request.refuse_all_but("steps", "prompt_length", "samples_per_prompt")
     if request.steps == 1:
         raise UserError("--steps counts the times from noise to text, so it must be at least 2.")
     objective, tokenizer = settings.text_diffusion, base.tokenizer
@@ -90,15 +90,19 @@ def complete(
     options = dataclasses.replace(settings.sampler, steps=request.steps or settings.sampler.steps)
     sampler = Sampler(network, options, lengths, tokenizer.stop_ids)
 
-    def texts() -> Iterator[str]:
-        for first in range(0, len(examples), request.batch_size):
-            prompts = [example.prompt for example in examples[first : first + request.batch_size]]
-            for number, generation in enumerate(sampler(prompts, request.seed, first), first + 1):
-                if not generation.has_stopped:
-                    log.warning(
-                        f"The response to prompt {number} is cut off at "
-                        f"{lengths.response_length} tokens. Raise text_diffusion.canvases."
-                    )
-                yield tokenizer.decode(generation.ids)
+    unfinished: set[int] = set()
 
-    write_completions(request.output, request.prompts, texts())
+    def texts(batch: Batch) -> Iterator[str]:
+        prompts = [examples[place].prompt for place in batch.places]
+        generations = sampler(prompts, batch.seed, batch.places[0])
+        for place, generation in zip(batch.places, generations, strict=True):
+            if not generation.has_stopped:
+                unfinished.add(place)
+            yield tokenizer.decode(generation.ids)
+
+    share_completions(request, texts)
+    for place in sorted(set().union(*request.ranks.gather(unfinished))):
+        log.warning(
+            f"The response to prompt {place + 1} is cut off at {lengths.response_length} tokens. "
+            "Raise text_diffusion.canvases."
+        )

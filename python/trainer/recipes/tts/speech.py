@@ -1,7 +1,6 @@
 """Speaking prompts: their codes, and a WAV if there is a codec."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,7 +38,7 @@ def speak_from_checkpoint(name: str, arguments: Sequence[str], request: SampleRe
 def speak(
     origin: Origin, settings: TTSSettings, request: SampleRequest, trained: Checkpoint | None = None
 ) -> None:
-    request.refuse_all_but("steps", "guidance", "frames", making="speech")
+    request.refuse_all_but("steps", "guidance", "frames", "samples_per_prompt", making="speech")
     device, options = World.from_environment(request.device).device, settings.sampler
     if request.steps:
         options = dataclasses.replace(options, num_step=request.steps)
@@ -49,15 +48,17 @@ def speak(
     prompts = _prompts(request, settings.speech, origin.audio, codec)
     network = networks.load_network(origin, settings, device, trained)
     sampler = Sampler(network, origin.tokenizer, options)
-    stems = (request.output / f"{number:05d}" for number in itertools.count())
-    unused = (stem for stem in stems if not any(stem.parent.glob(f"{stem.name}.*")))
-    with progress_bar("sampling", len(prompts)) as advance:
-        for first in range(0, len(prompts), request.batch_size):
-            batch = prompts[first : first + request.batch_size]
-            for prompt, codes in zip(batch, sampler(batch, request.seed, first), strict=True):
-                write_speech(next(unused), prompt.text, codes, codec)
+    stems, batches = request.stems(digits=5), request.batches()
+    with progress_bar("sampling", sum(map(len, batches))) as advance:
+        for batch in batches:
+            spoken = sampler(
+                [prompts[place] for place in batch.places], batch.seed, batch.places[0]
+            )
+            for sample, codes in zip(batch, spoken, strict=True):
+                write_speech(stems[sample], prompts[sample.place].text, codes, codec)
                 advance()
-    log.info(f"Wrote {len(prompts):,} samples to {request.output}")
+    written = sum(request.ranks.gather(sum(map(len, batches))))
+    log.info(f"Wrote {written:,} samples to {request.output}")
     if not codec:
         log.info("They are codes without sound. For WAV files, give the codec as model.codec=...")
 

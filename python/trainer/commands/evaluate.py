@@ -1,0 +1,62 @@
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from trainer.commands.advice import advising
+from trainer.commands.runs import Choice, find_model, open_run, read_settings
+from trainer.config.settings import Settings
+from trainer.engine.placement import attention_of
+from trainer.engine.run_folder import RunFolder
+from trainer.engine.world import World
+from trainer.errors import UserError
+from trainer.io.files import write_json
+from trainer.terminal import log
+
+
+def evaluate_model(
+    name: str, overrides: Sequence[str], choice: Choice, output: Path | None
+) -> None:
+    found = find_model(name, overrides, choice)
+    if output and (isinstance(found, Path) or found.run):
+        raise UserError(f"--output does not apply to a run: its scores go to {name}.")
+    if isinstance(found, Path):
+        _evaluate_run(found, overrides, choice)
+        return
+    if found.run:
+        folder = found.run
+        recipe, settings = read_settings(folder.path, overrides)
+    else:
+        recipe, settings = found.recipe, found.recipe.settings_to_evaluate(found.model, overrides)
+        if output is None or RunFolder(output).config.exists():
+            raise UserError(
+                f"{name} is not a run's folder, so give --output DIR, a folder for its scores "
+                "that is no run's either."
+            )
+        folder = RunFolder(output)
+    with _ranks(settings) as world:
+        scores = recipe.evaluate_pretrained(found.model, settings, folder, world)
+        if found.run:
+            own = folder.evaluations / f"final{'-ema' * choice.ema}.json"
+            world.on_leader(lambda: folder.write_scores(own, scores))
+        else:
+            world.on_leader(lambda: write_json(folder.evaluation, scores))
+    log.info(f"Wrote {folder.evaluation}")
+
+
+def _evaluate_run(path: Path, overrides: Sequence[str], choice: Choice) -> None:
+    with _ranks(read_settings(path, overrides)[1]) as world:
+        recipe, run = open_run(path, overrides, choice, world)
+        scores = recipe.evaluate(run, world)
+        written = world.on_leader(lambda: run.write_scores(scores))
+    log.info(f"Wrote {written}, and a copy in {run.folder.evaluation}")
+
+
+@contextmanager
+def _ranks(settings: Settings) -> Iterator[World]:
+    world = World.from_environment(settings.training.device)
+    with (
+        advising(settings),
+        attention_of(settings.training, world.device),
+        world.connected(settings.parallel.timeout, even_alone=bool(settings.parallel.cpu_offload)),
+    ):
+        yield world

@@ -1,0 +1,73 @@
+"""The frames that a video starts from: a picture, or the end of another video."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from trainer.errors import UserError
+from trainer.io.footage import Framing, UnusableError, framed, read_clip
+from trainer.io.media import Clip
+from trainer.models.ursa.checkpoint import SamplingRecord
+from trainer.models.ursa.decoders.blocks import DecoderConfig
+from trainer.sampling_request import SampleRequest
+
+# Upstream continues a video from so many latent frames, with this much noise.
+_CONTINUED_FRAMES, _CONTINUATION_NOISE = 4, 0.1
+
+
+def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfig) -> Clip | None:
+    if request.video is None:
+        request.refuse("video_frames", making="sampling without --video")
+        if request.image is None:
+            request.refuse("condition_noise", making="sampling without --image or --video")
+            return None
+    elif request.image is not None:
+        raise UserError("Give --image or --video, not both.")
+    length, rows, columns = vae.grid(record.num_frames, record.height, record.width)
+    usual = 1 if request.video is None else record.given_frames or _CONTINUED_FRAMES
+    frames, height, width = vae.size((max(1, min(usual, length - 1)), rows, columns))
+    frames = request.video_frames or frames
+    if (frames - 1) % vae.temporal_stride:
+        raise UserError(
+            f"--video-frames must be 1 more than a multiple of {vae.temporal_stride}, not {frames}."
+        )
+    if vae.grid(frames, height, width)[0] >= length:
+        raise UserError(
+            f"With {frames} given frames, a sample of {record.num_frames} has none left to make. "
+            "--image and --video need a video model, and enough --frames."
+        )
+    framing = Framing(frames=frames, height=height, width=width)
+    source = request.image if request.video is None else request.video
+    if isinstance(source, str | os.PathLike):
+        try:
+            clip = read_clip(Path(source).expanduser(), framing, ending=request.video is not None)
+        except UnusableError as error:
+            raise UserError(f"{error}.") from None
+    else:
+        pictures = [source] if request.video is None else source[-frames:]
+        clip = np.array([framed(_as_picture(picture), framing) for picture in pictures])
+    if len(clip) < frames:
+        raise UserError(f"--video has {len(clip)} frames, and --video-frames is {frames}.")
+    return clip
+
+
+def given_noise(request: SampleRequest, record: SamplingRecord) -> float:
+    """A student learns from clean frames."""
+    if request.condition_noise is not None:
+        return request.condition_noise
+    return 0.0 if request.video is None or record.given_frames else _CONTINUATION_NOISE
+
+
+def _as_picture(pixels: Any) -> Image.Image:
+    if isinstance(pixels, Image.Image):
+        return pixels
+    array = np.asarray(pixels)
+    if array.dtype != np.uint8 or array.shape[2:] != (3,) or not array.size:
+        raise UserError(
+            "A frame must be a PIL image or uint8 [height, width, 3], "
+            f"not {array.dtype} {list(array.shape)}."
+        )
+    return Image.fromarray(array)
