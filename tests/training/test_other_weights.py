@@ -87,6 +87,12 @@ def test_the_record_beside_the_weights_comes_before_the_models(copy, tuned, tmp_
     assert URSACheckpoint(tmp_path / "export", CPU).sampling == ONE_STEP
 
 
+def test_a_copy_with_other_weights_leaves_the_old_student_behind(copy, tuned, tmp_path):
+    torch.save(load_file(copy / SAFETENSORS), copy / "student.pt")
+    URSACheckpoint(copy, CPU).copy_with(tuned, tmp_path / "export")
+    assert not (tmp_path / "export/student.pt").exists()
+
+
 @pytest.mark.parametrize("wrap", [torch.clone, nn.Parameter, nn.Embedding.from_pretrained])
 def test_the_codebook_in_each_of_its_forms(copy, wrap):
     file = "scheduler/scheduler_model.pth"

@@ -219,7 +219,9 @@ class URSACheckpoint(PretrainedFolder):
         """Write every file of this folder, but with other transformer weights, sharded alike."""
         component = self.config_path.parent
         for source in self._files():
-            if source.parent != component or not source.name.endswith(_WEIGHT_SUFFIXES):
+            is_replaced = source.parent == component and source.name.endswith(_WEIGHT_SUFFIXES)
+            # An export has its weights a second time, and those would be stale.
+            if not is_replaced and source != self.folder / "student.pt":
                 target = destination / source.relative_to(self.folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, target)

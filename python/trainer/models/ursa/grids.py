@@ -23,13 +23,19 @@ def write_grids(path: Path, captions: Sequence[str], grids: Tensor) -> None:
 
 
 def read_grids(
-    stream: tokenstream.Stream, batch: tokenstream.Batch, rows: slice, vocabulary: int
+    stream: tokenstream.Stream,
+    batch: tokenstream.Batch,
+    rows: slice,
+    vocabulary: int,
+    column: str = "codes",
 ) -> Tensor:
     """[rows, F, H, W]. A shape of two numbers is that of an image."""
     grids: list[np.ndarray] = []
     for row in range(rows.start, rows.stop):
         with blaming(stream, batch.row_ids[row]):
-            grid = _grid(batch.columns["codes"][row], batch.columns["shape"][row], vocabulary)
+            grid = _grid(
+                batch.columns[column][row], batch.columns["shape"][row], vocabulary, column
+            )
             if grids and grid.shape != grids[0].shape:
                 raise ValueError(
                     f"its shape is {list(grid.shape)}, but another row of the batch has "
@@ -39,9 +45,9 @@ def read_grids(
     return torch.from_numpy(np.stack(grids))
 
 
-def _grid(codes: np.ndarray, shape: np.ndarray, vocabulary: int) -> np.ndarray:
+def _grid(codes: np.ndarray, shape: np.ndarray, vocabulary: int, column: str) -> np.ndarray:
     if np.ndim(codes) != 1 or np.ndim(shape) != 1:
-        raise ValueError("`codes` and `shape` must be lists of integers")
+        raise ValueError(f"`{column}` and `shape` must be lists of integers")
     if len(shape) not in (2, 3) or shape.min() < 1:
         raise ValueError(f"`shape` must be [frames, rows, columns], not {shape.tolist()}")
     if len(codes) != math.prod(shape.tolist()):

@@ -2,10 +2,12 @@
 
 import math
 import zlib
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from trainer.data.held_out import HeldOutRows
 from trainer.draws import Draws
 from trainer.engine.world import World
 from trainer.models.pretrained import digest
@@ -28,32 +30,26 @@ class Validation:
     def __init__(
         self, settings: DenoiseSettings, data: GridData, path: MetricPath, world: World
     ) -> None:
-        self._settings, self._data, self._path, self._world = settings, data, path, world
-        self._stream = data.held_out(world)
-        self._start = self._stream.state_dict()
+        self._settings, self._data, self._path, self._device = settings, data, path, world.device
+        self._rows = HeldOutRows(data.held_out(world), world)
+
+    def __call__(self, network: URSA, adapter: str | None = None) -> HeldOutLoss:
+        read = partial(self._data.read, rows=slice(0, 1))
+        scores = self._rows.scores(read, partial(self._score, network, adapter))
+        losses, checksums = zip(*scores, strict=True)
+        basis = digest([checksums, self._settings.denoise.time_per_frame])
+        return HeldOutLoss(math.fsum(losses) / len(losses), len(losses), basis)
 
     @torch.no_grad()
-    def __call__(self, network: URSA, adapter: str | None = None) -> HeldOutLoss:
-        """The mean over the rows. A row's noise follows from its position, on any world size."""
-        world, training, count = self._world, self._settings.training, self._stream.num_rows
-        per_frame, backend = self._settings.denoise.time_per_frame, training.loss_backend
-        self._stream.load_state_dict(self._start)
-        scored = []
-        for first in range(0, count, world.size):
-            position, row = first + world.rank, world.each(self._next_row)
-            prompt_ids = self._data.whole_prompts(row)
-            checksum = zlib.crc32(prompt_ids.numpy().tobytes() + row.codes.numpy().tobytes())
-            prompt_ids, codes = send(prompt_ids, world.device), send(row.codes, world.device)
-            draws = Draws(training.seed, 0, range(position, position + 1), "validation ")
-            noisy = corrupted(self._path, codes, draws, per_frame, backend)
-            loss = denoising_loss(network, prompt_ids, noisy, codes, adapter, backend)
-            # Past the end, the stream begins again. Those rows only keep the ranks in step.
-            if position < count:
-                scored.append((position, checksum, loss.item()))
-        _, checksums, losses = zip(
-            *sorted(row for rank in world.gather(scored) for row in rank), strict=True
-        )
-        return HeldOutLoss(math.fsum(losses) / count, count, digest([checksums, per_frame]))
-
-    def _next_row(self) -> Rows:
-        return self._data.read(self._stream, next(self._stream), slice(0, 1))
+    def _score(
+        self, network: URSA, adapter: str | None, row: Rows, position: int
+    ) -> tuple[float, int]:
+        """Its loss and checksum. Its noise follows from its position, on any world size."""
+        training, per_frame = self._settings.training, self._settings.denoise.time_per_frame
+        prompt_ids = self._data.whole_prompts(row)
+        checksum = zlib.crc32(prompt_ids.numpy().tobytes() + row.codes.numpy().tobytes())
+        prompt_ids, codes = send(prompt_ids, self._device), send(row.codes, self._device)
+        draws = Draws(training.seed, 0, range(position, position + 1), "validation ")
+        noisy = corrupted(self._path, codes, draws, per_frame, training.loss_backend)
+        loss = denoising_loss(network, prompt_ids, noisy, codes, adapter, training.loss_backend)
+        return loss.item(), checksum
