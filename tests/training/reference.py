@@ -102,7 +102,7 @@ class Reference:
         steps = range(training.max_train_steps)
         return [self._update(k, list(batch.text)) for k, batch in zip(steps, stream, strict=False)]
 
-    def _update(self, k, texts):
+    def _update(self, k, texts, first_frames=None):
         d, draws = self.dimo, Draws(self.settings.training.seed, k, range(len(texts)))
         prefix = "" if d.motion_score is None else f"motion={d.motion_score:.1f}, "
         ids = self._encode([prefix + text for text in texts])
@@ -116,6 +116,11 @@ class Reference:
                 network(ids, codes) - network(negative, codes)
             )
 
+        def shown(codes):
+            if first_frames is not None:
+                codes[:, 0] = first_frames
+            return codes
+
         grid = (d.num_frames, d.height // 2, d.width // 2)
         x0 = draws.integers("start", 64, *grid)
         if self.previous is not None:
@@ -127,22 +132,24 @@ class Reference:
         trained = int(draws.uniform("trained step")[0] * d.student_steps)
         for i in range(trained):
             clean = draw(
-                guided(self.student, x0, scale_at[i]), draws.key(f"student prediction {i}")
+                guided(self.student, shown(x0), scale_at[i]), draws.key(f"student prediction {i}")
             )
             beta = C * (times[i + 1] / (1 - times[i + 1])) ** ALPHA
             x0 = draw(
                 -beta * self.distance[clean], draws.key(f"student noise after step {i}")
             ).view_as(x0)
-        z = guided(self.student, x0, scale_at[trained])
+        z = guided(self.student, shown(x0), scale_at[trained])
         self.previous = sample = draw(z / d.tau, draws.key("generation")).view_as(x0)
 
         aux_losses = []
         for r in range(d.fake_rounds):
             _, noisy = self._corrupt(sample, draws, f"aux time {r}", f"aux noise {r}")
+            noisy = shown(noisy)
             aux_losses.append(F.cross_entropy(self.aux(ids, noisy).flatten(0, 1), sample.flatten()))
             self._step(self.aux, aux_losses[-1], k)
 
         t, noisy = self._corrupt(sample, draws, "student time", "student noise")
+        noisy = shown(noisy)
         warmth = min(1, k / d.teacher_cfg_warmup_steps) if d.teacher_cfg_warmup_steps else 1
         chosen = torch.tensor(draws.uniform("guidance")) < d.teacher_cfg_prob * warmth
         scales = torch.where(chosen & (t < d.teacher_cfg_trunc), s, 1.0).view(-1, 1, 1)

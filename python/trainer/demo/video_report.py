@@ -1,10 +1,12 @@
 """The video demo's result, measured in pixels and read by the judge: a table and a GIF."""
 
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from trainer.demo.judge import read_clip
 from trainer.demo.shapes import CELLS, FRAMES, STRIDE, SUBJECTS, Subject
@@ -15,6 +17,7 @@ from trainer.io.media import write_panels
 from trainer.recipes.distill import scores, student
 from trainer.recipes.distill.comparison import Comparison, Scores
 from trainer.recipes.distill.evaluation import sample_saved
+from trainer.recipes.distill.pool import Pool
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.terminal import console, log
 
@@ -41,15 +44,26 @@ def report_on_shapes(run: SavedRun[DistillSettings]) -> None:
         return
 
     decoder = teacher.decoder.load(teacher.device)
-    clips = {
-        name: np.stack([decoder.clip(grid) for grid in grids])
-        for name, grids in {**evaluation.teacher_sets, "student": codes}.items()
-    }
-    subjects = [known[row] for row in asked]
+    sets, given = {**evaluation.teacher_sets, "student": codes}, evaluation.given
+    clips = {name: np.stack([decoder.clip(grid) for grid in grids]) for name, grids in sets.items()}
+    judged = list(range(len(codes)))
+    if given is not None:
+        judged = _not_in_pool(given, Pool(run.folder.path))
+        log.info(f"{len(judged)} of the {len(given)} given frames begin no clip of the pool.")
+        if len(judged) < 2:
+            log.warning("That is too few to judge. Raise evaluation.samples_per_prompt.")
+            return
+    subjects = [known[asked[row]] for row in judged]
+
+    def score(name: str) -> Scores:
+        kept = None if given is None else scores.frame_kept(sets[name][judged], given[judged])
+        in_pixels = _score(clips[name][judged], clips["reference"][judged], subjects)
+        return replace(in_pixels, frame_kept=kept)
+
     comparison = Comparison(
-        teacher=_score(clips["many_steps"], clips["reference"], subjects),
-        teacher_at_one_step=_score(clips["one_step"], clips["reference"], subjects),
-        student=_score(clips["student"], clips["reference"], subjects),
+        teacher=score("many_steps"),
+        teacher_at_one_step=score("one_step"),
+        student=score("student"),
         student_steps=dimo.student_steps,
     )
     write_json(run.folder.path / "judged.json", comparison.by_score())
@@ -66,6 +80,12 @@ def report_on_shapes(run: SavedRun[DistillSettings]) -> None:
     console.print("In pixels:")
     comparison.print()
     console.print(f"{comparison.summary()}\nPicture: {picture}")
+
+
+def _not_in_pool(given: Tensor, pool: Pool) -> list[int]:
+    """A frame does not show the direction, so an unseen caption may have one that was seen."""
+    seen = set(map(tuple, pool.grids()[:, : CELLS**2].tolist()))
+    return [row for row, frame in enumerate(given.flatten(1).tolist()) if tuple(frame) not in seen]
 
 
 def _score(clips: Clips, reference: Clips, subjects: list[Subject]) -> Scores:

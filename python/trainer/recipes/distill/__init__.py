@@ -1,6 +1,6 @@
 """One-step DiMO distillation of an URSA teacher. docs/distillation.md has the maths."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainer.config.load import PACKAGE
 from trainer.declaration import Declaration
@@ -8,6 +8,12 @@ from trainer.recipes.distill.settings import DistillSettings
 
 if TYPE_CHECKING:
     from trainer.engine.recipe import SavedRun
+
+
+def _defaults(settings: DistillSettings) -> dict[str, Any]:
+    from trainer.recipes.distill.teacher_defaults import teacher_defaults
+
+    return teacher_defaults(settings)
 
 
 def _report_on_a_demo(run: "SavedRun[DistillSettings]", is_demo: bool) -> None:
@@ -24,6 +30,7 @@ def _report_on_a_demo(run: "SavedRun[DistillSettings]", is_demo: bool) -> None:
 RECIPE = Declaration(
     recipe="trainer.recipes.distill.recipe:Distill",
     settings=DistillSettings,
+    defaults=_defaults,
     demo="demo",
     report=_report_on_a_demo,
 )

@@ -1,8 +1,12 @@
 """What to tell the user about settings that are valid, but may not do what they expect."""
 
+import json
+
+from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.palette import PaletteDecoder
 from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
+from trainer.recipes.distill.teacher_defaults import settings_of
 from trainer.terminal import log
 
 _HIGH_GUIDANCE = 4
@@ -17,10 +21,20 @@ _DIRECT_ONLY = [
 ]
 
 
-def advise(settings: DistillSettings, decoder: DecoderFolder, ranks: int) -> None:
+def advise(settings: DistillSettings, teacher: URSACheckpoint, ranks: int) -> None:
     dimo = settings.distill
-    if decoder.kind is not PaletteDecoder:
-        _warn_outside_verified_regime(settings, decoder)
+    if teacher.decoder.kind is not PaletteDecoder:  # The demos depart on purpose.
+        if teacher.sampling_file:
+            _warn_of_departures(dimo, teacher)
+        else:
+            _warn_outside_verified_regime(settings, teacher.decoder)
+    if dimo.motion_column and dimo.motion_score is None:
+        log.warning(
+            "The student learns prompts with the scores of distill.motion_column, but is evaluated "
+            "and sampled without one. distill.motion_score=9, say, gives it one."
+        )
+    if settings.evaluation.image_model and not settings.evaluates:
+        log.warning("This run has no evaluation, so only `eval` will use evaluation.image_model.")
     if settings.prompt_dataloader.shuffle_buffer:
         log.info(
             "Prompts get one global shuffle, which supersedes "
@@ -69,6 +83,21 @@ def _advise_on_method(dimo: DiMOSettings) -> None:
 def _warn_if_given(dimo: DiMOSettings, idle: list[str], proviso: str) -> None:
     if given := [name for name in idle if getattr(dimo, name) != getattr(DiMOSettings, name)]:
         log.warning(f"These apply only {proviso}: {', '.join(f'distill.{n}' for n in given)}.")
+
+
+def _warn_of_departures(dimo: DiMOSettings, teacher: URSACheckpoint) -> None:
+    record, used = teacher.sampling, vars(dimo) | {"teacher_cfg_scale": dimo.teacher_scale}
+    own = settings_of(record) | {"teacher_steps": record.num_inference_steps}
+    used["teacher_steps"] = dimo.teacher_steps or record.num_inference_steps
+    departures = [
+        f"distill.{name} is {json.dumps(used[name])}, not {json.dumps(value)}"
+        for name, value in own.items()
+        if used[name] != value
+    ]
+    if departures:
+        log.warning(f"The run departs from {teacher.sampling_file}: {'; '.join(departures)}.")
+    if record.student_mode == "baked" and dimo.teacher_scale > 1:
+        log.warning("Guidance would be applied twice: this teacher has it baked in already.")
 
 
 def _warn_outside_verified_regime(settings: DistillSettings, decoder: DecoderFolder) -> None:

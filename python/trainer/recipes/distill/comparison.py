@@ -11,6 +11,9 @@ _TITLES = {
     "variance": "variance",
     "motion": "motion",
     "code_entropy": "code entropy",
+    "frame_kept": "frame kept",
+    "frame_frechet": "frame Fréchet",
+    "frame_consistency": "consistency",
     "prompt_match": "match",
     "flawless": "flawless",
 }
@@ -25,6 +28,11 @@ class Scores:
     variance: float
     motion: float | None
     code_entropy: float | None = None
+    # For image-to-video: the share of the given frame's codes.
+    frame_kept: float | None = None
+    # On the features that an image model gives the decoded frames.
+    frame_frechet: float | None = None
+    frame_consistency: float | None = None
     # Shares of the samples, where there is a judge.
     prompt_match: float | None = None
     flawless: float | None = None

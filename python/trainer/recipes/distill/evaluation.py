@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
@@ -23,11 +23,13 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import atomically
 from trainer.io.weights import write_safetensors
-from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.models.lora import WholeReader
+from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.generate import make_sampler
 from trainer.models.ursa.sampler import Sampler
 from trainer.recipes.distill import sampling, scores, student
 from trainer.recipes.distill.comparison import Comparison, Scores
+from trainer.recipes.distill.frames import FrameJudge, open_image_model
 from trainer.recipes.distill.pool import Pool
 from trainer.recipes.distill.prompts import evaluation_ids, open_training_prompts
 from trainer.recipes.distill.settings import DistillSettings
@@ -40,14 +42,31 @@ _FROZEN = 0.25
 _PROMPTS_SHOWN, _SAMPLES_SHOWN = 4, 2
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """A student's weights, by upstream's names, and how to sample them."""
+
+    read: WholeReader
+    record: SamplingRecord
+
+
 class Evaluation:
-    """Every set of samples has the same prompts. The teacher's are drawn once, and kept."""
+    """Every set of samples has the same prompts. The teacher's are drawn once, and kept.
+
+    For image-to-video, the other sets continue the first frames of the reference set.
+    """
 
     def __init__(
-        self, settings: DistillSettings, teacher: URSACheckpoint, folder: RunFolder, world: World
+        self,
+        settings: DistillSettings,
+        teacher: URSACheckpoint,
+        student_record: SamplingRecord,
+        folder: RunFolder,
+        world: World,
     ) -> None:
         dimo, options = settings.distill, settings.evaluation
         self._settings, self.teacher, self._world = settings, teacher, world
+        self._student = student_record
         self._vectors = teacher.path.vectors.cpu()
         self.prompt_ids = evaluation_ids(settings, teacher, options.max_prompts)
         # Each sample's prompt.
@@ -58,10 +77,19 @@ class Evaluation:
         self._record = sampling.teacher_record(dimo, self.teacher_steps)
         basis = [teacher.fingerprint(), self._record.as_stored(), settings.training.seed]
         basis += [self.prompt_ids.tolist(), options.samples_per_prompt]
+        basis += ["image to video"] * student_record.given_frames
         self.basis = hashlib.sha256(json.dumps(basis).encode()).hexdigest()[:16]
         self._kept = folder.evaluations / f"teacher-{self.basis}"
         # By name: "reference", "many_steps" and "one_step".
         self.teacher_sets: dict[str, Tensor] = {}
+
+    @property
+    def given(self) -> Tensor | None:
+        """Each sample's first frame, once there is a reference set to take them from."""
+        reference = self.teacher_sets.get("reference")
+        if reference is None or not self._student.given_frames:
+            return None
+        return reference[:, : self._student.given_frames]
 
     def draw_teacher(self, between_rounds: Callable[[], None] = lambda: None) -> None:
         """The teacher is loaded only for a set that is missing, and is dropped afterwards."""
@@ -91,7 +119,7 @@ class Evaluation:
             teacher=self._score(sets["many_steps"], reference),
             teacher_at_one_step=self._score(sets["one_step"], reference),
             student=self._score(codes, reference),
-            student_steps=self._settings.distill.student_steps,
+            student_steps=self._student.num_inference_steps,
         )
         if (motion := comparison.kept().get("motion", 1.0)) < _FROZEN:
             log.warning(
@@ -113,7 +141,9 @@ class Evaluation:
     ) -> Tensor:
         draws = Draws(self._settings.training.seed, noise, range(len(self.groups)))
         ids, size, rounds = self.prompt_ids[self.groups], self._settings.evaluation.batch_size, []
-        for grids in sampling.sample_in_rounds(sampler, ids, draws, size, self._world, title):
+        for grids in sampling.sample_in_rounds(
+            sampler, ids, draws, size, self._world, title, self.given
+        ):
             rounds.append(grids)
             between_rounds()
         return torch.cat(rounds)
@@ -127,6 +157,7 @@ class Evaluation:
             if is_video
             else None,
             code_entropy=float(scores.code_entropy(codes, len(self._vectors))),
+            frame_kept=None if self.given is None else scores.frame_kept(codes, self.given),
         )
 
     def _features(self, codes: Tensor) -> Tensor:
@@ -139,47 +170,83 @@ class Evaluation:
 
 
 def sample_saved(run: SavedRun[DistillSettings], world: World) -> tuple[Evaluation, Tensor]:
-    """The teacher's sets and the student's. The two networks are never loaded together."""
+    return _sample(run.settings, *_open_saved(run, world), run.folder, world)
+
+
+def evaluate_saved(run: SavedRun[DistillSettings], world: World) -> dict[str, Any]:
+    teacher, candidate = _open_saved(run, world)
+    title = f"Step {run.checkpoint.step}"
+    return evaluate(run.settings, teacher, candidate, run.folder, world, title) | {
+        "step": run.checkpoint.step,
+        "ema": run.ema,
+        "held_out": is_held_out(run.settings, run.folder, teacher),
+    }
+
+
+def evaluate(
+    settings: DistillSettings,
+    teacher: URSACheckpoint,
+    candidate: Candidate,
+    folder: RunFolder,
+    world: World,
+    title: str = "The student",
+) -> dict[str, Any]:
+    name = settings.evaluation.image_model
+    # Before the sampling, so that a mistaken name costs no time.
+    image_model = open_image_model(name, teacher) if name else None
+    evaluation, codes = _sample(settings, teacher, candidate, folder, world)
+    comparison = evaluation.compare(codes)
+    if image_model:
+        judge = FrameJudge(image_model, teacher, world)
+        comparison = judge.extended(comparison, evaluation.teacher_sets, codes)
+    comparison.print()
+    log.info(f"{title}: {comparison.summary()}")
+    return {
+        **comparison.by_score(),
+        "teacher_steps": evaluation.teacher_steps,
+        "prompts": len(evaluation.prompt_ids),
+        "samples": len(codes),
+        **({"image_model": name} if name else {}),
+    }
+
+
+def is_held_out(settings: DistillSettings, folder: RunFolder, teacher: URSACheckpoint) -> bool:
+    """If not, a warning says why."""
+    pool = Pool(folder.path)
+    if not settings.has_unseen_prompts:
+        doubt = "No prompts were held out, so the scores are on training prompts."
+    elif settings.distill.target_samples and (
+        shared := pool.first_kept_for_evaluation(settings, teacher)
+    ):
+        doubt = f"{pool.file}, {shared} was trained on, and is a prompt for evaluation too."
+    else:
+        return True
+    log.warning(f"{doubt} Give others with evaluation.data=FILE.")
+    return False
+
+
+def _open_saved(run: SavedRun[DistillSettings], world: World) -> tuple[URSACheckpoint, Candidate]:
     settings = run.settings
     teacher = student.open_teacher(run, world.device, bool(settings.training.split_special_tokens))
     if settings.evaluation.holdout and not settings.evaluation.data:
         _check_same_holdout(run, teacher)
-    read = student.reader(run, teacher)
-    evaluation = Evaluation(settings, teacher, run.folder, world)
-    evaluation.draw_teacher()
     record = sampling.student_record(settings.distill, teacher)
-    backend = settings.training.loss_backend
-    sampler = make_sampler(teacher, teacher.load(read), record, backend=backend)
+    return teacher, Candidate(student.reader(run, teacher), record)
+
+
+def _sample(
+    settings: DistillSettings,
+    teacher: URSACheckpoint,
+    candidate: Candidate,
+    folder: RunFolder,
+    world: World,
+) -> tuple[Evaluation, Tensor]:
+    """The teacher's sets and the student's. The two networks are never loaded together."""
+    evaluation = Evaluation(settings, teacher, candidate.record, folder, world)
+    evaluation.draw_teacher()
+    network, backend = teacher.load(candidate.read), settings.training.loss_backend
+    sampler = make_sampler(teacher, network, candidate.record, backend=backend)
     return evaluation, evaluation.draw_student(sampler)
-
-
-def evaluate_saved(run: SavedRun[DistillSettings], world: World) -> dict[str, Any]:
-    evaluation, codes = sample_saved(run, world)
-    comparison = evaluation.compare(codes)
-    comparison.print()
-    log.info(f"Step {run.checkpoint.step}: {comparison.summary()}")
-    if doubt := _why_not_held_out(run, evaluation.teacher):
-        log.warning(f"{doubt} Give others with evaluation.data=FILE.")
-    return {
-        **comparison.by_score(),
-        "step": run.checkpoint.step,
-        "ema": run.ema,
-        "teacher_steps": evaluation.teacher_steps,
-        "prompts": len(evaluation.prompt_ids),
-        "samples": len(codes),
-        "held_out": not doubt,
-    }
-
-
-def _why_not_held_out(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> str | None:
-    settings, pool = run.settings, Pool(run.folder.path)
-    if not settings.has_unseen_prompts:
-        return "No prompts were held out, so the scores are on training prompts."
-    if settings.distill.target_samples and (
-        shared := pool.first_kept_for_evaluation(settings, teacher)
-    ):
-        return f"{pool.file}, {shared} was trained on, and is a prompt for evaluation too."
-    return None
 
 
 def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> None:

@@ -4,6 +4,9 @@ A denoiser has learnt to ignore pure noise. A student that starts as one draws e
 itself, so the parts of its video disagree, and the bridge is slow to mend that. Here a whole batch
 of noises gets one prompt, and each of the prompt's samples in the pool is learnt from the noise
 that explains it best. Different noises thus come to stand for different videos.
+
+For image-to-video, each noise begins with the first frame of one of those samples, and competes
+only for the samples that begin with that frame.
 """
 
 import math
@@ -18,11 +21,11 @@ from trainer.config.settings import ScheduleParameters
 from trainer.engine.engine import Engine, MicroBatch
 from trainer.engine.learner import Learner
 from trainer.engine.schedule import cosine_rate, share_of_peak
-from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.sampler import Sampler, starting_with
 from trainer.recipes.distill.networks import Role
 from trainer.recipes.distill.noise_levels import trained_step
 from trainer.recipes.distill.pool import PoolByPrompt
-from trainer.recipes.distill.settings import WARMUP_SHARE, DistillSettings
+from trainer.recipes.distill.settings import WARMUP_SHARE, DiMOSettings, DistillSettings
 from trainer.transfer import send
 
 # The loss holds a hidden state for each code of each grid.
@@ -37,11 +40,11 @@ class Pairing:
         student: Role,
         learner: Learner,
         sampler: Sampler,
-        pull: float,
+        dimo: DiMOSettings,
     ) -> None:
         self._engine, self._pool, self._device = engine, pool, engine.world.device
         self._student, self._learner, self._sampler = student, learner, sampler
-        self._pull = pull
+        self._pull, self._image_to_video = dimo.pairing_pull, dimo.image_to_video
 
     def update(self, step: int, batch_size: int) -> Tensor:
         """Returns samples of the student, for this rank's slots."""
@@ -77,12 +80,14 @@ class Pairing:
     def _start(self, batch: MicroBatch, grids: Tensor, trained: int) -> Tensor:
         """A student's later steps need no search: slot n starts from a noisy copy of grid n."""
         sampler, draws = self._sampler, batch.draws
-        if not trained:
-            noise = draws.integers("start", len(sampler.path.vectors), *sampler.grid)
-            return send(noise, self._device)
         clean = _grid_of_each(batch, grids)
-        times = np.full(len(clean), sampler.times()[trained])
-        return sampler.path.corrupt(clean, times, draws.key("pairing noise"), sampler.backend)
+        if trained:
+            times = np.full(len(clean), sampler.times()[trained])
+            start = sampler.path.corrupt(clean, times, draws.key("pairing noise"), sampler.backend)
+        else:
+            noise = draws.integers("start", len(sampler.path.vectors), *sampler.grid)
+            start = send(noise, self._device)
+        return starting_with(clean[:, :1] if self._image_to_video else None, start)
 
     @torch.no_grad()
     def _misfits(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
@@ -93,7 +98,12 @@ class Pairing:
             per_code = (self._cross_entropy(hidden, same, reduction="none") for same in copies)
             return torch.stack([values.mean(1) for values in per_code], dim=1)
 
-        return self._engine.world.concatenate(torch.cat([under(hidden) for hidden in outputs]))
+        misfits = self._engine.world.concatenate(torch.cat([under(hidden) for hidden in outputs]))
+        if not self._image_to_video:
+            return misfits
+        frames = grids[:, 0].flatten(1)
+        given = frames[torch.arange(len(misfits), device=self._device) % len(grids)]
+        return misfits.where((given[:, None] == frames).all(-1), torch.inf)
 
     def _paired_loss(self, hidden: Tensor, grids: Tensor, misfits: Tensor, slots: slice) -> Tensor:
         partners = misfits.argmin(0) - slots.start

@@ -1,7 +1,8 @@
 """The pool: samples of the guided teacher at its full step count, as `denoise` reads them."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from trainer.io.files import atomically, discard
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import make_sampler
 from trainer.models.ursa.grids import write_grids
-from trainer.recipes.distill.prompts import UnseenPrompts, pool_captions
+from trainer.recipes.distill.prompts import UnseenPrompts, pool_captions, without_motion
 from trainer.recipes.distill.sampling import sample_in_rounds, teacher_record, teacher_steps
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.terminal import log
@@ -45,12 +46,19 @@ class Pool:
                 raise _unreadable(path, error) from None
         return captions
 
+    def grids(self) -> Tensor:
+        """All rows' codes, flat. Only for a pool that fits in memory."""
+        with pq.ParquetFile(self.file) as file:
+            return _codes_of(file, range(file.metadata.num_rows))
+
     def first_kept_for_evaluation(
         self, settings: DistillSettings, teacher: URSACheckpoint
     ) -> str | None:
         """Names the first row whose prompt these settings take to be unseen."""
         dimo, unseen = settings.distill, UnseenPrompts(settings, teacher)
         captions = self.captions()[: dimo.target_samples]
+        if dimo.motion_column:
+            captions = list(map(without_motion, captions))
         rows = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score)
         for number, (caption, ids) in enumerate(zip(captions, rows, strict=True), 1):
             if ids in unseen:
@@ -79,7 +87,7 @@ class Pool:
         if done < dimo.target_samples:
             log.info(f"Stage 1 of 3: drawing {dimo.target_samples - done:,} teacher samples.")
             captions = pool_captions(settings, teacher)
-            ids = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score)
+            ids = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.pool_motion_score)
             record = teacher_record(dimo, teacher_steps(dimo, teacher))
             sampler = make_sampler(teacher, teacher.load(), record, backend=training.loss_backend)
             draws = Draws(training.seed, 0, range(done, len(captions)), scope="pool ")
@@ -125,17 +133,26 @@ class PoolByPrompt:
 
     def draw(self, draws: Draws, most: int) -> tuple[Tensor, Tensor]:
         """A prompt's ids, and the codes of some of its samples."""
-        shared, path = replace(draws, samples=range(1)), self._pool.file
+        shared = replace(draws, samples=range(1))
+        with self._opened("pairing") as file:
+            caption, rows = self._prompts[int(shared.uniform("prompt")[0] * len(self._prompts))]
+            order = shared.uniform("rows", len(rows))[0].argsort()[:most]
+            return self._encode([caption]), _codes_of(file, (rows[n] for n in order))
+
+    def draw_each(self, draws: Draws) -> tuple[Tensor, Tensor]:
+        """A row for each sample: the prompts' ids, and the codes."""
+        with self._opened("distill.image_to_video") as file:
+            rows = draws.integers("pool row", len(self._prompts)).tolist()
+            return self._encode([self._prompts[row][0] for row in rows]), _codes_of(file, rows)
+
+    @contextmanager
+    def _opened(self, user: str) -> Iterator[pq.ParquetFile]:
+        path = self._pool.file
         try:
             with pq.ParquetFile(path) as file:
-                caption, rows = self._prompts[int(shared.uniform("prompt")[0] * len(self._prompts))]
-                order = shared.uniform("rows", len(rows))[0].argsort()[:most]
-                read = cache(lambda group: file.read_row_group(group, ["codes"])["codes"])
-                places = (divmod(rows[n], file.metadata.row_group(0).num_rows) for n in order)
-                codes = np.stack([read(group)[row].values.to_numpy() for group, row in places])
+                yield file
         except (OSError, pa.ArrowException) as error:
-            raise UserError(f"{path} cannot be read, and pairing needs it: {error}") from None
-        return self._encode([caption]), torch.from_numpy(codes).long()
+            raise UserError(f"{path} cannot be read, and {user} needs it: {error}") from None
 
     @cached_property
     def _prompts(self) -> list[tuple[str, list[int]]]:
@@ -144,6 +161,13 @@ class PoolByPrompt:
         for row, caption in enumerate(captions):
             rows[caption].append(row)
         return [(caption, rows[caption]) for caption in captions]
+
+
+def _codes_of(file: pq.ParquetFile, rows: Iterable[int]) -> Tensor:
+    read = cache(lambda group: file.read_row_group(group, ["codes"])["codes"])
+    places = (divmod(row, file.metadata.row_group(0).num_rows) for row in rows)
+    codes = np.stack([read(group)[row].values.to_numpy() for group, row in places])
+    return torch.from_numpy(codes).long()
 
 
 def _rows_of(part: Path) -> int:

@@ -2,23 +2,50 @@
 
 import dataclasses
 import itertools
+import math
+import re
 from typing import Any
 
 from torch import Tensor
 
 import tokenstream
+from trainer.data.rows import blaming
 from trainer.data.streams import open_stream, token_ids
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.recipes.distill.settings import DistillSettings
+from trainer.models.ursa.prompts import motion_prefix
+from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
 
 _BATCH = 256
+_MOTION_PREFIX = re.compile(r"^motion=\d+\.\d, ")
 
 
 def training_options(settings: DistillSettings, teacher: URSACheckpoint) -> dict[str, Any]:
     """The stream options that choose, order and encode the training rows."""
     shuffles, holdout = settings.prompt_dataloader.shuffles, settings.evaluation.holdout
-    return {"shuffle": shuffles, "holdout": holdout, **_encoding(settings, teacher)}
+    options = {"shuffle": shuffles, "holdout": holdout, **_encoding(settings, teacher)}
+    if column := settings.distill.motion_column:
+        options["columns"] = [column]
+    return options
+
+
+def scored_prompts(
+    dimo: DiMOSettings, stream: tokenstream.Stream, batch: tokenstream.Batch
+) -> list[str]:
+    """A batch's prompts, each after the motion score of its row."""
+    assert dimo.motion_column
+    if not batch.text:
+        raise UserError("distill.motion_column needs prompts as text, not as token ids.")
+    prompts, cells = [], batch.columns[dimo.motion_column].tolist()
+    for row, text, cell in zip(batch.row_ids, batch.text, cells, strict=True):
+        with blaming(stream, row):
+            score = _motion_score(cell, dimo.motion_column)
+        prompts.append(motion_prefix(dimo.motion_score if score is None else score) + text)
+    return prompts
+
+
+def without_motion(prompt: str) -> str:
+    return _MOTION_PREFIX.sub("", prompt)
 
 
 def open_training_prompts(settings: DistillSettings, teacher: URSACheckpoint) -> tokenstream.Stream:
@@ -57,13 +84,15 @@ class UnseenPrompts:
 
 def pool_captions(settings: DistillSettings, teacher: URSACheckpoint) -> list[str]:
     """The first prompts of training, less any that evaluation has too."""
-    unseen, captions, read = UnseenPrompts(settings, teacher), list[str](), 0
+    dimo, unseen = settings.distill, UnseenPrompts(settings, teacher)
+    captions, read = list[str](), 0
     with open_training_prompts(settings, teacher) as stream:
-        while len(captions) < settings.distill.target_samples:
+        while len(captions) < dimo.target_samples:
             batch = next(stream)
             if not batch.text:
                 raise UserError("distill.target_samples needs prompts as text, not as token ids.")
-            rows = zip(batch.text, token_ids(batch), strict=True)
+            texts = scored_prompts(dimo, stream, batch) if dimo.motion_column else batch.text
+            rows = zip(texts, token_ids(batch), strict=True)
             captions += [caption for caption, ids in rows if ids not in unseen]
             read += _BATCH
             if not captions and read >= stream.num_rows:
@@ -71,7 +100,18 @@ def pool_captions(settings: DistillSettings, teacher: URSACheckpoint) -> list[st
                     "Every prompt of distill.prompt_source is also one for evaluation, which "
                     "leaves none for the pool. Give others with evaluation.data=FILE."
                 )
-    return captions[: settings.distill.target_samples]
+    return captions[: dimo.target_samples]
+
+
+def _motion_score(cell: Any, column: str) -> float | None:
+    """None for a gap. One cell of text makes its whole column text."""
+    try:
+        score = math.nan if cell in (None, "") else float(cell)
+    except (TypeError, ValueError):
+        score = -1.0
+    if score < 0 or math.isinf(score):
+        raise ValueError(f"`{column}` is {cell!r}, but a motion score is a number of at least 0")
+    return None if math.isnan(score) else abs(score)
 
 
 def _open_evaluation_prompts(

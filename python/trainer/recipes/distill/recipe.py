@@ -1,28 +1,34 @@
 """Distillation as the engine sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 import tokenstream
 from trainer.data.streams import token_ids, training_stream
+from trainer.draws import Draws
 from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
-from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.recipe import Recipe, SavedRun, StandaloneModel
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.stages import Stages
 from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.models.ursa.checkpoint import URSACheckpoint, is_checkpoint
+from trainer.models.lora import WholeReader
+from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint, is_checkpoint
 from trainer.models.ursa.generate import Previewer, write_samples
-from trainer.recipes.distill import student
+from trainer.recipes.distill import standalone, student
 from trainer.recipes.distill.advice import advise
 from trainer.recipes.distill.evaluation import Evaluation, evaluate_saved
+from trainer.recipes.distill.frames import open_image_model
 from trainer.recipes.distill.pool import PoolByPrompt
-from trainer.recipes.distill.prompts import evaluation_ids, training_options
+from trainer.recipes.distill.prompts import evaluation_ids, scored_prompts, training_options
 from trainer.recipes.distill.sampling import student_record
 from trainer.recipes.distill.scores import code_entropy
 from trainer.recipes.distill.settings import DistillSettings
@@ -36,17 +42,23 @@ _PREVIEW_PROMPTS = 4
 
 
 class Distill(Recipe[DistillSettings]):
+    stream: tokenstream.Stream
+    shares_sampling = True
+
     def __init__(self, settings: DistillSettings, world: World) -> None:
         dimo, loader = settings.distill, settings.prompt_dataloader
         self._settings = settings
         self._teacher = teacher = URSACheckpoint(
             dimo.teacher_ckpt,
             world.device,
+            weights=dimo.teacher_weights,
             split_special_tokens=bool(settings.training.split_special_tokens),
         )
         self._inputs = teacher.inputs(student.TEACHER_SETTING)
         teacher.decoder.check_size(dimo.num_frames, dimo.height, dimo.width)
-        advise(settings, teacher.decoder, world.size)
+        advise(settings, teacher, world.size)
+        if settings.evaluation.image_model and settings.evaluates:
+            open_image_model(settings.evaluation.image_model, teacher)  # Not only after training.
         self._previewer = Previewer(teacher, settings.experiment.sample_every, world.is_leader)
         self.stream = training_stream(
             dimo.prompt_source,
@@ -78,7 +90,10 @@ class Distill(Recipe[DistillSettings]):
                 log.info("The run has its target already, so distill.reuse is not read.")
             self._open_target()
         if settings.evaluation.every:
-            self._evaluation = Evaluation(settings, self._teacher, stages.folder, stages.world)
+            record = student_record(settings.distill, self._teacher)
+            self._evaluation = Evaluation(
+                settings, self._teacher, record, stages.folder, stages.world
+            )
             stages.world.on_leader(stages.prepare_folder)
             self._evaluation.draw_teacher(stages.stop_if_asked)
 
@@ -94,10 +109,18 @@ class Distill(Recipe[DistillSettings]):
             ),
         )
         self._meter, self._folder = engine.meter, RunFolder(self._settings.experiment.folder)
-        self._distiller = Distiller(self._settings, engine, teacher, self._pool_to_pair())
+        self._distiller = Distiller(self._settings, engine, teacher, self._pool_to_learn_from())
 
-    def update(self, completed: int, batch: tokenstream.Batch) -> None:
-        self._distiller.update(completed, token_ids(batch))
+    def next_batch(self, stream: Iterator[tokenstream.Batch]) -> Tensor:
+        """The prompts' ids."""
+        batch, dimo = next(stream), self._settings.distill
+        if not dimo.motion_column:
+            return token_ids(batch)
+        prompts = scored_prompts(dimo, self.stream, batch)
+        return self._teacher.tokenizer.encode(prompts, dimo.max_prompt_length)
+
+    def update(self, completed: int, batch: Tensor) -> None:
+        self._distiller.update(completed, batch)
         assert self._distiller.previous is not None
         entropy = code_entropy(self._distiller.previous, len(self._source.path.vectors))
         self._meter.later(entropy, partial(self._watch_for_collapse, completed + 1))
@@ -134,8 +157,10 @@ class Distill(Recipe[DistillSettings]):
         self._first_entropy = saved.values["first_entropy"]
 
     def preview(self, stem: Path) -> None:
-        seed = self._settings.training.seed
-        self._previewer.write(stem, self._distiller.sampler, self._preview_ids, seed)
+        ids, given, seed = self._preview_ids, None, self._settings.training.seed
+        if self._settings.distill.image_to_video:
+            ids, given = self._distiller.beginnings(Draws(seed, 0, range(_PREVIEW_PROMPTS)))
+        self._previewer.write(stem, self._distiller.sampler, ids, seed, given)
 
     @classmethod
     def write_final(cls, run: SavedRun[DistillSettings], folder: Path) -> None:
@@ -155,9 +180,15 @@ class Distill(Recipe[DistillSettings]):
 
     @classmethod
     def sample(cls, run: SavedRun[DistillSettings], request: SampleRequest) -> None:
-        teacher = student.open_teacher(run, World.from_environment(request.device).device)
-        record = student_record(run.settings.distill, teacher)
-        write_samples(teacher, record, request, student.reader(run, teacher))
+        teacher, record, read = cls.ursa_weights(run, World.from_environment(request.device).device)
+        write_samples(teacher, record, request, read)
+
+    @classmethod
+    def ursa_weights(
+        cls, run: SavedRun[DistillSettings], device: torch.device
+    ) -> tuple[URSACheckpoint, SamplingRecord, WholeReader]:
+        teacher = student.open_teacher(run, device)
+        return teacher, student_record(run.settings.distill, teacher), student.reader(run, teacher)
 
     @classmethod
     def recognises(cls, folder: Path) -> bool:
@@ -172,8 +203,29 @@ class Distill(Recipe[DistillSettings]):
                 f"Settings apply to a run's folder, which {model} is not. "
                 "A prompt is given as --prompt TEXT."
             )
-        checkpoint = URSACheckpoint(model, World.from_environment(request.device).device)
+        device = World.from_environment(request.device).device
+        checkpoint = URSACheckpoint(model, device, weights=request.weights)
         write_samples(checkpoint, checkpoint.sampling, request)
+
+    @classmethod
+    def final_model(cls, settings: DistillSettings, final: Path, ema: bool) -> StandaloneModel:
+        return standalone.final_model(settings, final, ema)
+
+    @classmethod
+    def export_pretrained(cls, model: StandaloneModel, folder: Path) -> None:
+        standalone.export(model, folder)
+
+    @classmethod
+    def settings_to_evaluate(
+        cls, model: StandaloneModel, arguments: Sequence[str]
+    ) -> DistillSettings:
+        return standalone.settings_to_evaluate(model, arguments)
+
+    @classmethod
+    def evaluate_pretrained(
+        cls, model: StandaloneModel, settings: DistillSettings, folder: RunFolder, world: World
+    ) -> dict[str, Any]:
+        return standalone.evaluate_model(model, settings, folder, world)
 
     @classmethod
     def workload(cls, settings: DistillSettings, cluster: Cluster) -> Workload:
@@ -183,13 +235,13 @@ class Distill(Recipe[DistillSettings]):
         self._source = self._target.open(self._teacher.device)
         self._inputs |= student.target_inputs(self._source)
 
-    def _pool_to_pair(self) -> PoolByPrompt | None:
+    def _pool_to_learn_from(self) -> PoolByPrompt | None:
         dimo, encode = self._settings.distill, self._teacher.tokenizer.encode
-        if not dimo.pairing_steps:
+        if not (dimo.pairing_steps or dimo.image_to_video):
             return None
         return PoolByPrompt(
             self._target.pool,
-            lambda texts: encode(texts, dimo.max_prompt_length, dimo.motion_score),
+            lambda texts: encode(texts, dimo.max_prompt_length, dimo.pool_motion_score),
         )
 
     def _watch_for_collapse(self, step: int, entropy: float) -> None:

@@ -39,13 +39,20 @@ def student_record(dimo: DiMOSettings, teacher: URSACheckpoint) -> SamplingRecor
         guidance_scale=trained.student_scale,
         student_mode=trained.student_mode if dimo.teacher_scale > 1 else "guided",
         times=teacher.path.times(steps) if steps > 1 else None,
+        given_frames=int(dimo.image_to_video),
     )
 
 
 def sample_in_rounds(
-    sampler: Sampler, prompt_ids: Tensor, draws: Draws, batch_size: int, world: World, title: str
+    sampler: Sampler,
+    prompt_ids: Tensor,
+    draws: Draws,
+    batch_size: int,
+    world: World,
+    title: str,
+    given: Tensor | None = None,
 ) -> Iterator[Tensor]:
-    """The grids of `draws.samples`, which index `prompt_ids`: in order, and on every rank."""
+    """The grids of `draws.samples`, which index `prompt_ids` and `given`: in order, everywhere."""
     wanted = draws.samples
     with progress_bar(title, wanted.stop, wanted.start) as advance:
         for start in range(0, len(wanted), batch_size * world.size):
@@ -55,8 +62,11 @@ def sample_in_rounds(
             ]
             # A rank with nothing left repeats a batch: a sharded network needs all of them.
             mine = batches[min(world.rank, len(batches) - 1)]
-            ids = prompt_ids[mine.start : mine.stop]
-            codes = sampler.sample(ids, dataclasses.replace(draws, samples=mine))
+            rows = slice(mine.start, mine.stop)
+            frames = None if given is None else given[rows]
+            codes = sampler.sample(
+                prompt_ids[rows], dataclasses.replace(draws, samples=mine), frames
+            )
             grids = torch.cat(world.gather(codes.cpu())[: len(batches)])
             for _ in grids:
                 advance()

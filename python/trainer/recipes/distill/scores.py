@@ -19,9 +19,9 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
 
 
 def within_group_variance(features: Tensor, groups: Tensor) -> float:
-    """The total variance among the samples of one prompt, averaged over the prompts."""
-    variances = [features[groups == group].double().var(0).sum() for group in groups.unique()]
-    return float(torch.stack(variances).mean())
+    """The total variance among the samples of one prompt, averaged over those that have several."""
+    members = (features[groups == group].double() for group in groups.unique())
+    return float(torch.stack([rows.var(0).sum() for rows in members]).nanmean())
 
 
 def code_entropy(codes: Tensor, vocabulary: int) -> Tensor:
@@ -34,6 +34,16 @@ def code_entropy(codes: Tensor, vocabulary: int) -> Tensor:
 def motion(frames: Tensor) -> float:
     """The mean squared change of a place from one frame to the next, in [frames, ..., channels]."""
     return float(frames.float().diff(dim=0).square().sum(-1).mean())
+
+
+def frame_consistency(features: Tensor) -> float:
+    """The mean cosine between consecutive frames, in [samples, frames, dimensions]."""
+    return float(torch.cosine_similarity(features[:, :-1], features[:, 1:], dim=-1).mean())
+
+
+def frame_kept(codes: Tensor, given: Tensor) -> float:
+    """The share of the given first frames' codes that the samples begin with."""
+    return float((codes[:, : given.shape[1]] == given).double().mean())
 
 
 def gap_closed(student: float, one_step: float, many_steps: float) -> float:

@@ -13,6 +13,7 @@ from trainer.config.schema import (
     NonNegative,
     Positive,
     Rule,
+    Text,
     Whole,
 )
 from trainer.config.settings import (
@@ -34,6 +35,8 @@ WARMUP_SHARE = 0.05
 class DiMOSettings(AdapterSettings):
     teacher_ckpt: Location
     """A folder or Hugging Face id. It may move during a run, but not change."""
+    teacher_weights: Location | None = None
+    """Replaces its transformer's weights: a file, or a folder that URSA's trainer saved."""
     prompt_source: DataSource
     """A file, folder, glob, URL, list or prepared shards; or a mixture, `{a.csv: 3, b.txt: 1}`."""
     num_frames: Fixed[Count] = 49
@@ -48,6 +51,9 @@ class DiMOSettings(AdapterSettings):
     """The unconditional branch's prompt."""
     motion_score: Fixed[NonNegative | None] = None
     """9 puts `motion=9.0, ` before each prompt."""
+    motion_column: Fixed[Text | None] = None
+    """A column of each training prompt's own score. `motion_score` fills its gaps, and is what
+    evaluation and sampling use."""
     batch_size_per_gpu: Count = 1
     """Prompts per micro-batch."""
 
@@ -75,6 +81,8 @@ class DiMOSettings(AdapterSettings):
     """How strongly each noise is also pulled toward the sample that it explains best."""
     reuse: Location | None = None
     """Another run's folder, to take a pool and target from."""
+    image_to_video: Fixed[bool] = False
+    """The student continues a given first frame. It is trained on those of the pool."""
 
     lambda_pg: NonNegative = 1.0
     """The bridge's weight."""
@@ -125,9 +133,11 @@ class DiMOSettings(AdapterSettings):
         super().__post_init__()
         if self.lambda_ent:
             raise SettingError("lambda_ent", "must be 0: the method has no entropy bonus.")
-        for name in ("reuse", "pairing_steps"):
+        for name in ("reuse", "pairing_steps", "image_to_video"):
             if getattr(self, name) and not self.target_samples:
                 raise SettingError(name, "applies only with distill.target_samples above 0.")
+        if self.image_to_video and self.num_frames == 1:
+            raise SettingError("image_to_video", "needs distill.num_frames above 1.")
         if self.target_samples and not self.bridge_weight:
             raise SettingError("lambda_pg", "must be above 0: a target is distilled by the bridge.")
         if not (self.bridge_weight or self.lambda_kd or self.uncond_weight):
@@ -138,6 +148,11 @@ class DiMOSettings(AdapterSettings):
         if not self.target_samples:
             return self
         return replace(self, enable_teacher_cfg=False, student_mode="baked", lambda_kd=0.0)
+
+    @property
+    def pool_motion_score(self) -> float | None:
+        """For the pool's captions, which begin with their own if a column gives it."""
+        return None if self.motion_column else self.motion_score
 
     @property
     def teacher_scale(self) -> float:
@@ -187,6 +202,9 @@ class EvaluationSettings(HeldOutSettings):
     """Null is `distill.teacher_steps`."""
     batch_size: Count = 1
     """Samples that a GPU draws at once."""
+    image_model: Location | None = None
+    """A folder or Hugging Face id, such as `facebook/dinov2-small`, that also scores the decoded
+    frames. Only `eval` and the end of a run use it."""
 
 
 @dataclass(frozen=True, kw_only=True)

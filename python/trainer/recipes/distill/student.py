@@ -21,8 +21,13 @@ _CPU = torch.device("cpu")
 def open_teacher(
     run: SavedRun[DistillSettings], device: torch.device, split_special_tokens: bool = True
 ) -> URSACheckpoint:
-    name = run.settings.distill.teacher_ckpt
-    teacher = URSACheckpoint(name, device, split_special_tokens=split_special_tokens)
+    dimo = run.settings.distill
+    teacher = URSACheckpoint(
+        dimo.teacher_ckpt,
+        device,
+        weights=dimo.teacher_weights,
+        split_special_tokens=split_special_tokens,
+    )
     run.check_inputs(teacher.inputs(TEACHER_SETTING))
     return teacher
 

@@ -36,13 +36,19 @@ _SHAPE_THE_POOL = (
     "max_prompt_length",
     "negative_prompt",
     "motion_score",
+    "motion_column",
     "enable_teacher_cfg",
     "teacher_cfg_scale",
     "teacher_cfg_trunc",
 )
 _FINGERPRINTS = {"teacher_ckpt": "other weights or configs", "tokenizer": "another tokenizer"}
 _SIZE = "target_samples"
-_SHAPE_THE_FIT = (_SIZE, "target_steps", "target_lr", "lora_rank", "lora_alpha")
+_SHAPE_THE_FIT = (_SIZE, "target_steps", "target_lr", "lora_rank", "lora_alpha", "image_to_video")
+# What a `target.json` without these keys was made with.
+_UNRECORDED: dict[str, dict[str, Any]] = {
+    "pool": {"motion_column": None},
+    "fit": {"image_to_video": False},
+}
 _ELSEWHERE = "target-checkpoints"
 
 
@@ -76,6 +82,7 @@ class _Origin:
         content = read_json(path)
         if content.get("format_version") != _FORMAT_VERSION:
             raise UserError(f"{path} is from a newer release. Upgrade tokenstream-trainer.")
+        content |= {part: values | content[part] for part, values in _UNRECORDED.items()}
         return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
 
     def write(self, path: Path) -> None:
@@ -122,7 +129,7 @@ class Target:
         run = RunFolder(self._run.absolute())
         shared = {k: v for k, v in values.items() if k.startswith(("training.", "parallel."))}
         optimizer = {k.replace("_aux", ""): v for k, v in values.items() if "optimizer_aux." in k}
-        same = ("batch_size_per_gpu", "max_prompt_length", "motion_score", "grad_clip")
+        same = ("batch_size_per_gpu", "max_prompt_length", "grad_clip")
         own = {
             "recipe": "denoise",
             **{
@@ -130,9 +137,12 @@ class Target:
                 for name in (*same, "lora_rank", "lora_alpha")
             },
             "denoise.model": dimo.teacher_ckpt,
+            "denoise.weights": dimo.teacher_weights,
+            "denoise.motion_score": dimo.pool_motion_score,
             "denoise.data": str(self.pool.file.absolute()),
             "denoise.prompt_dropout": 0.0,
-            "denoise.time_per_frame": False,
+            # A clean frame beside noisy ones is what image-to-video shows the target.
+            "denoise.time_per_frame": dimo.image_to_video,
             "denoise.baked": True,
             "dataloader.cache_dir": settings.prompt_dataloader.cache_dir,
             "training.max_train_steps": dimo.target_steps,

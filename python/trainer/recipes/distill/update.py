@@ -3,16 +3,19 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fusedloss import cross_entropy, dimo_bridge, guided_kl, guided_sample
+from fusedloss import NoiseKey, cross_entropy, dimo_bridge, guided_kl, guided_sample
+from trainer.draws import Draws
 from trainer.engine.engine import Engine, MicroBatch
 from trainer.engine.learner import Learner, LearnerSpec
 from trainer.engine.placement import Weights
 from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.path import MetricPath
-from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.sampler import Sampler, starting_with
 from trainer.models.ursa.transformer import Branches
 from trainer.recipes.distill.networks import Role, place_roles
 from trainer.recipes.distill.noise_levels import NoiseLevels, Passes, draw_times, trained_step
@@ -41,6 +44,8 @@ class _Generation:
     batch: MicroBatch
     prompt_ids: Tensor
     negative_ids: Tensor
+    # The first frames, for image-to-video. All three networks always see them clean.
+    given: Tensor | None
     # What the differentiated pass is given, and at which guidance it runs.
     start: Tensor
     scale: float
@@ -90,8 +95,9 @@ class Distiller:
             temperature=self._dimo.student_temperature,
             backend=self._backend,
         )
+        self._pool = pool
         self._pairing = pool and Pairing(
-            engine, pool, self.student, self._student_learner, self.sampler, self._dimo.pairing_pull
+            engine, pool, self.student, self._student_learner, self.sampler, self._dimo
         )
         # The last update's samples, [global batch, *grid], on every rank.
         self.previous: Tensor | None = None
@@ -128,7 +134,10 @@ class Distiller:
         return torch.cat([generation.codes for generation in generations])
 
     def _generate(self, batch: MicroBatch, prompt_ids: Tensor, keep_graph: bool) -> _Generation:
-        start, scale = self._earlier_steps(batch, prompt_ids)
+        given = None
+        if self._dimo.image_to_video:
+            prompt_ids, given = self.beginnings(batch.draws)
+        start, scale = self._earlier_steps(batch, prompt_ids, given)
         negative_ids = self._negative_ids.expand_as(prompt_ids)
         with torch.set_grad_enabled(keep_graph):
             hidden = self._run_generator(start, prompt_ids, scale)
@@ -144,16 +153,26 @@ class Distiller:
             )
         kept = hidden if keep_graph else None
         return _Generation(
-            batch, prompt_ids, negative_ids, start, scale, kept, codes.view_as(start)
+            batch, prompt_ids, negative_ids, given, start, scale, kept, codes.view_as(start)
         )
 
+    def beginnings(self, draws: Draws) -> tuple[Tensor, Tensor]:
+        """Prompt ids and first frames. A frame belongs to its prompt, so both are the pool's."""
+        assert self._pool
+        prompt_ids, codes = self._pool.draw_each(draws)
+        first_frames = codes.view(-1, *self._grid)[:, :1].contiguous()
+        return send(prompt_ids, self._device), send(first_frames, self._device)
+
     @torch.no_grad()
-    def _earlier_steps(self, batch: MicroBatch, prompt_ids: Tensor) -> tuple[Tensor, float]:
+    def _earlier_steps(
+        self, batch: MicroBatch, prompt_ids: Tensor, given: Tensor | None
+    ) -> tuple[Tensor, float]:
         """An update trains one of the student's steps, on what the steps before it really give."""
-        sampler, codes = self.sampler, self._starting_codes(batch)
+        sampler, codes = self.sampler, starting_with(given, self._starting_codes(batch))
         trained = trained_step(batch.draws, sampler.steps)
+        draws = replace(batch.draws, scope="student ")
         for step in range(trained):
-            codes = sampler.advance(prompt_ids, codes, step, replace(batch.draws, scope="student "))
+            codes = sampler.advance(prompt_ids, codes, step, draws, given)
             self.student.count(codes, prompt_ids, branches=1 + (sampler.guidance_at(step) > 1))
             self.student.count_head(codes.numel())
         return codes, sampler.guidance_at(trained)
@@ -178,12 +197,18 @@ class Distiller:
         )
         return start
 
+    def _corrupt(
+        self, generation: _Generation, times: NDArray[np.float64], key: NoiseKey
+    ) -> Tensor:
+        noisy = self._path.corrupt(generation.codes, times, key, self._backend)
+        return starting_with(generation.given, noisy)
+
     def _fit_aux(self, generation: _Generation, round_number: int) -> None:
         """The aux learns to denoise the student's samples, as the teacher denoises real data."""
         draws, codes = generation.batch.draws, generation.codes
         times = draw_times(self._dimo, self._path, draws, f"aux time {round_number}")
         key = draws.key(f"aux noise {round_number}")
-        noisy = self._path.corrupt(codes, times, key, self._backend)
+        noisy = self._corrupt(generation, times, key)
         hidden = self._aux(noisy, generation.prompt_ids, None).cond
         loss = self._aux.head(
             hidden, cross_entropy, codes.flatten(1), ignore_index=None, backend=self._backend
@@ -222,7 +247,7 @@ class Distiller:
     ) -> _Comparison:
         batch = generation.batch
         key = batch.draws.key("student noise")
-        noisy = self._path.corrupt(generation.codes, levels.times[batch.slots], key, self._backend)
+        noisy = self._corrupt(generation, levels.times[batch.slots], key)
         hidden = self._teacher(
             noisy,
             generation.prompt_ids if passes.teacher_cond else None,
