@@ -89,7 +89,9 @@ def _write_mp4(path: Path, clip: Clip, fps: int) -> None:
     clip = np.pad(clip, [(0, 0), (0, clip.shape[1] % 2), (0, clip.shape[2] % 2), (0, 0)], "edge")
     # An absolute path cannot begin with the name of a protocol.
     with av.open(str(path.absolute()), "w", format="mp4") as container:
-        video = container.add_stream("libx264", rate=fps, options={"crf": "18"})
+        # Without the second, the same clip can come out differently from one call to the next.
+        options = {"crf": "18", "x264-params": "cpu-independent=1"}
+        video = container.add_stream("libx264", rate=fps, options=options)
         video.height, video.width, video.pix_fmt = clip.shape[1], clip.shape[2], "yuv420p"
         for frame in clip:
             container.mux(video.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))

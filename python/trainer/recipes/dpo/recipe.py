@@ -43,6 +43,7 @@ _METRICS = {
 
 class DPO(Recipe[DPOSettings]):
     stream: tokenstream.Stream
+    shares_sampling = True
 
     def __init__(self, settings: DPOSettings, world: World) -> None:
         self._settings, self._dpo = settings, settings.dpo

@@ -38,6 +38,8 @@ _PREVIEW_PROMPT_TOKENS = 16
 
 
 class ScienceLM(Recipe[ScienceSettings]):
+    shares_sampling = True
+
     def __init__(self, settings: ScienceSettings, world: World) -> None:
         self._settings, self._world = settings, world
         if settings.model.quantization:

@@ -25,6 +25,8 @@ Run = SavedRun[TextDiffusionSettings]
 
 
 class TextDiffusion(Recipe[TextDiffusionSettings]):
+    shares_sampling = True
+
     def __init__(self, settings: TextDiffusionSettings, world: World) -> None:
         self._settings, self._world = settings, world
         self._objective = objective = settings.text_diffusion

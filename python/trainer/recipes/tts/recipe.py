@@ -30,6 +30,8 @@ _NO_DEV = "needs a dev split, which the data config does not have."
 
 
 class TTS(Recipe[TTSSettings]):
+    shares_sampling = True
+
     def __init__(self, settings: TTSSettings, world: World) -> None:
         self._settings, self._world = settings, world
         if not self.evaluates_when_finished(settings):
