@@ -72,7 +72,7 @@ class Recipe(ABC, Generic[S]):
     # When the engine calls `validate`.
     validation_schedule = ValidationSchedule()
     # Whether sampling makes only `request.batches()`. If not, the first rank samples alone.
-    shares_sampling: ClassVar[bool] = True
+    shares_sampling: ClassVar[bool] = False
 
     @abstractmethod
     def __init__(self, settings: S, world: World) -> None:

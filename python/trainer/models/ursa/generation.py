@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer.config.settings import Backend
 from trainer.draws import Draws
+from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, URSACheckpoint
 from trainer.models.ursa.conditioning import given_clip, given_noise
 from trainer.models.ursa.decoders.blocks import Decoder, Encoder
@@ -92,6 +93,11 @@ class Generation:
         self._clip = given_clip(request, record, checkpoint.decoder.config)
         self._noise = given_noise(request, record)
         self._given = None if self._clip is None else model.encoder.codes(self._clip)
+        if self._given is not None and self._given.max() >= checkpoint.config.lm_head_size:
+            raise UserError(
+                f"{checkpoint.folder}: vae/ gives code {int(self._given.max())}, but the "
+                f"transformer knows only {checkpoint.config.lm_head_size}. They do not match."
+            )
         warn_of_settings(model.recorded, record, 0 if self._given is None else len(self._given))
         is_own_record = checkpoint.sampling_file in (None, checkpoint.folder / SAMPLING_FILE)
         if request.weights and is_own_record and not request.steps:

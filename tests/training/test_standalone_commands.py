@@ -1,0 +1,79 @@
+"""`sample`, `export` and `eval` on weights that have no checkpoint."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.training.support import PROMPTS, TEACHER, assert_identical, student
+from trainer.models.ursa import URSA
+from trainer.pipeline import URSAPipeline
+
+SCORING = [f"evaluation.data={PROMPTS}", "evaluation.teacher_steps=2", "evaluation.max_prompts=3"]
+SCORING += ["training.seed=42"]  # The baseline's, which only its run knows.
+
+
+@pytest.fixture
+def pruned(baseline, tmp_path):
+    """A run of which only `final` is left."""
+    return shutil.copytree(baseline, tmp_path / "pruned", ignore=shutil.ignore_patterns("step-*"))
+
+
+def test_every_form_of_a_student_samples_and_scores_alike(baseline, pruned, tmp_path, command):
+    whole, weights = shutil.copytree(baseline, tmp_path / "whole"), tmp_path / "bare/student.pt"
+    shutil.copytree(pruned / "checkpoints/final", weights.parent)
+    command("export", pruned)
+    command("export", TEACHER, "--weights", weights, "--output", export := tmp_path / "export")
+    for folder in (export, pruned / "export/final"):
+        assert_identical(dict(URSA.from_pretrained(folder).state_dict()), student(baseline))
+
+    for model in ([whole], [pruned], [export], [TEACHER, "--weights", weights]):
+        options = ["--prompt=a fox", "--format=png", "--output", tmp_path / "out"]
+        assert "warning" not in command("sample", *model, *options)
+    assert len({path.read_bytes() for path in (tmp_path / "out").glob("*.png")}) == 1
+    wanted = URSAPipeline.from_pretrained(whole)("a fox").codes
+    assert_identical(URSAPipeline.from_pretrained(pruned)("a fox").codes, wanted)
+    assert_identical(URSAPipeline.from_pretrained(TEACHER, weights=weights)("a fox").codes, wanted)
+
+    command("eval", whole, *SCORING)
+    command("eval", pruned, *SCORING)
+    command("eval", TEACHER, "--weights", weights, *SCORING, "--output", tmp_path / "of-bare")
+    teacher = f"distill.teacher_ckpt={TEACHER}"
+    command("eval", export, teacher, *SCORING, "--output", tmp_path / "of-export")
+    first, *others = (
+        json.loads((tmp_path / name).read_text())["frechet"]
+        for name in (
+            "whole/eval.json",
+            "pruned/evaluations/final.json",
+            "of-bare/eval.json",
+            "of-export/eval.json",
+        )
+    )
+    assert others == [first] * 3
+
+
+def test_weights_without_their_record_get_a_warning(baseline, tmp_path, said):
+    weights = shutil.copy(baseline / "checkpoints/final/student.pt", tmp_path)
+    URSAPipeline.from_pretrained(TEACHER, weights=weights)(
+        "a", height=4, width=4, max_prompt_length=4
+    )
+    assert "has no sampling.json beside it" in said()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sample", "pruned/checkpoints/final/student.pt", "--prompt=a"], "add --weights FILE"),
+        (["sample", "pruned", "--prompt=a", "--weights=a.pt"], "is a run, which has its own"),
+        (["sample", "pruned", "--prompt=a", "--step=1"], "no step-N checkpoint"),
+        (["export", "pruned", "--ema"], "training.ema_decay was 0"),
+        (["export", "pruned", "distill.teacher_cfg_scale=2"], "teacher_cfg_scale=3.0"),
+        (["export", TEACHER, "a.b=1", "--output=out"], "a.b=1 does not apply"),
+        (["eval", "pruned", "--output=out"], "does not apply to a run"),
+        (["eval", TEACHER, "--weights=pruned/checkpoints/final/student.pt", *SCORING], "--output"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_is_refused(arguments, message, pruned, command, monkeypatch):
+    monkeypatch.chdir(pruned.parent)
+    assert message in command(*arguments, status=2)

@@ -1,0 +1,7 @@
+"""`sample` on several ranks."""
+
+from tests.training.shared_sampling import assert_ranks_share_sampling
+
+
+def test_ranks_share_the_samples(baseline, tmp_path):
+    assert_ranks_share_sampling(tmp_path, ".npy", baseline, "--steps=2", "--frames=6")
