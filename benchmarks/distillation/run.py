@@ -45,7 +45,7 @@ def direct_arguments() -> list[str]:
     task = ("teacher_ckpt", "prompt_source", "num_frames", "height", "width", "max_prompt_length")
     from_demo = [
         *(f"distill.{name}" for name in task),
-        *(f"evaluation.{name}" for name in ("prompts", "samples_per_prompt", "batch_size")),
+        *(f"evaluation.{name}" for name in ("data", "samples_per_prompt", "batch_size")),
         "training.activation_checkpointing",
     ]
     DEMO._package_ = str(PACKAGE)
