@@ -20,6 +20,7 @@ from tokenstream._manifest import IDS_COLUMN, Manifest
 from tokenstream._options import ReadOptions
 from tokenstream._partitions import find_partitions
 from tokenstream._sources import PathLike, SourceLike, find_sources
+from tokenstream._urls import is_url
 
 #: Called with the bytes done and the total while an index is being built.
 Progress: TypeAlias = Callable[[int, int], object]
@@ -34,6 +35,8 @@ _DEFAULT_THREADS = 4
 
 
 def cache_folder(given: PathLike | None) -> Path:
+    if is_url(given):
+        raise SettingsError("cache_dir must be a folder on this machine, not a URL")
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenstream"
     return Path(given or os.environ.get("TOKENSTREAM_CACHE") or home).expanduser().absolute()
 

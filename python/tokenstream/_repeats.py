@@ -4,12 +4,13 @@ import gzip
 import warnings
 import zlib
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from tokenstream._names import unpacked
 from tokenstream._nodes import Node
 from tokenstream._search import Found
 
-_COMPARED_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 20
 
 
 def without_repeats(searches: Sequence[Found]) -> list[Node]:
@@ -47,21 +48,29 @@ def _originals(nodes: Sequence[Node]) -> dict[str, Node]:
     originals = {}
     for node in nodes:
         first = namesakes.setdefault(unpacked(node.location), node)
-        if first.location != node.location and _start(first) == _start(node) is not None:
+        if first.location != node.location and _have_same_content(first, node):
             originals[node.location] = first
     return originals
 
 
-def _start(node: Node) -> bytes | None:
+def _have_same_content(first: Node, second: Node) -> bool:
+    """To the last byte, since one may be the other's beginning, as a cut-off unpacking leaves."""
     import zstandard
 
-    packing = node.name.removeprefix(unpacked(node.name)).lower()
-    opener = gzip.open if "gz" in packing else zstandard.open if "zst" in packing else open
+    def unpack(node: Node) -> Any:
+        packing = node.name.removeprefix(unpacked(node.name)).lower()
+        opener = gzip.open if "gz" in packing else zstandard.open if "zst" in packing else open
+        return opener(node.path, "rb")
+
     try:
-        with opener(node.path, "rb") as file:
-            return bytes(file.read(_COMPARED_BYTES))
+        with unpack(first) as one, unpack(second) as other:
+            while (chunk := one.read(_CHUNK_BYTES)) == other.read(_CHUNK_BYTES):
+                if not chunk:
+                    return True
     except (OSError, EOFError, zlib.error, zstandard.ZstdError):
-        return None  # The reader will say what is wrong with it.
+        return False  # The reader will say what is wrong with it.
+    _warn(f"{first.location} and {second.location} differ, so both are read")
+    return False
 
 
 def _and_more(cases: Sequence[object]) -> str:

@@ -12,7 +12,7 @@ from tokenstream._batch import Batch, LazyTexts
 from tokenstream._batching import Batching
 from tokenstream._cursor import Cursor, Turn
 from tokenstream._data import Data, Progress, Request
-from tokenstream._errors import DamagedIndexError, DataChangedError, SettingsError
+from tokenstream._errors import DamagedIndexError, DataChangedError, SettingsError, StateError
 from tokenstream._objects import decode_objects
 from tokenstream._options import MAX_ROW_BYTES, ReadOptions
 from tokenstream._sources import PathLike, SourceLike
@@ -193,10 +193,10 @@ class Stream:
     def set_epoch(self, epoch: int) -> None:
         """Makes the next loop begin with this epoch's order, in a DataLoader's workers too.
 
-        A loop that was left half-way carries on, and nothing before a loaded state comes again.
+        Nothing before a loaded state comes again, and an endless stream only moves on.
         """
         epoch, now = check.integer("epoch", epoch, 0), self._cursor
-        if epoch == now.epoch and not self._is_exhausted():
+        if epoch == now.epoch and self._schedule["epochs"] is None:
             return
         if 0 < epoch - now.epoch < (epochs := self._schedule["epochs"] or 0):
             cause = f"every loop covers epochs={epochs}, so they overlap"
@@ -225,6 +225,9 @@ class Stream:
             request = self._request.with_repeats()
             if not len(self._request.files) < len(request.files) == state["files"]:
                 raise
+            if self._order["holdout"]:  # The other split would not learn of them.
+                cause = "the state counts links or copies that are now left out"
+                raise DataChangedError(f"{cause}; list them all, in name order") from None
             position = self._reopen(request, state)
             warnings.warn("the state counts repeated files, so they are read again", stacklevel=2)
         self._loaded = Cursor.restored(position, state, current_turn(self._global_batch))
@@ -234,6 +237,9 @@ class Stream:
         # A loader may load after set_epoch, which the end of the loop before must not undo.
         if epoch == self._loaded.epoch + 1 and self._steps_left() == 0:
             self.set_epoch(epoch)
+        elif epoch > self._loaded.epoch and self._loaded.turn:
+            cause = f"the state was saved within epoch {self._loaded.epoch}"
+            raise StateError(f"{cause}; resume with set_epoch({self._loaded.epoch}), not {epoch}")
 
     def close(self) -> None:
         """Stops the reader threads, as dropping the stream also does."""

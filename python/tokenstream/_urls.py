@@ -9,7 +9,12 @@ _LOGIN = re.compile(
     r"(\w://|\b(?:https?|s3|gs|hf)://?)(?:[^\s/:@\[]*:(?!\d+/)[^\s@]*@)?(?:[^\s/?]*@)?"
 )
 # Elsewhere `?` is a glob's.
-_QUERY = re.compile(r"(https?:/[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
+_QUERY = re.compile(
+    r"""(https?:/ (?: [^\s?]* | [^\n?]{0,1024} (?=\?[^\s=]+=) ))  # People type spaces in paths,
+    \? (?: \S*\s (?=[^\s&]*&[^\s=]+=) )*                          # and in values.
+    \S*? (?= ['"\])]* [,:]? (?:\s|$) )""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def is_url(location: object) -> bool:

@@ -109,3 +109,10 @@ def test_one_file_in_another_encoding_is_named_with_a_warning_for_the_rest(tmp_p
     save(tmp_path / "b.csv", "id,caption\n2,a café\n".encode("cp1252"))
     with pytest.raises(DataError, match=r"b\.csv, line 2: .*convert this file.*to every file"):
         texts(tmp_path)
+
+
+def test_json_lines_saved_as_txt_are_not_taken_for_prompts(tmp_path):
+    path = save(tmp_path / "a.txt", '{"caption": "a fox"}\n')
+    assert refusal(path).option == "format"
+    assert texts(path, format="jsonl") == ["a fox"]
+    assert texts(path, column="prompt") == texts(path, format="text") == ['{"caption": "a fox"}']

@@ -70,6 +70,8 @@ def test_a_finished_stream_warns_until_it_is_started_again(source):
     with pytest.warns(UserWarning, match="reached its end.*set_epoch"):
         assert not list(stream)
     stream.set_epoch(0)
+    next(stream)
+    stream.set_epoch(0)
     assert row_ids(stream) == first
 
 

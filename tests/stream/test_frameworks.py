@@ -112,10 +112,12 @@ def test_a_stateful_dataloader_resumes_exactly(source, options):
         assert steps(batch for batch, *_ in both if batch is not None) == expected
 
 
-def test_a_workers_state_refuses_another_batch_size(source):
+def test_a_workers_state_refuses_another_batch_size_or_epoch(source):
     _, state, _ = next(stateful_loops(source, num_workers=2))
     with pytest.raises(StateError, match="Resume with the workers, ranks and batch size"):
         next(stateful_loops(source, state, rows=4, num_workers=2))
+    with pytest.raises(StateError, match=r"resume with set_epoch\(0\), not 1"):
+        next(stateful_loops(source, state, first=1, num_workers=2))
 
 
 RANK = """

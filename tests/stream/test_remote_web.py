@@ -159,6 +159,9 @@ def test_credentials_reach_the_server_and_nothing_else(tmp_path, folder, cache, 
         ("hf://datasets/org/clips@v1/a.csv", None),
         ("http://[::1]:80/a@b", None),
         ("data/me:you@home/a?.csv", None),
+        ("http://h/my file.csv?sig=SECRET", "http://h/my file.csv"),
+        ("['http://h/a?n=it's a&sig=SECRET', 'b']", "['http://h/a', 'b']"),
+        ("http://h/a is absent. Did you mean b? Or c=d?", None),
     ],
 )
 def test_redact(given, shown):

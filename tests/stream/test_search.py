@@ -92,12 +92,6 @@ def test_a_folder_or_glob_gives_each_file_once(tmp_path, how):
         assert texts([original, again]) == captions(clips(2)) * 2
 
 
-def test_a_compressed_namesake_with_other_rows_is_no_repeat(tmp_path):
-    write(tmp_path / "a.csv", clips(2))
-    write(tmp_path / "a.csv.gz", clips(2, 2))
-    assert texts(tmp_path) == captions(clips(4))
-
-
 def test_naming_a_file_again_repeats_it(tmp_path):
     path = write(tmp_path / "a.csv", clips(2))
     for source in ([path, path], f"{path},{path}", [tmp_path, tmp_path]):
@@ -151,3 +145,11 @@ def test_a_broken_link_is_a_missing_shard(tmp_path):
     for source in (tmp_path, tmp_path / "*.csv"):
         with pytest.raises(FileError, match=r"b\.csv is a link to nothing"):
             texts(source)
+
+
+def test_the_beginning_of_a_compressed_file_does_not_hide_the_rest(tmp_path):
+    lines = [b"%090d\n" % number for number in range(30_000)]
+    save(tmp_path / "a.txt", b"".join(lines[:20_000]))
+    save(tmp_path / "a.txt.gz", gzip.compress(b"".join(lines), 1))
+    with pytest.warns(UserWarning, match="differ, so both are read"):
+        assert in_order(tmp_path).num_rows == 50_000

@@ -69,6 +69,11 @@ class ExperimentSettings:
     """Also log to wandb, which the `wandb` extra installs."""
 
     def __post_init__(self) -> None:
+        for name in ("output_dir", "checkpoint_dir", "tensorboard_dir"):
+            if "://" in getattr(self, name):
+                raise SettingError(
+                    name, "must be a folder on this machine. Only data can be remote."
+                )
         if self.resume_iter and not self.resume:
             raise SettingError("resume_iter", "does not apply with experiment.resume=false.")
 

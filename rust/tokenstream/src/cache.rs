@@ -4,6 +4,7 @@
 //! file system without them is still safe.
 
 use std::fs::{self, File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -50,7 +51,9 @@ pub(crate) fn host() -> String {
 /// A name that no other running process has, and that this one has not used.
 pub(crate) fn unique_name() -> String {
     static COUNT: AtomicU64 = AtomicU64::new(0);
-    format!("{}-{}-{}", host(), std::process::id(), COUNT.fetch_add(1, Relaxed))
+    // Containers may share both a host name and a process id.
+    let random = RandomState::new().hash_one(COUNT.fetch_add(1, Relaxed));
+    format!("{}-{}-{random:016x}", host(), std::process::id())
 }
 
 /// The folder for all that is made from one source file: `CACHE/indexes/XX/NAME-PATH`.

@@ -10,7 +10,7 @@ use super::keys::Keys;
 use super::quoting::{self, Quoting};
 use super::{Format, Parser, ReadOptions, Syntax, encoding, line_at, read_sample};
 use crate::columns::{find_name, parse_float, same_name};
-use crate::error::{Cause, Error, IoContext, Result};
+use crate::error::{Cause, Error, IoContext, Place, Result};
 
 pub(super) const SAMPLE_BYTES: usize = 1 << 20;
 const MAX_TITLE_LINES: usize = 50;
@@ -67,6 +67,13 @@ pub(crate) fn open(
         Error::data(path, line_at(file, (skip + header.start) as u64, newline), cause)
     };
     if format == Format::Text {
+        let first =
+            serde_json::Deserializer::from_slice(head).into_iter::<serde_json::Value>().next();
+        if first.is_some_and(|row| row.is_ok_and(|row| row.get(&options.column).is_some())) {
+            let cause = "this looks like JSON Lines; set format=\"jsonl\" to read its fields, \
+                         or format=\"text\" to take each line as a prompt";
+            return Err(Error::data(path, Place::Line(1), Cause::mended_by("format", cause)));
+        }
         if !header.heads_table(head, &options.column) {
             return headerless(Syntax::Lines { newline });
         }
