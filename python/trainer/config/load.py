@@ -45,6 +45,10 @@ class Request:
             spellings = [error.key, *(old for old, new in today.items() if new == error.key)]
             raise UserError(redact(f"{self._origin(spellings)}: {error}")) from None
 
+    def with_defaults(self, values: Mapping[str, Any]) -> "Request":
+        """`values`, by dotted key, apply wherever the user wrote nothing."""
+        return dataclasses.replace(self, data=_merged(nested(literal(dict(values))), self.data))
+
     def _origin(self, spellings: Sequence[str]) -> str:
         for override, text in self.overrides.items():
             if f"{override}.".startswith(tuple(f"{key}." for key in spellings)):

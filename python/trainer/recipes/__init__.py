@@ -56,6 +56,8 @@ def load_recipe(request: Request) -> tuple[type["Recipe[Any]"], Settings]:
         overrides = {key: text for key, text in request.overrides.items() if key != "recipe"}
         request = declared.translator.translate(dataclasses.replace(request, overrides=overrides))
     settings = request.settings(declared.settings, recipe=name)
+    if declared.defaults and (defaults := declared.defaults(settings)):
+        settings = request.with_defaults(defaults).settings(declared.settings, recipe=name)
     return declared.load(), settings
 
 
