@@ -3,8 +3,8 @@
     pip install -e '.[bench]'
     python benchmarks/stream/run.py [SECTION ...]
 
-Every run is a new process, so no cache of a library's own outlives it. Imports and loading a
-tokenizer are not timed; opening the data is.
+Every run is a new process. A warm one first does the same job untimed, so that its allocator and
+word caches have seen the work. Imports and loading a tokenizer are not timed; opening the data is.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import contenders as work
 import numpy as np
@@ -72,6 +72,18 @@ def run(setup: Setup, evict: Path | None = None) -> Run:
         return pool.submit(_run_here, setup, evict).result()
 
 
+def _warmed(setup: Setup) -> work.Job:
+    job = setup()
+    job()
+    return job
+
+
+def fresh_and_warm(title: str, setups: dict[str, Setup], **options: Any) -> None:
+    race(f"{title}; fresh process", setups, **options)
+    warm: dict[str, Setup] = {name: partial(_warmed, setup) for name, setup in setups.items()}
+    race(f"{title}; warm process", warm, **options)
+
+
 def race(title: str, setups: dict[str, Setup], repeats: int = 5, evict: Path | None = None) -> None:
     """Prints median speeds, and how many times faster the first is. The contenders take turns."""
     speeds: dict[str, list[float]] = {name: [] for name in setups}
@@ -97,8 +109,8 @@ def _indexing(source: Path) -> dict[str, Setup]:
 
 
 def text(corpus: Corpus) -> None:
-    race("Shuffled text, as Python strings", _against_polars(corpus.csv()))
-    race("Shuffled text, left in Arrow", _against_polars(corpus.csv(), strings=False))
+    fresh_and_warm("Shuffled text, as Python strings", _against_polars(corpus.csv()))
+    fresh_and_warm("Shuffled text, left in Arrow", _against_polars(corpus.csv(), strings=False))
 
 
 def streaming(corpus: Corpus) -> None:
@@ -111,10 +123,10 @@ def tokens(corpus: Corpus) -> None:
     run(partial(work.check_same_ids, *files))
     peers = {
         f"polars + gigatoken, by {size}": partial(work.gigatoken_tokens, *files, size)
-        for size in (work.BATCH, 8192, ROWS)
+        for size in (8192, ROWS)
     }
     ours = {"tokenstream": partial(work.our_tokens, *files)}
-    race("Shuffled, padded tokens", ours | peers, repeats=7)
+    fresh_and_warm("Shuffled, padded tokens", ours | peers, repeats=3)
 
 
 def index(corpus: Corpus) -> None:
@@ -123,13 +135,13 @@ def index(corpus: Corpus) -> None:
 
 def parquet(corpus: Corpus) -> None:
     race("Parquet: shuffled text, as Python strings", _against_polars(corpus.parquet()), repeats=3)
-    race("Parquet: copying and indexing", _indexing(corpus.parquet()), repeats=3)
+    fresh_and_warm("Parquet: copying and indexing", _indexing(corpus.parquet()), repeats=3)
 
 
 def cold(corpus: Corpus) -> None:
     setups = _against_polars(corpus.csv())
     setups["tokenstream, 100 batches"] = partial(work.our_text, corpus.csv(), batches=100)
-    race("Shuffled text from a cold page cache", setups, repeats=3, evict=corpus.folder)
+    fresh_and_warm("Shuffled text from a cold page cache", setups, repeats=3, evict=corpus.folder)
 
 
 def start(corpus: Corpus) -> None:

@@ -102,7 +102,7 @@ class WebStore(Store):
     def download(self, node: RemoteNode, file: BinaryIO, report: Callable[[], None]) -> None:
         size = node.status.size
 
-        class Watcher(Callback):  # type: ignore[misc]
+        class Watcher(Callback):
             def set_size(self, coming: int | None) -> None:
                 if coming == size:  # Not every server obeys a range.
                     file.truncate(file.seek(0))

@@ -15,7 +15,17 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from tokenstream import redact
 from trainer.errors import SettingError
@@ -166,7 +176,7 @@ def _build(section: type[T], data: object, prefix: str) -> T:
         data = {}
     if not isinstance(data, Mapping):
         raise SettingError(prefix.rstrip("."), f"must be a group of settings, not {data!r}.")
-    annotations, values = _fields(section), {}
+    annotations, values = _fields(cast(type, section)), {}
     for field in dataclasses.fields(section):  # type: ignore[arg-type]
         key, annotation = prefix + field.name, annotations[field.name]
         if _is_group(annotation):
@@ -227,7 +237,7 @@ def _checked(annotation: Any, value: Any, key: str) -> Any:
 def _groups(group: type[T], entries: object, key: str) -> list[T]:
     """A list of groups is one setting, which is only ever replaced whole."""
     if not isinstance(entries, list) or not entries:
-        names = ", ".join(_fields(group))
+        names = ", ".join(_fields(cast(type, group)))
         raise SettingError(key, f"must be a list of groups of {names}, not {entries!r}.")
     groups = []
     for number, entry in enumerate(entries, 1):

@@ -200,7 +200,8 @@ def alternatives(
     settings: Settings, cluster: Cluster, workload: Workload
 ) -> Iterator[tuple[str, Settings, Cluster]]:
     """Single changes that might save memory, the cheapest in time first."""
-    training, parallel, savings = settings.training, settings.parallel, {}
+    training, parallel = settings.training, settings.parallel
+    savings: dict[str, Settings] = {}
     if COMPUTE_DTYPES[training.mixed_precision].itemsize > 2:
         savings |= saving(settings, {"training.mixed_precision": "bf16"})
     if parallel.sharding != "zero3":

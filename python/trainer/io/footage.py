@@ -185,7 +185,8 @@ class _View:
             height, width = _covering(*stored, self._framing)
         scaled = self._scaler.reformat(frame, width, height, "rgba", interpolation=_SCALING)
         pixels = scaled.to_ndarray()
-        upright = np.flip(pixels.swapaxes(0, 1) if self._is_turned else pixels, self._mirrored)
+        turned = pixels.swapaxes(0, 1) if self._is_turned else pixels
+        upright = np.flip(turned, tuple(self._mirrored))
         kept = upright[_centre(len(upright), upright.shape[1], self._framing)]
         return np.asarray(_on_white(Image.fromarray(kept)))
 

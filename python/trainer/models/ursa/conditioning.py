@@ -47,7 +47,7 @@ def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfi
         except UnusableError as error:
             raise UserError(f"{error}.") from None
     else:
-        pictures = [source] if request.video is None else source[-frames:]
+        pictures = [source] if request.video is None else request.video[-frames:]
         clip = np.array([framed(_as_picture(picture), framing) for picture in pictures])
     if len(clip) < frames:
         raise UserError(f"--video has {len(clip)} frames, and --video-frames is {frames}.")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenstream import FileError
 from trainer.config import schema
@@ -44,7 +44,10 @@ class _TranslatedRequest(Request):
 class VerlCommand:
     """Every argument is honoured, warned of as having no effect, or refused."""
 
-    usage = ("VERL_OMNI_ARGUMENTS", "offline DPO, from verl-omni's command line")
+    usage: ClassVar[tuple[str, str]] = (
+        "VERL_OMNI_ARGUMENTS",
+        "offline DPO, from verl-omni's command line",
+    )
 
     def __init__(
         self, arguments: Sequence[str], launched_ranks: int | None = None, planning: bool = False
