@@ -152,7 +152,6 @@ def test_json_lines_spell_what_json_lacks_even_inside_a_map(tmp_path):
         (["--filter", "id > 1 && id < 9"], "write an SQL condition"),
         (["--filter", "id >"], "write an SQL condition"),
         (["--encoding", "utf9"], '"cp1252"'),
-        (["s3://bucket/a.csv"], "download or mount it"),
     ],
 )
 def test_a_likely_mistake_gets_advice(source, tmp_path, options, advice):

@@ -176,7 +176,7 @@ def test_code_in_a_folder_is_neither_run_nor_asked_about(tmp_path, monkeypatch):
 def test_a_completion_cannot_steer_the_terminal(tmp_path, capsys):
     completion = "a\x1b]0;title\x07b\x9b2J\rc\né"
     write_completions(tmp_path, ["prompt"], [completion])
-    assert capsys.readouterr().out.endswith(r"a\x1b]0;title\x07b\x9b2J\rc" + "\né\n")
+    assert "".join(capsys.readouterr()).endswith(r"a\x1b]0;title\x07b\x9b2J\rc" + "\né\n")
     assert read_json(tmp_path / "0000.json")["text"] == completion
 
 

@@ -34,8 +34,8 @@ def split(ranks, accumulation=1):
 def refuse_whole_matrices():
     read = StoredWeights.read
 
-    def at_most_half(self, name, rows=slice(None)):
-        weight = read(self, name, rows)
+    def at_most_half(self, name, *rows, **options):
+        weight = read(self, name, *rows, **options)
         assert len(weight) <= max(8, -(-self.shapes[name][0] // 2)), name
         return weight
 
