@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from trainer.draws import Draws
+from trainer.engine.preferences import pair_scores
 from trainer.models.sd3.flow import add_noise, training_levels
 from trainer.recipes.dpo.networks import Networks
 from trainer.recipes.dpo.pairs import Pairs
@@ -20,14 +20,7 @@ def preference_scores(
     # ‖p − v‖² − ‖r − v‖², factored: the two errors nearly cancel, and beta magnifies the rest.
     excess = ((policy - reference) * (policy + reference - 2 * target)).flatten(1).mean(1)
     chosen, rejected = (-beta / 2 * excess).view(-1, 2).unbind(1)
-    margins = chosen - rejected
-    return {
-        "loss": F.softplus(-margins),
-        "accuracy": (margins > 0).float(),
-        "chosen": chosen,
-        "rejected": rejected,
-        "margins": margins,
-    }
+    return pair_scores(chosen, rejected) | {"chosen": chosen, "rejected": rejected}
 
 
 @dataclass(frozen=True)
