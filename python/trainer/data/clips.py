@@ -15,12 +15,14 @@ import pyarrow as pa
 import tokenstream
 from trainer.data.rows import blaming_place
 from trainer.data.tables import WholeTable
+from trainer.data.verdicts import PAIR_COLUMNS, PairLayout, checked_score, pair_layout
 from trainer.errors import UserError
 from trainer.io.files import read_text
 from trainer.io.footage import PICTURE_SUFFIXES, VIDEO_SUFFIXES, Span
 from trainer.terminal import log
 
 _CAPTION_COLUMNS = ("caption", "text", "prompt")
+_PAIRED_CODES = ("codes_win", "codes_lose")
 _METADATA = re.compile(r"metadata\.(csv|tsv|jsonl?|parquet)", re.IGNORECASE)
 _KOALA_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov")
 _TIME = r"""\s*['"](\d+):(\d\d):(\d\d(?:\.\d+)?)['"]\s*"""
@@ -32,6 +34,13 @@ Cells = Mapping[str, Any]
 class Medium(NamedTuple):
     path: Path
     span: Span | None = None
+    # Of a picture that a cell holds. `path` is then only its column's name.
+    content: bytes | None = None
+
+
+class Scored(NamedTuple):
+    score: float
+    medium: Medium
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +50,8 @@ class TableOptions:
     filter: str | None = None
     encoding: str | None = None
     ignore_timestamps: bool = False
+    label: str | None = None
+    score: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +59,10 @@ class Part:
     """Consecutive rows of a source."""
 
     number: int
+    rows: range
     # `caption`, which is null for a file without one, and the source's other columns.
     table: pa.Table
-    # For each row, one medium per column of codes.
+    # For each row, one medium per column of codes, or none if it is a tied pair.
     media: list[tuple[Medium, ...]]
 
 
@@ -61,6 +73,10 @@ class ClipSource:
     tables: Iterable[pa.Table]
     caption_column: str = "caption"
     code_columns: tuple[str, ...] = ("codes",)
+    # For pairs, the column that says which side wins.
+    verdict_column: str | None = None
+    # Those that hold whole files, which the result does not repeat.
+    file_columns: tuple[str, ...] = ()
     # Raises a ValueError for a row that names no media.
     media_of: Callable[[Cells], tuple[Medium, ...]]
     locate: Callable[[int], str]
@@ -69,12 +85,13 @@ class ClipSource:
         """Of the source cut every `size` rows, the parts with the wanted numbers."""
         for number, table in enumerate(_cut(self.tables, size)):
             if number in wanted:
-                media = []
-                for row, cells in enumerate(table.to_pylist(), start=number * size):
+                media, rows = [], range(number * size, number * size + len(table))
+                for row, cells in zip(rows, table.to_pylist(), strict=True):
                     with blaming_place(functools.partial(self.locate, row)):
                         media.append(self.media_of(cells))
-                names = [self._output_name(name) for name in table.column_names]
-                yield Part(number, table.rename_columns(names), media)
+                kept = table.drop_columns(list(self.file_columns))
+                names = [self._output_name(name) for name in kept.column_names]
+                yield Part(number, rows, kept.rename_columns(names), media)
 
     def _output_name(self, column: str) -> str:
         if column == self.caption_column:
@@ -141,26 +158,110 @@ def _caption_beside(medium: Path) -> str | None:
 
 
 def _listed_in_table(source: str, options: TableOptions) -> ClipSource:
-    if "://" in source and not options.media:
-        raise UserError("The table is remote. Say with --media which local folder has its files.")
     table = _open_table(source, options)
     if empty := table.skipped["empty"]:
         log.warning(f"Rows without a {table.column} are left out, {empty:,} in all.")
-    file_of = _file_finder(table, _media_folder(table, options))
     timestamp = table.find("timestamp")
     if options.ignore_timestamps and not timestamp:
         raise UserError("--ignore-timestamps: the table has no timestamp column.")
+    # A table that names one file per row is of single clips, whatever else it has.
+    layout = None if table.find("path", "file_name", "videoID") else pair_layout(table)
+    if "://" in source and not options.media and not (layout and layout.holds_files):
+        raise UserError("The table is remote. Say with --media which local folder has its files.")
+    if layout:
+        return _listed_pairs(table, layout, options)
+    if options.label:
+        raise UserError(
+            f"--label is for pairs, and {table.files[0]} has none. They need {PAIR_COLUMNS}."
+        )
+    file_of = _file_finder(table, _media_folder(table, options))
+
+    def medium_of(cells: Cells) -> Medium:
+        is_cut = timestamp and not options.ignore_timestamps
+        return Medium(file_of(cells), _span(cells[timestamp]) if is_cut else None)
+
+    if options.score:
+        return _best_and_worst(table, _required(table, options.score, "--score"), medium_of)
+    return ClipSource(
+        rows=table.rows,
+        tables=table,
+        caption_column=table.column,
+        media_of=lambda cells: (medium_of(cells),),
+        locate=table.locate,
+    )
+
+
+def _listed_pairs(table: WholeTable, layout: PairLayout, options: TableOptions) -> ClipSource:
+    if options.score:
+        raise UserError(
+            f"--score is for single clips, and {table.files[0]} has pairs. See --label."
+        )
+    label = _required(table, options.label or layout.label, "--label")
+    if layout.holds_files and options.media:
+        raise UserError(f"--media does not apply: {table.files[0]} holds its pictures itself.")
+    folder = None if layout.holds_files else _media_folder(table, options)
+
+    def medium_in(column: str, cell: object) -> Medium:
+        if folder:
+            return Medium(_local_file(folder, cell))
+        if not isinstance(cell, bytes):
+            raise ValueError(f"its {column} is {cell!r:.40}, not the bytes of a picture")
+        return Medium(Path(column), content=cell)
 
     def media_of(cells: Cells) -> tuple[Medium, ...]:
-        is_cut = timestamp and not options.ignore_timestamps
-        return (Medium(file_of(cells), _span(cells[timestamp]) if is_cut else None),)
+        return tuple(medium_in(side, cells[side]) for side in layout.ranked(label, cells[label]))
 
     return ClipSource(
         rows=table.rows,
         tables=table,
         caption_column=table.column,
+        code_columns=_PAIRED_CODES,
+        verdict_column=label,
+        file_columns=layout.sides if layout.holds_files else (),
         media_of=media_of,
         locate=table.locate,
+    )
+
+
+def _best_and_worst(
+    table: WholeTable, score: str, medium_of: Callable[[Cells], Medium]
+) -> ClipSource:
+    """One pair per caption. Of clips with equal scores, the first is taken."""
+    extremes: dict[str, tuple[Scored, Scored]] = {}
+    for row, cells in enumerate(cells for part in table for cells in part.to_pylist()):
+        with blaming_place(functools.partial(table.locate, row)):
+            clip = Scored(checked_score(score, cells[score]), medium_of(cells))
+        best, worst = extremes.get(cells[table.column], (clip, clip))
+        extremes[cells[table.column]] = (
+            clip if clip.score > best.score else best,
+            clip if clip.score < worst.score else worst,
+        )
+
+    def media_of(cells: Cells) -> tuple[Medium, ...]:
+        best, worst = extremes[cells["caption"]]
+        return (best.medium, worst.medium) if best.score > worst.score else ()
+
+    log.info(f"Pairing the best and worst of {table.rows:,} clips of {len(extremes):,} captions.")
+    pairs = [
+        {"caption": caption, "score_win": best.score, "score_lose": worst.score}
+        for caption, (best, worst) in extremes.items()
+    ]
+    return ClipSource(
+        rows=len(pairs),
+        tables=[pa.Table.from_pylist(pairs)],
+        code_columns=_PAIRED_CODES,
+        verdict_column=score,
+        media_of=media_of,
+        locate=list(extremes).__getitem__,
+    )
+
+
+def _required(table: WholeTable, column: str, option: str) -> str:
+    if found := table.find(column):
+        return found
+    raise UserError(
+        f"{table.files[0]} has no column {column}, only {', '.join(table.columns)}. "
+        f"Name one with {option}."
     )
 
 
@@ -201,7 +302,7 @@ def _file_finder(table: WholeTable, folder: Path) -> Callable[[Cells], Path]:
         return lambda cells: _koala_video(folder, cells[video_id], url and cells[url])
     raise UserError(
         f"{table.files[0]} has no column path, file_name or videoID, "
-        f"only {', '.join(table.columns)}."
+        f"only {', '.join(table.columns)}. Pairs need {PAIR_COLUMNS}."
     )
 
 

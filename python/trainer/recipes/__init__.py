@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from trainer.engine.recipe import Recipe
 
 # The first that recognises a model samples it, so the least particular comes last.
-BUILT_IN = ("distill", "denoise", "tts", "dpo", "text_diffusion", "science_lm")
+BUILT_IN = ("distill", "denoise", "preference", "tts", "dpo", "text_diffusion", "science_lm")
 _GROUP = "trainer.recipes"
 
 

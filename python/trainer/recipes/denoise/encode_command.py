@@ -9,7 +9,7 @@ from trainer.declaration import Device
 
 
 def encode(
-    source: Annotated[str, Argument(help="A table of path and caption, Koala's, or a folder.")],
+    source: Annotated[str, Argument(help="A table of clips or of pairs, or a folder.")],
     model: Annotated[str, Option(help="An URSA model's folder or hub id.")],
     output: Annotated[Path, Option(help="A new folder.")],
     frames: Annotated[int | None, Option(min=1, help="Per video. Default: the model's.")] = None,
@@ -27,12 +27,18 @@ def encode(
     ignore_timestamps: Annotated[
         bool, Option("--ignore-timestamps", help="The files are cut into clips already.")
     ] = False,
+    label: Annotated[
+        str | None, Option(help="Of pairs, the verdict's column. Default: Overall or label_0.")
+    ] = None,
+    score: Annotated[
+        str | None, Option(help="Pair each caption's best and worst clips by this column.")
+    ] = None,
     threads: Annotated[
         int | None, Option(min=1, max=256, help="Files that each rank decodes at once.")
     ] = None,
     device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
 ) -> None:
-    """Encode captioned videos and pictures as parquet for the denoise recipe.
+    """Encode captioned videos and pictures as parquet for denoise, or pairs for preference.
 
     Under torchrun, the ranks share the work. The same command again continues a stopped one.
     """
@@ -45,6 +51,8 @@ def encode(
         filter=filter,
         encoding=encoding,
         ignore_timestamps=ignore_timestamps,
+        label=label,
+        score=score,
     )
     request = EncodeRequest(
         source=source,

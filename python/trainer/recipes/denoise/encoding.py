@@ -1,4 +1,4 @@
-"""`data encode`: from captioned videos and pictures to the parquet that `denoise` trains on.
+"""`data encode`: from captioned videos and pictures to the parquet that URSA trains on.
 
 The source is cut into parts by its length alone, so the result is the same on any number of
 ranks, and a rerun writes only the parts that are missing.
@@ -8,6 +8,8 @@ import hashlib
 import itertools
 import math
 import os
+import tempfile
+import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -114,7 +116,8 @@ def _fingerprint(source: ClipSource, size: int, parts: int, world: World) -> str
         with progress_if_slow("checking the source") as progress:
             for part in source.parts(size, range(world.rank, parts, world.size)):
                 files = [_summary(medium) for media in part.media for medium in media]
-                content = ascii((part.table.to_pylist(), files))
+                verdict = [source.verdict_column] if source.verdict_column else []
+                content = ascii((part.table.to_pylist(), files, *verdict))
                 digests[part.number] = hashlib.sha256(content.encode()).digest()
                 progress(part.number, parts)
         return digests
@@ -125,6 +128,8 @@ def _fingerprint(source: ClipSource, size: int, parts: int, world: World) -> str
 
 def _summary(medium: Medium) -> tuple[int | None, list[float]]:
     """Without the file's place or date, so that a source may be moved."""
+    if medium.content is not None:
+        return zlib.crc32(medium.content), []
     size = medium.path.stat().st_size if os.path.isfile(medium.path) else None  # noqa: PTH113
     return size, [float(time) for time in medium.span or ()]
 
@@ -140,8 +145,8 @@ def _read_ahead(
     pool, started = ThreadPoolExecutor(threads), deque[tuple[Part, Future[Outcome]]]()
     try:
         for part in parts:
-            for caption, media in zip(part.table["caption"].to_pylist(), part.media, strict=True):
-                started.append((part, pool.submit(_read_row, caption, media, framing)))
+            for row in zip(part.rows, part.table["caption"].to_pylist(), part.media, strict=True):
+                started.append((part, pool.submit(_read_row, *row, framing)))
                 if len(started) > 2 * threads:
                     yield started.popleft()
         while started:
@@ -150,13 +155,34 @@ def _read_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def _read_row(caption: str | None, media: tuple[Medium, ...], framing: Framing) -> Outcome:
+def _read_row(
+    row: int, caption: str | None, media: tuple[Medium, ...], framing: Framing
+) -> Outcome:
+    pair = f"pair {row + 1}"
+    if not media:
+        return Skipped(pair, "tied", f"no clip of {caption!r:.60} is the better")
     if caption is None:
         return Skipped(str(media[0].path), "uncaptioned", "it has no caption")
     try:
-        return [read_clip(path, framing, span) for path, span in media]
+        clips = [_read_medium(medium, pair, framing) for medium in media]
     except UnusableError as error:
         return Skipped(str(error.path), error.cause, error.why)
+    if len(clips[0]) != len(clips[-1]):
+        return Skipped(str(media[0].path), "unlike", "a picture and a video cannot be a pair")
+    return clips
+
+
+def _read_medium(medium: Medium, pair: str, framing: Framing) -> Clip:
+    if medium.content is None:
+        return read_clip(medium.path, framing, medium.span)
+    with tempfile.NamedTemporaryFile(suffix=".jpg") as file:  # Any picture's suffix would do.
+        file.write(medium.content)
+        file.flush()
+        try:
+            return read_clip(Path(file.name), framing)
+        except UnusableError as error:
+            why = error.why.replace(f" {file.name!r}", "")
+            raise UnusableError(Path(f"{medium.path} of {pair}"), error.cause, why) from None
 
 
 def _encode_part(

@@ -17,6 +17,7 @@ from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.lora.library import adapter_state
+from trainer.models.pretrained import config_in
 from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo import networks
 from trainer.recipes.dpo.data import PairData
@@ -57,6 +58,7 @@ class DPO(Recipe[DPOSettings]):
                 "which dpo.beta magnifies. Turn it off if their first loss is far from ln 2, 0.693."
             )
         self._base = base = SD3Folder(settings.dpo.model)
+        _refuse_ursa(base.folder)
         self._scheduler = base.scheduler()
         self._inputs = base.inputs(networks.MODEL_SETTING)
         self._data = data = PairData(settings, base.config)
@@ -171,4 +173,13 @@ class DPO(Recipe[DPOSettings]):
 
     @classmethod
     def workload(cls, settings: DPOSettings, cluster: Cluster) -> Workload:
+        _refuse_ursa(Path(settings.dpo.model).expanduser())
         return make_workload(settings)
+
+
+def _refuse_ursa(model: Path) -> None:
+    if "lm_head_size" in config_in(model / "transformer"):
+        raise UserError(
+            f"dpo.model, {model}, is an URSA model, and dpo tunes SD3. Use the preference recipe: "
+            "config=ursa_1.7b_video_preference, which docs/preference.md explains."
+        )

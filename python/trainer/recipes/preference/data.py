@@ -1,0 +1,79 @@
+"""The recipe's streams, and the pairs in their rows."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import tokenstream
+from trainer.data.streams import open_stream, token_ids, training_stream
+from trainer.engine.preferences import HeldOutPairs
+from trainer.engine.world import World
+from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.models.ursa.config import Grid
+from trainer.models.ursa.grids import read_grids
+from trainer.recipes.preference.settings import PreferenceSettings
+
+_CODES = ("codes_win", "codes_lose")
+_COLUMNS = (*_CODES, "shape")
+
+
+class Pairs(NamedTuple):
+    # [B, P]
+    prompt_ids: Tensor
+    # [B, frames, rows, columns]
+    winners: Tensor
+    losers: Tensor
+
+
+class PairData:
+    def __init__(self, settings: PreferenceSettings, base: URSACheckpoint) -> None:
+        self._settings, self._tuning = settings, settings.preference
+        self._vocabulary = base.config.lm_head_size
+        tokens = base.tokenizer.options(self._tuning.max_prompt_length, self._tuning.motion_score)
+        self._options = {"columns": _COLUMNS, **tokens}
+
+    def training(self, world: World) -> tokenstream.Stream:
+        settings = self._settings
+        return training_stream(
+            self._tuning.data,
+            settings.dataloader,
+            settings,
+            world,
+            self._tuning.batch_size_per_gpu,
+            holdout=settings.evaluation.holdout,
+            **self._options,
+        )
+
+    def held_out(self, world: World) -> HeldOutPairs[Pairs]:
+        size, seed = self._tuning.batch_size_per_gpu, self._settings.training.seed
+        stream = self._shown(batch_size=size, rank=world.rank, world_size=world.size)
+        read = partial(self.read, stream, rows=slice(0, size))
+        return HeldOutPairs(stream, read, size, seed, world)
+
+    def first_prompts(self, count: int) -> Tensor:
+        with self._shown(batch_size=1) as stream:
+            return torch.cat([token_ids(next(stream)) for _ in range(count)])
+
+    def read(self, stream: tokenstream.Stream, batch: tokenstream.Batch, rows: slice) -> Pairs:
+        grids = (read_grids(stream, batch, rows, self._vocabulary, name) for name in _CODES)
+        return Pairs(token_ids(batch)[rows], *grids)
+
+    def _shown(self, **options: Any) -> tokenstream.Stream:
+        """The held-out rows, or the training rows if none are held out."""
+        held = self._settings.evaluation
+        split = {"holdout": held.holdout, "split": "holdout"} if held.holdout else {}
+        source = held.data or self._tuning.data
+        return _in_order(source, self._settings, **self._options, **split, **options)
+
+
+def first_grid(settings: PreferenceSettings, vocabulary: int) -> Grid:
+    with _in_order(settings.preference.data, settings, batch_size=1, columns=_COLUMNS) as stream:
+        grids = read_grids(stream, next(stream), slice(0, 1), vocabulary, _CODES[0])
+    _, frames, rows, columns = grids.shape
+    return frames, rows, columns
+
+
+def _in_order(source: Any, settings: PreferenceSettings, **options: Any) -> tokenstream.Stream:
+    return open_stream(source, settings.dataloader, shuffle=False, epochs=None, **options)

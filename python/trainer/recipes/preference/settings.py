@@ -1,0 +1,73 @@
+"""The preference recipe's settings."""
+
+from dataclasses import dataclass
+
+from trainer.config.schema import (
+    Count,
+    DataSource,
+    Fixed,
+    Fraction,
+    Location,
+    NonNegative,
+    Positive,
+    Whole,
+)
+from trainer.config.settings import (
+    AdapterSettings,
+    HeldOutSettings,
+    LoaderSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    Settings,
+)
+from trainer.errors import SettingError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningSettings(AdapterSettings):
+    model: Location
+    """A teacher's folder or Hugging Face id. It is also the reference."""
+    weights: Location | None = None
+    """In place of the model's: a file, or a step that URSA's trainer saved."""
+    data: DataSource
+    """A file, folder, glob, URL, list or mixture."""
+    beta: Positive = 20.0
+    """How strongly the policy is held to the reference. It multiplies nats per code."""
+    denoising_weight: NonNegative = 0.0
+    """Of the ordinary loss on the winner, which keeps its likelihood from falling."""
+    batch_size_per_gpu: Count = 1
+    """Pairs per micro-batch."""
+    max_prompt_length: Fixed[Count] = 320
+    """Captions are cut to so many tokens, and padded on the left."""
+    motion_score: Fixed[NonNegative | None] = None
+    """9 puts `motion=9.0, ` before each caption."""
+    prompt_dropout: Fraction = 0.1
+    """The share of pairs whose prompt is emptied, which tunes the branch that guidance needs."""
+    grad_clip: NonNegative = 1.0
+    """Limit on the gradient norm; 0 is none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings(HeldOutSettings):
+    every: Whole = 0
+    """Steps between evaluations; 0 is none before the end."""
+
+    def __post_init__(self) -> None:
+        if self.every and not self.has_data:
+            raise SettingError("every", "needs evaluation.data or evaluation.holdout.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceSettings(Settings):
+    preference: TuningSettings
+    evaluation: EvaluationSettings
+    optimizer: OptimizerSettings
+    lr_scheduler: ScheduleSettings
+    dataloader: LoaderSettings
+
+    def __post_init__(self) -> None:
+        is_mixture = isinstance(self.preference.data, dict)
+        if self.evaluation.holdout and (self.evaluation.data or is_mixture):
+            raise SettingError(
+                "evaluation.holdout", "cannot be used with evaluation.data or a mixture."
+            )

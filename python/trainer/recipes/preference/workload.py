@@ -1,0 +1,68 @@
+"""The sizes of a step, for `plan` and for the meter."""
+
+import math
+
+from trainer.data.notices import Notices
+from trainer.engine.placement import COMPUTE_DTYPES
+from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
+from trainer.models.ursa.config import Grid, TransformerConfig
+from trainer.models.ursa.footprint import Footprint, Loss
+from trainer.models.ursa.sizes import read_sizes, usual_grid
+from trainer.recipes.preference.data import first_grid
+from trainer.recipes.preference.networks import blueprints
+from trainer.recipes.preference.settings import PreferenceSettings, TuningSettings
+
+# A plan tries many workloads.
+_NOTICES = Notices()
+
+
+def pair_flops(config: TransformerConfig, tuning: TuningSettings, codes: int) -> float:
+    """Both clips go through the reference, and through the policy and back."""
+    length = tuning.max_prompt_length + 1 + codes
+    reference = config.backbone_flops(length) + config.head_flops(codes)
+    return 2 * (reference + config.denoising_flops(length, codes, not tuning.lora_rank))
+
+
+def preference_workload(settings: PreferenceSettings, cluster: Cluster) -> Workload:
+    """The reference's pass comes first and keeps nothing, so memory peaks in the policy's."""
+    tuning, training = settings.preference, settings.training
+    config, _ = read_sizes(tuning.model)
+    codes = math.prod(_planned_grid(settings, config))
+    footprint = Footprint(
+        config=config,
+        length=tuning.max_prompt_length + 1 + codes,
+        codes=codes,
+        width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
+        device=cluster.device,
+    )
+    sizes = [
+        network_size(role, network, settings.optimizer, training.ema_decay > 0)
+        for role, network in blueprints(config, tuning).distinct().items()
+    ]
+    batch, rounds = tuning.batch_size_per_gpu, training.gradient_accumulation_steps
+    loss = Loss(
+        batch=2 * batch,
+        sequences=2 * batch,
+        trained=sizes[0].trained,
+        trains_all=not tuning.lora_rank,
+        accumulates=rounds > 1,
+    )
+    pairs = batch * rounds
+    return Workload(
+        networks=sizes,
+        forward_passes=4 * pairs,
+        backward_passes=2 * pairs,
+        flops=pairs * pair_flops(config, tuning, codes),
+        savings=more_rounds(settings, batch, "preference.batch_size_per_gpu"),
+        recomputable=footprint.in_denoising(loss, 2 * pairs),
+    )
+
+
+def _planned_grid(settings: PreferenceSettings, config: TransformerConfig) -> Grid:
+    """That of the data's first row. A run can also be planned before its pairs are encoded."""
+    try:
+        return first_grid(settings, config.lm_head_size)
+    except FileNotFoundError as error:
+        grid = usual_grid(settings.preference.model)
+        _NOTICES.warn(f"Planning for {'×'.join(map(str, grid))} codes per clip, since {error}.")
+        return grid

@@ -1,0 +1,23 @@
+"""The demo's pairs and its judge."""
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from tests.clips.support import CPU, DEMO, VIDEO_TEACHER
+from trainer.demo import shades, shapes
+from trainer.models.ursa.decoders import DecoderFolder
+
+
+def test_the_shipped_pairs_are_those_that_the_code_draws(tmp_path):
+    shades.write_pairs(tmp_path / "pairs.parquet")
+    shipped = pq.read_table(DEMO / "shade_pairs.parquet").to_pydict()
+    assert pq.read_table(tmp_path / "pairs.parquet").to_pydict() == shipped
+    assert not {*shipped["caption"]} & {*(DEMO / "shapes_held_out.txt").read_text().splitlines()}
+
+
+def test_the_judge_finds_the_brightest_shade_in_pixels():
+    decoder, random = DecoderFolder(VIDEO_TEACHER / "vae").load(CPU), np.random.default_rng(0)
+    clips = [decoder.clip(shapes.draw_clip(subject, random)) for subject in shapes.SUBJECTS]
+    assert {clip.max() for clip in clips} == {153, 204, 255}
+    assert [shades.is_bright(clip) for clip in clips] == [clip.max() == 255 for clip in clips]
+    assert not shades.is_bright(np.zeros_like(clips[0]))
