@@ -111,6 +111,8 @@ class URSAPipeline:
 
         Every sample starts from `image`, or from the last `video_frames` of `video`, if given.
         """
+        if not isinstance(negative_prompt, str | None):
+            raise UserError("negative_prompt is one text, for all the prompts.")
         request = SampleRequest(
             prompts=[prompt] if isinstance(prompt, str) else list(prompt),
             output=Path(),

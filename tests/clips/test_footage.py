@@ -51,9 +51,22 @@ def test_a_span_starts_at_its_own_frame_not_at_a_key_frame(tmp_path, suffix):
         tmp_path / f"a{suffix}", counting(100), times=times, codec=H264, options=options
     )
     for first in (0, 5, 11, 12, 55, 97):
-        clip = read_clip(path, framing(2, stride=2), span(Fraction(first, 25), 9))
+        clip = read_clip(path, framing(2, stride=2), span(Fraction(first, 25), 4))
         assert numbers(clip) == [first % 50, first % 50 + 2]
-    assert cause_and_reason(path, framing(), span(60, 70)).startswith("short: it has 0 frames")
+    assert cause_and_reason(path, framing(), span(4, 4.4)).startswith("short: it has 0 frames")
+
+
+@pytest.mark.parametrize("suffix", [".avi", ".flv"])
+def test_a_span_at_the_start_can_be_read_where_seeking_before_it_fails(tmp_path, suffix):
+    path = write_video(tmp_path / f"a{suffix}", counting(50), codec=H264, options={"bf": "3"})
+    for first in range(4):
+        [number] = numbers(read_clip(path, framing(), span(Fraction(first, 25), 1)))
+        assert abs(number - first) <= 3
+
+
+def test_a_clip_that_is_cut_already_is_not_cut_again(tmp_path):
+    path = write_video(tmp_path / "a.mp4", counting(100), codec=H264)
+    assert cause_and_reason(path, framing(), span(2, 6)).endswith("add --ignore-timestamps")
 
 
 @pytest.mark.parametrize("mirrored", [False, True])

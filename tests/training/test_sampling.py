@@ -119,6 +119,10 @@ def test_an_image_replaces_the_first_frames_noise_and_is_never_put_back(
     assert_identical(first[:, 1:], noise[:, 1:])
     assert not torch.equal(last[:, 0], first[:, 0])
 
+    turned = Image.fromarray(np.rot90(picture))
+    turned.getexif()[0x0112] = 6  # As a phone notes that it was held upright.
+    assert_identical(pipeline("a fox", image=turned, num_frames=9, **SMALL).codes, output.codes)
+
     Image.fromarray(picture).save(tmp_path / "start.bmp")
     options = ["--steps=3", "--frames=9", "--height=16", "--width=24", "--prompt-length=8"]
     options += [f"--image={tmp_path / 'start.bmp'}", "--format=png", f"--output={tmp_path}"]
@@ -179,6 +183,8 @@ def test_a_few_step_student_sees_the_given_frames_at_every_step(inputs):
         ({"video": "a.mp4", "video_frames": 4}, "1 more than a multiple of 4"),
         ({"video": np.zeros((5, 16, 24, 3), np.uint8)}, "has 5 frames"),
         ({"cond_noise_scale": 0.1}, "without --image or --video"),
+        ({"video": Image.new("RGB", (24, 16))}, "as image="),
+        ({"negative_prompt": ["a", "b"]}, "one text"),
         ({"video_frames": 5}, "without --video"),
         ({"samples_per_prompt": 0}, "at least 1"),
         ({"guidance_scale": float("nan")}, "at least 1"),

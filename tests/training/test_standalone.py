@@ -52,6 +52,7 @@ def test_a_run_with_only_final_is_scored_and_exported(trained, tmp_path, command
     command("export", folder, "--ema", "--output", tmp_path / "export")
     exported = URSA.from_pretrained(tmp_path / "export").state_dict()
     assert_identical(exported, student(trained, "student_ema.pt"))
+    assert (tmp_path / "export/student.pt").is_file()
     assert json.loads((tmp_path / "export/sampling.json").read_text())["times"] == [0, 0.25]
 
 

@@ -55,7 +55,7 @@ def test_every_form_of_a_student_samples_and_scores_alike(baseline, pruned, tmp_
 def test_weights_without_their_record_get_a_warning(baseline, tmp_path, said):
     weights = shutil.copy(baseline / "checkpoints/final/student.pt", tmp_path)
     URSAPipeline.from_pretrained(TEACHER, weights=weights)(
-        "a", height=4, width=4, max_prompt_length=4
+        "a", height=4, width=4, max_prompt_length=4, num_inference_steps=1
     )
     assert "has no sampling.json beside it" in said()
 

@@ -105,7 +105,7 @@ def read_settings(path: Path, overrides: Sequence[str]) -> tuple[type[Recipe[Any
     config = RunFolder(path).config
     if not config.is_file():
         raise UserError(f"{path} is not a run's folder: it has no {config.name}.")
-    return load_recipe(read_request(config, overrides))
+    return load_recipe(read_request(config, overrides), is_saved=True)
 
 
 def open_run(

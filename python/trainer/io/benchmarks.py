@@ -114,7 +114,8 @@ class BenchmarkFolder:
         self._lock(held)
         prompts = [list(pair) for pair in zip(benchmark.entries, request.prompts, strict=True)]
         settings = {"layout": benchmark.name, **settings}
-        drafts = set(self._path.rglob(draft_of(Path("*")).name))
+        # In a folder without our record, they are another command's.
+        drafts = set(self._path.rglob(draft_of(Path("*")).name) if self._record.exists() else ())
         if set(self._path.iterdir()) - drafts:
             prompts = self._continued(settings, prompts)
         for draft in drafts:

@@ -33,6 +33,8 @@ _ONLY_THIS_FILE = {
 # Without the last two, in FFmpeg's numbering ACCURATE_RND and FULL_CHR_H_INT, colours drift.
 _SCALING = int(Interpolation.BICUBIC) | 0x40000 | 0x2000
 # Tables round a frame's time to this.
+# The seconds by which a span may outlast its file, as rounded times do.
+_OVERRUN = 0.5
 _MILLISECOND = Fraction(1, 1000)
 
 
@@ -83,10 +85,14 @@ def read_clip(path: Path, framing: Framing, span: Span | None = None, ending: bo
 
 
 def open_picture(path: Path) -> Image.Image:
-    """In 8-bit RGB."""
     Image.init()
     with Image.open(path, formats=[name for name in Image.ID if name in _PICTURE_FORMATS]) as file:
-        picture = ImageOps.exif_transpose(file)
+        return as_shown(file)
+
+
+def as_shown(stored: Image.Image) -> Image.Image:
+    """Upright, and in 8-bit RGB."""
+    picture = ImageOps.exif_transpose(stored)
     if picture.mode.startswith("I;16"):  # Converting would clip it, not scale it.
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     if picture.mode in ("I", "F"):
@@ -121,6 +127,15 @@ def _read_video(
     if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
         raise ValueError("it has no video that FFmpeg can decode")
     stream.thread_count = 1  # Callers read several files at once.
+    if (
+        span
+        and container.duration
+        and span.end > (ends := container.duration / av.time_base) + _OVERRUN
+    ):
+        cause = f"it ends at {ends:g} s, and its span at {float(span.end):g} s"
+        raise UnusableError(
+            path, "short", f"{cause}; if it is cut already, add --ignore-timestamps"
+        )
     frames = _within(container, stream, span) if span else container.decode(stream)
     clip = np.empty((framing.frames, framing.height, framing.width, 3), np.uint8)
     needed, seen = (framing.frames - 1) * framing.frame_stride + 1, 0
@@ -151,7 +166,10 @@ def _within(
 
     # In a container without an index, such as MPEG-TS, a seek can land after its target.
     for lead in (0, 2, 20, span.start + 1):
-        container.seek(origin + int((span.start - lead) / (tick or 1)), stream=stream)
+        try:
+            container.seek(origin + int((span.start - lead) / (tick or 1)), stream=stream)
+        except av.PermissionError:  # How AVI and FLV refuse a time before their first frame.
+            container.seek(origin, stream=stream, backward=False)
         frames = container.decode(stream)
         first = list(itertools.islice(frames, 1))
         if first and time_of(first[0]) <= span.start:

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.load import Request
+from trainer.config.schema import flatten
 from trainer.config.settings import Settings
 from trainer.declaration import Declaration
 from trainer.errors import UserError
+from trainer.terminal import log
 
 if TYPE_CHECKING:
     from trainer.engine.recipe import Recipe
@@ -48,16 +50,22 @@ def recipe_name(request: Request) -> tuple[str, bool]:
     return name, False
 
 
-def load_recipe(request: Request) -> tuple[type["Recipe[Any]"], Settings]:
-    """The recipe that a request is for, and its settings, which are checked before torch loads."""
+def load_recipe(request: Request, is_saved: bool = False) -> tuple[type["Recipe[Any]"], Settings]:
+    """The recipe that a request is for, and its settings, which are checked before torch loads.
+
+    The settings that a run has saved are complete, so they take no defaults from its model.
+    """
     name, is_foreign = recipe_name(request)
     declared = declaration_of(name)
     if is_foreign and declared.translator:
         overrides = {key: text for key, text in request.overrides.items() if key != "recipe"}
         request = declared.translator.translate(dataclasses.replace(request, overrides=overrides))
     settings = request.settings(declared.settings, recipe=name)
-    if declared.defaults and (defaults := declared.defaults(settings)):
+    if declared.defaults and not is_saved and (defaults := declared.defaults(settings)):
+        usual = flatten(settings)
         settings = request.with_defaults(defaults).settings(declared.settings, recipe=name)
+        if taken := [f"{k}={v!r}" for k, v in flatten(settings).items() if v != usual[k]]:
+            log.info(f"Taken from the model: {', '.join(taken)}.")
     return declared.load(), settings
 
 

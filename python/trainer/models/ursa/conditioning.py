@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from trainer.errors import UserError
-from trainer.io.footage import Framing, UnusableError, framed, read_clip
+from trainer.io.footage import Framing, UnusableError, as_shown, framed, read_clip
 from trainer.io.media import Clip
 from trainer.models.ursa.checkpoint import SamplingRecord
 from trainer.models.ursa.decoders.blocks import DecoderConfig
@@ -46,6 +46,8 @@ def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfi
             clip = read_clip(Path(source).expanduser(), framing, ending=request.video is not None)
         except UnusableError as error:
             raise UserError(f"{error}.") from None
+    elif isinstance(request.video, Image.Image):
+        raise UserError("A video is a file or a list of frames. Give one picture as image=.")
     else:
         pictures = [source] if request.video is None else request.video[-frames:]
         clip = np.array([framed(_as_picture(picture), framing) for picture in pictures])
@@ -63,7 +65,7 @@ def given_noise(request: SampleRequest, record: SamplingRecord) -> float:
 
 def _as_picture(pixels: Any) -> Image.Image:
     if isinstance(pixels, Image.Image):
-        return pixels
+        return as_shown(pixels)
     array = np.asarray(pixels)
     if array.dtype != np.uint8 or array.shape[2:] != (3,) or not array.size:
         raise UserError(

@@ -100,7 +100,7 @@ class Generation:
             )
         warn_of_settings(model.recorded, record, 0 if self._given is None else len(self._given))
         is_own_record = checkpoint.sampling_file in (None, checkpoint.folder / SAMPLING_FILE)
-        if request.weights and is_own_record and not request.steps:
+        if request.weights and is_own_record and not (request.steps and request.guidance):
             log.warning(
                 f"{request.weights} has no {SAMPLING_FILE} beside it, so it is run like its base, "
                 f"for {record.num_inference_steps} steps at guidance {record.guidance_scale:g}. "

@@ -191,6 +191,11 @@ def _record_for_data(settings: DenoiseSettings, base: URSACheckpoint) -> Samplin
     """How to sample grids like the data's first."""
     objective = settings.denoise
     frames, height, width = base.decoder.config.size(first_grid(settings, base.config.lm_head_size))
+    if frames == 1 < base.sampling.num_frames:
+        log.warning(
+            "The first row is a picture, so the result is recorded as an image model, and sampled "
+            "as one. To keep it a video model, list videos first, or filter the pictures out."
+        )
     record = dataclasses.replace(
         base.sampling,
         num_frames=frames,

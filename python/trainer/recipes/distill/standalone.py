@@ -15,6 +15,7 @@ from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.recipes.distill.evaluation import Candidate, evaluate, is_held_out
 from trainer.recipes.distill.sampling import student_record
 from trainer.recipes.distill.settings import DistillSettings
+from trainer.recipes.distill.student import save_state_dict
 from trainer.recipes.distill.teacher_defaults import SAME_NAME, settings_of
 from trainer.terminal import log
 
@@ -50,7 +51,10 @@ def final_model(settings: DistillSettings, final: Path, ema: bool) -> Standalone
 def export(model: StandaloneModel, folder: Path) -> None:
     checkpoint = URSACheckpoint(model.name, _CPU, weights=model.weights)
     stored = checkpoint.weights
-    checkpoint.copy_with({name: stored.read(name) for name in stored.shapes}, folder)
+    weights = {name: stored.read(name) for name in stored.shapes}
+    checkpoint.copy_with(weights, folder)
+    if checkpoint.sampling.is_distilled:
+        save_state_dict(weights, folder / "student.pt")
     if model.weights and not checkpoint.sampling.is_distilled:
         log.warning(
             f"{model.weights} has no student's sampling.json beside it, so the export is sampled "

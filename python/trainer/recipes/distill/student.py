@@ -54,9 +54,11 @@ def _merged(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.Who
 
 def write_state_dicts(run: SavedRun[DistillSettings], folder: Path) -> None:
     teacher = open_teacher(run, _CPU)
-    _save(_state_dict(run, teacher), folder / "student.pt")
+    save_state_dict(_state_dict(run, teacher), folder / "student.pt")
     if run.settings.training.ema_decay:
-        _save(_state_dict(dataclasses.replace(run, ema=True), teacher), folder / "student_ema.pt")
+        save_state_dict(
+            _state_dict(dataclasses.replace(run, ema=True), teacher), folder / "student_ema.pt"
+        )
     student_record(run.settings.distill, teacher).write(folder)
 
 
@@ -64,7 +66,7 @@ def write_pipeline(run: SavedRun[DistillSettings], folder: Path) -> None:
     teacher = open_teacher(run, _CPU)
     weights = _state_dict(run, teacher)
     teacher.copy_with(weights, folder)
-    _save(weights, folder / "student.pt")
+    save_state_dict(weights, folder / "student.pt")
     student_record(run.settings.distill, teacher).write(folder)
 
 
@@ -73,7 +75,7 @@ def _state_dict(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> dict
     return {name: read(name) for name in URSA(teacher.config).state_dict()}
 
 
-def _save(weights: dict[str, Tensor], path: Path) -> None:
+def save_state_dict(weights: dict[str, Tensor], path: Path) -> None:
     try:
         torch.save(weights, path)
     except RuntimeError as error:  # How torch reports a full disk.
