@@ -1,10 +1,12 @@
 """The demo's pairs and its judge."""
 
+import json
+
 import numpy as np
 import pyarrow.parquet as pq
 
 from tests.clips.support import CPU, DEMO, VIDEO_TEACHER
-from trainer.demo import shades, shapes
+from trainer.demo import shade_report, shades, shapes
 from trainer.models.ursa.decoders import DecoderFolder
 
 
@@ -21,3 +23,13 @@ def test_the_judge_finds_the_brightest_shade_in_pixels():
     assert {clip.max() for clip in clips} == {153, 204, 255}
     assert [shades.is_bright(clip) for clip in clips] == [clip.max() == 255 for clip in clips]
     assert not shades.is_bright(np.zeros_like(clips[0]))
+
+
+def test_the_demo_ends_with_its_report(tmp_path, command, monkeypatch):
+    monkeypatch.setattr(shade_report, "_CLIPS_PER_CAPTION", 1)
+    short = ("training.max_train_steps=1", "evaluation.holdout=0", "evaluation.every=0")
+    quiet = ("experiment.sample_every=0", "experiment.tensorboard=false")
+    command("config=preference_demo", f"experiment.output_dir={tmp_path}", *short, *quiet)
+    judged = json.loads((tmp_path / "judged.json").read_text())
+    assert judged["before"]["prompt_match"] > 0.9 and 0 < judged["before"]["bright"] < 1
+    assert (tmp_path / "samples/comparison.gif").exists()

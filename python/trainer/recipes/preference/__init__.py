@@ -1,10 +1,25 @@
 """Diffusion-DPO on codes: move an URSA model towards the winners of stored pairs."""
 
+from typing import TYPE_CHECKING
+
+from trainer.config.load import PACKAGE
 from trainer.declaration import Declaration
 from trainer.recipes.preference.settings import PreferenceSettings
+
+if TYPE_CHECKING:
+    from trainer.engine.recipe import SavedRun
+
+
+def _report_on_the_demo(run: "SavedRun[PreferenceSettings]", is_demo: bool) -> None:
+    if run.settings.preference.data == str(PACKAGE / "demo/shade_pairs.parquet"):
+        from trainer.demo.shade_report import report_on_shades
+
+        report_on_shades(run)
+
 
 RECIPE = Declaration(
     recipe="trainer.recipes.preference.recipe:Preference",
     settings=PreferenceSettings,
     made_by={"data/my_pairs": "encode"},
+    report=_report_on_the_demo,
 )
