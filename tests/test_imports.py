@@ -12,7 +12,7 @@ from trainer.recipes import BUILT_IN
 ROOT = Path(__file__).parent.parent
 RECIPES = [path.parent.name for path in ROOT.glob("python/trainer/recipes/*/__init__.py")]
 # The demos are these two recipes' toy tasks.
-WITH_DEMOS = ["denoise", "distill"]
+WITH_DEMOS = ["denoise", "distill", "preference"]
 ABOVE_RECIPES = ["trainer.api", "trainer.cli", "trainer.commands", "trainer.demo"]
 ABOVE_CONFIG = ["trainer.engine", "trainer.models", "trainer.recipes", *ABOVE_RECIPES]
 SHARED = ["draws", "sampling_request", "terminal", "transfer"]

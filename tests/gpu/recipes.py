@@ -37,6 +37,12 @@ def denoise(folder):
     return settings(folder)
 
 
+def preference(folder):
+    from tests.preference.support import small
+
+    return small(folder) | {"evaluation.holdout": 0}
+
+
 def dpo(folder):
     from tests.dpo.support import small
     from trainer.models.sd3.tiny import write_tiny_pipeline
@@ -74,4 +80,13 @@ def _without(settings, *foreign_keys):
     return {key: value for key, value in settings.items() if key not in foreign_keys}
 
 
-RECIPES = [distill, distill_through_a_target, denoise, dpo, tts, text_diffusion, science_lm]
+RECIPES = [
+    distill,
+    distill_through_a_target,
+    denoise,
+    preference,
+    dpo,
+    tts,
+    text_diffusion,
+    science_lm,
+]

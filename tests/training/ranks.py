@@ -20,6 +20,7 @@ _CONTEXT.set_forkserver_preload(
         "trainer.commands.train",
         "trainer.recipes.distill.recipe",
         "trainer.recipes.dpo.recipe",
+        "trainer.recipes.preference.recipe",
         "trainer.recipes.tts.recipe",
         "trainer.recipes.science_lm.recipe",
         "trainer.recipes.text_diffusion.recipe",

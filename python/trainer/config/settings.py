@@ -114,7 +114,8 @@ class TrainingSettings:
     """Stop after this many non-finite gradients in a row."""
     split_special_tokens: Fixed[bool | None] = None
     """Whether a control token in a text, such as `<|endoftext|>`, stays text in `distill`,
-    `denoise` and `tts`. Null is true in a new run, and leaves a run in progress as it began."""
+    `denoise`, `preference` and `tts`. Null is true in a new run, and leaves a run in progress as it
+    began."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -177,8 +177,8 @@ def _listed_in_table(source: str, options: TableOptions) -> ClipSource:
     file_of = _file_finder(table, _media_folder(table, options))
 
     def medium_of(cells: Cells) -> Medium:
-        is_cut = timestamp and not options.ignore_timestamps
-        return Medium(file_of(cells), _span(cells[timestamp]) if is_cut else None)
+        span = _span(cells[timestamp]) if timestamp and not options.ignore_timestamps else None
+        return Medium(file_of(cells), span)
 
     if options.score:
         return _best_and_worst(table, _required(table, options.score, "--score"), medium_of)

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from torch import Tensor
 
 from trainer.config.load import PACKAGE
 from trainer.demo.shapes import SHADES, SUBJECTS, Subject, draw_clip
@@ -35,7 +36,7 @@ def write_pairs(path: Path) -> None:
     decoder = DecoderFolder(PACKAGE / "demo/video_teacher/vae").load(torch.device("cpu"))
     random, rows = np.random.default_rng(0), []
     for subject in subjects_in("shapes_training.txt") * _PAIRS_PER_CAPTION:
-        clips = {}
+        clips: dict[str, Tensor] = {}
         while len(clips) < 2:
             codes = draw_clip(subject, random)
             clips["codes_win" if is_bright(decoder.clip(codes)) else "codes_lose"] = codes

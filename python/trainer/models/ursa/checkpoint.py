@@ -30,6 +30,7 @@ from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.prompts import PromptTokenizer
 from trainer.models.ursa.transformer import URSA
+from trainer.terminal import log
 
 SAMPLING_FILE = "sampling.json"
 _NEWEST_SAMPLING_FORMAT = 3
@@ -214,6 +215,25 @@ class URSACheckpoint(PretrainedFolder):
         half = self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         dtype = torch.bfloat16 if half else torch.float32
         return materialize(URSA(self.config), read or self.weights.read, self.device, dtype)
+
+    def sampling_like(
+        self, grid: tuple[int, int, int], prompt_length: int, motion_score: float | None
+    ) -> SamplingRecord:
+        """How to sample this model once it is tuned on grids like the data's first."""
+        usual, (frames, height, width) = self.sampling, self.decoder.config.size(grid)
+        if frames == 1 < usual.num_frames:
+            log.warning(
+                "The first row is a picture, so the result is recorded and sampled as an image "
+                "model. To keep it a video model, list videos first, or filter the pictures out."
+            )
+        return dataclasses.replace(
+            usual,
+            num_frames=frames,
+            height=height,
+            width=width,
+            max_prompt_length=prompt_length,
+            motion_score=usual.motion_score if motion_score is None else motion_score,
+        )
 
     def copy_with(self, weights: dict[str, torch.Tensor], destination: Path) -> None:
         """Write every file of this folder, but with other transformer weights, sharded alike."""

@@ -190,21 +190,8 @@ def _saved_record(run: SavedRun[DenoiseSettings]) -> SamplingRecord:
 def _record_for_data(settings: DenoiseSettings, base: URSACheckpoint) -> SamplingRecord:
     """How to sample grids like the data's first."""
     objective = settings.denoise
-    frames, height, width = base.decoder.config.size(first_grid(settings, base.config.lm_head_size))
-    if frames == 1 < base.sampling.num_frames:
-        log.warning(
-            "The first row is a picture, so the result is recorded as an image model, and sampled "
-            "as one. To keep it a video model, list videos first, or filter the pictures out."
-        )
-    record = dataclasses.replace(
-        base.sampling,
-        num_frames=frames,
-        height=height,
-        width=width,
-        max_prompt_length=objective.max_prompt_length,
-    )
-    if objective.motion_score is not None:
-        record = dataclasses.replace(record, motion_score=objective.motion_score)
+    grid = first_grid(settings, base.config.lm_head_size)
+    record = base.sampling_like(grid, objective.max_prompt_length, objective.motion_score)
     if objective.baked:
         record = dataclasses.replace(record, guidance_scale=1.0, student_mode="baked")
     return record

@@ -192,7 +192,7 @@ class PromptLoaderSettings(LoaderSettings):
 class EvaluationSettings(HeldOutSettings):
     every: Whole = 0
     """Steps between evaluations; 0 is none before the end."""
-    data: DataSource | None = None
+    data: DataSource | None = None  # type: ignore[assignment]  # It may be a mixture too.
     """Prompts in place of held-out ones. If the pool has one, `eval` records `held_out: false`."""
     max_prompts: Count = 32
     """The most prompts to use."""

@@ -1,6 +1,5 @@
 """Teach the policy to denoise winners better than its reference does, and losers worse."""
 
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -50,7 +49,8 @@ class Preference(Recipe[PreferenceSettings]):
         self._data = data = PairData(settings, base)
         self.stream = data.training(world)
         self._preview_ids = data.first_prompts(_PREVIEW_PROMPTS)
-        self._record = _record_for_data(settings, base)
+        grid, tuning = first_grid(settings, base.config.lm_head_size), self._tuning
+        self._record = base.sampling_like(grid, tuning.max_prompt_length, tuning.motion_score)
         self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
         if settings.evaluation.has_data:
             self._held_out = data.held_out(world)
@@ -170,20 +170,6 @@ def _saved_base(run: SavedRun[PreferenceSettings], device: torch.device) -> URSA
     base = _open_base(run.settings, device)
     run.check_inputs(base.inputs(_MODEL_SETTING))
     return base
-
-
-def _record_for_data(settings: PreferenceSettings, base: URSACheckpoint) -> SamplingRecord:
-    """How to sample grids like the data's first."""
-    tuning, recorded = settings.preference, base.sampling
-    frames, height, width = base.decoder.config.size(first_grid(settings, base.config.lm_head_size))
-    return dataclasses.replace(
-        recorded,
-        num_frames=frames,
-        height=height,
-        width=width,
-        max_prompt_length=tuning.max_prompt_length,
-        motion_score=recorded.motion_score if tuning.motion_score is None else tuning.motion_score,
-    )
 
 
 def _summary(scores: dict[str, float]) -> str:
