@@ -14,6 +14,8 @@ preference:
   model: BAAI/URSA-1.7B-FSQ320
   data: data/my_pairs
   max_prompt_length: 320
+  # As in distillation and sampling. Use null if the captions have a prefix already.
+  motion_score: 9
   batch_size_per_gpu: 1
   # Not tuned at this size: sweep it, and watch val/winner_drift.
   beta: 100.0

@@ -73,6 +73,7 @@ def test_scores_pair_the_best_and_worst_of_each_caption(encode, greys, tmp_path)
     assert "Skipped 2 tied" in encode("scores.csv", "--score", "reward")
     assert pairs() == [("x", [3], [4]), ("y", [5], [2])]
     assert (rows()[0]["score_win"], rows()[0]["score_lose"]) == (10, 2.5)
+    assert (rows()[0]["path_win"], rows()[0]["path_lose"]) == ("3.bmp", "4.bmp")
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,10 @@ def test_scores_pair_the_best_and_worst_of_each_caption(encode, greys, tmp_path)
         ("caption,jpg_0,jpg_1,label_0\nx,1.bmp,2.bmp,1\n", (), "not the bytes of a picture"),
         ("prompt,path,r\nx,1.bmp,1\n", ("--label", "r"), "--label is for pairs"),
         ("prompt,path,r\nx,1.bmp,1\nx,2.bmp,\n", ("--score", "r"), "line 3: its r is None"),
+        ("prompt,path,r\nx,1.bmp,1\nx,2.bmp,oops\n", ("--score", "r"), "line 3: its r is 'oops'"),
+        ("prompt,path,r\nx,1.bmp,1\nx,1.bmp,5\n", ("--score", "r"), "line 3: its clip has a score"),
+        ("caption,jpg_0,jpg_1,label_1\nx,1,2,1\n", ("--label", "label_1"), "would swap winners"),
+        ("prompt,path_A,path_B,Overall,timestamp\nx,1,2,A,3\n", (), "add --ignore-timestamps"),
     ],
 )
 def test_a_faulty_table_is_refused(table, options, message, encode, greys, tmp_path):

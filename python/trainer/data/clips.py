@@ -168,20 +168,23 @@ def _listed_in_table(source: str, options: TableOptions) -> ClipSource:
     layout = None if table.find("path", "file_name", "videoID") else pair_layout(table)
     if "://" in source and not options.media and not (layout and layout.holds_files):
         raise UserError("The table is remote. Say with --media which local folder has its files.")
+    if layout and timestamp and not options.ignore_timestamps:
+        raise UserError("Pairs take their files from the start, so add --ignore-timestamps.")
     if layout:
         return _listed_pairs(table, layout, options)
     if options.label:
         raise UserError(
             f"--label is for pairs, and {table.files[0]} has none. They need {PAIR_COLUMNS}."
         )
-    file_of = _file_finder(table, _media_folder(table, options))
+    folder = _media_folder(table, options)
+    file_of = _file_finder(table, folder)
 
     def medium_of(cells: Cells) -> Medium:
         span = _span(cells[timestamp]) if timestamp and not options.ignore_timestamps else None
         return Medium(file_of(cells), span)
 
     if options.score:
-        return _best_and_worst(table, _required(table, options.score, "--score"), medium_of)
+        return _best_and_worst(table, _required(table, options.score, "--score"), medium_of, folder)
     return ClipSource(
         rows=table.rows,
         tables=table,
@@ -197,6 +200,8 @@ def _listed_pairs(table: WholeTable, layout: PairLayout, options: TableOptions) 
             f"--score is for single clips, and {table.files[0]} has pairs. See --label."
         )
     label = _required(table, options.label or layout.label, "--label")
+    if label.lower() == layout.opposite:
+        raise UserError(f"--label {label} would swap winners and losers. Use {layout.label}.")
     if layout.holds_files and options.media:
         raise UserError(f"--media does not apply: {table.files[0]} holds its pictures itself.")
     folder = None if layout.holds_files else _media_folder(table, options)
@@ -224,13 +229,19 @@ def _listed_pairs(table: WholeTable, layout: PairLayout, options: TableOptions) 
 
 
 def _best_and_worst(
-    table: WholeTable, score: str, medium_of: Callable[[Cells], Medium]
+    table: WholeTable, score: str, medium_of: Callable[[Cells], Medium], folder: Path
 ) -> ClipSource:
     """One pair per caption. Of clips with equal scores, the first is taken."""
     extremes: dict[str, tuple[Scored, Scored]] = {}
+    seen: set[tuple[str, Medium]] = set()
     for row, cells in enumerate(cells for part in table for cells in part.to_pylist()):
         with blaming_place(functools.partial(table.locate, row)):
             clip = Scored(checked_score(score, cells[score]), medium_of(cells))
+            if (cells[table.column], clip.medium) in seen:
+                raise ValueError(
+                    "its clip has a score already; give one row per clip, with the mean"
+                )
+        seen.add((cells[table.column], clip.medium))
         best, worst = extremes.get(cells[table.column], (clip, clip))
         extremes[cells[table.column]] = (
             clip if clip.score > best.score else best,
@@ -244,6 +255,8 @@ def _best_and_worst(
     log.info(f"Pairing the best and worst of {table.rows:,} clips of {len(extremes):,} captions.")
     pairs = [
         {"caption": caption, "score_win": best.score, "score_lose": worst.score}
+        | {"path_win": os.path.relpath(best.medium.path, folder)}
+        | {"path_lose": os.path.relpath(worst.medium.path, folder)}
         for caption, (best, worst) in extremes.items()
     ]
     return ClipSource(

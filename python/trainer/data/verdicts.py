@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 
 from trainer.data.tables import WholeTable
@@ -15,10 +16,13 @@ class PairLayout:
     holds_files: bool
     label: str
     # By a label's value, the sides from winner to loser. A tie has none.
-    orders: Mapping[str | float, tuple[int, ...]]
+    orders: Mapping[object, tuple[int, ...]]
+    # The layout's column that says the opposite of `label`.
+    opposite: str | None = None
 
     def ranked(self, column: str, label: object) -> list[str]:
-        if not isinstance(label, str | float | int) or label not in self.orders:
+        label = label.strip() if isinstance(label, str) else label
+        if type(label) not in (str, float, int) or label not in self.orders:
             raise ValueError(
                 f"its {column} is {label!r:.40}, not one of {', '.join(map(repr, self.orders))}. "
                 "--filter can leave such rows out"
@@ -39,6 +43,7 @@ _LAYOUTS = (
         sides=("jpg_0", "jpg_1"),
         holds_files=True,
         label="label_0",
+        opposite="label_1",
         orders={1: (0, 1), 0: (1, 0), 0.5: ()},
     ),
 )
@@ -55,6 +60,8 @@ def pair_layout(table: WholeTable) -> PairLayout | None:
 
 
 def checked_score(column: str, cell: object) -> float:
-    if not isinstance(cell, int | float | Decimal) or not math.isfinite(cell):
-        raise ValueError(f"its {column} is {cell!r:.40}, not a finite number")
-    return float(cell)
+    # One word among a CSV's scores makes them all text.
+    with suppress(ValueError):
+        if isinstance(cell, int | float | Decimal | str) and math.isfinite(score := float(cell)):
+            return score
+    raise ValueError(f"its {column} is {cell!r:.40}, not a finite number")

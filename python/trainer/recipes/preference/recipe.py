@@ -51,6 +51,16 @@ class Preference(Recipe[PreferenceSettings]):
         self._preview_ids = data.first_prompts(_PREVIEW_PROMPTS)
         grid, tuning = first_grid(settings, base.config.lm_head_size), self._tuning
         self._record = base.sampling_like(grid, tuning.max_prompt_length, tuning.motion_score)
+        if tuning.motion_score is None and base.sampling.motion_score is not None:
+            log.warning(
+                f"The model is sampled with a motion score of {base.sampling.motion_score:g}. "
+                "Unless the captions have their own prefix, set preference.motion_score to it."
+            )
+        if base.sampling_file and tuning.max_prompt_length != base.sampling.max_prompt_length:
+            log.warning(
+                f"The model records a prompt length of {base.sampling.max_prompt_length}, and the "
+                f"result will record preference.max_prompt_length, {tuning.max_prompt_length}."
+            )
         self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
         if settings.evaluation.has_data:
             self._held_out = data.held_out(world)
