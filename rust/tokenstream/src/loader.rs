@@ -155,8 +155,8 @@ impl Loader {
             }
         })?;
         let rows = self.rows() / self.schedule.world_size;
-        let _warming = Warming::start(&self.dataset.tables, rows);
-        Ok(Batches { jobs, ready: Vec::new().into_iter(), _warming })
+        let warming = Warming::new(&self.dataset.tables, rows);
+        Ok(Batches { jobs, ready: Vec::new().into_iter(), warming })
     }
 
     fn encoder(&self) -> Option<Encoder> {
@@ -244,7 +244,7 @@ impl Worker {
 pub struct Batches {
     jobs: Pipeline<Vec<Result<Batch>>>,
     ready: std::vec::IntoIter<Result<Batch>>,
-    _warming: Option<Warming>,
+    warming: Warming,
 }
 
 impl Batches {
@@ -255,6 +255,8 @@ impl Batches {
         }
         self.jobs.poll(patience).map(|job| match job? {
             Ok(batches) => {
+                // Any sooner, and the first batch would queue behind it at the disk.
+                self.warming.start();
                 self.ready = batches.into_iter();
                 self.ready.next()
             }

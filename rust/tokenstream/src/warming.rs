@@ -14,20 +14,27 @@ const BYTES_PER_SEEK: u64 = 32 << 10;
 const STEP: u32 = 128 << 10;
 
 /// Dropping it stops the thread.
-pub(crate) struct Warming(#[expect(dead_code)] Arc<()>);
+pub(crate) struct Warming {
+    /// What is yet to be started on.
+    tables: Option<Arc<[Table]>>,
+    wanted: Arc<()>,
+}
 
 impl Warming {
-    /// Starts, if that pays for a rank that reads `rows` of the `tables` per epoch.
-    pub fn start(tables: &Arc<[Table]>, rows: u64) -> Option<Self> {
+    /// It does something only if that pays for a rank that reads `rows` of the `tables` per epoch.
+    pub fn new(tables: &Arc<[Table]>, rows: u64) -> Self {
         let most = MAX_BYTES.min(physical_memory() / 4).min(rows.saturating_mul(BYTES_PER_SEEK));
-        let bytes: u64 = tables.iter().map(bytes_of).sum();
-        if !(1..=most).contains(&bytes) {
-            return None;
+        let pays = (1..=most).contains(&tables.iter().map(bytes_of).sum());
+        Self { tables: pays.then(|| tables.clone()), wanted: Arc::new(()) }
+    }
+
+    pub fn start(&mut self) {
+        if let Some(tables) = self.tables.take() {
+            let watch = Arc::downgrade(&self.wanted);
+            let _ = thread::Builder::new()
+                .name("tokenstream".into())
+                .spawn(move || warm(&tables, &watch));
         }
-        let (tables, wanted) = (tables.clone(), Arc::new(()));
-        let watch = Arc::downgrade(&wanted);
-        let thread = thread::Builder::new().name("tokenstream".into());
-        thread.spawn(move || warm(&tables, &watch)).ok().map(|_| Self(wanted))
     }
 }
 
