@@ -172,7 +172,7 @@ def test_koalas_rows_are_cut_from_their_videos(encode, tmp_path):
         return f'{video},{url},{times},"one, ""two""\nthree",{motion}\n'
 
     first = line("abc_1", "00.200", "00.400") + line("abc_1", "00.000", "00.400", motion=0.1)
-    second = line("xyz_7", "00.400", "09.000") + line("xyz_8", "00.200", "00.280")
+    second = line("xyz_7", "00.400", "01.000") + line("xyz_8", "00.200", "00.280")
     (tmp_path / "Koala_1.csv").write_text(KOALA + first)
     (tmp_path / "Koala_2.csv").write_text(KOALA + second + line("new_1", "00.000", "01.000"))
     options = ("--media", "videos", "--frames", 2, "--filter", "motion_score > 1")

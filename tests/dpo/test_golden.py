@@ -46,8 +46,10 @@ def test_loss_metrics_and_gradient(expected, case):
     target = expected["flow.noise"] - expected["batch.latents_clean"]
     scores = preference_scores(policy, reference, target, beta)
     names = ("loss", "implicit_acc", "reward_chosen", "reward_rejected", "reward_margin")
-    for name, values in zip(names, scores.values(), strict=True):
-        assert_close(values.mean(), expected[f"{case}.{name}"], rtol=0, atol=1e-6 + 1e-7 * beta)
+    ours = ("loss", "accuracy", "chosen", "rejected", "margins")
+    for name, key in zip(names, ours, strict=True):
+        mean = scores[key].mean()
+        assert_close(mean, expected[f"{case}.{name}"], rtol=0, atol=1e-6 + 1e-7 * beta)
     scores["loss"].mean().backward()
     wanted = expected[f"{case}.grad"]
     assert_close(policy.grad, wanted, rtol=0, atol=1e-4 * wanted.abs().max())

@@ -35,6 +35,7 @@ from trainer.engine.validation import ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
+from trainer.recipes.denoise.recipe import Denoise
 from trainer.recipes.distill.recipe import Distill
 from trainer.recipes.dpo.pairs import PairReader
 from trainer.recipes.science_lm.data import ScienceData
@@ -193,8 +194,8 @@ def test_a_data_error_on_one_rank_saves_the_steps_before_it(error, statuses, tmp
 @pytest.mark.parametrize(
     ("recipe", "reader", "name", "call"),
     [
-        (recipes.denoise, tokenstream.Stream, "__next__", 3),  # The first is for previews.
-        (recipes.dpo, PairReader, "read", 6),  # Likewise two. Then two updates per step.
+        (recipes.denoise, Denoise, "next_batch", 2),
+        (recipes.dpo, PairReader, "read", 6),  # Two for previews, then two updates per step.
         (recipes.tts, Window, "load", 3),
         (recipes.science_lm, ScienceData, "inputs", 3),
         (recipes.text_diffusion, TrainingStream, "__next__", 2),

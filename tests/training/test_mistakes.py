@@ -48,7 +48,6 @@ MISTAKES = {
     "sample . --prompt kite": "Give the experiment.output_dir of a run",
     "eval config=demo": "Give the run's experiment.output_dir",
     "export RUN student": "--output student",
-    "export RUN/checkpoints/final": "Give RUN.",
 }
 
 

@@ -55,6 +55,8 @@ def find_model(name: str | Path, overrides: Sequence[str], choice: Choice) -> Pa
     path = Path(name).expanduser()
     if path.parent.name == "checkpoints" and path.name.startswith("step-"):
         raise UserError(f"Give the run's folder, {path.parent.parent}, and choose with --step N.")
+    if str(name).startswith("config=") and not path.exists():
+        raise UserError(f"{name} names settings, not a run. Give the run's experiment.output_dir.")
     if path.is_file():
         raise UserError(f"{name} is a file. {_FOR_BARE_WEIGHTS}")
     run = RunFolder(path)
