@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 
 from trainer.errors import UserError
-from trainer.io.footage import Framing, UnusableError, as_shown, framed, read_clip
 from trainer.io.media import Clip
 from trainer.models.ursa.checkpoint import SamplingRecord
 from trainer.models.ursa.decoders.blocks import DecoderConfig
@@ -26,6 +25,9 @@ def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfi
             return None
     elif request.image is not None:
         raise UserError("Give --image or --video, not both.")
+    # Only here, so that training runs on a machine without PyAV.
+    from trainer.io.footage import Framing, UnusableError, as_shown, framed, read_clip
+
     length, rows, columns = vae.grid(record.num_frames, record.height, record.width)
     usual = 1 if request.video is None else record.given_frames or _CONTINUED_FRAMES
     frames, height, width = vae.size((max(1, min(usual, length - 1)), rows, columns))
@@ -50,7 +52,7 @@ def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfi
         raise UserError("A video is a file or a list of frames. Give one picture as image=.")
     else:
         pictures = [source] if request.video is None else request.video[-frames:]
-        clip = np.array([framed(_as_picture(picture), framing) for picture in pictures])
+        clip = np.array([framed(as_shown(_as_picture(one)), framing) for one in pictures])
     if len(clip) < frames:
         raise UserError(f"--video has {len(clip)} frames, and --video-frames is {frames}.")
     return clip
@@ -65,7 +67,7 @@ def given_noise(request: SampleRequest, record: SamplingRecord) -> float:
 
 def _as_picture(pixels: Any) -> Image.Image:
     if isinstance(pixels, Image.Image):
-        return as_shown(pixels)
+        return pixels
     array = np.asarray(pixels)
     if array.dtype != np.uint8 or array.shape[2:] != (3,) or not array.size:
         raise UserError(
