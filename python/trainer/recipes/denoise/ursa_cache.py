@@ -14,8 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
-from google.protobuf import descriptor_pb2, message_factory, text_format
-from google.protobuf.message import DecodeError
 
 from trainer.data.tokenstream_private import cache_folder
 from trainer.errors import UserError
@@ -75,6 +73,8 @@ class _RecordFile:
         return self.index.with_suffix(".data")
 
     def rows(self) -> Iterator[dict[str, Any]]:
+        from google.protobuf.message import DecodeError
+
         with self.data.open("rb") as file:
             size = self.data.stat().st_size
             for number, line in enumerate(_index_lines(self.index), start=1):
@@ -179,5 +179,8 @@ def _row(record: bytes, has_flow: bool) -> dict[str, Any]:
 
 @cache
 def _message_types() -> dict[str, Any]:
+    # Only here, so that training on parquet runs on a machine without protobuf.
+    from google.protobuf import descriptor_pb2, message_factory, text_format
+
     described = text_format.Parse(_MESSAGES, descriptor_pb2.FileDescriptorProto())
     return message_factory.GetMessages([described])
