@@ -34,98 +34,111 @@ WARMUP_SHARE = 0.05
 @dataclass(frozen=True, kw_only=True)
 class DiMOSettings(AdapterSettings):
     teacher_ckpt: Location
-    """A folder or Hugging Face id. It may move during a run, but not change."""
+    """The teacher's folder or Hugging Face id. It may move during a run, but not change."""
     teacher_weights: Location | None = None
-    """Replaces its transformer's weights: a file, or a folder that URSA's trainer saved."""
+    """Weights to use in place of its transformer's: a file, or a folder that URSA's trainer
+    saved."""
     prompt_source: DataSource
-    """A file, folder, glob, URL, list or prepared shards; or a mixture, `{a.csv: 3, b.txt: 1}`."""
+    """The prompts: a file, folder, glob, URL, list or prepared shards; or a weighted mixture, such
+    as `{a.csv: 3, b.txt: 1}`."""
     num_frames: Fixed[Count] = 49
-    """Of each video; 1 for pictures."""
+    """Frames per video; 1 for pictures."""
     height: Fixed[Count] = 320
-    """In pixels."""
+    """A frame's height in pixels."""
     width: Fixed[Count] = 512
-    """In pixels."""
+    """A frame's width in pixels."""
     max_prompt_length: Fixed[Count] = 320
-    """Prompts are cut to this, and padded on the left. The model attends to the padding."""
+    """Prompts are cut to this many tokens, and padded on the left. The model attends to the
+    padding."""
     negative_prompt: Fixed[str] = ""
-    """The unconditional branch's prompt."""
+    """The prompt that guidance steers away from."""
     motion_score: Fixed[NonNegative | None] = None
-    """9 puts `motion=9.0, ` before each prompt."""
+    """How much movement to ask for: 9 puts `motion=9.0, ` before each prompt."""
     motion_column: Fixed[Text | None] = None
-    """A column of each training prompt's own score. `motion_score` fills its gaps, and is what
-    evaluation and sampling use."""
+    """The column with each training prompt's own motion score. `motion_score` is used where it is
+    empty, and for evaluation and sampling."""
     batch_size_per_gpu: Count = 1
     """Prompts per micro-batch."""
 
     student_steps: Fixed[Annotated[int, Rule(lambda value: value in (1, 2, 4), "1, 2 or 4")]] = 1
-    """Or 2, or 4."""
+    """The student's sampling steps: 1, 2 or 4."""
     student_mode: Fixed[Literal["guided", "baked"]] = "guided"
-    """Or `baked`, as a target's student always is."""
+    """A `guided` student is sampled with guidance. A `baked` one has it in its weights, as the
+    student of a target always does."""
     student_temperature: Fixed[Positive] = 1.0
-    """The student is sampled at this, and its saved weights have it in their head."""
+    """The temperature to sample the student at. It is folded into the saved weights."""
     teacher_steps: Count | None = None
-    """For the pool and evaluation. Null is the teacher's own, else 50 for video and 25 for
-    images."""
+    """The teacher's sampling steps, for the pool and evaluation. Null is those of its
+    `sampling.json`, or else 50 for video and 25 for images."""
 
     target_samples: Fixed[Whole] = 0
-    """The pool's size; 0 distils the guided teacher directly."""
+    """The size of the pool: teacher samples on which a copy of it, the target, is fine-tuned and
+    then distilled. 0 distils the teacher directly."""
     target_steps: Fixed[Count] = 1000
-    """The updates that fit the target to the pool."""
+    """The number of updates that fit the target to the pool."""
     target_lr: Fixed[Positive] = 1e-5
-    """Their peak rate."""
+    """The peak learning rate of those updates."""
     pairing_steps: Fixed[Whole] = 0
-    """How many of the run's first updates are pairing."""
+    """How many of the student's first updates are pairing, which teaches it to map noises to
+    samples of the pool."""
     pairing_lr: Positive = 1e-5
-    """Their peak rate."""
+    """The peak learning rate of pairing."""
     pairing_pull: NonNegative = 0.0
-    """How strongly each noise is also pulled toward the sample that it explains best."""
+    """In pairing, how strongly each noise is also trained towards its likeliest sample."""
     reuse: Location | None = None
     """Another run's folder, to take a pool and target from."""
     image_to_video: Fixed[bool] = False
-    """The student continues a given first frame. It is trained on those of the pool."""
+    """Train the student to continue a given first frame. The frames come from the pool."""
 
     lambda_pg: NonNegative = 1.0
-    """The bridge's weight."""
+    """The weight of the bridge: the gradient that the student gets from the difference between the
+    teacher and the aux, a network that learns to denoise the student's samples."""
     use_surrogate_grad: bool = False
-    """Also inject the gradient of the reverse KL."""
+    """Add the gradient of the reverse KL divergence to the bridge."""
     lambda_surr: NonNegative = 1.0
-    """Its weight."""
+    """The weight of that reverse gradient."""
     lambda_kd: NonNegative = 1.0
-    """The guided KL term's weight."""
+    """The weight of the KL term that keeps the student's guided predictions near the teacher's. It
+    applies only without a target."""
     lambda_kd_uncond: NonNegative = 0.3
-    """The unconditional KL term's weight. Both at 0 is pure DiMO."""
+    """The same for its unconditional predictions. With both at 0, only DiMO's own loss is left."""
     lambda_ent: float = 0.0
-    """Must be 0."""
+    """Must be 0: the method has no entropy bonus."""
     kd_min_t: Fraction = 0.25
-    """The KL terms apply from this t on. Nearer to noise they pull toward blurry marginals."""
+    """The KL terms apply from this time on, where 0 is pure noise and 1 is clean. Nearer to noise,
+    they would blur the student's samples."""
     tau: Positive = 1.0
-    """Temperature for drawing the student's sample."""
+    """The temperature at which the student's samples are drawn in training."""
     tau_kd: Positive = 1.0
-    """Temperature of the bridge and the KL terms."""
+    """The softmax temperature in the bridge and the KL terms."""
 
     enable_teacher_cfg: Fixed[bool] = True
-    """False makes every scale 1 and drops the unconditional term."""
+    """Use classifier-free guidance. False makes every scale 1, and drops the unconditional KL
+    term."""
     teacher_cfg_scale: Fixed[Guidance] = 7.0
-    """The guidance scale."""
+    """The teacher's guidance scale."""
     teacher_cfg_prob: Fraction = 1.0
-    """The chance that a sample's teacher is guided."""
+    """The chance that the teacher is guided for a given sample. It applies only without a
+    target."""
     teacher_cfg_warmup_steps: Whole = 0
     """The steps over which that chance rises from 0."""
     teacher_cfg_trunc: Annotated[Fraction, Rule(lambda value: value > 0, "above 0")] = 0.9
-    """From this t on, the teacher is unguided."""
+    """From this time on, near to clean data, the teacher is not guided."""
 
     fake_rounds: Count = 2
-    """Aux updates per student update."""
+    """Updates of the aux per update of the student."""
     t_curriculum_steps: Whole = 0
-    """Draws of t favour clean inputs at first, and are uniform from this step."""
+    """Noise levels favour cleaner inputs at first, and cease to by this step; 0 is no such
+    curriculum."""
     p_init_mix_ratio: Fraction = 0.0
-    """The chance that a sample starts from the previous one."""
+    """The chance that the student starts from its sample of the previous update, instead of pure
+    noise."""
     p_mix_corrupt_frac: Fraction = 0.2
-    """The share of its codes then replaced by noise."""
+    """The share of that sample's codes that are first replaced by random ones."""
     collapse_warn_frac: Fraction = 0.2
     """Warn when `code_entropy` falls below this share of its first value."""
     aux_noise_std: Fixed[NonNegative] = 0.0
-    """Gaussian noise added once to the aux's weights."""
+    """The standard deviation of Gaussian noise that is added once to the aux's weights."""
     grad_clip: NonNegative = 1.0
     """Limit on each network's gradient norm; 0 is none."""
 
@@ -181,7 +194,7 @@ class PromptLoaderSettings(LoaderSettings):
     shuffle_files: bool = True
     """Shuffle all the prompts, globally."""
     shuffle_buffer: Whole = 0
-    """Above 0, this turns on the same shuffle."""
+    """Above 0, this turns on the same global shuffle. Its size has no effect."""
 
     @property
     def shuffles(self) -> bool:
@@ -193,13 +206,14 @@ class EvaluationSettings(HeldOutSettings):
     every: Whole = 0
     """Steps between evaluations; 0 is none before the end."""
     data: DataSource | None = None  # type: ignore[assignment]  # It may be a mixture too.
-    """Prompts in place of held-out ones. If the pool has one, `eval` records `held_out: false`."""
+    """Prompts to evaluate on, in place of held-out ones. If one is also in the pool, `eval` records
+    `held_out: false`."""
     max_prompts: Count = 32
-    """The most prompts to use."""
+    """The largest number of prompts to evaluate on."""
     samples_per_prompt: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 2
-    """At least 2, for the variance."""
+    """Samples to draw per prompt. The variance needs at least 2."""
     teacher_steps: Count | None = None
-    """Null is `distill.teacher_steps`."""
+    """The teacher's sampling steps in evaluation. Null is `distill.teacher_steps`."""
     batch_size: Count = 1
     """Samples that a GPU draws at once."""
     image_model: Location | None = None
