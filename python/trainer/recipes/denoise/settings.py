@@ -28,35 +28,40 @@ _UPSTREAM_MOTION_SHARE = 0.6
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveSettings(AdapterSettings):
     model: Location
-    """A folder or Hugging Face id."""
+    """The folder or Hugging Face id of the model to start from."""
     weights: Location | None = None
-    """Start from these instead of the model's: a file, or a step that URSA's trainer saved."""
+    """Weights to use in place of its transformer's: a file, or a folder that URSA's trainer
+    saved."""
     data: DataSource
-    """A file, folder, glob, URL, list or mixture. A folder may be URSA's own training cache."""
+    """Encoded clips: a file, folder, glob, URL, list or weighted mixture. URSA's own training cache
+    works too, but only as a local folder."""
     from_scratch: Fixed[bool] = False
-    """Start from random weights; `model` gives only the sizes, tokenizer, path and decoder."""
+    """Start from random weights. `model` then gives only the sizes, the tokenizers and the noise
+    process."""
     batch_size_per_gpu: Count = 1
-    """Grids per micro-batch."""
+    """Clips or pictures per micro-batch."""
     max_prompt_length: Fixed[Count] = 320
-    """Captions are cut to so many tokens, and padded on the left."""
+    """Captions are cut to this many tokens, and padded on the left."""
     prompt_dropout: Fraction = 0.1
-    """The share of prompts emptied, which teaches the branch that guidance needs."""
+    """The share of prompts that are emptied, to train the unconditional prediction for guidance."""
     time_per_frame: bool = True
-    """Draw a noise level for each latent frame, as upstream does for video, not one per sample."""
+    """Draw one noise level per latent frame, as URSA's trainer does for video. False draws one per
+    clip."""
     grad_clip: NonNegative = 1.0
     """Limit on the gradient norm; 0 is none."""
     motion_score: Fixed[NonNegative | None] = None
-    """9 puts `motion=9.0, ` before each caption that has no score of its own."""
+    """The motion score of rows that have none: 9 puts `motion=9.0, ` before the caption."""
     motion_column: Text | None = None
-    """The column of each row's own motion score."""
+    """The column with each row's own motion score."""
     motion_probability: Fraction | None = None
     """The share of prompts that get their score. Null is 0.6 with `motion_column`, or else 1."""
     short_caption_probability: Fraction = 0.0
-    """The share of captions replaced by their short form. Upstream's is 0.5."""
+    """The share of captions that are replaced by their short form. URSA's trainer uses 0.5."""
     short_caption_column: Text | None = None
-    """The column of short forms. Without one, a caption's is its first sentence."""
+    """The column of short forms. Without one, the short form is the caption's first sentence."""
     baked: bool = False
-    """The data are guided samples, so the result's `sampling.json` says to sample at guidance 1."""
+    """Set this if the data are samples drawn with guidance. The result then has the guidance in its
+    weights, and its `sampling.json` says to sample at guidance 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

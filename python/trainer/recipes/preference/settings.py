@@ -26,23 +26,27 @@ from trainer.errors import SettingError
 @dataclass(frozen=True, kw_only=True)
 class TuningSettings(AdapterSettings):
     model: Location
-    """A teacher's folder or Hugging Face id. It is also the reference."""
+    """The folder or Hugging Face id of the model to tune. Untuned, it is also the reference."""
     weights: Location | None = None
-    """In place of the model's: a file, or a step that URSA's trainer saved."""
+    """Weights to use in place of its transformer's: a file, or a folder that URSA's trainer
+    saved."""
     data: DataSource
-    """A file, folder, glob, URL, list or mixture."""
+    """Encoded pairs: a file, folder, glob, URL, list or weighted mixture."""
     beta: Positive = 20.0
-    """How strongly the policy is held to the reference. It multiplies nats per code."""
+    """How strongly the tuned model is held to the reference. It multiplies log-likelihoods in nats
+    per code."""
     denoising_weight: NonNegative = 0.0
-    """Of the ordinary loss on the winner, which keeps its likelihood from falling."""
+    """The weight of the ordinary denoising loss on the winner, which keeps its likelihood from
+    falling."""
     batch_size_per_gpu: Count = 1
     """Pairs per micro-batch."""
     max_prompt_length: Fixed[Count] = 320
-    """Captions are cut to so many tokens, and padded on the left."""
+    """Captions are cut to this many tokens, and padded on the left."""
     motion_score: Fixed[NonNegative | None] = None
-    """9 puts `motion=9.0, ` before each caption."""
+    """How much movement to ask for: 9 puts `motion=9.0, ` before each caption."""
     prompt_dropout: Fraction = 0.1
-    """The share of pairs whose prompt is emptied, which tunes the branch that guidance needs."""
+    """The share of pairs whose prompt is emptied, to tune the unconditional prediction for
+    guidance."""
     grad_clip: NonNegative = 1.0
     """Limit on the gradient norm; 0 is none."""
 
