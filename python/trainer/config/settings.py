@@ -46,27 +46,29 @@ class ExperimentSettings:
     keep_last: Whole = 3
     """Checkpoints to keep; 0 keeps all."""
     export_checkpoints: bool = False
-    """Also write what `export` would into each checkpoint, as `step-N/export`."""
+    """Also export each checkpoint, as the `export` command would, to `step-N/export`."""
     save_optimizer_state: bool = True
     """False makes checkpoints smaller and a resume inexact: the optimiser starts afresh."""
     save_scheduler_state: bool = True
     """False makes a resume inexact: the schedule starts again, with its warm-up."""
     checkpoint_dir: Name = "checkpoints"
-    """Absolute, or within the run's folder, whose `checkpoints` links to it. One run per folder."""
+    """Where checkpoints go: an absolute path, or one within the run's folder. Each run needs its
+    own."""
     tensorboard_dir: Name = "tensorboard"
-    """Absolute, or within the run's folder."""
+    """Where TensorBoard's logs go: an absolute path, or one within the run's folder."""
     resume: bool = True
-    """False starts afresh, and moves what the folder held to `set-aside-N/`."""
+    """Continue from a checkpoint if there is one. False starts afresh, and moves the earlier
+    results to `set-aside-N/`."""
     resume_iter: Whole = 0
     """The step to resume from; 0 is the newest."""
     sample_every: Whole | None = None
-    """Steps between samples; 0 is never, and null is at each save."""
+    """Steps between previews in `samples/`; 0 is never, and null is `save_every`."""
     time_limit_minutes: Positive | None = None
     """Save and stop after this long."""
     tensorboard: bool = True
     """Log to TensorBoard."""
     wandb_project: Name | None = None
-    """Also log to wandb, which the `wandb` extra installs."""
+    """Also log to this wandb project. The `wandb` extra installs the library."""
 
     def __post_init__(self) -> None:
         for name in ("output_dir", "checkpoint_dir", "tensorboard_dir"):
@@ -85,9 +87,9 @@ class ExperimentSettings:
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
     max_train_steps: Count
-    """The run's length."""
+    """The number of updates in the run."""
     seed: Fixed[Seed] = 0
-    """Of the data order and of every draw."""
+    """The seed of the data order and of every random draw."""
     gradient_accumulation_steps: Count = 1
     """Micro-batches per update on each GPU."""
     mixed_precision: Precision = "no"
@@ -95,37 +97,42 @@ class TrainingSettings:
     allow_tf32: bool = False
     """Let a GPU run fp32 matmuls in TF32."""
     device: Device = "auto"
-    """`auto` is `cuda` if there is one, else `cpu`; `mps` on request."""
+    """`auto` is `cuda` if there is a GPU, and otherwise `cpu`. `mps` must be named."""
     loss_backend: Backend = "auto"
-    """`triton` or `torch`, for the fused losses."""
+    """How the fused losses run: `triton`, `torch`, or `auto` to choose by device."""
     attention: list[Attention] | None = None
-    """Back ends in order of preference, such as `[flash3, flash]`; null leaves it to the model."""
+    """Attention back ends in order of preference, such as `[flash3, flash]`. Null leaves it to the
+    model."""
     activation_checkpointing: bool | Literal["auto"] = True
-    """Recompute each block in the backward pass; `auto` recomputes as few as fit."""
+    """Recompute each of the network's blocks in the backward pass, to save memory. `auto`
+    recomputes only as many as it must."""
     memory_budget_gib: Positive | None = None
-    """The memory that a run may plan to fill. Null is 90% of a GPU, and no budget on a CPU."""
+    """The memory per GPU that a run may plan to fill. Null is 90% of a GPU, and no budget on a
+    CPU."""
     compile: bool = False
-    """`torch.compile` each block."""
+    """Run each block through `torch.compile`."""
     fused_optimizer: bool = True
     """Use PyTorch's fused Adam or AdamW."""
     ema_decay: Fixed[Decay] = 0.0
-    """Keep a moving average of the weights; 0 is none."""
+    """The decay of an exponential moving average (EMA) of the weights; 0 keeps none."""
     max_skipped_updates: Count = 10
     """Stop after this many non-finite gradients in a row."""
     split_special_tokens: Fixed[bool | None] = None
-    """Whether a control token in a text, such as `<|endoftext|>`, stays text in `distill`,
-    `denoise`, `preference` and `tts`. Null is true in a new run, and leaves a run in progress as it
-    began."""
+    """If true, text that spells a control token, such as the end-of-text token, stays ordinary text
+    in `distill`, `denoise`, `preference` and `tts`. Null is true in a new run, and leaves a run in
+    progress as it began."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelSettings:
     sharding: Sharding | None = None
-    """`replicated`, `zero2`, `zero3` or `hybrid`. Null is a DeepSpeed file's, or else `zero3`."""
+    """`replicated`, `zero2`, `zero3` or `hybrid`. Null takes it from `deepspeed_config`, or else is
+    `zero3`."""
     cpu_offload: bool | None = None
-    """Keep weights, gradients and optimiser state in host memory. Null is a DeepSpeed file's."""
+    """Keep weights, gradients and optimiser state in host memory. Null takes it from
+    `deepspeed_config`, or else is false."""
     shard_size: Count | None = None
-    """For `hybrid`: the ranks that share one copy. Null is a node's."""
+    """For `hybrid`: how many ranks share one copy of the weights. Null is the ranks of one node."""
     deepspeed_config: Location | None = None
     """A DeepSpeed JSON or accelerate YAML to take the stage and offload from."""
     timeout_minutes: Positive = 30.0
@@ -145,19 +152,20 @@ class OptimizerParameters:
     lr: Positive
     """The peak learning rate."""
     weight_decay: NonNegative | None = None
-    """Null is PyTorch's default."""
+    """The weight decay. Null is PyTorch's default."""
     betas: tuple[Decay, Decay] | None = None
     """Adam's two decay rates. Null is PyTorch's default."""
     eps: Positive | None = None
     """Added to Adam's denominator. Null is PyTorch's default."""
     momentum: Fixed[Decay | None] = None
-    """For SGD and Muon. Null is PyTorch's default."""
+    """The momentum of SGD or Muon. Null is PyTorch's default."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     target: Fixed[Optimizer] = "torch.optim.AdamW"
-    """Or `torch.optim.Adam`, `torch.optim.SGD` or `torch.optim.Muon`. Nothing is imported."""
+    """`torch.optim.AdamW`, `torch.optim.Adam`, `torch.optim.SGD` or `torch.optim.Muon`. No other
+    class can be named."""
     params: OptimizerParameters
 
     def __post_init__(self) -> None:
@@ -180,7 +188,7 @@ class ScheduleParameters:
     lr_max: Positive | None = None
     """Only a unit for `lr_min`: the peak is each optimiser's own `lr`."""
     lr_min: NonNegative = 0.0
-    """In place of `final_ratio`, which is then `lr_min` / `lr_max`."""
+    """Another way to say where the cosine ends: at `lr_min` / `lr_max` of the peak."""
     max_steps: Count | None = None
     """The step at which the cosine ends. Null is the run's length."""
 
@@ -281,7 +289,7 @@ class LoaderSettings:
     caption_field: Text = "caption"
     """The text column."""
     filter: Text | None = None
-    """SQL, such as `aesthetic_score > 4.5`."""
+    """An SQL condition that rows must meet, such as `aesthetic_score > 4.5`."""
     skip_bad_rows: bool = False
     """Skip and count bad rows instead of stopping."""
     num_workers: Whole | None = None
@@ -289,9 +297,9 @@ class LoaderSettings:
     cache_dir: Location | None = None
     """Where indexes and copies of remote files go. Nodes that share it make them once."""
     format: Text | None = None
-    """Such as `csv` or `jsonl`, where a file's name does not say."""
+    """The files' format, such as `csv` or `jsonl`, where their names do not say."""
     delimiter: str | None = None
-    """Between a table's fields. Null detects it."""
+    """The character between a table's fields. Null detects it."""
     quoting: bool | None = None
     """Whether quotes enclose a table's fields. Null detects it."""
     escape: Text | None = None
@@ -299,7 +307,7 @@ class LoaderSettings:
     decimal_comma: bool | None = None
     """Whether a table writes 4.5 as `4,5`. Null detects it."""
     encoding: Text | None = None
-    """Of files that are not UTF-8 or UTF-16."""
+    """The text encoding of files that are not UTF-8 or UTF-16."""
     max_row_bytes: Count | None = None
     """The longest row to accept. Null is 16 MiB."""
 
