@@ -143,7 +143,7 @@ def token_weights(token_weight: Tensor | None, rows: Tensor) -> Tensor | None:
     if token_weight.ndim > len(tokens) or any(given != 1 and given != n for given, n in sizes):
         raise ValueError(
             f"token_weight has shape {list(token_weight.shape)}, which does not broadcast to the "
-            f"tokens' {list(tokens)}; write one weight a sample as [batch, 1]"
+            f"tokens' {list(tokens)}; write one weight per sample as [batch, 1]"
         )
     return token_weight.to(wide_dtype(rows)).expand(tokens).flatten()
 

@@ -283,6 +283,16 @@ class HeldOutSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PeriodicEvaluationSettings(HeldOutSettings):
+    every: Whole = 0
+    """Steps between evaluations; 0 is none before the end."""
+
+    def __post_init__(self) -> None:
+        if self.every and not self.has_data:
+            raise SettingError("every", "needs evaluation.data or evaluation.holdout.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoaderSettings:
     """How a recipe's files are read. A change to the rows or their order stops a resume."""
 

@@ -150,7 +150,7 @@ def _pick_device(kind: str, local_rank: int) -> torch.device:
         if local_rank >= count:
             raise UserError(
                 f"This process needs GPU {local_rank}, but PyTorch sees {count} here. "
-                "Start one process a GPU, or set training.device=cpu."
+                "Start one process per GPU, or set training.device=cpu."
             )
         torch.cuda.set_device(local_rank)
         return torch.device("cuda", local_rank)

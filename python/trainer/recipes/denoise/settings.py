@@ -10,13 +10,12 @@ from trainer.config.schema import (
     Location,
     NonNegative,
     Text,
-    Whole,
 )
 from trainer.config.settings import (
     AdapterSettings,
-    HeldOutSettings,
     LoaderSettings,
     OptimizerSettings,
+    PeriodicEvaluationSettings,
     ScheduleSettings,
     Settings,
 )
@@ -87,19 +86,9 @@ class ObjectiveSettings(AdapterSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationSettings(HeldOutSettings):
-    every: Whole = 0
-    """Steps between evaluations; 0 is none before the end."""
-
-    def __post_init__(self) -> None:
-        if self.every and not self.has_data:
-            raise SettingError("every", "needs evaluation.data or evaluation.holdout.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class DenoiseSettings(Settings):
     denoise: ObjectiveSettings
-    evaluation: EvaluationSettings
+    evaluation: PeriodicEvaluationSettings
     optimizer: OptimizerSettings
     lr_scheduler: ScheduleSettings
     dataloader: LoaderSettings

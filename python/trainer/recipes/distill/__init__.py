@@ -1,4 +1,4 @@
-"""One-step DiMO distillation of an URSA teacher. docs/distillation.md has the maths."""
+"""One-step DiMO distillation of an URSA teacher. docs/distillation-method.md explains it."""
 
 from typing import TYPE_CHECKING, Any
 
