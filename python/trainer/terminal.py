@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tokenstream import redact
+from trainer.quiet import quiet_libraries
 
 # Paths and prompts may hold brackets and colons, which rich would take for markup.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -35,8 +36,7 @@ def start_logging() -> None:
     log.handlers = [_ConsoleHandler()]
     log.propagate = False
     log.setLevel(logging.INFO)
-    # peft imports bitsandbytes if it is there, which then misses a CPU kernel that we never use.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    quiet_libraries()
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from trainer.errors import UserError
+from trainer.quiet import download_bar
 
 
 def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:
@@ -26,7 +27,8 @@ def _download(name: str, only: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(only) or None))
+        patterns = list(only) or None
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=download_bar()))
     except Exception as error:  # The client raises its own, its HTTP library's and OS errors.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(

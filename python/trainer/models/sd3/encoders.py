@@ -36,7 +36,6 @@ def make_pipeline(**components: Any) -> Any:
 
 @contextmanager
 def _loading(folder: SD3Folder, name: str, weights: str | None = None) -> Iterator[str]:
-    transformers.logging.disable_progress_bar()
     path = folder.component(name)
     with refusing(f"{path} cannot be loaded"):
         yield str(path)

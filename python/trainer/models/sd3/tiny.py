@@ -17,7 +17,6 @@ _VOCABULARY = 1000
 
 
 def write_tiny_pipeline(folder: Path) -> None:
-    transformers.logging.disable_progress_bar()
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         pipeline = make_pipeline(
