@@ -14,7 +14,7 @@ dpo:
   guidance_scale: 4
   lora_rank: 32
   lora_alpha: 64
-  # On one GPU, upstream's 16 pairs a step and 4 an update. On four, set the batch size to 1.
+  # On one GPU, this is verl-omni's 16 pairs per step and 4 per update. On four GPUs, set it to 1.
   batch_size_per_gpu: 4
   updates_per_step: 4
 evaluation:

@@ -26,7 +26,7 @@ export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export WORLD_SIZE=$SLURM_NTASKS
 export LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
 
-# One task a GPU and no launcher in between, so that Slurm's signals reach the ranks themselves.
+# One task per GPU and no launcher in between, so that Slurm's signals reach the ranks themselves.
 # If a rank fails, so does the job: a requeue would most likely fail again.
 srun --kill-on-bad-exit=1 bash -c \
     'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec python -m trainer "$@"' \

@@ -31,14 +31,14 @@ class Stream:
     Args:
         source: A file, folder, glob or comma list, here or at a URL; a list of those; or
             `{source: weight}`.
-        batch_size: Rows a step on this rank.
+        batch_size: Rows per step on this rank.
         column: The column of texts or of token ids. Rows where it is empty are skipped.
         shuffle: Whether to permute all rows, anew each epoch.
         seed: Chooses the permutations.
         epochs: Passes over the data in one loop. `None` never ends.
         filter: An SQL condition on any columns, such as `"aesthetic_score > 4.5"`.
         tokenizer: A `tokenizer.json`, or a folder with one.
-        max_length: Ids a row, keeping the first. `None` pads to each batch's longest row.
+        max_length: Ids per row, keeping the first. `None` pads to each batch's longest row.
         padding_side: `"left"` or `"right"`.
         pad_id: By default the tokenizer's own, or 0 for a column of ids without one.
         add_special_tokens: Whether to add those of the tokenizer's template.
@@ -59,7 +59,7 @@ class Stream:
         decimal_comma: Whether `1,234` is a fraction; by default detected.
         encoding: Of text files, if not UTF-8 or UTF-16.
         max_row_bytes: A longer row is a bad row.
-        threads: Reader threads; by default one a core, up to four.
+        threads: Reader threads; by default one per core, up to four.
         prefetch: About how many batches to keep ready; by default what fits in 32 MB.
         cache_dir: Where indexes and downloads go; by default `$TOKENSTREAM_CACHE` or
             `~/.cache/tokenstream`.

@@ -89,7 +89,7 @@ def _request(
         int, _option("N", "A longer row counts as malformed.")
     ] = MAX_ROW_BYTES,
     threads: Annotated[
-        int | None, _option("N", "Reader threads; by default one a core, up to four.")
+        int | None, _option("N", "Reader threads; by default one per core, up to four.")
     ] = None,
     cache_dir: Annotated[
         Path | None,
@@ -150,7 +150,7 @@ def cat(
     request: Request,
     limit: Annotated[int | None, _option("N", "Stop after this many rows.", min=0)] = None,
 ) -> None:
-    """Print the main column in order, one JSON value a line."""
+    """Print the main column in order, one JSON value per line."""
     with suppress(NoRowsError):
         # The files have been searched once, and all that was odd about them has been said.
         with report.progress_bars() as stages, warnings.catch_warnings(action="ignore"):
@@ -222,7 +222,7 @@ def prepare(
         Option(help="The shards' format; either is compressed with zstd."),
     ] = "parquet",
     shards: Annotated[
-        int | None, _option("N", "How many to write; by default one for 256 MiB of rows.", min=1)
+        int | None, _option("N", "How many to write; by default one per 256 MiB of rows.", min=1)
     ] = None,
     keep: Annotated[
         list[str] | None,

@@ -91,7 +91,7 @@ def sample(
     prompt: Annotated[list[str] | None, Option(help="A prompt. May be repeated.")] = None,
     prompts: Annotated[str | None, Option(help="A text, CSV or parquet file of prompts.")] = None,
     column: Annotated[str, Option(help="The column of --prompts to read.")] = "caption",
-    limit: Annotated[int | None, Option(min=1, help="Take only so many from --prompts.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Take only this many from --prompts.")] = None,
     samples_per_prompt: Annotated[
         int | None, Option(min=1, help="Default: 1, or the --layout's.")
     ] = None,
@@ -118,8 +118,8 @@ def sample(
     height: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
     width: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
     prompt_length: Annotated[int | None, Option(min=1, help="Tokens to pad prompts to.")] = None,
-    fps: Annotated[int, Option(min=1, help="Frames a second.")] = 12,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="The noise.")] = 0,
+    fps: Annotated[int, Option(min=1, help="Frames per second.")] = 12,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the noise.")] = 0,
     batch_size: Annotated[int, Option(min=1, help="Prompts to sample at once.")] = 1,
     device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
     step: Step = None,
@@ -209,7 +209,7 @@ def export(
 def plan(
     arguments: Annotated[list[str], Argument(help="config=FILE and settings, as for training.")],
     gpus: Annotated[
-        int | None, Option(min=1, help="In all. Default: 8, or the arguments'.")
+        int | None, Option(min=1, help="GPUs on all nodes. Default: as in the arguments, or 8.")
     ] = None,
     gpu_memory: Annotated[float, Option(min=0.001, help="GiB on each GPU.")] = 80,
     gpus_per_node: Annotated[int, Option(min=1, help="For hybrid sharding.")] = 8,

@@ -208,7 +208,7 @@ def test_ranks_are_started(smoke_files, tmp_path):
     ]
     done = subprocess.run(line, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert "2 a step, on 2 × cpu" in done.stdout and done.stdout.count("have no effect") == 1
+    assert "2 per step, on 2 × cpu" in done.stdout and done.stdout.count("have no effect") == 1
     assert any(weight.any() for name, weight in lora(tmp_path / RUN).items() if "lora_B" in name)
 
 

@@ -78,14 +78,14 @@ def print_plan(
         print_table(["Stage", "FLOPs in all", "GiB on each GPU", "GB on disk"], rows)
     extra = f" That adds {again:.3g} FLOPs on each GPU." if again else ""
     console.print(
-        f"Backbone passes a step on each GPU, at most: {workload.forward_passes} forward, "
+        f"Backbone passes per step on each GPU, at most: {workload.forward_passes} forward, "
         f"{workload.backward_passes} backward.\n"
-        f"FLOPs a step: {workload.flops:.3g} on each GPU, {workload.flops * gpus:.3g} in all, "
+        f"FLOPs per step: {workload.flops:.3g} on each GPU, {workload.flops * gpus:.3g} in all, "
         f"without recomputation.\n{recomputation.describe(workload.blocks)}{extra}\n"
         f"The whole run: {flops:.3g} FLOPs, or {hours:,.1f} hours on H100s if their FLOP "
         f"utilisation is {_UTILISATION:.0%}.\n"
         f"Host memory for each GPU: {plan.host_memory / GIB:.1f} GiB.\n"
-        f"Disk: {plan.checkpoint / 1e9:.1f} GB a checkpoint, {disk / 1e9:.1f} GB at most with "
+        f"Disk: {plan.checkpoint / 1e9:.1f} GB per checkpoint, {disk / 1e9:.1f} GB at most with "
         f"experiment.keep_last={settings.experiment.keep_last}."
     )
     usable = f"{USABLE_SHARE * memory_gib:.3g} GiB that are usable of {memory_gib:g}"

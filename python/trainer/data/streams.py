@@ -110,6 +110,6 @@ def training_stream(
     skipped = ", ".join(f"{count:,} {cause}" for cause, count in stream.skipped.items() if count)
     log.info(
         f"Training on {stream.num_rows:,} rows{skipped and f' (skipped: {skipped})'}, "
-        f"{rows * world.size} a step, on {world.size} × {world.device.type}."
+        f"{rows * world.size} per step, on {world.size} × {world.device.type}."
     )
     return stream

@@ -1,4 +1,4 @@
-"""Upstream's LoRA: every linear layer of the text model, the router included, but no expert."""
+"""The Gemma example's LoRA: the text model's linear layers and routers, but no expert."""
 
 import math
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora import library, merge
 
 _TARGETS = r".*\.((q|k|v|o|gate|up|down)_proj|router\.proj)"
-# Upstream holds each of these pairs as one matrix, so the first has the second's A.
+# The Gemma example holds each of these pairs as one matrix, so the first has the second's A.
 _SHARED_A = {"up_proj": "gate_proj", "v_proj": "k_proj"}
 _A, _B = "lora_A.default.weight", "lora_B.default.weight"
 

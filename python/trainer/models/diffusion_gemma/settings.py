@@ -9,7 +9,7 @@ from trainer.config.schema import Count, NonNegative, Positive, Rule
 @dataclass(frozen=True, kw_only=True)
 class Lengths:
     prompt_length: Count = 1024
-    """Tokens, with instructions and markers."""
+    """The most tokens per prompt, including instructions and turn markers."""
     canvas_length: Count = 128
     """Tokens per canvas."""
     canvases: Count = 2
@@ -23,11 +23,11 @@ class Lengths:
 @dataclass(frozen=True, kw_only=True)
 class SamplerSettings:
     steps: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 32
-    """Times from noise to text, with a model call between each two. Upstream reports 32, 64 and
-    96."""
+    """Noise levels from pure noise to text, with a model call between each two. The example in
+    google-deepmind/gemma reports 32, 64 and 96."""
     temperature: Positive = 0.7
-    """Of each draw of tokens."""
+    """The temperature at which tokens are drawn."""
     early_stopping: bool = True
     """Finish a canvas in one more call, once its mean entropy is low."""
     entropy_threshold: NonNegative = 0.05
-    """How low, in nats."""
+    """The mean entropy, in nats, at which a canvas stops early."""

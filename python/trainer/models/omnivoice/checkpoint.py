@@ -1,4 +1,4 @@
-"""Where a model starts from, and upstream's checkpoint layout."""
+"""Where a model starts from, and OmniVoice's checkpoint layout."""
 
 import dataclasses
 import shutil
@@ -104,7 +104,7 @@ class Origin(PretrainedFolder):
         return read
 
     def write(self, folder: Path, llm: PreTrainedConfig, weights: dict[str, Tensor]) -> None:
-        """A checkpoint that upstream loads."""
+        """A checkpoint that OmniVoice loads."""
         tokenizer = self.tokenizer.library
         roles = ("pad_token_id", "bos_token_id", "eos_token_id")
         config = {

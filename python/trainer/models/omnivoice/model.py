@@ -81,7 +81,7 @@ class OmniVoice(nn.Module):
         return torch.stack(columns, dim=1).cpu().double()
 
     def _stream_type(self, text: Tensor) -> torch.dtype:
-        """fp32 as upstream. But off CUDA, a LayerNorm takes no input wider than its weights."""
+        """fp32 as in OmniVoice. But off CUDA, a LayerNorm takes no input wider than its weights."""
         is_bound = not text.is_cuda and any(isinstance(m, nn.LayerNorm) for m in self.llm.modules())
         return text.dtype if is_bound else torch.float32
 

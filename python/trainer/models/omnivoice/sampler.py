@@ -36,7 +36,7 @@ class Prompt:
 
 
 def reveal_counts(cells: int, steps: int, shift: float) -> list[int]:
-    # In fp32, as upstream: the rounding decides a count that is nearly whole.
+    # In fp32, as in OmniVoice: the rounding decides a count that is nearly whole.
     even = torch.linspace(0, 1, steps + 1)
     times = (shift * even / (1 + (shift - 1) * even)).tolist()
     counts: list[int] = []

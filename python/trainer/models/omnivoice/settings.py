@@ -11,13 +11,13 @@ class AudioConfig:
     num_audio_codebook: Fixed[Count] = 8
     """Codes per frame."""
     audio_vocab_size: Fixed[Count] = 1025
-    """Ids per codebook, with the mask's."""
+    """Ids per codebook, including the mask's."""
     audio_mask_id: Fixed[Whole] = 1024
     """The id of a masked cell."""
     audio_codebook_weights: list[NonNegative] = field(
         default_factory=lambda: [8, 8, 6, 6, 4, 4, 2, 2]
     )
-    """Of each codebook's loss."""
+    """The weight of each codebook's loss."""
 
     def __post_init__(self) -> None:
         weights, codebooks = self.audio_codebook_weights, self.num_audio_codebook
@@ -38,17 +38,17 @@ class ProcessorSettings:
     drop_cond_ratio: Fraction = 0.1
     """The chance of audio without any text, which guidance needs."""
     prompt_ratio_range: tuple[Fraction, Fraction] = (0.0, 0.3)
-    """The share of frames kept as a prompt."""
+    """The share of frames kept unmasked, as a voice prompt."""
     mask_ratio_range: tuple[Fraction, Fraction] = (0.0, 1.0)
     """The share of the other cells that are masked."""
     language_ratio: Fraction = 0.8
     """The chance of using a label's language."""
     use_pinyin_ratio: Fraction = 0.3
-    """The chance of using its pinyin."""
+    """The chance of using a label's pinyin."""
     instruct_ratio: Fraction = 1.0
-    """The chance of using its instruction."""
+    """The chance of using a label's instruction."""
     only_instruct_ratio: Fraction = 0.5
-    """The chance that an instructed sample has no prompt."""
+    """The chance that a sample with an instruction has no voice prompt."""
 
     def __post_init__(self) -> None:
         for name in ("prompt_ratio_range", "mask_ratio_range"):
@@ -72,4 +72,4 @@ class SamplerSettings:
     class_temperature: NonNegative = 0.0
     """Noise in the choice of codes."""
     denoise: bool = True
-    """Ask for clean speech after a reference."""
+    """With `speech.reference_audio`, ask for speech without its background noise."""

@@ -16,8 +16,8 @@ def dpo_pairs(
     height: Annotated[int, Option(min=1, help="Pictures are resized to this.")] = 512,
     width: Annotated[int, Option(min=1, help="Pictures are resized to this.")] = 512,
     negative_prompt: Annotated[str, Option(help="For rows without their own.")] = " ",
-    prompt_length: Annotated[int, Option(min=1, max=512, help="T5's positions.")] = 256,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Of the VAE's samples.")] = 0,
+    prompt_length: Annotated[int, Option(min=1, max=512, help="Tokens that T5 reads.")] = 256,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the VAE's sampling.")] = 0,
     encoding: Annotated[str | None, Option(help="Of the table, if not UTF-8 or UTF-16.")] = None,
     device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
 ) -> None:
@@ -40,7 +40,7 @@ def dpo_pairs(
 def dpo_dummy(
     model: Annotated[Path, Option(help="Made if absent.")] = Path("models/sd3-tiny"),
     output: Annotated[Path, Option(help="A parquet file.")] = Path("data/smoke.parquet"),
-    pairs: Annotated[int, Option(min=1, help="How many.")] = 4,
+    pairs: Annotated[int, Option(min=1, help="How many pairs to write.")] = 4,
     size: Annotated[int, Option(min=1, help="The pictures' side, in pixels.")] = 256,
 ) -> None:
     """Write a tiny random SD3 pipeline, and pairs in which red beats blue. Works offline."""

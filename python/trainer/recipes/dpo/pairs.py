@@ -1,4 +1,4 @@
-"""Rows of upstream's preference table, as checked tensors."""
+"""Rows of verl-omni's preference table, as checked tensors."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ SCORES = ("win_score", "lose_score")
 _LATENTS = ("img_win_latents", "img_lose_latents")
 _POSITIVE = ("prompt_embeds", "pooled_prompt_embeds")
 _NEGATIVE = ("negative_prompt_embeds", "negative_pooled_prompt_embeds")
-# Upstream's format requires these, though they never reach the model.
+# verl-omni's format requires these, though they never reach the model.
 _UNUSED = ("prompt", "img_lose")
 _MASK = "prompt_embeds_mask"
 _IF_MISSING = {

@@ -24,7 +24,7 @@ from trainer.recipes.dpo.settings import DPOSettings
 from trainer.sampling_request import Batch, SampleRequest
 from trainer.terminal import log, progress_bar
 
-# What upstream's data is prepared with.
+# What verl-omni's data is prepared with.
 _NEGATIVE_PROMPT = " "
 
 

@@ -1,4 +1,4 @@
-"""From a table of prompts and pictures to upstream's preference parquet."""
+"""From a table of prompts and pictures to verl-omni's preference parquet."""
 
 import functools
 import itertools

@@ -31,7 +31,7 @@ from trainer.sampling_request import SampleRequest
 from trainer.terminal import log
 
 _PREVIEW_PAIRS = 2
-# Upstream's names, so that its dashboards carry over.
+# verl-omni's names, so that its dashboards carry over.
 _METRICS = {
     "loss": "loss",
     "actor/dpo_loss": "loss",
@@ -181,5 +181,5 @@ def _refuse_ursa(model: Path) -> None:
     if "lm_head_size" in config_in(model / "transformer"):
         raise UserError(
             f"dpo.model, {model}, is an URSA model, and dpo tunes SD3. Use the preference recipe: "
-            "config=ursa_1.7b_video_preference, which docs/preference.md explains."
+            "`python -m trainer config=ursa_1.7b_video_preference --help` lists its settings."
         )

@@ -46,11 +46,11 @@ class PreferenceSettings(PeftSettings):
     batch_size_per_gpu: Count = 1
     """Pairs per micro-batch."""
     updates_per_step: Count = 1
-    """Optimiser updates, each on new pairs. Schedules and intervals count steps."""
+    """Optimiser updates per step, each on new pairs. Schedules and intervals count steps."""
     grad_clip: NonNegative = 1.0
     """Limit on the gradient norm; 0 is none."""
     sample_steps: Count = 28
-    """Of the sampler, for pictures."""
+    """The sampler's steps, for sample pictures."""
 
     def __post_init__(self) -> None:
         """verl-omni's arguments name an alpha and targets even at rank 0, so that is no error."""

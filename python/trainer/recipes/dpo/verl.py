@@ -24,7 +24,7 @@ _EPOCHS = 30
 _DEFAULTS: dict[str, Any] = {
     "recipe": "dpo",
     "dpo": {"lora_rank": 0},
-    # Upstream logs every step, and keeps every checkpoint.
+    # verl-omni logs every step, and keeps every checkpoint.
     "experiment": {"log_every": 1, "keep_last": 0},
     "optimizer": {"params": {"lr": 1e-4}},
     "lr_scheduler": {"params": dict.fromkeys(("lr_max", "lr_min"), "${optimizer.params.lr}")},
@@ -84,7 +84,7 @@ class VerlCommand:
         return self._request(steps)
 
     def _count_steps(self, settings: DPOSettings) -> int:
-        """As upstream does, train for the steps or for the epochs' whole batches, if fewer."""
+        """As verl-omni does, train for the steps or for the epochs' whole batches, if fewer."""
         try:
             pairs = _count_pairs(settings)
         except FileError:
@@ -147,12 +147,12 @@ class VerlCommand:
                 key, f"pairs are never split, so it must be a multiple of the {self.ranks} ranks"
             )
         if pictures % 2:
-            raise self._refusal(micro_key, "it counts pictures, two a pair, so it must be even")
+            raise self._refusal(micro_key, "it counts pictures, two per pair, so it must be even")
         share = update // self.ranks
         micro = min(pictures // 2, share)
         if share % micro:
             raise self._refusal(
-                micro_key, f"it must divide a rank's {2 * share} pictures an update"
+                micro_key, f"it must divide a rank's {2 * share} pictures per update"
             )
         self._set("dpo.updates_per_step", self._batch // update, update_key)
         self._set("training.gradient_accumulation_steps", share // micro, micro_key)
@@ -246,7 +246,8 @@ class VerlCommand:
                 advice = (
                     f"Did you mean {nearest[0]}?"
                     if nearest
-                    else "docs/dpo.md lists those that are."
+                    else "Remove it, or give one of our own settings in its place: "
+                    "`python -m trainer train --help recipe=dpo` lists them."
                 )
                 raise UserError(f"argument {key}={text}: this key is not supported. {advice}")
         if idle:
@@ -268,7 +269,7 @@ class VerlCommand:
         return None if text is None else int(text)
 
     def _interval(self, key: str) -> int:
-        """Upstream's -1 and 0 both mean never."""
+        """verl-omni's -1 and 0 both mean never."""
         return 0 if self._text(key) in ("-1", "0") else self._number(key) or 0
 
     def _set(self, ours: str, value: object, key: str) -> None:

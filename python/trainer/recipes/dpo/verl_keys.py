@@ -55,7 +55,7 @@ FIXED = {
     "trainer.val_only": "false",
 }
 
-# Patterns of keys that wire up upstream's internals, or that offline training never reads.
+# Patterns of keys that wire up verl-omni's internals, or that offline training never reads.
 WITHOUT_EFFECT = (
     "--config-path",
     "hydra.*",

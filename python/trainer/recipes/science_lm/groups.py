@@ -14,15 +14,15 @@ Corpus = Files | dict[Text, Files]
 @dataclass(frozen=True, kw_only=True)
 class LossWeights:
     lm_loss: NonNegative = 1.0
-    """Of predicting the next token."""
+    """The weight of next-token prediction."""
     equation_loss: NonNegative = 0.3
-    """Of the same within equations."""
+    """The weight of next-token prediction within equations."""
     domain_loss: Fixed[NonNegative] = 0.1
-    """Of the domain head, which at 0 is frozen and in no checkpoint."""
+    """The weight of the domain head's loss. At 0, that head is frozen and in no checkpoint."""
     citation_loss: Fixed[NonNegative] = 0.1
-    """Of the citation head, likewise."""
+    """The weight of the citation head's loss. At 0, that head is frozen and in no checkpoint."""
     numerical_loss: NonNegative = 0.2
-    """Of the expected distance to a target digit."""
+    """The weight of the expected distance to a target digit."""
 
     def __post_init__(self) -> None:
         if not any(astuple(self)):

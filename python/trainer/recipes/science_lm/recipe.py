@@ -62,7 +62,7 @@ class ScienceLM(Recipe[ScienceSettings]):
     def _describe(self, outline: Any) -> None:
         settings, world, sequences = self._settings, self._world, self._steps.layout.sequences
         log.info(
-            f"Training on {sequences:,} × {self._length:,} tokens a step, "
+            f"Training on {sequences:,} × {self._length:,} tokens per step, "
             f"on {world.size} × {world.device.type}."
         )
         stated = settings.science_lm.global_batch_size

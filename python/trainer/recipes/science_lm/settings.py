@@ -43,7 +43,7 @@ class ObjectiveSettings:
     train_files: Corpus
     """Files or URLs, or several sources of them by name."""
     sequence_length: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] | None = None
-    """Null is 2,048, or the model's limit if that is less."""
+    """Tokens per sequence. Null is 2,048, or the model's limit if that is less."""
     batch_size_per_gpu: Count = 8
     """Sequences per micro-batch."""
     global_batch_size: Count | None = None
@@ -110,9 +110,9 @@ class _ScheduleSettings(ScheduleSettings):
 class DocumentLoaderSettings(LoaderSettings):
     caption_field: Text = "text"
     prefetch_steps: Whole = 2
-    """Steps to make ahead."""
+    """Steps whose batches are prepared in advance."""
     pin_memory: bool = True
-    """On CUDA, make them in pinned memory."""
+    """On CUDA, prepare batches in pinned memory."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,9 +39,9 @@ _Optimizer = Annotated[str, Rule(lambda name: name.lower() in _OPTIMIZERS, "Adam
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
-    """Upstream's keys and values, so that a mistake is reported under the name it was made."""
+    """Vortex's keys and values, so that a mistake is reported under the name it was made."""
 
-    # Upstream has no keys for these four.
+    # Vortex has no keys for these four.
     model_name_or_path: Location
     train_files: Corpus
     eval_files: Corpus | None = None
@@ -123,14 +123,14 @@ _REQUIRED = ("model_name_or_path", "train_files")
 
 
 def certainty(request: Request) -> float:
-    """Users' files give any subset of the keys. Ours have groups, which upstream's lack."""
+    """Users' files give any subset of the keys. Ours have groups, which Vortex's lack."""
     if {"recipe", "experiment", "training"} & request.data.keys():
         return 0
     return 1 if _TELLTALES & (request.data.keys() | request.overrides.keys()) else 0
 
 
 def translate(request: Request) -> Request:
-    """The file and the arguments may name upstream's keys, or with a dot our own settings."""
+    """The file and the arguments may name Vortex's keys, or with a dot our own settings."""
     ours_in_file, theirs_in_file = _split(request.data)
     ours, theirs = _split(request.overrides)
     overridden = {(_KEYS | _DERIVED).get(name) for name in theirs}
@@ -167,7 +167,7 @@ def translate(request: Request) -> Request:
 
 
 def _split(entries: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Our settings, and upstream's keys."""
+    """Our settings, and Vortex's keys."""
 
     def is_ours(key: object) -> bool:
         group, dot, _ = str(key).partition(".")

@@ -20,7 +20,7 @@ _TIME_MARGIN = 1e-4
 
 
 class Inputs(NamedTuple):
-    """Upstream pads between prompt and response. That takes no positions, so it is left out."""
+    """The Gemma example's padding after the prompt takes no positions, so it is left out."""
 
     # [batch, longest]: each prompt, then its clean canvases, then padding.
     ids: Tensor
@@ -55,7 +55,7 @@ def make_inputs(
     prompts = torch.tensor([len(example.prompt) for example in examples])
 
     following = torch.arange(1, ids.shape[1] + 1)
-    # Upstream's padding parts a short prompt from its response, whose first token is no target.
+    # In the Gemma example, padding follows a short prompt, so the response's start is no target.
     is_parted = (following == prompts[:, None]) & (prompts[:, None] < objective.prompt_length)
     next_ids = ids.roll(-1, 1).masked_fill(is_parted | (following >= lengths[:, None]), IGNORED)
 

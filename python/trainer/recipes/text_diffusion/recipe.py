@@ -43,7 +43,7 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
         self.stream = records.shuffled(world)
         log.info(
             f"Training on {records.count:,} records, with {held.holdout:,} held out, "
-            f"{settings.global_batch(world.size)} a step, on {world.size} × {world.device.type}."
+            f"{settings.global_batch(world.size)} per step, on {world.size} × {world.device.type}."
         )
 
     def build(self, engine: Engine) -> None:

@@ -41,15 +41,15 @@ class ObjectiveSettings(AdapterSettings, Lengths):
     global_batch_size: Count | None = None
     """Records per step, which must divide among all ranks and micro-batches. Null is 2."""
     batch_size_per_gpu: Count | None = None
-    """In its place, records per micro-batch."""
+    """Records per micro-batch, as an alternative to `global_batch_size`."""
     self_conditioning: Fraction = 0.5
-    """The chance that the scored pass gets a first pass's prediction."""
+    """The chance that the decoder is trained with its own earlier prediction as an input."""
     decoder_loss_weight: NonNegative = 1.0
-    """Of the cross-entropy over one corrupted canvas per record."""
+    """The weight of the cross-entropy over one corrupted canvas per record."""
     encoder_loss_weight: NonNegative = 1.0
-    """Of the next-token cross-entropy over prompt and response."""
+    """The weight of the next-token cross-entropy over prompt and response."""
     stop_gradient_from_denoiser_to_encoder: bool = False
-    """Detach the encoder's keys and values."""
+    """Detach the encoder's keys and values, so that the decoder's loss does not pass through."""
     lora_rank: Fixed[Whole] = 4
     grad_clip: NonNegative = 1.0
     """Limit on the gradient norm; 0 is none."""
@@ -73,7 +73,7 @@ class EvaluationSettings(HeldOutSettings):
     batch_size: Count = 2
     """Records that a GPU samples at once."""
     batches: Count | None = None
-    """Of each split, over all ranks. Null is all."""
+    """Batches to evaluate from each split, over all ranks. Null is all."""
     at_end: bool = True
     """False leaves the last evaluation to `eval`."""
 

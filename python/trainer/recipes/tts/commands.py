@@ -16,7 +16,7 @@ def tts_shards(
         str, Option(help="The codec's folder or hub id, or a checkpoint that holds it.")
     ] = "eustlb/higgs-audio-v2-tokenizer",
     dev: Annotated[int, Option(min=0, help="Samples to set aside for evaluation.")] = 0,
-    shard_size: Annotated[int, Option(min=1, help="Samples a shard.")] = 1000,
+    shard_size: Annotated[int, Option(min=1, help="Samples per shard.")] = 1000,
     encoding: Annotated[str | None, Option(help="Of the table, if not UTF-8 or UTF-16.")] = None,
     device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
 ) -> None:

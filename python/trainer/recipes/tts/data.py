@@ -104,8 +104,8 @@ class SpeechData:
             )
         rounds = training.gradient_accumulation_steps
         log.info(
-            f"Training on {source.num_rows:,} samples an epoch, {batching.mode} into "
-            f"{rounds * world.size} × {batching.batch_tokens_per_gpu:,} tokens a step, "
+            f"Training on {source.num_rows:,} samples per epoch, {batching.mode} into "
+            f"{rounds * world.size} × {batching.batch_tokens_per_gpu:,} tokens per step, "
             f"on {world.size} × {world.device.type}."
         )
         return PlannedStream(

@@ -1,4 +1,4 @@
-"""The model of a run: as it starts, as of a checkpoint, and as upstream stores it."""
+"""The model of a run: as it starts, as of a checkpoint, and as OmniVoice stores it."""
 
 import dataclasses
 from collections.abc import Callable

@@ -28,7 +28,7 @@ _WHOLE = ["audio_embeddings", "audio_heads"]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
-    """Upstream's fields and defaults, so that a mistake is reported under the name it was made."""
+    """OmniVoice's fields and defaults, so that a mistake is reported under the name it was made."""
 
     output_dir: Name | None = None
     data_config: Location | None = None
@@ -126,7 +126,7 @@ def certainty(request: Request) -> float:
 
 
 def translate(request: Request) -> Request:
-    """Arguments may name upstream's fields, or with a dot our own settings."""
+    """Arguments may name OmniVoice's fields, or with a dot our own settings."""
     ours = {key: text for key, text in request.overrides.items() if "." in key}
     theirs = {key: text for key, text in request.overrides.items() if "." not in key}
     config = dataclasses.replace(request, overrides=theirs).settings(TrainingConfig)
@@ -135,7 +135,9 @@ def translate(request: Request) -> Request:
     values["experiment.keep_last"] = max(0, config.keep_last_n_checkpoints)
     values |= _attention(config.attn_implementation) | _lora(config)
     if config.use_deepspeed != bool(config.deepspeed_config):
-        log.warning("As upstream, use_deepspeed and deepspeed_config apply only when both are set.")
+        log.warning(
+            "As in OmniVoice, use_deepspeed and deepspeed_config apply only when both are set."
+        )
         values["parallel.deepspeed_config"] = None
     if config.resume_from_checkpoint:
         values |= _resume(
@@ -147,7 +149,7 @@ def translate(request: Request) -> Request:
 
 
 def training_config(settings: TTSSettings) -> dict[str, Any]:
-    """A checkpoint's train_config.json: those of a run's settings that upstream has too."""
+    """A checkpoint's train_config.json: those of a run's settings that OmniVoice has too."""
     values = schema.flatten(settings)
     content = {name: values[key] for name, key in _KEYS.items()}
     grouped = "eager" if values["tts.attention"] == "eager" else "sdpa"
@@ -184,7 +186,7 @@ def _attention(implementation: str) -> dict[str, str]:
         return {"batching.mode": "packed", "tts.attention": "auto"}
     if implementation not in ("sdpa", "eager"):
         log.warning(
-            f"attn_implementation={implementation} gives length-grouped batches, as upstream. "
+            f"attn_implementation={implementation} gives length-grouped batches, as in OmniVoice. "
             "Their attention runs through sdpa."
         )
         implementation = "sdpa"

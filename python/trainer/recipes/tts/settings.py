@@ -30,11 +30,11 @@ class ObjectiveSettings:
     data_config: Location | None = None
     """OmniVoice's data config, as a file or URL. Training and evaluation need it."""
     normalize: Literal["step", "micro_batch"] = "step"
-    """Divide each codebook's loss by its labels in the whole `step`. `micro_batch` is upstream's
-    rule, whose gradient depends on how samples are split."""
+    """Divide each codebook's loss by its masked cells in the whole `step`. `micro_batch` is
+    OmniVoice's rule, whose gradient depends on how samples are split."""
     attention: Literal["auto", "flex_attention", "sdpa", "eager"] = "auto"
-    """`flex_attention` (for packs), `sdpa` or `eager`. `auto` is flex for packs on a GPU where a
-    trial of it works, if need be in 32 × 32 blocks, and else SDPA."""
+    """`flex_attention` (for packs), `sdpa` or `eager`. `auto` tries flex attention for packs on a
+    GPU, if need be in 32 × 32 blocks, and otherwise takes `sdpa`."""
     grad_clip: NonNegative = 1.0
     """Limit on the gradient norm; 0 is none."""
 
@@ -54,7 +54,7 @@ class ModelSettings(PeftSettings, AudioConfig):
     init_from_checkpoint: Location | None = None
     """Start from an OmniVoice checkpoint, whose audio settings then apply."""
     codec: Location | None = None
-    """For WAV files, and to copy into the result. Null is the checkpoint's."""
+    """The codec that makes WAV files, and is copied into the result. Null is the checkpoint's."""
 
     def __post_init__(self) -> None:
         AudioConfig.__post_init__(self)
@@ -64,13 +64,13 @@ class ModelSettings(PeftSettings, AudioConfig):
 @dataclass(frozen=True, kw_only=True)
 class BatchingSettings:
     mode: Literal["packed", "grouped"] = "packed"
-    """Or `grouped`, which batches samples of like length."""
+    """`packed` joins samples into one sequence; `grouped` batches samples of similar length."""
     batch_tokens_per_gpu: Count = 8192
     """Positions per micro-batch. A longer sample is dropped from packs."""
     window: Count = 8192
     """Samples whose batches are planned together."""
     open_packs: Count = 8
-    """Packs that a sample may go into; 1 is upstream's rule."""
+    """How many packs are filled at once. More leave less padding; OmniVoice fills 1."""
     min_sample_tokens: Whole = 50
     """For `grouped`: shorter samples are dropped."""
     max_sample_tokens: Count = 2000
@@ -84,7 +84,7 @@ class BatchingSettings:
             raise SettingError("min_sample_tokens", f"must not exceed {limit}.")
 
     def set_in_vain(self) -> list[str]:
-        """Upstream's files hold the settings of both modes, so these are no error."""
+        """OmniVoice's files hold the settings of both modes, so these are no error."""
         grouping = ("min_sample_tokens", "max_sample_tokens", "max_batch_size")
         unused = grouping if self.mode == "packed" else ("open_packs",)
         return [name for name in unused if getattr(self, name) != getattr(BatchingSettings, name)]
@@ -120,11 +120,12 @@ class SpeechSettings:
     instruct: Text | None = None
     """An instruction, as in the labels."""
     seconds: Positive | None = None
-    """Or `--frames`. Null estimates it, at the reference's pace or else 14 letters per second."""
+    """The speech's length, which `--frames` also sets. Null estimates it, at the pace of
+    `reference_audio` or else 14 letters per second."""
     reference_audio: Location | None = None
     """A voice to continue, as audio or `.npy` codes."""
     reference_text: Text | None = None
-    """Its transcript."""
+    """The transcript of `reference_audio`."""
 
     def __post_init__(self) -> None:
         if bool(self.reference_audio) != bool(self.reference_text):

@@ -1,4 +1,4 @@
-"""Writing upstream's shards, with their manifests and a data config."""
+"""Writing OmniVoice's shards, with their manifests and a data config."""
 
 import io
 import itertools
@@ -29,7 +29,7 @@ def write_shards(output: Path, splits: Mapping[str, Iterable[Record]], shard_siz
     """The folder appears only once it is whole."""
     require_unused(output)
     output = output.resolve()
-    # Upstream finds only absolute paths from anywhere, but a manifest cannot hold a space.
+    # OmniVoice finds only absolute paths from anywhere, but a manifest cannot hold a space.
     home = Path() if any(map(str.isspace, str(output))) else output
     with atomically(output) as draft:
         for name in ("audios", "txts"):

@@ -42,7 +42,7 @@ def speak(
     device, options = World.from_environment(request.device).device, settings.sampler
     if request.steps:
         options = dataclasses.replace(options, num_step=request.steps)
-    if request.guidance:  # The option counts from 1, and upstream's scale from 0.
+    if request.guidance:  # The option counts from 1, and OmniVoice's scale from 0.
         options = dataclasses.replace(options, guidance_scale=request.guidance - 1)
     codec = open_codec(settings, origin, device)
     prompts = _prompts(request, settings.speech, origin.audio, codec)
