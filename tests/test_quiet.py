@@ -39,10 +39,11 @@ def test_bars_and_repeats_go_and_a_report_on_the_weights_stays(tmp_path):
 def test_a_download_shows_its_bytes_only_once_it_is_slow(monkeypatch):
     monkeypatch.setattr(quiet, "_is_quiet", True)
     screen = io.StringIO()
-    with quiet.download_bar()(total=9, unit="B", file=screen) as bar:
+    with quiet.download_bar() as kind:
+        bar = kind(total=9, unit="B", file=screen)
         bar.update(1)
         bar.set_description("Complete")
         assert not screen.getvalue()
         bar.start_t = bar.last_print_t = bar.start_t - 60
         bar.update(2)
-        assert "3/9" in screen.getvalue()
+    assert "3/9" in screen.getvalue() and screen.getvalue().endswith("\n")

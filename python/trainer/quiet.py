@@ -8,6 +8,8 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _is_quiet = False
@@ -30,24 +32,33 @@ def quiet_libraries() -> None:
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP(Head|ScienceNetwork)\) ret")
 
 
-def download_bar() -> Any:
-    """The hub's `tqdm_class`. Its own bars appear even when every file is already cached."""
+@contextmanager
+def download_bar() -> Iterator[Any]:
+    """Yield the hub's `tqdm_class`. Its own bars appear even when every file is already cached."""
     if not _is_quiet:
-        return None
+        yield None
+        return
     from huggingface_hub.utils import tqdm
+
+    bars: list[tqdm] = []
 
     class BytesIfSlow(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             pace = {"delay": 2} if sys.stderr.isatty() else {"delay": 30, "mininterval": 30}
             options |= {"disable": options.get("unit") != "B", **pace}
             super().__init__(*arguments, **options)
+            bars.append(self)
 
         def display(self, *arguments: Any, **options: Any) -> Any:
             # The hub asks for a redraw at the end, which tqdm grants whatever the delay.
             is_due = self.format_dict["elapsed"] >= self.delay
             return is_due and super().display(*arguments, **options)
 
-    return BytesIfSlow
+    try:
+        yield BytesIfSlow
+    finally:
+        for bar in bars:  # The hub leaves them open, and the log would go on in their line.
+            bar.close()
 
 
 def _is_not_about_length(record: logging.LogRecord) -> bool:

@@ -41,7 +41,7 @@ def print_settings(arguments: Sequence[str]) -> None:
     print(f"The settings of {name}, with their defaults. A resume may not change those with †.\n")
     for entry in entries(declaration_of(name).settings):
         print(f"{entry.key}{' †' * entry.is_fixed} = {entry.default}")
-        print(textwrap.fill(entry.meaning, 100, initial_indent="    ", subsequent_indent="    "))
+        print(textwrap.indent(textwrap.fill(entry.meaning, 96, break_on_hyphens=False), "    "))
 
 
 def _train(request: Request, is_demo: bool = False) -> None:

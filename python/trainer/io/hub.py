@@ -27,8 +27,8 @@ def _download(name: str, only: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        patterns = list(only) or None
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=download_bar()))
+        with download_bar() as bar:
+            return Path(snapshot_download(name, allow_patterns=list(only) or None, tqdm_class=bar))
     except Exception as error:  # The client raises its own, its HTTP library's and OS errors.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
