@@ -1,6 +1,6 @@
 # For accelerate: eight GPUs of one node.
 # accelerate launch --config_file accelerate.yaml -m trainer config=FILE
-# accelerate only starts the processes. Sharding and precision are the trainer's own settings.
+# With this file, accelerate only starts the processes. Sharding and precision are trainer settings.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 mixed_precision: "no"

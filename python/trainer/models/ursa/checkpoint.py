@@ -1,4 +1,4 @@
-"""A checkpoint folder in upstream's layout, checked whole before any network is loaded."""
+"""A checkpoint folder in URSA's layout, checked whole before any network is loaded."""
 
 import dataclasses
 import hashlib
@@ -198,7 +198,7 @@ class URSACheckpoint(PretrainedFolder):
 
     @cached_property
     def sampling(self) -> SamplingRecord:
-        """What `sampling_file` records, or else upstream's defaults for this kind of model."""
+        """What `sampling_file` records, or else URSA's defaults for this kind of model."""
         if path := self.sampling_file:
             record = read_config(SamplingRecord, path)
             if record.format_version > _NEWEST_SAMPLING_FORMAT:

@@ -13,7 +13,7 @@ from trainer.models.ursa.checkpoint import SamplingRecord
 from trainer.models.ursa.decoders.blocks import DecoderConfig
 from trainer.sampling_request import SampleRequest
 
-# Upstream continues a video from so many latent frames, with this much noise.
+# URSA's code continues a video from so many latent frames, with this much noise.
 _CONTINUED_FRAMES, _CONTINUATION_NOISE = 4, 0.1
 
 

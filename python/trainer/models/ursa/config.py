@@ -8,14 +8,14 @@ from trainer.errors import SettingError
 # Frames, rows and columns of codes.
 Grid = tuple[int, int, int]
 
-# Upstream fixes these two, whatever a config file says.
+# URSA's code fixes these two, whatever a config file says.
 HEAD_WIDTH = 128
 NORM_EPSILON = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
-    """`transformer/config.json`. The defaults are upstream's, those of the 1.7B video model."""
+    """`transformer/config.json`. The defaults are URSA's, those of the 1.7B video model."""
 
     hidden_size: Count = 2048
     intermediate_size: Count = 6144

@@ -98,7 +98,7 @@ class MetricPath:
         """One Euler step. `uniform` has two draws a code, [..., 2]: whether to jump, and where."""
         t, t_next = times
         beta = self.beta(t)
-        # dβ/dt, which upstream takes as zero at t = 0.
+        # dβ/dt, which URSA's code takes as zero at t = 0.
         speed = self._alpha * beta / (t * (1 - t)) if t > 0 else 0.0
         growth = speed * (t_next - t)
         return metric_jump(

@@ -50,7 +50,7 @@ class PromptTokenizer:
         return tokenizer_digest(self._tokenizer, self.pad_id)
 
     def options(self, length: int, motion_score: float | None) -> dict[str, Any]:
-        """The arguments that make a stream tokenise as upstream does."""
+        """The arguments that make a stream tokenise as URSA's code does."""
         return {"prefix": motion_prefix(motion_score), **self._encoding(length)}
 
     def encode(

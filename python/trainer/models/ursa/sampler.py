@@ -1,4 +1,4 @@
-"""Upstream's sampler, and the one for students that were distilled to a few steps."""
+"""URSA's sampler, and the one for students that were distilled to a few steps."""
 
 from dataclasses import dataclass
 

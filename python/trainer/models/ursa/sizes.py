@@ -40,7 +40,7 @@ def read_sizes(name: str) -> tuple[TransformerConfig, DecoderConfig]:
 
 
 def usual_grid(name: str) -> Grid:
-    """That of the model's `sampling.json`, or else upstream's for its kind of model."""
+    """That of the model's `sampling.json`, or else URSA's for its kind of model."""
     decoder = read_sizes(name)[1]
     if record := _recorded(name):
         return decoder.grid(record.num_frames, record.height, record.width)

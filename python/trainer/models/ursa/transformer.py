@@ -1,6 +1,6 @@
 """URSA's transformer: Qwen3's layers, with unmasked attention and rotary positions in 3D.
 
-Modules are named as in upstream's checkpoints, so a state dict needs no translation.
+Modules are named as in URSA's checkpoints, so a state dict needs no translation.
 """
 
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ class URSA(nn.Module):
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> Self:
-        """Load a checkpoint in upstream's layout, from a folder or a Hugging Face id."""
+        """Load a checkpoint in URSA's layout, from a folder or a Hugging Face id."""
         component = locate_model(folder, only=["transformer/*"]) / "transformer"
         network = cls(read_config(TransformerConfig, component / "config.json"))
         weights = StoredWeights(component)
@@ -139,7 +139,7 @@ class _Attention(nn.Module):
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """No mask: upstream attends to the padding too, and the weights expect it."""
+    """No mask: URSA's code attends to the padding too, and the weights expect it."""
     if not q.is_cuda:
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     generation = torch.cuda.get_device_capability(q.device)[0]

@@ -30,7 +30,7 @@ def draw_prompts(
 ) -> list[str]:
     """Shorten, put the motion score first, and empty: each with its own probability.
 
-    Upstream's are 0.5, 0.6 and 0.1.
+    URSA's are 0.5, 0.6 and 0.1.
     """
     choices = zip(
         captions,

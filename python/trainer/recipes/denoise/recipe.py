@@ -124,7 +124,7 @@ class Denoise(Recipe[DenoiseSettings]):
 
     @classmethod
     def write_final(cls, run: SavedRun[DenoiseSettings], folder: Path) -> None:
-        """A whole checkpoint in upstream's layout, ready to be a teacher."""
+        """A whole checkpoint in URSA's layout, ready to be a teacher."""
         base = _saved_base(run, _CPU)
         read = _reader(run, base)
         base.copy_with({name: read(name) for name in URSA(base.config).state_dict()}, folder)

@@ -21,7 +21,7 @@ from trainer.config.settings import (
 )
 from trainer.errors import SettingError
 
-_UPSTREAM_MOTION_SHARE = 0.6
+_URSA_MOTION_SHARE = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,7 @@ class ObjectiveSettings(AdapterSettings):
     def motion_share(self) -> float:
         if self.motion_probability is not None:
             return self.motion_probability
-        return _UPSTREAM_MOTION_SHARE if self.motion_column else 1.0
+        return _URSA_MOTION_SHARE if self.motion_column else 1.0
 
     @property
     def varies_captions(self) -> bool:

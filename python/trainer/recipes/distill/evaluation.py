@@ -44,7 +44,7 @@ _PROMPTS_SHOWN, _SAMPLES_SHOWN = 4, 2
 
 @dataclass(frozen=True)
 class Candidate:
-    """A student's weights, by upstream's names, and how to sample them."""
+    """A student's weights, by URSA's names, and how to sample them."""
 
     read: WholeReader
     record: SamplingRecord

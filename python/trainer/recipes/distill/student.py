@@ -37,7 +37,7 @@ def target_inputs(target: URSACheckpoint) -> dict[str, str]:
 
 
 def reader(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.WholeReader:
-    """Reads the student's weights by upstream's names, in fp32, for a sampler at temperature 1."""
+    """Reads the student's weights by URSA's names, in fp32, for a sampler at temperature 1."""
     read, temperature = _merged(run, teacher), run.settings.distill.student_temperature
     return lambda name: read(name) / temperature if name == "lm_head.weight" else read(name)
 

@@ -134,7 +134,7 @@ class Preference(Recipe[PreferenceSettings]):
 
     @classmethod
     def write_final(cls, run: SavedRun[PreferenceSettings], folder: Path) -> None:
-        """A whole checkpoint in upstream's layout, ready to be a teacher."""
+        """A whole checkpoint in URSA's layout, ready to be a teacher."""
         base, record, read = cls.ursa_weights(run, torch.device("cpu"))
         base.copy_with({name: read(name) for name in URSA(base.config).state_dict()}, folder)
         record.write(folder)

@@ -44,7 +44,7 @@ fn explain(error: serde_json::Error) -> String {
     // serde_json counts lines from the start of this one.
     let message = error.to_string().replace("at line 1 column", "at column");
     let hint =
-        if error.is_eof() { "; is the file cut short, or not one object a line?" } else { "" };
+        if error.is_eof() { "; is the file cut short, or not one object per line?" } else { "" };
     format!("invalid JSON: {message}{hint}")
 }
 

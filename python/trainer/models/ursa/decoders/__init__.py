@@ -40,7 +40,7 @@ class DecoderFolder:
 
     @property
     def native_size(self) -> tuple[int, int, int]:
-        """Frames, height and width that upstream's models of this kind were trained at."""
+        """Frames, height and width that URSA's models of this kind were trained at."""
         return self.config.size(self.kind.native_grid)
 
     def check_size(self, frames: int, height: int, width: int) -> None:

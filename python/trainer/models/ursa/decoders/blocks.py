@@ -1,4 +1,4 @@
-"""What the encoders and decoders share. Modules are named as in upstream's checkpoints."""
+"""What the encoders and decoders share. Modules are named as in URSA's checkpoints."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

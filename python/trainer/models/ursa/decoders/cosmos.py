@@ -57,7 +57,7 @@ class CosmosEncoder(Encoder):
         self.quant_conv = _pointwise(config.latent_channels, len(_LEVELS))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """All frames at once. Upstream's tiling would repeat some latent frames, and drop some."""
+        """All frames at once. URSA's tiling would repeat some latent frames, and drop some."""
         x = F.pad(pixels, (0, 0, 0, 0, _LEAD_IN, 0), mode="replicate")
         for _ in range(_HAAR_ROUNDS):
             x = _haar(x)
@@ -84,7 +84,7 @@ class CosmosDecoder(Decoder):
         self.decoder = Trunk(channels, ends, _attention(widths[0]), _LAYERS, up_blocks=stages)
 
     def forward(self, codes: Tensor) -> Tensor:
-        """All frames at once. Upstream's tiling would drop an incomplete last group of them."""
+        """All frames at once. URSA's tiling would drop an incomplete last group of them."""
         x = self.decoder(self.post_quant_conv(fsq_vectors(codes)))
         for _ in range(_HAAR_ROUNDS):
             x = _inverse_haar(x)
