@@ -1,7 +1,8 @@
 """The commands and Python examples of the README and the tutorials run, on a tiny teacher.
 
 A command runs as it is written, with settings added that shrink it. Folders named like the hub's
-ids stand in for the downloads, and two real ranks for torchrun's eight.
+ids stand in for the downloads. For torchrun's eight ranks, the first tutorial gets two real ones.
+The other pages get this process: ranks are slow to start, and each recipe's own tests have them.
 """
 
 import csv
@@ -183,26 +184,30 @@ def follow(tmp_path, monkeypatch, command):  # noqa: F811
     monkeypatch.setattr(URSAPipeline, "to", lambda pipe, _: move(pipe, "cpu"))
     lay_out_downloads()
 
-    def run(words):
+    def run(words, ranks):
         match kind_of(words):
             case "trainer":
                 command(*shrunk(words[3:]))
             case "torchrun":
                 launch = parse_torchrun(words[1:])
                 assert launch.module and launch.training_script == "trainer"
-                Ranks(shrunk(launch.training_script_args), 2, stay_offline).succeed()
+                arguments = shrunk(launch.training_script_args)
+                if ranks > 1:
+                    Ranks(arguments, ranks, stay_offline).succeed()
+                else:
+                    command(*arguments)
             case "script":
                 monkeypatch.setattr(sys, "argv", words[1:])
                 runpy.run_path(str(ROOT / words[1]), run_name="__main__")
             case "shell":
                 subprocess.run(["bash", "-c", shlex.join(words).replace("'>'", ">")], check=True)
 
-    def follow(page):
+    def follow(page, ranks=1):
         examples = []
         for language, text in blocks(page):
             if language == "sh":
                 for words in commands(text):
-                    run(words)
+                    run(words, ranks)
             elif language == "python":
                 examples.append({})
                 exec(compile(text, page, "exec"), examples[-1])
@@ -259,7 +264,7 @@ def test_the_readme(follow):
 def test_from_nothing_to_a_student(follow, monkeypatch):
     theirs = Mock()
     monkeypatch.setitem(sys.modules, "diffnext.pipelines", SimpleNamespace(URSAPipeline=theirs))
-    in_ours, _ = follow(TUTORIAL)
+    in_ours, _ = follow(TUTORIAL, ranks=2)
 
     for named in ("experiments/trial/samples/versus-teacher-000006.gif", "training-curves.png"):
         assert Path(named).exists()
