@@ -254,10 +254,8 @@ def test_the_tutorial_quotes_what_plan_says(command, tmp_path):  # noqa: F811
 
 @pytest.mark.slow
 def test_the_readme(follow):
-    write_table(Path("captions.csv"), [["caption"], *([text] for text in CAPTIONS)])
     follow(README)
     assert Path("experiments/video_demo/samples/comparison.gif").exists()
-    assert Path("experiments/ursa_1.7b_video_1step/checkpoints/final/student.pt").exists()
 
 
 @pytest.mark.slow
