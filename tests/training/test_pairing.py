@@ -97,6 +97,15 @@ def test_pairing_needs_the_pool(paired, tmp_path):
         run(tmp_path, paired)
 
 
+def test_collapse_is_measured_from_the_first_update_after_pairing(
+    paired, tmp_path, monkeypatch, said
+):
+    entropies = iter(torch.tensor([1.0, 1.0, 5.0, 2.0]))
+    monkeypatch.setattr("trainer.recipes.distill.recipe.code_entropy", lambda *_: next(entropies))
+    run(tmp_path, paired | {"training.max_train_steps": 4, "distill.collapse_warn_frac": 0.5})
+    assert "The entropy of its codes is 2, down from 5" in said()
+
+
 def test_pairing_warns_if_it_has_no_noises_to_choose_from(paired, tmp_path, caplog):
     run(tmp_path, paired | {"distill.batch_size_per_gpu": 1, "training.max_train_steps": 1})
     assert "Pairing has one noise to choose from" in caplog.text

@@ -27,6 +27,7 @@ from tests.training.support import (
     student,
 )
 from trainer.draws import Draws
+from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.stop import StopVote
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
@@ -244,6 +245,13 @@ def test_the_targets_checkpoints_go_where_the_runs_do(tmp_path):
     assert (tmp_path / "run/target/checkpoints/final").resolve().is_relative_to(tmp_path / "disk")
 
 
+def test_the_target_saves_its_optimiser_only_if_the_run_does(tmp_path, staged):
+    run(tmp_path, STAGED | {"experiment.save_optimizer_state": False})
+    for folder, has_it in [(staged, True), (tmp_path, False)]:
+        names = Checkpoint.open(folder / "target/checkpoints/step-000004").names()
+        assert any("/optimizer/" in name for name in names) == has_it
+
+
 def test_a_pool_of_format_1_is_reused(tmp_path, sampled):
     stored = DATA / "training/target-v1"
     run(tmp_path, STAGED | {"distill.reuse": stored})
@@ -313,13 +321,13 @@ def test_plan_counts_every_stage(tmp_path, staged, command):
     assert plan["forward_passes"] == metrics(staged)[0]["backbone_passes"]
 
 
-@pytest.mark.parametrize("every", [0, 2, 3])
-def test_plan_counts_the_samples_that_evaluation_draws(every, tmp_path, command, monkeypatch):
+@pytest.mark.parametrize(("every", "most"), [(0, 1), (2, 2), (3, 32)])
+def test_plan_counts_the_samples_that_evaluation_draws(every, most, tmp_path, command, monkeypatch):
     changes = {
         "distill.teacher_steps": 4,
         "distill.student_steps": 2,
         "prompt_dataloader.holdout": 2,
-        "evaluation": f"{{every: {every}, max_prompts: 2, samples_per_prompt: 3}}",
+        "evaluation": f"{{every: {every}, max_prompts: {most}, samples_per_prompt: 3}}",
         "experiment.sample_every": 0,
     }
     sequences, sample, branches = [], Sampler.sample, URSA.branches

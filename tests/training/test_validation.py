@@ -147,6 +147,15 @@ def test_only_frozen_video_gets_a_warning(tmp_path, monkeypatch, said):
     assert "nearly frozen: they have 0%" in said()
 
 
+def test_a_student_that_repeats_itself_gets_a_warning(tmp_path, monkeypatch, said):
+    changes, draw = WATCHED | {"training.max_train_steps": 1}, Evaluation.draw_student
+    run(tmp_path / "varied", changes)
+    assert "may be collapsing" not in said()
+    monkeypatch.setattr(Evaluation, "draw_student", lambda *a: draw(*a)[[0] * 9])
+    run(tmp_path / "repeating", changes)
+    assert said().count("may be collapsing. It has 0% of the teacher's variance") == 1
+
+
 @pytest.mark.parametrize(("every", "steps"), [(0, 0), (1, 7), (3, 3), (4, 3), (9, 2)])
 def test_plan_counts_the_validations_of_six_steps(every, steps):
     assert ValidationSchedule.throughout(every).count(6) == steps

@@ -39,6 +39,9 @@ from trainer.sampling_request import SampleRequest
 from trainer.terminal import log
 
 _PREVIEW_PROMPTS = 4
+# As a share of the teacher's.
+_LEAST_VARIANCE = 0.5
+_AGAINST_COLLAPSE = "Try a lower student learning rate, or more distill.fake_rounds."
 
 
 class Distill(Recipe[DistillSettings]):
@@ -130,6 +133,12 @@ class Distill(Recipe[DistillSettings]):
         codes = evaluation.draw_student(self._distiller.sampler)
         comparison = evaluation.compare(codes)
         log.info(f"Step {step}: {comparison.summary()}")
+        variance = comparison.kept()["variance"]
+        if variance < _LEAST_VARIANCE and step > self._settings.distill.pairing_steps:
+            log.warning(
+                f"Step {step}: the student may be collapsing. It has {variance:.0%} of the "
+                f"teacher's variance. {_AGAINST_COLLAPSE}"
+            )
         self._latest_score = comparison.headline()
         stem = self._folder.samples / f"versus-teacher-{step:06d}"
         picture = self._previewer.compare(stem, evaluation.side_by_side(codes))
@@ -246,7 +255,8 @@ class Distill(Recipe[DistillSettings]):
 
     def _watch_for_collapse(self, step: int, entropy: float) -> None:
         self._meter.set("code_entropy", entropy)
-        if self._first_entropy is None:
+        # Pairing's codes are all of one prompt, so their entropy is no measure for the bridge's.
+        if self._first_entropy is None or step == self._settings.distill.pairing_steps + 1:
             self._first_entropy = entropy
         was_collapsed = self._is_collapsed
         self._is_collapsed = (
@@ -256,5 +266,5 @@ class Distill(Recipe[DistillSettings]):
             log.warning(
                 f"Step {step}: the student may be collapsing. The entropy of its codes is "
                 f"{entropy:.3g}, down from {self._first_entropy:.3g} (distill.collapse_warn_frac). "
-                "Try a lower student learning rate, or more distill.fake_rounds."
+                f"{_AGAINST_COLLAPSE}"
             )

@@ -157,7 +157,8 @@ class Target:
             "experiment.keep_last": 1,
             "experiment.sample_every": 0,
         }
-        for name in ("log_every", "save_every", "tensorboard", "wandb_project"):
+        saving = ("save_every", "save_optimizer_state", "save_scheduler_state")
+        for name in (*saving, "log_every", "tensorboard", "wandb_project"):
             own[f"experiment.{name}"] = getattr(experiment, name)
         if run.checkpoints.is_symlink():  # The user keeps checkpoints on another disk.
             own["experiment.checkpoint_dir"] = str(run.checkpoints.resolve() / _ELSEWHERE)

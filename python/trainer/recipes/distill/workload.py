@@ -140,7 +140,9 @@ def _stages(
     if dimo.pairing_steps:
         yield _pairing(settings, cluster, footprint)
     if settings.evaluates:
-        samples = options.max_prompts * options.samples_per_prompt
+        held_out = 0 if options.data else options.holdout
+        prompts = min(options.max_prompts, held_out or options.max_prompts)
+        samples = prompts * options.samples_per_prompt
         references = sampling("evaluation", 2 * samples, options.batch_size, options.teacher_steps)
         one_step = sampling("evaluation", samples, options.batch_size, 1)
         student = samples * dimo.student_steps * (_generator_branches(dimo) * backbone + head)
