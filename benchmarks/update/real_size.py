@@ -108,6 +108,8 @@ def main() -> None:
                 for number, reading in enumerate(readings, 1)
             ),
         )
+        if world.device.type == "cuda":
+            print(f"The allocator held at most {torch.cuda.max_memory_reserved() / GIB:.1f} GiB.")
         with profile() as profiler:
             update(_UPDATES)
         print_kernels(profiler, world.device)

@@ -22,6 +22,14 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 SECONDS_PER_PART = 570
 PASSED = "passed"
+# The tutorial's trial, with fewer steps of the teacher so that it ends in time.
+TRIAL = """
+    config=ursa_1.7b_video_1step distill.lora_rank=64 distill.teacher_steps=4
+    distill.target_samples=2 distill.target_steps=4 distill.pairing_steps=2
+    training.max_train_steps=6 lr_scheduler.params.warmup_steps=0
+    training.gradient_accumulation_steps=2 training.compile=false evaluation.holdout=1
+    experiment.log_every=1 experiment.tensorboard=false
+"""
 
 
 class Outcome(NamedTuple):
@@ -39,11 +47,14 @@ def parts(output: Path, device: str) -> dict[str, list[str]]:
     losses = ["kernels/benchmarks/run.py", f"--output={output / 'losses'}"]
     update = ["benchmarks/update/real_size.py", "config=ursa_1.7b_video_1step"]
     attention = ["benchmarks/update/attention.py"]
+    trial = ["benchmarks/update/trial.py", *TRIAL.split()]
     if device == "cpu":
-        toy = ["teacher_ckpt=tests/data/ursa/checkpoint", "num_frames=2", "height=4", "width=6"]
+        sizes = ["num_frames=5", "height=8", "width=16", "max_prompt_length=16"]
+        toy = [f"distill.{value}" for value in ("teacher_ckpt=tests/data/ursa/checkpoint", *sizes)]
         return {
             "training": [*training, "-k", "not bf16"],
-            "update": [*update, "training.compile=false", *(f"distill.{value}" for value in toy)],
+            "update": [*update, "training.compile=false", *toy],
+            "trial": [*trial, *toy, "training.mixed_precision=no"],
             "attention": [*attention, "--tokens=65"],
             "kernels": [*pytest, "tests/losses/test_jump.py"],
             "losses": [*losses, "--suites=smoke", "--seconds=0", "--peers", "fusedloss", "eager"],
@@ -53,6 +64,7 @@ def parts(output: Path, device: str) -> dict[str, list[str]]:
         "ranks": [*pytest, "tests/gpu/test_ranks.py"],
         "update-0.6b": [*update, "distill.teacher_ckpt=BAAI/URSA-0.6B-FSQ320"],
         "update-1.7b": update,
+        "trial": trial,
         "attention": attention,
         # The tests that are left out need no GPU.
         "kernels": [*pytest, "tests/losses", "-k", "not every_variant and not test_tools"],
