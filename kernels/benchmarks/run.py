@@ -31,7 +31,7 @@ HARD_INPUTS = ("guided KL near the teacher", "guided KL with large logits")
 def suites(device: torch.device) -> dict[str, list[Case]]:
     on_gpu = device.type == "cuda"
     tokens, width = (33_280, 2048) if on_gpu else (2048, 256)
-    token_counts = (2048, 8192, 33_280) if on_gpu else (128, 512, 2048, 8192)
+    token_counts = (2048, 8192, 33_280) if on_gpu else (128, 512, 2048, 8192, 33_280)
 
     def every_operation(count: int) -> list[Case]:
         return [
