@@ -47,3 +47,16 @@ def test_a_download_shows_its_bytes_only_once_it_is_slow(monkeypatch):
         bar.start_t = bar.last_print_t = bar.start_t - 60
         bar.update(2)
     assert "3/9" in screen.getvalue() and screen.getvalue().endswith("\n")
+
+
+def test_downloads_leave_no_escape_code_or_open_line_in_a_log(monkeypatch):
+    monkeypatch.setattr(quiet, "_is_quiet", True)
+    log, idle_log = io.StringIO(), io.StringIO()
+    with quiet.download_bar() as kind:
+        bars = [kind(total=9, unit="B", file=file) for file in (log, log, idle_log)]
+        for bar in bars:
+            bar.start_t = bar.last_print_t = bar.start_t - 60
+        bars[1].update(2)
+        bars[2].set_description("Complete")
+    assert "2/9" in log.getvalue() and "\x1b" not in log.getvalue()
+    assert not idle_log.getvalue()

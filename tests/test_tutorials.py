@@ -26,6 +26,7 @@ import torch
 from torch.distributed.run import parse_args as parse_torchrun
 
 from tests.clips.support import CPU, VIDEO_TEACHER, demo_grid, write_video
+from tests.gpu.check import TRIAL
 from tests.training.conftest import command  # noqa: F401
 from tests.training.ranks import Ranks
 from tests.training.support import ROOT, metrics, student
@@ -234,6 +235,12 @@ def test_the_plots_are_of_the_runs_that_the_tutorial_gives():
         plotted = {*script["SHARED"], *(word.format(folder="experiments") for word in own)}
         given = (set(words[3:]) for words in typed_in(TUTORIAL))
         assert plotted | {f"experiment.name={name}"} in given
+
+
+def test_the_gpu_check_runs_the_tutorials_trial():
+    trial = next(words[3:] for words in typed_in(TUTORIAL) if "experiment.name=trial" in words)
+    own = {"experiment.name=trial", "distill.prompt_source=prompts.txt"}
+    assert set(trial) - set(TRIAL.split()) == own
 
 
 def test_the_tutorial_quotes_what_plan_says(command, tmp_path):  # noqa: F811

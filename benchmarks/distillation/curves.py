@@ -14,6 +14,7 @@ from matplotlib.ticker import PercentFormatter
 
 SHARED = [
     "config=video_demo",
+    "training.device=cpu",
     "experiment.log_every=10",
     "experiment.sample_every=0",
     "evaluation.every=50",

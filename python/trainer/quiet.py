@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from typing import Any
 
 _is_quiet = False
+# A second bar at a position of its own would move the cursor with escape codes.
+_BAR_IN_A_LOG = {"delay": 30, "mininterval": 30, "position": 0}
 
 
 def quiet_libraries() -> None:
@@ -44,14 +46,14 @@ def download_bar() -> Iterator[Any]:
 
     class BytesIfSlow(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            pace = {"delay": 2} if sys.stderr.isatty() else {"delay": 30, "mininterval": 30}
+            pace = {"delay": 2} if sys.stderr.isatty() else _BAR_IN_A_LOG
             options |= {"disable": options.get("unit") != "B", **pace}
             super().__init__(*arguments, **options)
             bars.append(self)
 
         def display(self, *arguments: Any, **options: Any) -> Any:
             # The hub asks for a redraw at the end, which tqdm grants whatever the delay.
-            is_due = self.format_dict["elapsed"] >= self.delay
+            is_due = self.n > 0 and self.format_dict["elapsed"] >= self.delay
             return is_due and super().display(*arguments, **options)
 
     try:

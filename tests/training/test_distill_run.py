@@ -187,12 +187,16 @@ def test_mistakes_are_found_before_a_model_loads(changes, message, tmp_path, mon
         (True, {}, []),
         (True, {"distill.teacher_cfg_scale": 1}, ["at guidance 1"]),
         (True, {"distill.enable_teacher_cfg": False}, ["at guidance 1"]),
-        (True, {"distill.height": 480}, ["49×480×512 is outside"]),
-        (True, {"distill.num_frames": 48}, ["rounded down to 45×320×512", "is outside"]),
-        (False, {}, ["is an image model", "is outside"]),
+        (True, {"distill.height": 480}, ["49×480×512 is not the teacher's usual"]),
+        (
+            True,
+            {"distill.num_frames": 48},
+            ["rounded down to 45×320×512", "is not the teacher's usual"],
+        ),
+        (False, {}, ["is an image model", "is not the teacher's usual"]),
     ],
 )
-def test_warnings_outside_the_verified_regime(video, changes, warnings, video_teacher, caplog):
+def test_warnings_outside_the_usual_regime(video, changes, warnings, video_teacher, caplog):
     native = {"distill.num_frames": 49, "distill.height": 320, "distill.width": 512}
     teacher = {"distill.teacher_ckpt": video_teacher if video else TEACHER}
     recipe, settings = load("unused", native | teacher | changes)

@@ -1,6 +1,6 @@
 //! The index file: where each kept row of one source file lies.
 //!
-//! It holds 16 bytes a row, then a JSON header, the header's length and checksum, and a magic
+//! It holds 16 bytes per row, then a JSON header, the header's length and checksum, and a magic
 //! number. Opening checks only the header, so it takes no longer for more rows. Each row carries a
 //! checksum of its own bytes and place, which is checked whenever that row is read.
 

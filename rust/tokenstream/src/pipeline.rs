@@ -15,7 +15,7 @@ pub(crate) struct Pipeline<T> {
 }
 
 impl<T: Send + 'static> Pipeline<T> {
-    /// Starts one worker a thread. A worker returns `None` for a job past the last, and keeps at
+    /// Starts one worker per thread. A worker returns `None` for a job past the last, and keeps at
     /// most `depth` results waiting, besides the one in its hands.
     pub fn start<W>(threads: usize, depth: usize, mut new_worker: impl FnMut() -> W) -> Result<Self>
     where

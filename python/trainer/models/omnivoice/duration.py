@@ -4,7 +4,7 @@ import unicodedata
 
 from trainer.models.omnivoice.sampler import Reference
 
-# Without a reference: about 14 Latin letters a second, at 25 frames a second.
+# Without a reference: about 14 Latin letters per second, at 25 frames per second.
 _USUAL_FRAMES_PER_LETTER = 25 / 14
 _SHORT = 50
 

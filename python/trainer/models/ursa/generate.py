@@ -25,7 +25,7 @@ __all__ = ["Previewer", "make_sampler", "sample_in_batches", "write_samples"]
 def sample_in_batches(
     sampler: Sampler, prompt_ids: Tensor, draws: Draws, batch_size: int, given: Tensor | None = None
 ) -> Iterator[Tensor]:
-    """One grid of codes a prompt, the same whatever the batch size."""
+    """One grid of codes per prompt, the same whatever the batch size."""
     for start in range(0, len(prompt_ids), batch_size):
         rows = slice(start, start + batch_size)
         part = dataclasses.replace(draws, samples=draws.samples[rows])

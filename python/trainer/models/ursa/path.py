@@ -77,7 +77,7 @@ class MetricPath:
     def corrupt(
         self, clean: Tensor, t: NDArray[np.float64], key: NoiseKey, backend: Backend = "auto"
     ) -> Tensor:
-        """Draw x_t for a grid [B, F, H, W], at one time a sample, [B], or a frame, [B, F].
+        """Draw x_t for a grid [B, F, H, W], at one time per sample, [B], or per frame, [B, F].
 
         Up to a constant, −β·d(x, x1) is β·[2 e_x1, −1] · [e_x, ‖e_x‖²]: a linear head.
         """
@@ -95,7 +95,7 @@ class MetricPath:
         uniform: Tensor,
         backend: Backend = "auto",
     ) -> Tensor:
-        """One Euler step. `uniform` has two draws a code, [..., 2]: whether to jump, and where."""
+        """One Euler step. `uniform` is [..., 2]: for each code, whether to jump, and where."""
         t, t_next = times
         beta = self.beta(t)
         # dβ/dt, which URSA's code takes as zero at t = 0.

@@ -27,7 +27,7 @@ def advise(settings: DistillSettings, teacher: URSACheckpoint, ranks: int) -> No
         if teacher.sampling_file:
             _warn_of_departures(dimo, teacher)
         else:
-            _warn_outside_verified_regime(settings, teacher.decoder)
+            _warn_outside_usual_regime(settings, teacher.decoder)
     if dimo.motion_column and dimo.motion_score is None:
         log.warning(
             "The student learns prompts with the scores of distill.motion_column, but is evaluated "
@@ -100,13 +100,13 @@ def _warn_of_departures(dimo: DiMOSettings, teacher: URSACheckpoint) -> None:
         log.warning("Guidance would be applied twice: this teacher has it baked in already.")
 
 
-def _warn_outside_verified_regime(settings: DistillSettings, decoder: DecoderFolder) -> None:
+def _warn_outside_usual_regime(settings: DistillSettings, decoder: DecoderFolder) -> None:
     dimo, native = settings.distill, decoder.native_size
     size = (dimo.num_frames, dimo.height, dimo.width)
     if dimo.teacher_scale == 1:
         log.warning(
-            "The teacher runs at guidance 1, where URSA's output is known to be invalid. Its "
-            "verified regime is distill.enable_teacher_cfg=true with teacher_cfg_scale=7."
+            "The teacher runs at guidance 1, but URSA needs guidance. Its usual "
+            "setting is distill.enable_teacher_cfg=true with teacher_cfg_scale=7."
         )
     if native[0] == 1 and dimo.num_frames > 1:
         log.warning(
@@ -115,6 +115,6 @@ def _warn_outside_verified_regime(settings: DistillSettings, decoder: DecoderFol
         )
     if size != native:
         log.warning(
-            f"The geometry {'×'.join(map(str, size))} is outside the teacher's verified regime, "
+            f"The size {'×'.join(map(str, size))} is not the teacher's usual one, "
             f"{'×'.join(map(str, native))} (frames × height × width)."
         )
