@@ -41,7 +41,8 @@ class Decoder(nn.Module):
 
     @torch.no_grad()
     def clip(self, codes: Tensor) -> Clip:
-        """One grid as bytes."""
+        """Decode one grid, from any device, to bytes on the host."""
+        codes = codes.to(next(self.parameters()).device)
         pixels = self(codes[None])[0].permute(1, 2, 3, 0)
         return (127.5 * pixels + 127.5).clamp(0, 255).byte().cpu().contiguous().numpy()
 
