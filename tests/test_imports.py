@@ -10,7 +10,7 @@ import pytest
 from trainer.recipes import BUILT_IN
 
 ROOT = Path(__file__).parent.parent
-RECIPES = [path.parent.name for path in ROOT.glob("python/trainer/recipes/*/__init__.py")]
+RECIPES = [path.parent.name for path in ROOT.glob("python/trainer/recipes/*/recipe.py")]
 # The demos are these two recipes' toy tasks.
 WITH_DEMOS = ["denoise", "distill", "preference"]
 ABOVE_RECIPES = ["trainer.api", "trainer.cli", "trainer.commands", "trainer.demo"]
@@ -24,6 +24,7 @@ FORBIDDEN = {
     "python/trainer/io": [*ABOVE_CONFIG, "trainer.config", "trainer.data"],
     "python/trainer/data": ["trainer.models", "trainer.recipes", *ABOVE_RECIPES],
     "python/trainer/engine": ["trainer.models", "trainer.recipes", *ABOVE_RECIPES],
+    "python/trainer/recipes/ursa": [*ABOVE_RECIPES, *(f"trainer.recipes.{r}" for r in RECIPES)],
     "python/trainer/models": ["trainer.engine", "trainer.recipes", *ABOVE_RECIPES],
     **{
         f"python/trainer/recipes/{recipe}": ABOVE_RECIPES[: -1 if recipe in WITH_DEMOS else None]

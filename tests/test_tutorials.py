@@ -1,7 +1,7 @@
 """The commands and Python examples of the README and the tutorials run, on a tiny teacher.
 
 A command runs as it is written, with settings added that shrink it. Folders named like the hub's
-ids stand in for the downloads. For torchrun's eight ranks, the first tutorial gets two real ones.
+ids stand in for the downloads. For `--gpus 8`, the first tutorial gets two real ones.
 The other pages get this process: ranks are slow to start, and each recipe's own tests have them.
 """
 
@@ -23,7 +23,6 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
-from torch.distributed.run import parse_args as parse_torchrun
 
 from tests.clips.support import CPU, VIDEO_TEACHER, demo_grid, write_video
 from tests.gpu.check import TRIAL
@@ -44,6 +43,7 @@ NOT_RUN = {
     "make setup": _BUILDS,
     "source .venv/bin/activate": "The tests run in that environment",
     "make test": "It runs the tests",
+    "make gpu-check": "It needs a GPU; `make check-wheel` rehearses it",
     "hf download BAAI/URSA-1.7B-FSQ320": _DOWNLOADS,
     "hf download Koala-36M/Koala-36M-v1 --repo-type dataset --local-dir data/Koala-36M-v1": (
         _DOWNLOADS
@@ -52,9 +52,8 @@ NOT_RUN = {
     "git clone https://github.com/baaivision/URSA": _URSA_ENVIRONMENT,
     "git -C URSA checkout 29284bb": _URSA_ENVIRONMENT,
     "python -m venv ursa-env": _URSA_ENVIRONMENT,
-    "ursa-env/bin/pip install ./URSA torch accelerate diffusers==0.35.2 transformers==4.57.1": (
-        _URSA_ENVIRONMENT
-    ),
+    "ursa-env/bin/pip install ./URSA torch accelerate einops "
+    "diffusers==0.35.2 transformers==4.57.1": _URSA_ENVIRONMENT,
     "tensorboard --logdir experiments": "It serves until it is stopped",
 }
 
@@ -131,13 +130,13 @@ def kind_of(words):
     match words:
         case _ if " ".join(words) in NOT_RUN:
             return "not run"
+        case ["python", "-m", "trainer", "--gpus", *_]:
+            return "ranks"
         case ["python" | ".venv/bin/python", "-m", "trainer", *_]:
             return "trainer"
         case ["python", script, *_] if script.startswith("benchmarks/"):
             return "script"
-        case ["torchrun", *_]:
-            return "torchrun"
-        case ["printf", *_, ">", _] | ["export", _]:
+        case ["printf", *_, ">", _]:
             return "shell"
     pytest.fail(f"Teach `follow` to run this, or give NOT_RUN a reason: {shlex.join(words)}")
 
@@ -180,6 +179,7 @@ def follow(tmp_path, monkeypatch, command):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOKENSTREAM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     move = URSAPipeline.to
     monkeypatch.setattr(URSAPipeline, "to", lambda pipe, _: move(pipe, "cpu"))
@@ -189,10 +189,8 @@ def follow(tmp_path, monkeypatch, command):  # noqa: F811
         match kind_of(words):
             case "trainer":
                 command(*shrunk(words[3:]))
-            case "torchrun":
-                launch = parse_torchrun(words[1:])
-                assert launch.module and launch.training_script == "trainer"
-                arguments = shrunk(launch.training_script_args)
+            case "ranks":
+                arguments = shrunk(words[5:])
                 if ranks > 1:
                     Ranks(arguments, ranks, stay_offline).succeed()
                 else:
@@ -251,9 +249,9 @@ def test_the_tutorial_quotes_what_plan_says(command, tmp_path):  # noqa: F811
     said = [command("plan", *run, absent, "--json") for run in ([*trial, "--gpus=1"], whole)]
     plans = [json.JSONDecoder().raw_decode(text)[0] for text in said]
     for title, key, digits in [
-        ("Memory per GPU, GiB", "total_gib", 0),
+        ("Memory per GPU, GiB", "peak_gib", 0),
         ("Disk, GB", "disk_gb", 0),
-        ("Hours on H100s", "h100_hours", 1),
+        ("Hours on H100s", "hours", 1),
     ]:
         row = " | ".join([title, *(f"{plan[key]:.{digits}f}" for plan in plans)])
         assert f"| {row} |" in (ROOT / TUTORIAL).read_text(encoding="utf-8")

@@ -17,6 +17,7 @@ from trainer.config.load import PACKAGE
 
 DEMO = OmegaConf.load(PACKAGE / "configs/video_demo.yaml")
 POOL, UPDATES = DEMO.distill.target_samples, 900
+TRAINING = ("pool", "target", "pairing", "bridge")
 # For the cases in which every update is the bridge's.
 BRIDGE_ALONE = {
     "training.max_train_steps": UPDATES,
@@ -79,9 +80,11 @@ def measure(case: str, seed: int, output: Path) -> Result:
             shutil.copytree(kept, folder / kept.relative_to(main), dirs_exist_ok=True)
     trainer = [sys.executable, "-m", "trainer"]
     subprocess.run([*trainer, *arguments], check=True)
-    plan = json.loads(subprocess.check_output([*trainer, "plan", *arguments, "--gpus=1", "--json"]))
+    # A case is charged for the pool and target that it reuses.
+    alone = [*arguments, "distill.reuse=null", "--gpus=1", "--json"]
+    plan = json.loads(subprocess.check_output([*trainer, "plan", *alone]))
     result = Result(
-        flops=plan["flops"] - plan["stages"]["evaluation"]["flops"],
+        flops=sum(stage["flops"] for name, stage in plan["stages"].items() if name in TRAINING),
         scores=json.loads((folder / "judged.json").read_text(encoding="utf-8")),
     )
     saved.write_text(json.dumps(vars(result)), encoding="utf-8")

@@ -5,9 +5,14 @@ It takes the trainer's arguments, and needs only the teacher's sizes:
     python benchmarks/update/real_size.py config=ursa_1.7b_video_1step distill.lora_rank=64
 """
 
+# ruff: noqa: E402
 import math
 import sys
 from dataclasses import replace
+
+from trainer.commands.launch import prefer_expandable_segments
+
+prefer_expandable_segments()
 
 import torch
 from torch import Tensor

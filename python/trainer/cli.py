@@ -12,11 +12,18 @@ from typer import Argument, Option
 
 import tokenstream
 from trainer.commands.configs import show_configs
+from trainer.commands.launch import (
+    launched_ranks,
+    prefer_expandable_segments,
+    start_ranks,
+    take_gpus,
+)
 from trainer.commands.request import check_for_run, request_to_plan
 from trainer.commands.train import print_settings, train_as_asked
 from trainer.config.load import shipped_configs
 from trainer.declaration import Device
 from trainer.errors import UserError
+from trainer.gpus import GPUS, gpu_called
 from trainer.recipes import declarations, load_recipe
 from trainer.sampling_request import SampleRequest
 from trainer.terminal import console, start_logging
@@ -31,7 +38,8 @@ again continues a stopped run.
 """
 _USAGES = [
     ("[a.b=value ...]", "run the built-in demo"),
-    ("config=FILE [a.b=value ...]", "train; on N GPUs, torchrun --nproc-per-node N -m ..."),
+    ("config=FILE [a.b=value ...]", "train"),
+    ("--gpus N ...", "train, sample, eval or encode on N GPUs of this machine"),
     ("config=FILE --help", "list its settings, with their meanings"),
 ]
 _HELP_OPTIONS = ("-h", "--help")
@@ -129,7 +137,7 @@ def sample(
 ) -> None:
     """Turn prompts into videos, pictures, speech or text.
 
-    Under torchrun, the ranks share the work.
+    With --gpus N, the GPUs share the work.
     Steps, guidance, prompt options and size default to what was recorded with the weights.
     Some recipes take settings too; `train --help recipe=NAME` lists a recipe's.
     """
@@ -178,7 +186,7 @@ def evaluate(
     ema: Ema = False,
     weights: Weights = None,
 ) -> None:
-    """Score a run or a model. Under torchrun, the ranks share the work.
+    """Score a run or a model. With --gpus N, the GPUs share the work.
 
     A run's scores go to evaluations/step-N.json, and a copy of the latest to eval.json.
     """
@@ -211,17 +219,30 @@ def plan(
     gpus: Annotated[
         int | None, Option(min=1, help="GPUs on all nodes. Default: as in the arguments, or 8.")
     ] = None,
-    gpu_memory: Annotated[float, Option(min=0.001, help="GiB on each GPU.")] = 80,
+    gpu: Annotated[str, Option(help=f"Their kind: {', '.join(GPUS)}.")] = "H100",
+    gpu_memory: Annotated[
+        float | None, Option(min=0.001, help="GiB on each GPU. Default: that of --gpu.")
+    ] = None,
+    price: Annotated[float | None, Option(min=0, help="What a GPU costs per hour.")] = None,
     gpus_per_node: Annotated[int, Option(min=1, help="For hybrid sharding.")] = 8,
     json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Work out a run's memory, compute and disk, without allocating any."""
+    """Work out a run's memory, hours, disk and price, stage by stage. It needs no GPU."""
+    if not (kind := gpu_called(gpu)):
+        raise UserError(f"--gpu {gpu} is not known. Give the nearest of: {', '.join(GPUS)}.")
     console.stderr = json
     request, gpus = request_to_plan(arguments, gpus)
     recipe, settings = load_recipe(request)
-    from trainer.commands.plan import print_plan
+    from trainer.commands.plan import Machines, print_plan
 
-    print_plan(recipe, settings, gpus, gpu_memory, gpus_per_node, json)
+    machines = Machines(
+        gpus=gpus,
+        gpu=kind,
+        memory_gib=gpu_memory,
+        gpus_per_node=gpus_per_node,
+        price_per_gpu_hour=price,
+    )
+    print_plan(recipe, settings, machines, json)
 
 
 def configs(name: Annotated[str | None, Argument(help="The config to print.")] = None) -> None:
@@ -275,10 +296,36 @@ def _with_command(arguments: list[str]) -> list[str]:
     return ["train", *helps, "--", *(word for word in arguments if word not in helps)]
 
 
+def _run(arguments: list[str]) -> None:
+    """Run a command in this process, or with `--gpus N` in as many."""
+    gpus, others = take_gpus(arguments)
+    command = _with_command(others)
+    if gpus and command[0] == "plan":
+        command.append(f"--gpus={gpus}")
+    elif gpus and not {*_HELP_OPTIONS} & {*command}:
+        _check_ranks_can_start(command)
+        if gpus > 1:
+            start_ranks(others, gpus)
+    application()(command, prog_name="python -m trainer")
+
+
+def _check_ranks_can_start(command: list[str]) -> None:
+    shared = ["train", "sample", "eval"]
+    shared += [f"data {name}" for d in declarations().values() for name in d.parallel_commands]
+    if command[0] not in shared and " ".join(command[:2]) not in shared:
+        raise UserError(f"--gpus applies only to these commands: {', '.join(shared)}, plan.")
+    if count := launched_ranks():
+        raise UserError(
+            f"--gpus starts ranks, but a launcher has started {count} already (WORLD_SIZE is "
+            "set). Use one or the other."
+        )
+
+
 def main() -> None:
+    prefer_expandable_segments()
     start_logging()
     try:
-        application()(_with_command(sys.argv[1:]), prog_name="python -m trainer")
+        _run(sys.argv[1:])
     except (UserError, tokenstream.Error) as error:
         print(f"error: {tokenstream.redact(str(error))}", file=sys.stderr)
         sys.exit(2)

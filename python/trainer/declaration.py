@@ -61,6 +61,8 @@ class Declaration:
     command_line: type[CommandLine] | None = None
     # For `python -m trainer data NAME`: functions with typer's annotations.
     data_commands: Mapping[str, Callable[..., None]] = field(default_factory=dict)
+    # Those of them whose work ranks can share, and which thus take `--gpus N`.
+    parallel_commands: Sequence[str] = ()
     # By a path that its configs name, the `data` command that makes it.
     made_by: Mapping[str, str] = field(default_factory=dict)
     # Files for `configs` to list and `config=NAME` to find, each with a summary.

@@ -1,6 +1,7 @@
 """URSA models from Python, in the manner of a diffusers pipeline. docs/sampling.md has examples."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -85,6 +86,13 @@ class URSAPipeline:
         """Weights are read onto the device at the next call: in bf16 on a GPU that has it."""
         if torch.device(device) != self.device:
             self._model = self._open_on(torch.device(device))
+        return self
+
+    def compile(self) -> Self:
+        """Run the transformer's blocks through `torch.compile`, from the next call on."""
+        open_on = self._open_on
+        self._open_on = lambda device: replace(open_on(device), compiled=True)
+        self._model = self._open_on(self.device)
         return self
 
     def __call__(

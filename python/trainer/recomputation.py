@@ -20,12 +20,12 @@ _MOST_GRAPHS = 64
 class Recomputation:
     # So many of a network's last blocks keep everything. None is all of them.
     whole_blocks: int | None
-    # Whether the others keep their attention's output, which is small and dear.
+    # Whether the others keep their attention's output, which is small and expensive.
     keeps_attention: bool = False
 
     @classmethod
     def plain(cls, training: TrainingSettings) -> "Recomputation":
-        """All or nothing, as without a memory budget."""
+        """Recompute every block or none, as a run does without a memory budget."""
         return cls(0 if training.activation_checkpointing else None)
 
     def recomputed(self, blocks: int) -> int:
@@ -34,15 +34,13 @@ class Recomputation:
     def describe(self, blocks: int) -> str:
         if not self.recomputed(blocks):
             return "Nothing is recomputed."
-        attention = "but for" if self.keeps_attention else "with"
-        return (
-            f"{self.recomputed(blocks)} of {blocks} blocks are recomputed, {attention} attention."
-        )
+        attention = "; attention outputs are kept" if self.keeps_attention else ", with attention"
+        return f"{self.recomputed(blocks)} of {blocks} blocks are recomputed{attention}."
 
     def wrap(
         self, forward: Callable[..., Any], index: int, blocks: int, compiled: bool
     ) -> Callable[..., Any]:
-        maybe_compile = _compile if compiled else lambda function: function
+        maybe_compile = compile_block if compiled else lambda function: function
         if index >= self.recomputed(blocks):
             return maybe_compile(forward)
         if not self.keeps_attention:
@@ -61,6 +59,8 @@ class Moment:
     # How many parameters have a gradient, and how many are in a reduction. None is the most.
     gradients: int | None = None
     reducing: int | None = None
+    # The networks that have not been trained yet, and so have no optimiser state.
+    untrained: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +73,6 @@ class Recomputable:
     moments: Callable[[Recomputation], Iterable[Moment]]
 
 
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_block(function: Callable[..., Any]) -> Callable[..., Any]:
     allow_graphs(_MOST_GRAPHS)
     return torch.compile(function)

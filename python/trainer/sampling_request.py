@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ALWAYS_USED = ("prompts", "output", "seed", "batch_size", "device", "ranks")
+_ALWAYS_USED = ("prompts", "output", "seed", "batch_size", "device", "compiled", "ranks")
 _COUNTS = (
     *("steps", "frames", "height", "width", "prompt_length", "video_frames"),
     *("fps", "batch_size", "samples_per_prompt"),
@@ -97,6 +97,8 @@ class SampleRequest:
     seed: int = 0
     batch_size: int = 1
     device: str = "auto"
+    # Whether training.compile is set, for the run or for this command.
+    compiled: bool = False
     ranks: Ranks = field(default_factory=Alone)
 
     def __post_init__(self) -> None:

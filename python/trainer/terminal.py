@@ -18,6 +18,9 @@ from trainer.quiet import quiet_libraries
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 log = logging.getLogger("trainer")
 
+# The work left in a whole run, in any unit, given the items left in a progress bar.
+WorkLeft = Callable[[int], float]
+
 _PLAIN_LINE_SECONDS = 30
 
 
@@ -40,26 +43,45 @@ def start_logging() -> None:
 
 
 @contextmanager
-def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(note="")`. Off a terminal, notes become plain lines with the time left."""
+def muted() -> Iterator[list[str]]:
+    """Print nothing. Yield a list that gathers the errors which are logged and survived."""
+    survived: list[str] = []
+
+    def drop(record: logging.LogRecord) -> bool:
+        if record.exc_info:
+            survived.append(str(record.exc_info[1]))
+        return False
+
+    was_quiet, console.quiet = console.quiet, True
+    log.addFilter(drop)
+    try:
+        yield survived
+    finally:
+        log.removeFilter(drop)
+        console.quiet = was_quiet
+
+
+@contextmanager
+def progress_bar(
+    title: str, total: int, done: int = 0, work_left: WorkLeft | None = None
+) -> Iterator[Callable[..., None]]:
+    """Yield `advance(note="", count=1)`. Off a terminal, notes become plain lines."""
+    pace = _Pace(total, done, work_left or float)
     if not console.is_terminal:
-        yield _PlainProgress(title, total, done).advance
+        yield _PlainProgress(title, pace).advance
         return
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.fields[left]}", style="progress.remaining"),
         progress.TextColumn("{task.fields[note]}", markup=False),
     )
-    # An update of a large model can outlast rich's default window of 30 seconds.
-    with progress.Progress(
-        *columns, console=console, speed_estimate_period=900, refresh_per_second=2
-    ) as bar:
-        task = bar.add_task(title, total=total, completed=done, note="")
+    with progress.Progress(*columns, console=console, refresh_per_second=2) as bar:
+        task = bar.add_task(title, total=total, completed=done, left="", note="")
 
-        def advance(note: str = "") -> None:
-            bar.advance(task)
+        def advance(note: str = "", count: int = 1) -> None:
+            bar.update(task, advance=count, left=pace.advance(count))
             if note:
                 bar.update(task, note=note)
 
@@ -78,26 +100,45 @@ def progress_if_slow(title: str) -> Iterator[Callable[[int, int], None]]:
             percent = 100 * done // max(total, 1)
             if advance is None and time.monotonic() - started > 2:
                 advance, shown = opened.enter_context(progress_bar(title, 100, percent)), percent
-            while advance and shown < percent:
-                advance()
-                shown += 1
+            if advance and shown < percent:
+                advance(count=percent - shown)
+                shown = percent
 
         yield report
 
 
-class _PlainProgress:
-    def __init__(self, title: str, total: int, done: int) -> None:
-        self._title, self._total = title, total
-        self._done = self._done_at_start = done
-        self._started = self._printed = time.monotonic()
+class _Pace:
+    """Works out the time left from the rate at which work has been done."""
 
-    def advance(self, note: str = "") -> None:
-        self._done += 1
-        now = time.monotonic()
+    def __init__(self, total: int, done: int, work_left: WorkLeft) -> None:
+        self.total, self.done, self._work_left = total, done, work_left
+        self._since = time.monotonic(), work_left(total - done)
+        self._is_warm = False
+
+    def advance(self, count: int) -> str:
+        """Count so many items as done, and return the time left in words."""
+        self.done += count
+        now, work = time.monotonic(), self._work_left(self.total - self.done)
+        then, work_then = self._since
+        if not self._is_warm:  # The first items include compiling, so the rate starts after them.
+            self._since, self._is_warm = (now, work), True
+        seconds_per_unit = (now - then) / (work_then - work) if work < work_then else 0
+        later = self._work_left(0)
+        here, in_all = (
+            timedelta(seconds=round(seconds_per_unit * w)) for w in (work - later, work)
+        )
+        return f"{here} left ({in_all} in the whole run)" if later else f"{here} left"
+
+
+class _PlainProgress:
+    def __init__(self, title: str, pace: _Pace) -> None:
+        self._title, self._pace, self._printed = title, pace, time.monotonic()
+
+    def advance(self, note: str = "", count: int = 1) -> None:
+        pace, now = self._pace, time.monotonic()
+        left = pace.advance(count)
         if note or now - self._printed > _PLAIN_LINE_SECONDS:
-            pace = (now - self._started) / (self._done - self._done_at_start)
-            left = timedelta(seconds=round(pace * (self._total - self._done)))
-            console.print(f"{self._title} {self._done}/{self._total}  {left} left  {note}".rstrip())
+            console.print(f"{self._title} {pace.done}/{pace.total}  {left}  {note}".rstrip())
             self._printed = now
 
 

@@ -22,6 +22,12 @@ def allow_graphs(count: int) -> None:
     config.recompile_limit = max(config.recompile_limit, count)
 
 
+def is_compiler_failure(error: Exception) -> bool:
+    from torch._dynamo.exc import ShortenTraceback
+
+    return isinstance(error, ShortenTraceback)
+
+
 def skip_step_if(fused: torch.optim.Optimizer, condition: torch.Tensor) -> None:
     """As PyTorch's GradScaler tells an optimiser, which then decides on the device."""
     fused.found_inf = condition.float()  # type: ignore[attr-defined]

@@ -148,7 +148,7 @@ def test_the_arguments_are_planned_with_or_without_their_data(smoke_files, tmp_p
     def backward_passes(*more):
         assert command(*line, *more) == 0
         plan = json.loads(capsys.readouterr().out)
-        assert plan["disk_gb"] == pytest.approx(3 * plan["checkpoint_gb"])
+        assert plan["disk_gb"] // plan["checkpoint_gb"] == 3  # And the final weights.
         return plan["backward_passes"]
 
     assert backward_passes() == 8  # Two pairs on each rank, under guidance.

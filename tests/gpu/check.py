@@ -44,6 +44,7 @@ def parts(output: Path, device: str) -> dict[str, list[str]]:
     """Python's arguments, by the name of the part. On a CPU they are a rehearsal, at toy size."""
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     training = [*pytest, "tests/gpu/test_training.py", "tests/gpu/test_waiting.py"]
+    demo = [*pytest, "-s", "tests/gpu/test_demo.py"]
     losses = ["kernels/benchmarks/run.py", f"--output={output / 'losses'}"]
     update = ["benchmarks/update/real_size.py", "config=ursa_1.7b_video_1step"]
     attention = ["benchmarks/update/attention.py"]
@@ -53,6 +54,7 @@ def parts(output: Path, device: str) -> dict[str, list[str]]:
         toy = [f"distill.{value}" for value in ("teacher_ckpt=tests/data/ursa/checkpoint", *sizes)]
         return {
             "training": [*training, "-k", "not bf16"],
+            "demo": demo,
             "update": [*update, "training.compile=false", *toy],
             "trial": [*trial, *toy, "training.mixed_precision=no"],
             "attention": [*attention, "--tokens=65"],
@@ -61,7 +63,9 @@ def parts(output: Path, device: str) -> dict[str, list[str]]:
         }
     return {
         "training": training,
-        "ranks": [*pytest, "tests/gpu/test_ranks.py"],
+        "ranks": [*pytest, "tests/gpu/test_ranks.py::test_ranks_agree"],
+        "compiled": [*pytest, "tests/gpu/test_ranks.py::test_compiled_and_sharded_together"],
+        "demo": demo,
         "update-0.6b": [*update, "distill.teacher_ckpt=BAAI/URSA-0.6B-FSQ320"],
         "update-1.7b": update,
         "trial": trial,
@@ -149,7 +153,9 @@ def main() -> int:
     if options.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif not torch.cuda.is_available():
-        parser.error(f"torch {torch.__version__} sees no GPU; `make test` runs without one")
+        # The trainer tells a machine without a GPU from one whose driver is too old.
+        diagnosis = run(["-m", "trainer", "training.device=cuda"]).log.strip().splitlines()[1:]
+        parser.error("\n".join([f"torch {torch.__version__} sees no GPU.", *diagnosis]))
     known, hardware = parts(output, device), describe(device)
     if unknown := set(options.parts) - set(known):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(known)}")

@@ -64,12 +64,15 @@ def test_the_report_gathers_parts_and_names_what_is_unproven(tmp_path, monkeypat
 
 def test_the_parts_run_files_that_exist(tmp_path):
     for arguments in check.parts(tmp_path, "cuda").values():
-        assert (check.ROOT / next(argument for argument in arguments if "/" in argument)).exists()
+        file, _, test = next(word for word in arguments if "/" in word).partition("::")
+        assert (check.ROOT / file).exists()
+        assert not test or f"def {test}(" in (check.ROOT / file).read_text(encoding="utf-8")
 
 
 def test_it_refuses_to_pass_without_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(sys, "argv", ["check"])
     with pytest.raises(SystemExit, match="2"):
         check.main()
-    assert "sees no GPU" in capsys.readouterr().err
+    assert "sees no GPU.\nerror: This process needs GPU 0" in capsys.readouterr().err

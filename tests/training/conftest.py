@@ -18,6 +18,7 @@ def private_cache_and_one_thread(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENSTREAM_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
     torch.set_num_threads(threads)
 

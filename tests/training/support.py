@@ -47,7 +47,10 @@ SMALL = {
     "experiment.sample_every": 0,
     "experiment.tensorboard": False,
 }
-TIMINGS = ("mfu", "tokens_per_second", "step_seconds", "data_wait_seconds", "peak_memory_gib")
+TIMINGS = (
+    *("mfu", "tokens_per_second", "step_seconds", "data_wait_seconds"),
+    *("peak_memory_gib", "reserved_memory_gib", "allocator_retries"),
+)
 
 
 def arguments(folder, changes=None, base=SMALL):

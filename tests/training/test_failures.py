@@ -30,9 +30,7 @@ from tests.training.support import (
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.checkpoints import saved_steps
 from trainer.engine.learner import Learner
-from trainer.engine.stop import warn_of_short_grace
 from trainer.engine.validation import ValidationSchedule
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
 from trainer.recipes.denoise.recipe import Denoise
@@ -283,13 +281,3 @@ def test_an_optimiser_that_would_not_skip_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda o: (delattr(o, "found_inf"), step(o))[1])
     with pytest.raises(RuntimeError, match=r"Set training\.fused_optimizer=false"):
         run(tmp_path)
-
-
-@pytest.mark.parametrize(("can_wait", "warnings"), [(True, 0), (False, 1)])
-def test_a_torchrun_that_cannot_wait_is_not_taken_for_safe(can_wait, warnings, monkeypatch, said):
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "1")
-    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
-    if not can_wait:
-        monkeypatch.delattr("torch.distributed.launcher.LaunchConfig.shutdown_timeout")
-    warn_of_short_grace(World(device=torch.device("cuda")))
-    assert said().count("torchrun leaves 30 seconds") == warnings

@@ -134,4 +134,4 @@ def test_plan_counts_pairing_in_place_of_its_steps(paired, tmp_path, command):
     step = 4 * 3 * config.backbone_flops(8 + 1 + 12) + (16 + 4 + 8 * 3) * config.head_flops(12)
     stages = {name: stage["flops"] for name, stage in plan["stages"].items()}
     assert stages["pairing"] == 2 * step
-    assert plan["flops"] == plan["flops_per_step"] + sum(stages.values())
+    assert stages["bridge"] == plan["flops_per_step"]

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from tests.training.ranks import Ranks
 from tests.training.support import TEACHER, arguments, metrics
-from trainer.commands.plan import print_plan
+from trainer.commands.plan import Machines, print_plan
 from trainer.config.load import request_from_arguments
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.transformer import URSA
@@ -31,7 +31,8 @@ def plan(capsys, monkeypatch):
 
     def figures(settings, gpus=8, memory=80, as_json=True):
         monkeypatch.setattr(console, "stderr", as_json)
-        print_plan(*load_recipe(request_from_arguments(settings)), gpus, memory, 8, as_json)
+        machines = Machines(gpus=gpus, memory_gib=memory)
+        print_plan(*load_recipe(request_from_arguments(settings)), machines, as_json)
         printed = capsys.readouterr().out
         return json.loads(printed) if as_json else printed
 

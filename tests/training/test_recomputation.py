@@ -62,7 +62,7 @@ def test_the_budget_decides(
 
 def test_sharded_blocks_keep_their_attention_too(tmp_path, baseline):
     output = Ranks(arguments(tmp_path, AMPLE | {"distill.batch_size_per_gpu": 2}), 2).succeed()
-    assert "2 of 2 blocks are recomputed, but for attention." in output
+    assert "2 of 2 blocks are recomputed; attention outputs are kept." in output
     assert_same_training(tmp_path, baseline)
 
 

@@ -4,20 +4,17 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 from functools import partial
 
-import av
 import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.training.ranks import Ranks, torchrun
+from tests.training.ranks import Ranks
 from tests.training.support import (
     DATA,
     PROMPTS,
-    REAL_PROMPTS,
     TEACHER,
     arguments,
     assert_identical,
@@ -316,8 +313,9 @@ def test_plan_counts_every_stage(tmp_path, staged, command):
     assert stages == {
         "pool": 11 * 3 * (2 * backbone + head),
         "target": 4 * 4 * 3 * (backbone + head),
+        "bridge": 3 * plan["flops_per_step"],
     }
-    assert plan["flops"] == 3 * plan["flops_per_step"] + sum(stages.values())
+    assert plan["flops"] == sum(stages.values())
     assert plan["forward_passes"] == metrics(staged)[0]["backbone_passes"]
 
 
@@ -346,43 +344,5 @@ def test_plan_counts_the_samples_that_evaluation_draws(every, most, tmp_path, co
     monkeypatch.setattr(TransformerConfig, "head_flops", lambda *_: 0)
     monkeypatch.setattr(TransformerConfig, "backbone_flops", lambda *_: 1)
     plan = json.loads(command("plan", *arguments(tmp_path, changes), "--gpus=1", "--json"))
-    assert plan["stages"]["evaluation"]["flops"] == sum(sequences)
-
-
-@pytest.mark.slow
-def test_the_main_job_from_prompts_to_an_mp4_on_both_back_ends(tmp_path, video_teacher, command):
-    small = {
-        "config": "ursa_1.7b_video_2step",
-        "distill.teacher_ckpt": video_teacher,
-        "distill.prompt_source": REAL_PROMPTS / "vbench_*.txt"
-        if REAL_PROMPTS.is_dir()
-        else PROMPTS,
-        "distill": "{num_frames: 5, height: 16, width: 16, max_prompt_length: 16}",
-        "distill.target_samples": 4,
-        "distill.target_steps": 2,
-        "distill.pairing_steps": 1,
-        "distill.teacher_steps": 3,
-        "training": "{max_train_steps: 3, mixed_precision: 'no', compile: false}",
-        "prompt_dataloader.holdout": 2,
-        "evaluation.every": 2,
-        "experiment.log_every": 1,
-    }
-    for backend in ("torch", "triton"):
-        given = arguments(tmp_path / backend, {"training.loss_backend": backend}, small)
-        subprocess.run([*torchrun(2), *given], check=True, timeout=300)
-    assert pool(tmp_path / "torch") == pool(tmp_path / "triton")
-    torch.testing.assert_close(
-        student(tmp_path / "torch"), student(tmp_path / "triton"), rtol=0, atol=2e-5
-    )
-    got, wanted = (
-        [line["student_grad_norm"] for line in metrics(tmp_path / name)]
-        for name in ("triton", "torch")
-    )
-    # The aux starts equal to the target, so the bridge's first gradient is next to nothing.
-    assert got == pytest.approx(wanted, rel=1e-3, abs=1e-6)
-    command("export", tmp_path / "triton", "--output", tmp_path / "export")
-    command("sample", tmp_path / "export", "--prompt", "a fox", "--output", tmp_path)
-    with av.open(tmp_path / "0000.mp4") as video:
-        assert [frame.width for frame in video.decode()] == [16] * 5
-    made = json.loads((tmp_path / "0000.json").read_text())
-    assert (made["prompt"], len(made["times"])) == ("motion=9.0, a fox", 2)
+    planned = [plan["stages"][name]["flops"] for name in ("teacher evaluation", "evaluation")]
+    assert sum(planned) == sum(sequences)

@@ -147,4 +147,5 @@ def test_plan_knows_the_size_of_a_checkpoint(command, monkeypatch, baseline):
     monkeypatch.setattr(console, "stderr", False)
     plan = json.loads(command("plan", "--json", *arguments("unused", {"save_steps": 1}, SMALL)))
     size = sum(path.stat().st_size for path in baseline.glob("checkpoints/step-*/*.safetensors"))
+    size += (baseline / "checkpoints/final/model.safetensors").stat().st_size
     assert plan["disk_gb"] * 1e9 == pytest.approx(size, rel=0.03)

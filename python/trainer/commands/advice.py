@@ -16,11 +16,13 @@ def advising(settings: Settings) -> Iterator[None]:
     from torch import OutOfMemoryError
 
     try:
-        yield
+        with advising_on_compiler():
+            yield
     except OutOfMemoryError as error:
         raise UserError(
-            f"Out of memory: {str(error).partition(' GPU ')[0]}\n`python -m trainer plan`, given "
-            "the same settings, --gpus and --gpu-memory, lists the changes that make the run fit."
+            f"Out of memory: {str(error).partition(' GPU ')[0]}\nA lower "
+            "training.memory_budget_gib keeps fewer activations. `python -m trainer plan`, given "
+            "the same settings, --gpus and --gpu, lists the other changes that make the run fit."
         ) from None
     except (UserError, tokenstream.Error) as error:
         advice = _about_path(Path(error.path), settings) if error.path else None
@@ -29,6 +31,22 @@ def advising(settings: Settings) -> Iterator[None]:
         if advice:
             raise UserError(f"{error}\n{advice}") from None
         raise
+
+
+@contextmanager
+def advising_on_compiler() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        from trainer.torch_private import is_compiler_failure
+
+        if not is_compiler_failure(error):
+            raise
+        cause = str(error).strip().partition("\n\n")[0]
+        raise UserError(
+            f"torch.compile failed: {cause}\nIt needs gcc, g++ and Python's headers. "
+            "training.compile=false does without it."
+        ) from None
 
 
 def _about_path(missing: Path, settings: Settings) -> str | None:

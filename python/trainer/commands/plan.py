@@ -1,3 +1,5 @@
+"""The `plan` command: a run's memory, time, disk and price, as tables or as JSON."""
+
 import dataclasses
 import json
 from collections.abc import Callable
@@ -6,106 +8,160 @@ from typing import Any
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.settings import Settings
 from trainer.engine.budget import budgeted_plan, recomputed_flops
+from trainer.engine.forecast import Forecast
+from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, alternatives
 from trainer.engine.recipe import Recipe
+from trainer.gpus import ASSUMED_UTILISATION, GPU, GPUS
+from trainer.recomputation import Recomputation
 from trainer.terminal import console, print_table
 
-_H100_FLOPS, _UTILISATION = 989e12, 0.4
+_HOUR = 3600
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Machines:
+    gpus: int
+    gpu: GPU = GPUS["H100"]
+    # None is that GPU's own.
+    memory_gib: float | None = None
+    gpus_per_node: int = 8
+    price_per_gpu_hour: float | None = None
 
 
 def print_plan(
-    recipe: type[Recipe[Any]],
-    settings: Settings,
-    gpus: int,
-    memory_gib: float,
-    gpus_per_node: int,
-    as_json: bool,
+    recipe: type[Recipe[Any]], settings: Settings, machines: Machines, as_json: bool
 ) -> None:
     settings = dataclasses.replace(settings, parallel=resolve_parallel(settings))
     device = "cpu" if settings.training.device == "cpu" else "cuda"
-    cluster = Cluster(gpus, memory_gib, gpus_per_node, device)
+    memory = machines.memory_gib or machines.gpu.memory_gib
+    cluster = Cluster(machines.gpus, memory, machines.gpus_per_node, device)
 
     def plan_for(settings: Settings, cluster: Cluster) -> Plan:
         return budgeted_plan(settings, cluster, recipe.workload)[0]
 
     plan, recomputation = budgeted_plan(settings, cluster, recipe.workload)
+    forecast = Forecast(settings, plan, machines.gpus, machines.gpu.flops)
     remedies = {} if plan.fits(cluster) else _remedies(settings, cluster, plan, plan_for)
-    workload, steps = plan.workload, settings.training.max_train_steps
-    disk = plan.checkpoint * _most_checkpoints(settings, workload.keeps_best)
-    disk += sum(stage.disk for stage in workload.stages)
-    steps -= sum(stage.steps for stage in workload.stages)
-    flops = steps * gpus * workload.flops + sum(stage.flops for stage in workload.stages)
-    hours = flops / (gpus * _UTILISATION * _H100_FLOPS) / 3600
-    again = recomputed_flops(workload, recomputation)
-    stages = {
-        stage.name: {
-            "flops": stage.flops,
-            "memory_gib": (stage.memory or plan.total) / GIB,
-            "disk_gb": stage.disk / 1e9,
-        }
-        for stage in workload.stages
+    figures = _figures(forecast, recomputation, machines) | {
+        "fits": plan.fits(cluster),
+        "total_gib_with": {change: size / GIB for change, size in remedies.items()},
     }
     if as_json:
-        figures = {
-            "memory_gib": {part: size / GIB for part, size in plan.memory.items()},
-            "total_gib": plan.total / GIB,
-            "fits": plan.fits(cluster),
-            "host_memory_gib": plan.host_memory / GIB,
-            "forward_passes": plan.workload.forward_passes,
-            "backward_passes": plan.workload.backward_passes,
-            "flops_per_step": plan.workload.flops * gpus,
-            "recomputed_blocks": recomputation.recomputed(workload.blocks),
-            "recomputed_flops_per_step": again and again * gpus,
-            "flops": flops,
-            "h100_hours": hours,
-            "stages": stages,
-            "checkpoint_gb": plan.checkpoint / 1e9,
-            "disk_gb": disk / 1e9,
-            "total_gib_with": {change: size / GIB for change, size in remedies.items()},
-        }
         print(json.dumps(figures, indent=2))
-        return
-    parts = {**plan.memory, "total": plan.total}
+    else:
+        _print_step(figures, settings, machines, recomputation.describe(plan.workload.blocks))
+        _print_bill(figures, settings, machines)
+        _print_fit(figures, memory)
+
+
+def _figures(
+    forecast: Forecast, recomputation: Recomputation, machines: Machines
+) -> dict[str, Any]:
+    plan, workload, gpus = forecast.plan, forecast.plan.workload, machines.gpus
+
+    def cost(flops: float) -> dict[str, float | None]:
+        hours, price = forecast.seconds(flops) / _HOUR, machines.price_per_gpu_hour
+        money = None if price is None else price * gpus * hours
+        return {"flops": flops, "hours": hours, "gpu_hours": gpus * hours, "price": money}
+
+    def on_one_gpu(flops: float) -> dict[str, float | None]:
+        seconds = gpus * forecast.seconds(flops)
+        return {"flops": flops, "seconds": seconds, "price": cost(flops)["price"]}
+
+    again = recomputed_flops(workload, recomputation)
+    on_h100s = dataclasses.replace(forecast, peak_flops=GPUS["H100"].flops)
+    return {
+        "gpu": machines.gpu.name,
+        "memory_gib": {part: size / GIB for part, size in plan.memory.items()},
+        "total_gib": plan.total / GIB,
+        "peak_gib": plan.peak / GIB,
+        "host_memory_gib": plan.host_memory / GIB,
+        "forward_passes": workload.forward_passes,
+        "backward_passes": workload.backward_passes,
+        "flops_per_step": workload.flops * gpus,
+        "recomputed_blocks": recomputation.recomputed(workload.blocks),
+        "recomputed_flops_per_step": again and again * gpus,
+        **cost(forecast.flops),
+        "h100_hours": on_h100s.seconds(forecast.flops) / _HOUR,
+        "stages": {
+            stage.name: {
+                **cost(stage.flops),
+                "memory_gib": plan.stage_memory.get(stage.name, stage.memory) / GIB,
+                "disk_gb": stage.disk / 1e9,
+            }
+            for stage in forecast.stages
+        },
+        "one_sample": {name: on_one_gpu(flops) for name, flops in workload.sample_flops.items()},
+        "checkpoint_gb": plan.checkpoint / 1e9,
+        "disk_gb": forecast.disk / 1e9,
+    }
+
+
+def _print_step(
+    figures: dict[str, Any], settings: Settings, machines: Machines, recomputation: str
+) -> None:
+    gpus, parts = machines.gpus, {**figures["memory_gib"], "total": figures["total_gib"]}
     print_table(
-        [f"Memory on each of {gpus} GPUs, {settings.parallel.sharding}", "GiB"],
-        ([part, f"{size / GIB:.2f}"] for part, size in parts.items()),
+        [f"Memory of a step on each of {gpus} GPUs, {settings.parallel.sharding}", "GiB"],
+        ([part, f"{size:.2f}"] for part, size in parts.items()),
     )
-    if stages:
-        rows = (
-            [name, f"{stage['flops']:.3g}", f"{stage['memory_gib']:.2f}", f"{stage['disk_gb']:.2f}"]
-            for name, stage in stages.items()
-        )
-        print_table(["Stage", "FLOPs in all", "GiB on each GPU", "GB on disk"], rows)
-    extra = f" That adds {again:.3g} FLOPs on each GPU." if again else ""
+    flops, again = figures["flops_per_step"], figures["recomputed_flops_per_step"]
+    extra = f" That adds {again / gpus:.3g} FLOPs on each GPU." if again else ""
     console.print(
-        f"Backbone passes per step on each GPU, at most: {workload.forward_passes} forward, "
-        f"{workload.backward_passes} backward.\n"
-        f"FLOPs per step: {workload.flops:.3g} on each GPU, {workload.flops * gpus:.3g} in all, "
-        f"without recomputation.\n{recomputation.describe(workload.blocks)}{extra}\n"
-        f"The whole run: {flops:.3g} FLOPs, or {hours:,.1f} hours on H100s if their FLOP "
-        f"utilisation is {_UTILISATION:.0%}.\n"
-        f"Host memory for each GPU: {plan.host_memory / GIB:.1f} GiB.\n"
-        f"Disk: {plan.checkpoint / 1e9:.1f} GB per checkpoint, {disk / 1e9:.1f} GB at most with "
-        f"experiment.keep_last={settings.experiment.keep_last}."
+        f"Backbone passes per step on each GPU, at most: {figures['forward_passes']} forward, "
+        f"{figures['backward_passes']} backward.\n"
+        f"FLOPs per step: {flops / gpus:.3g} on each GPU, {flops:.3g} in all, "
+        f"without recomputation.\n{recomputation}{extra}"
     )
-    usable = f"{USABLE_SHARE * memory_gib:.3g} GiB that are usable of {memory_gib:g}"
-    if plan.fits(cluster):
+
+
+def _print_bill(figures: dict[str, Any], settings: Settings, machines: Machines) -> None:
+    is_priced, gpu = machines.price_per_gpu_hour is not None, machines.gpu.name
+    columns = {
+        "FLOPs": "{flops:.3g}",
+        "Hours": "{hours:,.2f}",
+        "GiB per GPU": "{memory_gib:.2f}",
+        "GB on disk": "{disk_gb:,.2f}",
+        **({"Price": "{price:,.2f}"} if is_priced else {}),
+    }
+    stages = figures["stages"] | {"whole run": figures | {"memory_gib": figures["peak_gib"]}}
+    print_table(
+        ["Stage", *columns],
+        (
+            [name, *(cell.format(**row) for cell in columns.values())]
+            for name, row in stages.items()
+        ),
+    )
+    is_fp32 = COMPUTE_DTYPES[settings.training.mixed_precision].itemsize > 2
+    proviso = " That is in 16 bits; fp32 is several times slower." if is_fp32 else ""
+    console.print(
+        f"The whole run: {figures['hours']:,.1f} hours on {machines.gpus} × {gpu}, or "
+        f"{figures['gpu_hours']:,.1f} GPU-hours, if their FLOP utilisation is "
+        f"{ASSUMED_UTILISATION:.0%}.{proviso}"
+    )
+    for name, sample in figures["one_sample"].items():
+        price = f", at a price of {sample['price']:.2g}" if is_priced else ""
+        console.print(f"One clip from the {name}: {sample['seconds']:.3g} s on one {gpu}{price}.")
+    console.print(
+        f"Host memory for each GPU: {figures['host_memory_gib']:.1f} GiB.\n"
+        f"Disk: {figures['checkpoint_gb']:.1f} GB per checkpoint, {figures['disk_gb']:.1f} GB at "
+        f"most with experiment.keep_last={settings.experiment.keep_last}."
+    )
+
+
+def _print_fit(figures: dict[str, Any], memory_gib: float) -> None:
+    remedies, limit = figures["total_gib_with"], USABLE_SHARE * memory_gib
+    usable = f"{limit:.3g} GiB that are usable of {memory_gib:g}"
+    if figures["fits"]:
         console.print(f"It fits in the {usable}.")
     elif remedies:
         console.print(f"It does not fit in the {usable}. Each change adds to those above it:")
-        print_table(["Change", "GiB"], ([k, f"{size / GIB:.2f}"] for k, size in remedies.items()))
-    if min([plan.peak, *remedies.values()]) > USABLE_SHARE * memory_gib * GIB:
+        print_table(["Change", "GiB"], ([k, f"{size:.2f}"] for k, size in remedies.items()))
+    if min([figures["peak_gib"], *remedies.values()]) > limit:
         console.print(
             f"No setting makes it fit in the {usable}: use shorter inputs or larger GPUs."
         )
-
-
-def _most_checkpoints(settings: Settings, keeps_best: bool) -> int:
-    experiment, steps = settings.experiment, settings.training.max_train_steps
-    if experiment.keep_last:
-        # The oldest goes only once the newest is whole.
-        return experiment.keep_last + 1 + keeps_best
-    return -(-steps // (experiment.save_every or steps))
 
 
 def _remedies(

@@ -5,7 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer.commands.runs import Choice, find_model, open_run
+from trainer.commands.advice import advising_on_compiler
+from trainer.commands.runs import Choice, Standalone, find_model, open_run, read_settings
+from trainer.config.load import Request, parse_overrides
+from trainer.config.settings import Settings, TrainingSettings
 from trainer.engine.placement import attention_of
 from trainer.engine.recipe import Recipe
 from trainer.engine.world import World
@@ -13,6 +16,8 @@ from trainer.sampling_request import SampleRequest
 
 # Ranks work alone, and wait only at the end, for as long as the slowest takes.
 _PATIENCE = timedelta(days=7)
+# These apply to any model, with or without its run.
+_KERNELS = ("training.compile=", "training.attention=")
 # A recipe that does not share its sampling may predate these, and would ignore them.
 _NEEDS_SHARING = (
     *("samples_per_prompt", "layout", "weights"),
@@ -24,14 +29,28 @@ def sample_from(
     model: str, overrides: Sequence[str], choice: Choice, request: SampleRequest
 ) -> None:
     found, world = find_model(model, overrides, choice), World.from_environment(request.device)
+    sample: Callable[[SampleRequest], None]
     with world.connected(_PATIENCE):
         if isinstance(found, Path):
             recipe, run = open_run(found, overrides, choice, world)
-            with attention_of(run.settings.training, world.device):
-                _on_ranks(recipe, partial(recipe.sample, run), request, world)
+            training, sample = run.settings.training, partial(recipe.sample, run)
         else:
-            sample = partial(found.recipe.sample_pretrained, found.model.name, found.arguments)
-            _on_ranks(found.recipe, sample, replace(request, weights=found.model.weights), world)
+            recipe, training = found.recipe, _kernels_for(found, overrides, world)
+            others = [word for word in found.arguments if not word.startswith(_KERNELS)]
+            sample = partial(recipe.sample_pretrained, found.model.name, others)
+            request = replace(request, weights=found.model.weights)
+        with advising_on_compiler(), attention_of(training, world.device):
+            _on_ranks(recipe, sample, replace(request, compiled=training.compile), world)
+
+
+def _kernels_for(found: Standalone, overrides: Sequence[str], world: World) -> TrainingSettings:
+    """Read the settings that choose kernels: a run's own, or for a model those of the command."""
+    if found.run:
+        return read_settings(found.run.path, overrides)[1].training
+    given = parse_overrides([word for word in overrides if word.startswith(_KERNELS)])
+    precision = "bf16" if world.device.type == "cuda" else "no"
+    data = {"recipe": "", "training": {"max_train_steps": 1, "mixed_precision": precision}}
+    return Request(Path(found.model.name), data, given).settings(Settings).training
 
 
 def _on_ranks(

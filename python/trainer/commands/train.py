@@ -1,10 +1,9 @@
-import os
-import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.commands.advice import advising
+from trainer.commands.launch import launched_ranks, start_ranks
 from trainer.commands.request import foreign_command, own_request
 from trainer.config.load import Request, parse_overrides
 from trainer.config.manual import entries
@@ -13,12 +12,11 @@ from trainer.terminal import log
 
 
 def train_as_asked(arguments: Sequence[str]) -> None:
-    launched = int(os.environ.get("WORLD_SIZE") or 0) or None
+    launched = launched_ranks()
     if command := foreign_command(arguments, launched):
         if command.ranks > 1 and not launched:
-            _start_ranks(arguments, command.ranks)
-        else:
-            _train(command.request())
+            start_ranks(arguments, command.ranks)
+        _train(command.request())
         return
     given = parse_overrides(arguments)
     is_demo = "config" not in given
@@ -52,23 +50,3 @@ def _train(request: Request, is_demo: bool = False) -> None:
         run = train(recipe, settings)
     if run and (report := declaration_of(settings.recipe).report):
         report(run, is_demo)
-
-
-def _start_ranks(arguments: Sequence[str], count: int) -> None:
-    """As torchrun does, but with time to save after a signal, and with a failed rank's status."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
-    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
-    try:
-        run.run(run.parse_args([*options, "-m", "trainer", *arguments]))
-    except SignalException as stopped:
-        sys.exit(128 + stopped.sigval)
-    except ChildFailedError as failed:
-        # The launcher itself ends the other ranks, with a signal.
-        status = max(failure.exitcode for failure in failed.failures.values())
-        sys.exit(status if status > 0 else 128 - status)

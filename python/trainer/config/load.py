@@ -72,7 +72,11 @@ def request_from_arguments(arguments: Sequence[str], default: str | None = None)
 
 
 def request_for_sampling(
-    origin: Path, values: Mapping[str, Any], arguments: Sequence[str], applicable: Sequence[str]
+    origin: Path,
+    values: Mapping[str, Any],
+    arguments: Sequence[str],
+    applicable: Sequence[str],
+    compiled: bool,
 ) -> Request:
     """For a model without its run: `values` by dotted key, under arguments with these prefixes."""
     overrides = parse_overrides(arguments)
@@ -83,7 +87,8 @@ def request_for_sampling(
                 f"without its run. These do: {', '.join(applicable)}."
             )
     required_of_any_run = {"training.max_train_steps": 1, "optimizer.params.lr": 1}
-    return Request(origin, nested(literal({**required_of_any_run, **values})), overrides)
+    known = {**required_of_any_run, **values, "training.compile": compiled}
+    return Request(origin, nested(literal(known)), overrides)
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -43,6 +43,9 @@ class ExperimentSettings:
     """Steps between lines of metrics."""
     save_every: Whole = 1000
     """Steps between checkpoints; 0 saves only at a stop or the end."""
+    save_every_minutes: NonNegative = 30.0
+    """The most work that a crash can lose. If no checkpoint is due for this long, an interim one is
+    saved, which the next replaces. 0, or a `save_every` of 0, saves none."""
     keep_last: Whole = 3
     """Checkpoints to keep; 0 keeps all."""
     export_checkpoints: bool = False
@@ -78,6 +81,13 @@ class ExperimentSettings:
                 )
         if self.resume_iter and not self.resume:
             raise SettingError("resume_iter", "does not apply with experiment.resume=false.")
+
+    @property
+    def seconds_between_saves(self) -> float:
+        return 60 * self.save_every_minutes if self.save_every else 0
+
+    def steps_between_previews(self, run_length: int) -> int:
+        return (self.save_every or run_length) if self.sample_every is None else self.sample_every
 
     @property
     def folder(self) -> Path:

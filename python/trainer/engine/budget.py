@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from trainer.errors import UserError
 from trainer.recomputation import Recomputation
 from trainer.terminal import log
 
-WorkloadOf = Callable[[Settings, Cluster], Workload]
+WorkloadOf = Callable[[Any, Cluster], Workload]
 
 # Where a recipe does not say: a block holds at least eight tensors as large as this output.
 _ATTENTION_SHARE = 1 / 8
@@ -25,13 +26,12 @@ _UNREDUCED = "gradients between rounds"
 def budgeted_plan(
     settings: Settings, cluster: Cluster, workload_of: WorkloadOf
 ) -> tuple[Plan, Recomputation]:
-    """The least work that the settings and the memory allow, and its plan."""
+    """Return the plan that recomputes as little as the settings and the memory allow."""
     plan, recomputation = _least_recomputation(settings, cluster, workload_of)
     whole_gradient = torch.float32.itemsize * max(n.trained for n in plan.workload.networks)
-    if _reduces_often(settings, cluster) and plan.total + whole_gradient <= _budget(
-        settings, cluster
-    ):
-        plan = dataclasses.replace(plan, memory=plan.memory | {_UNREDUCED: whole_gradient})
+    holding = plan.with_more(_UNREDUCED, whole_gradient)
+    if _reduces_often(settings, cluster) and holding.peak_in_steps <= _budget(settings, cluster):
+        return holding, recomputation
     return plan, recomputation
 
 
@@ -51,7 +51,7 @@ def _least_recomputation(
     counts = reversed(range(workload.blocks if mode == "auto" else 1))
     choices = [Recomputation(count, workload.can_keep_attention) for count in counts]
     for choice in [Recomputation(None), *choices] if mode == "auto" else choices:
-        if (plan := plan_with(choice)).total <= _budget(settings, cluster):
+        if (plan := plan_with(choice)).peak_in_steps <= _budget(settings, cluster):
             return plan, choice
     return plain, Recomputation(0)
 
@@ -106,7 +106,7 @@ def _spend(
     log.info(
         f"{recomputation.describe(plan.workload.blocks)} "
         f"{'Gradients are reduced in the last round only. ' * holds_gradients}"
-        f"That is planned to take {plan.total / GIB:.3g} GiB, of a budget of "
+        f"That is planned to take {plan.peak_in_steps / GIB:.3g} GiB, of a budget of "
         f"{_budget(settings, cluster) / GIB:.3g} (training.memory_budget_gib)."
     )
     return recomputation, holds_gradients

@@ -1,6 +1,7 @@
 """A run's checkpoints: saving in the background, choosing one to resume, keeping the last few."""
 
 import re
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -19,6 +20,9 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import discard, draft_of, publish, remove, write_json
 from trainer.terminal import log
+
+# An empty file in a checkpoint that was saved by the clock, and lasts only until the next.
+_INTERIM = "interim"
 
 
 def saved_steps(folder: Path) -> dict[int, Path]:
@@ -53,6 +57,23 @@ def _open_verified(path: Path, world: World) -> Checkpoint:
     return Checkpoint.open(path)
 
 
+class SaveClock:
+    """Tells when one more step would put more than `seconds` between two saves. 0 is never."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self._saved = self._asked = time.monotonic()
+
+    def is_running_out(self) -> bool:
+        """Ask once per step."""
+        now = time.monotonic()
+        step, self._asked = now - self._asked, now
+        return 0 < self._seconds < now + step - self._saved
+
+
 class CheckpointWriter:
     """Writes one checkpoint at a time, on a thread and a process group of its own."""
 
@@ -68,11 +89,17 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
-    def save(self, step: int, parts: Mapping[str, State], spared: int | None = None) -> None:
+    def save(
+        self,
+        step: int,
+        parts: Mapping[str, State],
+        spared: int | None = None,
+        is_interim: bool = False,
+    ) -> None:
         """Return as soon as the state is copied to host memory. Step `spared` is kept, if old."""
         self.wait()
         self._pending = self._thread.submit(
-            self._write, step, Snapshot.take(parts, self._world.rank), spared
+            self._write, step, Snapshot.take(parts, self._world.rank), spared, is_interim
         )
 
     @property
@@ -86,13 +113,12 @@ class CheckpointWriter:
         if pending is not None:
             pending.result()
 
-    def _write(self, step: int, snapshot: Snapshot, spared: int | None) -> None:
+    def _write(self, step: int, snapshot: Snapshot, spared: int | None, is_interim: bool) -> None:
         path = self._folder / f"step-{step:06d}"
         try:
             files = self._world.together(partial(snapshot.write, draft_of(path)))
-            self._world.on_leader(
-                partial(self._commit, path, manifest(step, snapshot.values, files), spared)
-            )
+            content = manifest(step, snapshot.values, files)
+            self._world.on_leader(partial(self._commit, path, content, spared, is_interim))
         except UserError as error:
             if self._world.is_leader:
                 remove(draft_of(path))
@@ -100,19 +126,27 @@ class CheckpointWriter:
                 f"Step {step} was not saved: {error} Earlier checkpoints are intact. "
                 "Once that is put right, the same command continues from the newest."
             ) from None
-        self._world.on_leader(partial(self._when_saved, path))
+        if not is_interim:
+            self._world.on_leader(partial(self._when_saved, path))
 
-    def _commit(self, path: Path, content: dict[str, Any], spared: int | None) -> None:
+    def _commit(
+        self, path: Path, content: dict[str, Any], spared: int | None, is_interim: bool
+    ) -> None:
         draft = draft_of(path)
         if not all((draft / file["name"]).exists() for file in content["files"]):
             raise UserError(f"{self._folder} must be on a file system that all nodes share.")
         write_json(draft / MANIFEST, content)
         try:
+            if is_interim:
+                (draft / _INTERIM).touch()
             publish(draft, path)
-            saved = list(saved_steps(self._folder).items())
-            for step, old in saved[: -self._keep_last] if self._keep_last else ():
-                if step != spared:
-                    discard(old)
+            self._prune(content["step"], spared)
         except OSError as error:
             raise UserError(f"{error}.") from None
         log.info(f"Saved {path}")
+
+    def _prune(self, newest: int, spared: int | None) -> None:
+        saved = saved_steps(self._folder)
+        lasting = [step for step, path in saved.items() if not (path / _INTERIM).exists()]
+        for step in saved.keys() - {newest, spared, *lasting[-self._keep_last :]}:
+            discard(saved[step])

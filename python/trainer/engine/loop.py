@@ -16,10 +16,10 @@ from fusedloss import NoiseKey, guided_sample
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import to_yaml
 from trainer.config.settings import Backend, Settings
-from trainer.engine import resume
+from trainer.engine import rehearsal, resume
 from trainer.engine.budget import budgeted_engine
 from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.checkpoints import CheckpointWriter, find_checkpoint, saved_steps
+from trainer.engine.checkpoints import CheckpointWriter, SaveClock, find_checkpoint, saved_steps
 from trainer.engine.control_tokens import with_settled_splitting
 from trainer.engine.metrics import Sink, check_sinks, metrics_log
 from trainer.engine.placement import attention_of, ranks_per_shard_group
@@ -31,7 +31,7 @@ from trainer.engine.validation import Report, Standing
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import new_folder, write_text
-from trainer.terminal import log, progress_bar
+from trainer.terminal import WorkLeft, log, progress_bar
 from trainer.torch_private import check_skipping
 
 
@@ -56,7 +56,7 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
             opened.enter_context(stop.listening())
 
         try:
-            return _train(recipe_type, settings, world, stop, connect)
+            return _train(recipe_type, settings, world=world, stop=stop, connect=connect)
         except Stopped as stopped:
             goes_back = settings.experiment.resume_iter or not settings.experiment.resume
             proviso = ", with experiment.resume=true experiment.resume_iter=0" if goes_back else ""
@@ -67,11 +67,13 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
 def _train(
     recipe_type: type[Recipe[Any]],
     settings: Settings,
+    work_left: WorkLeft | None = None,
+    *,
     world: World,
     stop: StopVote,
     connect: Callable[[], None] | None = None,
 ) -> SavedRun[Any]:
-    """Without `connect`, the run is a stage of another, whose ranks are connected already."""
+    """Run the stages and the steps. A run that is a stage of another needs no `connect`."""
     # Before connecting, because an index can take longer to build than a collective may wait.
     recipe = recipe_type(settings, world)
     folder = RunFolder(settings.experiment.folder)
@@ -86,16 +88,26 @@ def _train(
             connect()
         opened.enter_context(folder.claimed(world))
         saved = _starting_point(settings, world, recipe, folder)
+        train_stage = partial(_train, world=world, stop=stop)
+        is_begun = settings.experiment.resume and world.on_leader(folder.config.exists)
         stages = Stages(
             world=world,
             folder=folder,
             is_resumed=bool(saved),
+            is_begun=is_begun or bool(saved),
             prepare_folder=lambda: None if saved else _prepare_folder(folder, settings, 0),
             stop_if_asked=stop_if_asked,
-            train=partial(_train, world=world, stop=stop),
+            train=train_stage,
+            rehearse=partial(
+                rehearsal.rehearse,
+                world=world,
+                folder=folder,
+                train=partial(train_stage, recipe_type),
+            ),
         )
         recipe.run_stages(stages)
-        _Run(settings, world, recipe, folder, saved).train(stop)
+        gc.collect()  # A stage's compiled networks are held in cycles.
+        _Run(settings, world, recipe, folder, saved).train(stop, work_left or recipe.work_left)
         # What follows needs the networks' memory, and FSDP's hooks hold them in cycles.
         del recipe
         gc.collect()
@@ -108,6 +120,7 @@ def _starting_point(
     settings: Settings, world: World, recipe: Recipe[Any], folder: RunFolder
 ) -> Checkpoint | None:
     world.on_leader(lambda: folder.keep_checkpoints_in(settings.experiment.checkpoint_dir))
+    world.on_leader(lambda: rehearsal.remove_leftovers(folder))
     saved = None
     if settings.experiment.resume:
         saved = find_checkpoint(folder.checkpoints, settings.experiment.resume_iter, world)
@@ -143,13 +156,12 @@ class _Run:
         channel = world.side_channel(settings.parallel.timeout)
         keep_last = settings.experiment.keep_last
         self._writer = CheckpointWriter(folder.checkpoints, keep_last, channel, self._export)
+        self._clock = SaveClock(settings.experiment.seconds_between_saves)
 
-    def train(self, stop: StopVote) -> None:
+    def train(self, stop: StopVote, work_left: WorkLeft | None) -> None:
         """Step until the end or a reason to stop, and save there."""
         experiment, total = self._settings.experiment, self._settings.training.max_train_steps
-        sample_every = experiment.sample_every
-        if sample_every is None:
-            sample_every = experiment.save_every or total
+        sample_every = experiment.steps_between_previews(total)
         batches, reason = iter(self._recipe.stream), None
         with ExitStack() as opened:
             sink = self._open_log(opened)
@@ -157,7 +169,9 @@ class _Run:
                 report = self._recipe.validate(self._step)
                 if not self._step:
                     sink(0, report.metrics, report.pictures)
-            advance = opened.enter_context(progress_bar(experiment.name, total, self._step))
+            advance = opened.enter_context(
+                progress_bar(experiment.name, total, self._step, work_left)
+            )
             self._engine.meter.start_window()
             while self._step < total and not reason:
                 self._update(batches)
@@ -166,6 +180,8 @@ class _Run:
                 advance(self._log(sink, is_validated) if is_logged else "")
                 if self._is_due(experiment.save_every) or self._is_best():
                     self._save()
+                elif self._world.any(self._clock.is_running_out()):
+                    self._save(is_interim=True)
                 if self._is_due(sample_every):
                     with self._saving_on_error():
                         self._recipe.preview(self._folder.samples / f"step-{self._step:06d}")
@@ -233,14 +249,16 @@ class _Run:
         note = self._recipe.progress_note(metrics)
         return f"{note}  {metrics['tokens_per_second']:,.0f} tokens/s"
 
-    def _save(self) -> None:
+    def _save(self, is_interim: bool = False) -> None:
         if self._step > self._saved_step:
             self._engine.meter.settle()
             parts = resume.capture(
                 self._settings, self._engine, self._recipe, self._position, self._best
             )
-            self._writer.save(self._step, parts, spared=self._best.step if self._best else None)
+            spared = self._best.step if self._best else None
+            self._writer.save(self._step, parts, spared, is_interim)
             self._saved_step = self._step
+            self._clock.restart()
 
     def _export(self, checkpoint: Path) -> None:
         destination = checkpoint / "export"

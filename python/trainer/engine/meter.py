@@ -5,22 +5,11 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
 
 import torch
 
+from trainer.engine.hardware import peak_flops
 from trainer.engine.world import World
-from trainer.terminal import log
-
-# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-}
 
 
 class Meter:
@@ -74,43 +63,29 @@ class Meter:
         self.settle()
         means = {name: sum(map(float, seen)) / len(seen) for name, seen in self._values.items()}
         seconds = time.perf_counter() - self._started
-        means["mfu"] = self._flops / seconds / _peak_flops(self._world.device, self._dtype)
-        mine = (means, self._tokens, self._data_wait, _peak_memory(self._world.device))
-        all_means, tokens, waits, peaks = zip(*self._world.gather(mine), strict=True)
+        means["mfu"] = self._flops / seconds / peak_flops(self._world.device, self._dtype)
+        mine = (means, self._tokens, self._data_wait, _memory_use(self._world.device))
+        all_means, tokens, waits, memories = zip(*self._world.gather(mine), strict=True)
         reading = {name: sum(rank[name] for rank in all_means) / len(all_means) for name in means}
         reading |= self._settled | {
             "backbone_passes": self._passes,
             "tokens_per_second": sum(tokens) / seconds,
             "step_seconds": seconds / self._steps,
             "data_wait_seconds": max(waits) / self._steps,
-            "peak_memory_gib": max(peaks) / 2**30,
+            **{name: max(rank[name] for rank in memories) for name in memories[0]},
         }
         self.start_window()
         return reading
 
 
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-@cache
-def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    if device.type == "cuda" and dtype != torch.float32:
-        name = torch.cuda.get_device_name(device)
-        for model, tflops in _PEAK_TFLOPS.items():
-            if model in name:
-                log.info(f"mfu is relative to the {model}'s stated {tflops} TFLOP/s.")
-                return tflops * 1e12
-    size, dtype = (4096, dtype) if device.type == "cuda" else (512, torch.float32)
-    matrix = torch.ones(size, size, device=device, dtype=dtype)
-    timings = []
-    for _ in range(5):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        timings.append(time.perf_counter() - started)
-    flops = 2 * size**3 / min(timings)
-    log.info(f"mfu is relative to a matmul timed on this device: {flops / 1e12:.3g} TFLOP/s.")
-    return flops
+def _memory_use(device: torch.device) -> dict[str, float]:
+    if device.type != "cuda":
+        unit = 1 if sys.platform == "darwin" else 1024
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        return {"peak_memory_gib": resident / 2**30}
+    allocator = torch.cuda.memory_stats(device)
+    return {
+        "peak_memory_gib": allocator["allocated_bytes.all.peak"] / 2**30,
+        "reserved_memory_gib": allocator["reserved_bytes.all.peak"] / 2**30,
+        "allocator_retries": allocator["num_alloc_retries"],
+    }

@@ -160,8 +160,8 @@ def _fill(network: nn.Module, weights: Weights) -> None:
 def for_inference(
     world: World, training: TrainingSettings, parallel: ParallelSettings | None = None
 ) -> Placement:
-    """In the precision of training, and by default sharded over the world."""
-    plain = dataclasses.replace(training, activation_checkpointing=False, compile=False)
+    """Place networks as for training, but with nothing recomputed. By default they are sharded."""
+    plain = dataclasses.replace(training, activation_checkpointing=False)
     return Placement(world, parallel or ParallelSettings(sharding="zero3"), plain)
 
 
@@ -185,7 +185,7 @@ def attention_of(training: TrainingSettings, device: torch.device) -> AbstractCo
 
 
 def reduce_in_backward(network: nn.Module, reduces: bool) -> None:
-    """Or else each rank adds to a whole gradient of its own, for a later pass to reduce."""
+    """Turn FSDP's gradient sync on or off. When off, each rank accumulates whole gradients."""
     for module in network.modules():
         if isinstance(module, FSDPModule):
             module.set_requires_gradient_sync(reduces, recurse=False)

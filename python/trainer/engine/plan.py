@@ -1,7 +1,7 @@
 """What a run will need, worked out from sizes alone."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -65,18 +65,30 @@ def network_size(
     )
 
 
+Moments = Callable[[Recomputation], Iterable[Moment]]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stage:
-    """Work that a run does once, besides its steps."""
+    """Work that a run does besides its ordinary steps. By default it is spread among them."""
 
     name: str
     # On all GPUs together.
     flops: float
-    # Bytes on each GPU, and bytes that it leaves on disk.
-    memory: int
-    disk: int
-    # How many of the run's steps it takes the place of. It then has their memory.
+    # Bytes on each GPU while the run's networks are not there, and its peaks while they are.
+    memory: int = 0
+    moments: Moments | None = None
+    # Bytes that it leaves on disk.
+    disk: int = 0
+    # If it comes before the first step: how many samples or updates it consists of.
+    items: int = 0
+    # If it takes the place of the run's first steps: how many.
     steps: int = 0
+
+
+def beside_the_networks(**transient: int) -> Moments:
+    """Describe work between two updates, when no gradient is alive."""
+    return lambda _: [Moment(transient, gradients=0, reducing=0)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,7 +106,11 @@ class Workload:
     savings: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
     # Bytes. None stands for the largest network in fp32.
     export: int | None = None
+    # What `plan` calls these steps, and the run's other work.
+    name: str = "training"
     stages: Sequence[Stage] = ()
+    # The FLOPs of one finished sample, by the model that makes it.
+    sample_flops: Mapping[str, float] = dataclasses.field(default_factory=dict)
     # Whether the checkpoint of the best step stays, besides the last ones.
     keeps_best: bool = False
     # It takes the place of `transient`.
@@ -105,6 +121,10 @@ class Workload:
     @property
     def blocks(self) -> int:
         return max(network.blocks for network in self.networks)
+
+    @property
+    def export_bytes(self) -> int:
+        return self.export or _FP32 * max(n.trained + n.frozen for n in self.networks)
 
 
 def saving(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Settings]:
@@ -129,14 +149,29 @@ class Plan:
     memory: dict[str, int]
     host_memory: int
     checkpoint: int
+    # Bytes on each GPU, by the name of the stage.
+    stage_memory: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def total(self) -> int:
         return sum(self.memory.values())
 
     @property
+    def peak_in_steps(self) -> int:
+        """The peak of the ordinary steps, and of any stage that takes the place of some."""
+        stages = (stage for stage in self.workload.stages if stage.steps)
+        return max([self.total, *(self.stage_memory[stage.name] for stage in stages)])
+
+    @property
     def peak(self) -> int:
-        return max([self.total, *(stage.memory for stage in self.workload.stages)])
+        return max([self.total, *self.stage_memory.values()])
+
+    def with_more(self, part: str, size: int) -> "Plan":
+        """Return the plan with `size` more bytes in every step."""
+        stages = {s.name: self.stage_memory[s.name] + size for s in self.workload.stages if s.steps}
+        return dataclasses.replace(
+            self, memory=self.memory | {part: size}, stage_memory=self.stage_memory | stages
+        )
 
     def fits(self, cluster: Cluster) -> bool:
         return self.peak <= USABLE_SHARE * cluster.memory_gib * GIB
@@ -148,14 +183,22 @@ def make_plan(
     workload: Workload,
     recomputation: Recomputation | None = None,
 ) -> Plan:
-    """At the moment that takes the most memory."""
-    moments: Iterable[Moment] = [Moment(workload.transient)]
-    if workload.recomputable:
-        moments = workload.recomputable.moments(
-            recomputation or Recomputation.plain(settings.training)
-        )
-    plans = (_plan_at(moment, settings, cluster, workload) for moment in moments)
-    return max(plans, key=lambda plan: plan.total)
+    """Plan the moment of a step that takes the most memory, and that of each other stage."""
+    recomputation = recomputation or Recomputation.plain(settings.training)
+
+    def at_peak(moments: Iterable[Moment]) -> Plan:
+        plans = (_plan_at(moment, settings, cluster, workload) for moment in moments)
+        return max(plans, key=lambda plan: plan.total)
+
+    exact = workload.recomputable
+    step = at_peak(exact.moments(recomputation) if exact else [Moment(workload.transient)])
+    stage_memory = {
+        stage.name: max(stage.memory, at_peak(stage.moments(recomputation)).total)
+        if stage.moments
+        else stage.memory
+        for stage in workload.stages
+    }
+    return dataclasses.replace(step, stage_memory=stage_memory)
 
 
 def _plan_at(moment: Moment, settings: Settings, cluster: Cluster, workload: Workload) -> Plan:
@@ -167,7 +210,8 @@ def _plan_at(moment: Moment, settings: Settings, cluster: Cluster, workload: Wor
     # Each learner drops its gradient when it steps, before the next one's backward pass.
     most = max(n.trained for n in networks)
     stored["gradients"] = _FP32 * (most if moment.gradients is None else moment.gradients)
-    stored["optimiser state"] = _FP32 * sum(n.trained * n.optimizer_slots for n in networks)
+    training = [n for n in networks if n.name not in moment.untrained]
+    stored["optimiser state"] = _FP32 * sum(n.trained * n.optimizer_slots for n in training)
     stored["EMA"] = _FP32 * sum(n.averaged for n in networks)
     stored = {name: size // shards for name, size in stored.items() if size}
     checkpoint = _FP32 * sum(n.trained + n.averaged for n in networks)
@@ -180,7 +224,7 @@ def _plan_at(moment: Moment, settings: Settings, cluster: Cluster, workload: Wor
         memory |= _sharding_overhead(networks, width, reshards, moment.reducing)
     host = checkpoint // shards + (sum(stored.values()) if parallel.cpu_offload else 0)
     if settings.experiment.export_checkpoints:
-        checkpoint += workload.export or _FP32 * max(n.trained + n.frozen for n in networks)
+        checkpoint += workload.export_bytes
     return Plan(workload, memory | moment.transient, host, checkpoint)
 
 

@@ -17,6 +17,7 @@ from trainer.engine.validation import Report, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.sampling_request import SampleRequest
+from trainer.terminal import WorkLeft
 
 S = TypeVar("S", bound=Settings)
 
@@ -71,6 +72,8 @@ class Recipe(ABC, Generic[S]):
     stream: ResumableStream
     # When the engine calls `validate`.
     validation_schedule = ValidationSchedule()
+    # For steps of unequal cost: the run's remaining FLOPs, given the steps left.
+    work_left: WorkLeft | None = None
     # Whether sampling makes only `request.batches()`. If not, the first rank samples alone.
     shares_sampling: ClassVar[bool] = False
 

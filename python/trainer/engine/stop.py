@@ -20,20 +20,23 @@ _SAVE_FAILED = "a failed save"
 _REASONS = [*_SIGNALS.values(), _OUT_OF_TIME, _SAVE_FAILED]
 # A launcher may pass on a Ctrl-C that the terminal has just delivered.
 _ECHO_SECONDS = 1.0
-# torchrun passes a signal on, and by default kills its workers 30 seconds later.
 _GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 def warn_of_short_grace(world: World) -> None:
-    """On GPUs, a step and a save can take longer than torchrun waits."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or world.device.type != "cuda":
+    """Warn if torchrun will kill the ranks 30 seconds after a signal, too soon for a large save."""
+    has_deadline = "SIGTERM" in os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "")
+    if not has_deadline or world.device.type != "cuda":
         return
-    if not hasattr(LaunchConfig, "shutdown_timeout"):
-        advice = "This version cannot wait longer, so signal one of the ranks instead."
-    elif _GRACE_VARIABLE not in os.environ:
+    can_wait = hasattr(LaunchConfig, "shutdown_timeout")
+    if can_wait and _GRACE_VARIABLE in os.environ:
+        return
+    if world.size == world.ranks_per_node:
+        advice = f"`python -m trainer --gpus {world.size} ...` waits for the save."
+    elif can_wait:
         advice = f"For a large model, start it with {_GRACE_VARIABLE}=600."
     else:
-        return
+        advice = "This version cannot wait longer, so signal one of the ranks instead."
     log.warning(
         f"After SIGTERM or Ctrl-C, torchrun leaves 30 seconds to finish the step and save. {advice}"
     )

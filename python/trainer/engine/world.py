@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import tokenstream
+from trainer.engine.hardware import claim_gpu, default_kind
 from trainer.errors import UserError
 
 T = TypeVar("T")
@@ -27,10 +28,10 @@ class World:
 
     @classmethod
     def from_environment(cls, device: str = "auto") -> "World":
-        """Read what torchrun or accelerate set. Nothing connects yet."""
+        """Read what the launcher set. Nothing connects yet."""
         size = int(os.environ.get("WORLD_SIZE", 1))
         if device == "mps" and size > 1:
-            raise UserError(f"The mps device takes one process, not {size}. Leave out torchrun.")
+            raise UserError(f"The mps device takes one process, not {size}. Leave out --gpus.")
         return cls(
             rank=int(os.environ.get("RANK", 0)),
             size=size,
@@ -50,7 +51,7 @@ class World:
         if self.size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
             raise UserError(
                 f"WORLD_SIZE is {self.size}, but MASTER_ADDR or MASTER_PORT is not set. Start the "
-                f"ranks with torchrun --nproc-per-node {self.size} -m trainer, or unset WORLD_SIZE."
+                f"ranks with torchrun, or unset WORLD_SIZE and give --gpus {self.size}."
             )
         # Flags and Python objects travel over gloo, so they never wait for the GPU.
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
@@ -114,7 +115,7 @@ class World:
         return results[0]
 
     def _hear_failures(self, own: Exception | None) -> Exception | None:
-        if self.size == 1 or not self.sum(torch.tensor(int(own is not None), device="cpu")):
+        if self.size == 1 or not self.any(own is not None):
             return None
         told = own
         if own and not isinstance(own, UserError | tokenstream.Error):  # It may not pickle.
@@ -122,6 +123,10 @@ class World:
         first = next(filter(None, self.gather(told)))
         vars(own or first)[_ON_EVERY_RANK] = True
         return first
+
+    def any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on some rank, without waiting for the GPU."""
+        return bool(self.sum(torch.tensor(int(flag), device="cpu")))
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -140,20 +145,9 @@ class World:
 
 def _pick_device(kind: str, local_rank: int) -> torch.device:
     if kind == "auto":
-        kind = "cuda" if torch.cuda.is_available() else "cpu"
+        kind = default_kind()
     if kind == "cuda":
-        if not (count := torch.cuda.device_count()):
-            raise UserError(
-                f"This process needs GPU {local_rank}, but PyTorch sees none. Check nvidia-smi and "
-                "CUDA_VISIBLE_DEVICES, or set training.device=cpu."
-            )
-        if local_rank >= count:
-            raise UserError(
-                f"This process needs GPU {local_rank}, but PyTorch sees {count} here. "
-                "Start one process per GPU, or set training.device=cpu."
-            )
-        torch.cuda.set_device(local_rank)
-        return torch.device("cuda", local_rank)
+        return claim_gpu(local_rank)
     if kind == "mps" and not torch.backends.mps.is_available():
         raise UserError("This machine has no mps device. Set training.device=auto.")
     return torch.device(kind)

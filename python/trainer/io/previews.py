@@ -29,4 +29,4 @@ def forgiving(stem: Path) -> Iterator[None]:
     try:
         yield
     except (UserError, torch.OutOfMemoryError) as error:
-        log.warning(f"No sample picture for {stem.name}: {error}")
+        log.warning(f"No sample picture for {stem.name}: {error}", exc_info=error)

@@ -30,6 +30,7 @@ from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.prompts import PromptTokenizer
 from trainer.models.ursa.transformer import URSA
+from trainer.recomputation import compile_block
 from trainer.terminal import log
 
 SAMPLING_FILE = "sampling.json"
@@ -210,11 +211,16 @@ class URSACheckpoint(PretrainedFolder):
             num_inference_steps=steps, num_frames=frames, height=height, width=width
         )
 
-    def load(self, read: Callable[[str], torch.Tensor] | None = None) -> URSA:
-        """The whole network for inference, with the stored weights or with others."""
+    def load(
+        self, read: Callable[[str], torch.Tensor] | None = None, *, compiled: bool = False
+    ) -> URSA:
+        """Load the whole network for inference, with the stored weights or with others."""
         half = self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         dtype = torch.bfloat16 if half else torch.float32
-        return materialize(URSA(self.config), read or self.weights.read, self.device, dtype)
+        network = materialize(URSA(self.config), read or self.weights.read, self.device, dtype)
+        for block in network.blocks() if compiled else ():
+            block.forward = compile_block(block.forward)
+        return network
 
     def sampling_like(
         self, grid: tuple[int, int, int], prompt_length: int, motion_score: float | None

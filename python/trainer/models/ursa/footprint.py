@@ -68,6 +68,11 @@ class Footprint:
             moments=partial(self.around_a_loss, loss),
         )
 
+    def sampling_flops(self, predictions: int, branches: int) -> int:
+        """Count the work of one sample. A guided prediction has two branches."""
+        backbone, head = self.config.backbone_flops(self.length), self.config.head_flops(self.codes)
+        return predictions * (branches * backbone + head)
+
     def in_sampling(self, sequences: int) -> int:
         """With no graph to keep, a layer's largest moment is in its MLP."""
         config = self.config

@@ -21,6 +21,8 @@ from trainer.terminal import progress_bar
 
 __all__ = ["Previewer", "make_sampler", "sample_in_batches", "write_samples"]
 
+PREVIEW_PROMPTS = 4
+
 
 def sample_in_batches(
     sampler: Sampler, prompt_ids: Tensor, draws: Draws, batch_size: int, given: Tensor | None = None
@@ -39,7 +41,7 @@ def write_samples(
     weights: Callable[[str], Tensor] | None = None,
 ) -> None:
     """Fill a benchmark's folder, or add numbered files, each with a JSON file of its settings."""
-    model = Model(checkpoint, recorded, weights)
+    model = Model(checkpoint, recorded, weights, request.compiled)
     generation = Generation(model, request)
     settings = {"seed": request.seed, **generation.settings()}
     suffix = request.format or ("mp4" if generation.is_video else "png")

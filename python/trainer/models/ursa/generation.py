@@ -57,10 +57,11 @@ class Model:
     recorded: SamplingRecord
     # In place of the checkpoint's own.
     weights: Callable[[str], Tensor] | None = None
+    compiled: bool = False
 
     @cached_property
     def network(self) -> URSA:
-        return self.checkpoint.load(self.weights)
+        return self.checkpoint.load(self.weights, compiled=self.compiled)
 
     @cached_property
     def decoder(self) -> Decoder:

@@ -9,9 +9,10 @@ from trainer.io.hub import locate_model
 from trainer.models.config_file import read_config
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, usual_steps
 from trainer.models.ursa.config import Grid, TransformerConfig
-from trainer.models.ursa.decoders import DecoderFolder
+from trainer.models.ursa.decoders import DecoderFolder, outline_decoder
 from trainer.models.ursa.decoders.blocks import DecoderConfig
 from trainer.models.ursa.decoders.cosmos import CosmosConfig, CosmosDecoder
+from trainer.models.ursa.decoders.cost import DecodingCost, decoding_cost
 from trainer.models.ursa.decoders.ibq import IBQConfig, IBQDecoder
 from trainer.terminal import log
 
@@ -37,6 +38,20 @@ def read_sizes(name: str) -> tuple[TransformerConfig, DecoderConfig]:
         return _RELEASES[release]
     config = read_config(TransformerConfig, folder / "transformer/config.json")
     return config, DecoderFolder(folder / "vae").config
+
+
+@cache
+def read_decoding_cost(name: str, grid: Grid) -> DecodingCost | None:
+    """Return what decoding one grid takes, or None if the model's config describes no decoder."""
+    try:
+        return decoding_cost(outline_decoder(read_sizes(name)[1]), grid)
+    except ValueError:
+        return None
+
+
+def teacher_predictions(steps: int) -> int:
+    """Count a teacher's predictions. The first of several steps makes none."""
+    return max(1, steps - 1)
 
 
 def usual_grid(name: str) -> Grid:

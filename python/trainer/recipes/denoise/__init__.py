@@ -9,5 +9,6 @@ RECIPE = Declaration(
     recipe="trainer.recipes.denoise.recipe:Denoise",
     settings=DenoiseSettings,
     data_commands={"digits": commands.digits, "shapes": commands.shapes, "encode": encode},
+    parallel_commands=["encode"],
     made_by={"data/digits": "digits", "data/shapes": "shapes"},
 )

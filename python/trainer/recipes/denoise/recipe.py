@@ -21,7 +21,7 @@ from trainer.errors import UserError
 from trainer.models import lora
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.denoising import corrupted, denoising_loss
-from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
+from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, make_sampler, write_samples
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.denoise.data import GridData, Rows, first_grid
 from trainer.recipes.denoise.network import ADAPTER, blueprint, starting_weights
@@ -33,7 +33,6 @@ from trainer.terminal import log
 from trainer.transfer import send
 
 _CPU = torch.device("cpu")
-_PREVIEW_PROMPTS = 4
 
 
 class Denoise(Recipe[DenoiseSettings]):
@@ -54,7 +53,7 @@ class Denoise(Recipe[DenoiseSettings]):
         self._previewer = Previewer(base, settings.experiment.sample_every, world.is_leader)
         self._data = data = GridData(settings, base)
         self.stream = data.training(world)
-        self._preview_ids = data.first_prompts(_PREVIEW_PROMPTS)
+        self._preview_ids = data.first_prompts(PREVIEW_PROMPTS)
         self._record = _record_for_data(settings, base)
         self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
         if settings.evaluation.every:
@@ -153,7 +152,7 @@ class Denoise(Recipe[DenoiseSettings]):
             raise UserError("There are no held-out rows. Pass evaluation.data=FILE.")
         base = _saved_base(run, world.device, bool(run.settings.training.split_special_tokens))
         validation = Validation(run.settings, GridData(run.settings, base), base.path, world)
-        held_out = validation(base.load(_reader(run, base)))
+        held_out = validation(base.load(_reader(run, base), compiled=run.settings.training.compile))
         log.info(f"Held out: loss {held_out.loss:.4f}")
         return {"step": run.checkpoint.step, "rows": held_out.rows, "loss": held_out.loss}
 

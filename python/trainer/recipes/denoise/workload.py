@@ -7,10 +7,16 @@ from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Cluster, Workload, network_size
 from trainer.models.ursa.config import Grid
 from trainer.models.ursa.footprint import Footprint, Loss
-from trainer.models.ursa.sizes import read_sizes, usual_grid
+from trainer.models.ursa.sizes import (
+    read_default_steps,
+    read_sizes,
+    teacher_predictions,
+    usual_grid,
+)
 from trainer.recipes.denoise.data import first_grid
 from trainer.recipes.denoise.network import blueprint
 from trainer.recipes.denoise.settings import DenoiseSettings
+from trainer.recipes.ursa.workload import preview_stages
 
 # A plan tries many workloads.
 _NOTICES = Notices()
@@ -19,7 +25,8 @@ _NOTICES = Notices()
 def denoising_workload(settings: DenoiseSettings, cluster: Cluster) -> Workload:
     objective, training = settings.denoise, settings.training
     config, _ = read_sizes(objective.model)
-    codes = math.prod(_planned_grid(settings))
+    grid = _planned_grid(settings)
+    codes = math.prod(grid)
     footprint = Footprint(
         config=config,
         length=objective.max_prompt_length + 1 + codes,
@@ -44,6 +51,15 @@ def denoising_workload(settings: DenoiseSettings, cluster: Cluster) -> Workload:
         forward_passes=samples,
         backward_passes=samples,
         flops=samples * flops,
+        stages=preview_stages(
+            settings,
+            cluster,
+            objective.model,
+            grid,
+            footprint,
+            predictions=teacher_predictions(read_default_steps(objective.model)),
+            branches=1 if objective.baked else 2,
+        ),
         keeps_best=settings.evaluation.every > 0,
         recomputable=footprint.in_denoising(loss, samples),
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -33,13 +33,14 @@ from trainer.recipes.distill.frames import FrameJudge, open_image_model
 from trainer.recipes.distill.pool import Pool
 from trainer.recipes.distill.prompts import evaluation_ids, open_training_prompts
 from trainer.recipes.distill.settings import DistillSettings
-from trainer.terminal import log
+from trainer.terminal import WorkLeft, log
 
 # Features are code vectors averaged over at most this many cells in time, height and width.
 _CELLS = (4, 8, 8)
 # Video with less than this share of the teacher's motion counts as frozen.
 _FROZEN = 0.25
 _PROMPTS_SHOWN, _SAMPLES_SHOWN = 4, 2
+TEACHER_STAGE = "teacher evaluation"
 
 
 @dataclass(frozen=True)
@@ -91,27 +92,31 @@ class Evaluation:
             return None
         return reference[:, : self._student.given_frames]
 
-    def draw_teacher(self, between_rounds: Callable[[], None] = lambda: None) -> None:
-        """The teacher is loaded only for a set that is missing, and is dropped afterwards."""
-        load, backend = cache(self.teacher.load), self._settings.training.loss_backend
-        many = self.teacher_steps
-        for name, steps, noise in [
-            ("reference", many, 1),
-            ("many_steps", many, 0),
-            ("one_step", 1, 0),
+    def draw_teacher(
+        self, between_rounds: Callable[[], None] = lambda: None, work_left: WorkLeft | None = None
+    ) -> None:
+        """Draw what is missing of the teacher's sets, saving each round. The teacher then goes."""
+        training, samples, many = self._settings.training, len(self.groups), self.teacher_steps
+        load = cache(partial(self.teacher.load, compiled=training.compile))
+        for name, steps, noise, left in [
+            ("reference", many, 1, work_left and (lambda count: work_left(count + samples))),
+            ("many_steps", many, 0, work_left),
+            ("one_step", 1, 0, None),
         ]:
             path = self._kept / f"{name}.safetensors"
             codes = self._world.on_leader(partial(_read_codes, path))
-            if codes is None:
+            if len(codes) < samples:
                 record = replace(self._record, num_inference_steps=steps)
-                sampler = make_sampler(self.teacher, load(), record, backend=backend)
+                sampler = make_sampler(self.teacher, load(), record, backend=training.loss_backend)
                 title = f"teacher, {name.replace('_', ' ')}"
-                codes = self._draw(sampler, noise, title, between_rounds)
-                self._world.on_leader(partial(_write_codes, path, codes))
+                for grids in self._rounds(sampler, noise, title, len(codes), left):
+                    codes = torch.cat([codes, grids])
+                    self._world.on_leader(partial(_write_codes, path, codes))
+                    between_rounds()
             self.teacher_sets[name] = codes
 
     def draw_student(self, sampler: Sampler) -> Tensor:
-        return self._draw(sampler, 0, "student", lambda: None)
+        return torch.cat(list(self._rounds(sampler, 0, "student")))
 
     def compare(self, codes: Tensor) -> Comparison:
         sets, reference = self.teacher_sets, self._features(self.teacher_sets["reference"])
@@ -136,17 +141,14 @@ class Evaluation:
             for title, grids in sides.items()
         }
 
-    def _draw(
-        self, sampler: Sampler, noise: int, title: str, between_rounds: Callable[[], None]
-    ) -> Tensor:
-        draws = Draws(self._settings.training.seed, noise, range(len(self.groups)))
-        ids, size, rounds = self.prompt_ids[self.groups], self._settings.evaluation.batch_size, []
-        for grids in sampling.sample_in_rounds(
-            sampler, ids, draws, size, self._world, title, self.given
-        ):
-            rounds.append(grids)
-            between_rounds()
-        return torch.cat(rounds)
+    def _rounds(
+        self, sampler: Sampler, noise: int, title: str, done: int = 0, left: WorkLeft | None = None
+    ) -> Iterator[Tensor]:
+        draws = Draws(self._settings.training.seed, noise, range(done, len(self.groups)))
+        ids, size = self.prompt_ids[self.groups], self._settings.evaluation.batch_size
+        return sampling.sample_in_rounds(
+            sampler, ids, draws, size, self._world, title, self.given, left
+        )
 
     def _score(self, codes: Tensor, reference: Tensor) -> Scores:
         features, is_video = self._features(codes), codes.shape[1] > 1
@@ -167,6 +169,11 @@ class Evaluation:
             for grid in codes
         )
         return torch.stack([cells.flatten() for cells in pooled])
+
+
+def clips_compared(prompts: int) -> int:
+    """Count the clips of one picture of the student beside its teacher."""
+    return 2 * min(prompts, _PROMPTS_SHOWN) * _SAMPLES_SHOWN
 
 
 def sample_saved(run: SavedRun[DistillSettings], world: World) -> tuple[Evaluation, Tensor]:
@@ -211,7 +218,7 @@ def evaluate(
 
 
 def is_held_out(settings: DistillSettings, folder: RunFolder, teacher: URSACheckpoint) -> bool:
-    """If not, a warning says why."""
+    """Return whether the evaluation's prompts were kept out of training, and warn if not."""
     pool = Pool(folder.path)
     if not settings.has_unseen_prompts:
         doubt = "No prompts were held out, so the scores are on training prompts."
@@ -244,8 +251,9 @@ def _sample(
     """The teacher's sets and the student's. The two networks are never loaded together."""
     evaluation = Evaluation(settings, teacher, candidate.record, folder, world)
     evaluation.draw_teacher()
-    network, backend = teacher.load(candidate.read), settings.training.loss_backend
-    sampler = make_sampler(teacher, network, candidate.record, backend=backend)
+    training = settings.training
+    network = teacher.load(candidate.read, compiled=training.compile)
+    sampler = make_sampler(teacher, network, candidate.record, backend=training.loss_backend)
     return evaluation, evaluation.draw_student(sampler)
 
 
@@ -261,11 +269,11 @@ def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint)
             ) from None
 
 
-def _read_codes(path: Path) -> Tensor | None:
+def _read_codes(path: Path) -> Tensor:
     try:
         return load_file(path)["codes"].long()
     except (OSError, SafetensorError):  # It can always be drawn again.
-        return None
+        return torch.empty(0, dtype=torch.long)
 
 
 def _write_codes(path: Path, codes: Tensor) -> None:

@@ -23,7 +23,7 @@ from trainer.models.ursa.grids import write_grids
 from trainer.recipes.distill.prompts import UnseenPrompts, pool_captions, without_motion
 from trainer.recipes.distill.sampling import sample_in_rounds, teacher_record, teacher_steps
 from trainer.recipes.distill.settings import DistillSettings
-from trainer.terminal import log
+from trainer.terminal import WorkLeft, log
 
 # `denoise` reads a row group at a time, so one should be small.
 _CODES_PER_ROW_GROUP = 2**22
@@ -80,8 +80,10 @@ class Pool:
     def rows_so_far(self) -> int:
         return sum(_rows_of(path) for path in self._part_files())
 
-    def complete(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
-        """A sample depends on its row alone, so any number of ranks can draw the rest."""
+    def complete(
+        self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages, left: WorkLeft
+    ) -> None:
+        """Draw the missing samples. Each depends on its row alone, and not on the ranks."""
         dimo, training, world = settings.distill, settings.training, stages.world
         done = world.on_leader(self.rows_so_far)
         if done < dimo.target_samples:
@@ -89,10 +91,11 @@ class Pool:
             captions = pool_captions(settings, teacher)
             ids = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.pool_motion_score)
             record = teacher_record(dimo, teacher_steps(dimo, teacher))
-            sampler = make_sampler(teacher, teacher.load(), record, backend=training.loss_backend)
+            network = teacher.load(compiled=training.compile)
+            sampler = make_sampler(teacher, network, record, backend=training.loss_backend)
             draws = Draws(training.seed, 0, range(done, len(captions)), scope="pool ")
             size = dimo.batch_size_per_gpu
-            for grids in sample_in_rounds(sampler, ids, draws, size, world, "pool"):
+            for grids in sample_in_rounds(sampler, ids, draws, size, world, "pool", work_left=left):
                 world.on_leader(partial(self._add, done, captions[done : done + len(grids)], grids))
                 done += len(grids)
                 stages.stop_if_asked()

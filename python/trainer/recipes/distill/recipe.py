@@ -13,6 +13,7 @@ from trainer.data.streams import token_ids, training_stream
 from trainer.draws import Draws
 from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.engine import Engine
+from trainer.engine.forecast import forecast_on
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun, StandaloneModel
 from trainer.engine.run_folder import RunFolder
@@ -22,13 +23,14 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.lora import WholeReader
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint, is_checkpoint
-from trainer.models.ursa.generate import Previewer, write_samples
+from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, write_samples
 from trainer.recipes.distill import standalone, student
 from trainer.recipes.distill.advice import advise
-from trainer.recipes.distill.evaluation import Evaluation, evaluate_saved
+from trainer.recipes.distill.evaluation import TEACHER_STAGE, Evaluation, evaluate_saved
 from trainer.recipes.distill.frames import open_image_model
 from trainer.recipes.distill.pool import PoolByPrompt
 from trainer.recipes.distill.prompts import evaluation_ids, scored_prompts, training_options
+from trainer.recipes.distill.rehearsal import is_worth_rehearsing, miniature
 from trainer.recipes.distill.sampling import student_record
 from trainer.recipes.distill.scores import code_entropy
 from trainer.recipes.distill.settings import DistillSettings
@@ -38,7 +40,6 @@ from trainer.recipes.distill.workload import distillation_workload
 from trainer.sampling_request import SampleRequest
 from trainer.terminal import log
 
-_PREVIEW_PROMPTS = 4
 # As a share of the teacher's.
 _LEAST_VARIANCE = 0.5
 _AGAINST_COLLAPSE = "Try a lower student learning rate, or more distill.fake_rounds."
@@ -71,7 +72,7 @@ class Distill(Recipe[DistillSettings]):
             dimo.batch_size_per_gpu,
             **training_options(settings, teacher),
         )
-        self._preview_ids = evaluation_ids(settings, teacher, _PREVIEW_PROMPTS)
+        self._preview_ids = evaluation_ids(settings, teacher, PREVIEW_PROMPTS)
         self._first_entropy: float | None = None
         self._is_collapsed = False
         self._latest_score: str | None = None
@@ -86,9 +87,13 @@ class Distill(Recipe[DistillSettings]):
 
     def run_stages(self, stages: Stages) -> None:
         settings = self._settings
+        forecast = forecast_on(stages.world, settings, self.workload)
+        self.work_left = forecast.work_left_in_steps
+        if stages.world.on_leader(lambda: is_worth_rehearsing(settings, forecast, stages)):
+            stages.rehearse(miniature(settings, stages.world.size), forecast.disk)
         if settings.distill.target_samples:
             if not stages.is_resumed:
-                self._target.make(settings, self._teacher, stages)
+                self._target.make(settings, self._teacher, stages, forecast)
             elif settings.distill.reuse:
                 log.info("The run has its target already, so distill.reuse is not read.")
             self._open_target()
@@ -98,7 +103,9 @@ class Distill(Recipe[DistillSettings]):
                 settings, self._teacher, record, stages.folder, stages.world
             )
             stages.world.on_leader(stages.prepare_folder)
-            self._evaluation.draw_teacher(stages.stop_if_asked)
+            self._evaluation.draw_teacher(
+                stages.stop_if_asked, forecast.work_left_in(TEACHER_STAGE)
+            )
 
     def build(self, engine: Engine) -> None:
         dimo, checkpoint = self._settings.distill, self._source
@@ -168,7 +175,7 @@ class Distill(Recipe[DistillSettings]):
     def preview(self, stem: Path) -> None:
         ids, given, seed = self._preview_ids, None, self._settings.training.seed
         if self._settings.distill.image_to_video:
-            ids, given = self._distiller.beginnings(Draws(seed, 0, range(_PREVIEW_PROMPTS)))
+            ids, given = self._distiller.beginnings(Draws(seed, 0, range(PREVIEW_PROMPTS)))
         self._previewer.write(stem, self._distiller.sampler, ids, seed, given)
 
     @classmethod

@@ -11,7 +11,7 @@ from trainer.engine.world import World
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.sampler import Sampler
 from trainer.recipes.distill.settings import DiMOSettings
-from trainer.terminal import progress_bar
+from trainer.terminal import WorkLeft, progress_bar
 
 
 def teacher_record(dimo: DiMOSettings, steps: int) -> SamplingRecord:
@@ -51,10 +51,11 @@ def sample_in_rounds(
     world: World,
     title: str,
     given: Tensor | None = None,
+    work_left: WorkLeft | None = None,
 ) -> Iterator[Tensor]:
-    """The grids of `draws.samples`, which index `prompt_ids` and `given`: in order, everywhere."""
+    """Yield the grids of `draws.samples`, which index `prompt_ids` and `given`, on every rank."""
     wanted = draws.samples
-    with progress_bar(title, wanted.stop, wanted.start) as advance:
+    with progress_bar(title, wanted.stop, wanted.start, work_left) as advance:
         for start in range(0, len(wanted), batch_size * world.size):
             batches = [
                 wanted[first : first + batch_size]
@@ -68,6 +69,5 @@ def sample_in_rounds(
                 prompt_ids[rows], dataclasses.replace(draws, samples=mine), frames
             )
             grids = torch.cat(world.gather(codes.cpu())[: len(batches)])
-            for _ in grids:
-                advance()
+            advance(count=len(grids))
             yield grids

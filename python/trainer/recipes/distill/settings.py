@@ -87,6 +87,9 @@ class DiMOSettings(AdapterSettings):
     """In pairing, how strongly each noise is also trained towards its likeliest sample."""
     reuse: Location | None = None
     """Another run's folder, to take a pool and target from."""
+    rehearse: bool | None = None
+    """Try every stage at full size before the first. Null does so in a new run that has over 15
+    minutes of work before its student's first update."""
     image_to_video: Fixed[bool] = False
     """Train the student to continue a given first frame. The frames come from the pool."""
 

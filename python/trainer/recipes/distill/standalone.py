@@ -27,7 +27,7 @@ _APPLICABLE = (
     _PROMPTS,
     *(f"evaluation.{name}" for name in ("max_prompts", "samples_per_prompt", "teacher_steps")),
     *(f"evaluation.{name}" for name in ("batch_size", "image_model")),
-    *(f"training.{name}" for name in ("seed", "device", "loss_backend")),
+    *(f"training.{name}" for name in ("seed", "device", "loss_backend", "compile", "attention")),
     "prompt_dataloader.caption_field",
 )
 # What a student's sampling.json would have said.

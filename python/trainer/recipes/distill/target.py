@@ -14,6 +14,7 @@ import torch
 from trainer.config import schema
 from trainer.config.load import Request, literal, nested
 from trainer.config.settings import Settings
+from trainer.engine.forecast import Forecast
 from trainer.engine.recipe import Recipe
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.stages import Stages
@@ -25,7 +26,7 @@ from trainer.recipes import load_recipe
 from trainer.recipes.distill.pool import Pool
 from trainer.recipes.distill.prompts import pool_captions
 from trainer.recipes.distill.sampling import teacher_steps
-from trainer.recipes.distill.settings import WARMUP_SHARE, DistillSettings
+from trainer.recipes.distill.settings import WARMUP_SHARE, DiMOSettings, DistillSettings
 from trainer.terminal import log
 
 _FORMAT_VERSION = 1
@@ -65,17 +66,14 @@ class _Origin:
     @classmethod
     def of(cls, settings: DistillSettings, teacher: URSACheckpoint) -> "_Origin":
         dimo = settings.distill
-        pool, fit = (
-            {name: getattr(dimo, name) for name in names}
-            for names in (_SHAPE_THE_POOL, _SHAPE_THE_FIT)
-        )
+        pool = {name: getattr(dimo, name) for name in _SHAPE_THE_POOL}
         pool |= {
             "teacher_ckpt": teacher.fingerprint(),
             "tokenizer": teacher.tokenizer.fingerprint(),
             "teacher_steps": teacher_steps(dimo, teacher),
         }
         rows = digest([settings.training.seed, pool_captions(settings, teacher)])
-        return cls(pool, fit, rows, dimo.reuse)
+        return cls(pool, _fit_of(dimo), rows, dimo.reuse)
 
     @classmethod
     def read(cls, path: Path) -> "_Origin":
@@ -109,18 +107,32 @@ class Target:
             raise UserError(f"{self._fit.final} is gone, and the run's student rests on it.")
         return URSACheckpoint(self._fit.final, device)
 
+    @property
+    def is_reusable(self) -> bool:
+        return self.is_begun and self.pool.file.exists()
+
     def check_reusable(self) -> None:
-        if not (self._origin.exists() and self.pool.file.exists()):
+        if not self.is_reusable:
             raise UserError(f"distill.reuse: {self._run} is not a run with a finished pool.")
 
-    def make(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
+    def offer_to(self, dimo: DiMOSettings) -> tuple[int, bool]:
+        """Return how many samples another run can take from this one, and whether the target."""
+        if not self.is_reusable:
+            return 0, False
+        fit = _Origin.read(self._origin).fit
+        has_target = self.is_fitted and not _changes(fit, _fit_of(dimo))
+        return min(fit[_SIZE], dimo.target_samples), has_target
+
+    def make(
+        self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages, forecast: Forecast
+    ) -> None:
         world = stages.world
         world.on_leader(lambda: self._begin(settings, teacher, stages))
         if not world.on_leader(self.pool.file.exists):
-            self.pool.complete(settings, teacher, stages)
+            self.pool.complete(settings, teacher, stages, forecast.work_left_in("pool"))
         if not world.on_leader(lambda: self.is_fitted):
             log.info("Stage 2 of 3: fitting the target to them.")
-            stages.train(*self.fitting(settings))
+            stages.train(*self.fitting(settings), forecast.work_left_in("target"))
         log.info("Stage 3 of 3: distilling the target.")
 
     def fitting(self, settings: DistillSettings) -> tuple[type[Recipe[Any]], Settings]:
@@ -144,7 +156,8 @@ class Target:
             # A clean frame beside noisy ones is what image-to-video shows the target.
             "denoise.time_per_frame": dimo.image_to_video,
             "denoise.baked": True,
-            "dataloader.cache_dir": settings.prompt_dataloader.cache_dir,
+            # The pool's index then goes when the run does.
+            "dataloader.cache_dir": str(run.path / self._fit.path.name / "index"),
             "training.max_train_steps": dimo.target_steps,
             "training.ema_decay": 0.0,
             "parallel.deepspeed_config": None,
@@ -157,7 +170,12 @@ class Target:
             "experiment.keep_last": 1,
             "experiment.sample_every": 0,
         }
-        saving = ("save_every", "save_optimizer_state", "save_scheduler_state")
+        saving = (
+            "save_every",
+            "save_every_minutes",
+            "save_optimizer_state",
+            "save_scheduler_state",
+        )
         for name in (*saving, "log_every", "tensorboard", "wandb_project"):
             own[f"experiment.{name}"] = getattr(experiment, name)
         if run.checkpoints.is_symlink():  # The user keeps checkpoints on another disk.
@@ -228,6 +246,15 @@ class Target:
                 f"The pool of {self._run}, {shared} is a prompt that this run keeps for "
                 "evaluation. Hold out the same prompts as when it was drawn."
             )
+
+
+def spared_by_reuse(dimo: DiMOSettings) -> tuple[int, bool]:
+    """Return how many samples `distill.reuse` gives the pool, and whether it gives the target."""
+    return Target(Path(dimo.reuse)).offer_to(dimo) if dimo.reuse else (0, False)
+
+
+def _fit_of(dimo: DiMOSettings) -> dict[str, Any]:
+    return {name: getattr(dimo, name) for name in _SHAPE_THE_FIT}
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any]) -> str:

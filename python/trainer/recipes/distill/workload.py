@@ -1,4 +1,4 @@
-"""The sizes of one distillation update, for `plan`."""
+"""The sizes of a distillation run's updates and stages, for `plan`."""
 
 import math
 from collections.abc import Iterator
@@ -8,35 +8,45 @@ import numpy as np
 
 from trainer.config import schema
 from trainer.config.settings import Settings
+from trainer.engine.budget import budgeted_plan
 from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import (
     Cluster,
     Stage,
     Workload,
-    make_plan,
+    beside_the_networks,
     more_rounds,
     network_size,
     saving,
 )
 from trainer.engine.validation import ValidationSchedule
 from trainer.models import lora
+from trainer.models.ursa.config import Grid
 from trainer.models.ursa.footprint import Footprint, Loss
-from trainer.models.ursa.sizes import read_default_steps, read_sizes
+from trainer.models.ursa.sizes import (
+    read_decoding_cost,
+    read_default_steps,
+    read_sizes,
+    teacher_predictions,
+)
 from trainer.models.ursa.transformer import URSA
+from trainer.recipes.distill.evaluation import TEACHER_STAGE, clips_compared
 from trainer.recipes.distill.networks import blueprints
 from trainer.recipes.distill.noise_levels import NoiseLevels
 from trainer.recipes.distill.pairing import most_grids
 from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
+from trainer.recipes.distill.target import spared_by_reuse
+from trainer.recipes.ursa.workload import preview_stages
 from trainer.recomputation import Moment, Recomputable, Recomputation
 
 _BYTES_PER_STORED_CODE = 4
-_AS_IN_THE_FIT = {"experiment.export_checkpoints": False, "experiment.save_optimizer_state": True}
 
 
 def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Workload:
     dimo, training = settings.distill.of_updates(), settings.training
     config, strides = read_sizes(dimo.teacher_ckpt)
-    codes = math.prod(strides.grid(dimo.num_frames, dimo.height, dimo.width))
+    grid = strides.grid(dimo.num_frames, dimo.height, dimo.width)
+    codes = math.prod(grid)
     footprint = Footprint(
         config=config,
         length=dimo.max_prompt_length + 1 + codes,
@@ -46,8 +56,8 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
     )
     batch, rounds = dimo.batch_size_per_gpu, training.gradient_accumulation_steps
     # A sample that is guided and has the KL terms.
-    dearest = NoiseLevels(np.ones(1), np.array([dimo.teacher_scale]), anchored=np.array([True]))
-    passes = dearest.passes(dimo, slots=[0])
+    costliest = NoiseLevels(np.ones(1), np.array([dimo.teacher_scale]), anchored=np.array([True]))
+    passes = costliest.passes(dimo, slots=[0])
     generator, anchors = _generator_branches(dimo), passes.kd + passes.student_uncond
     bridge, gradients = dimo.bridge_weight > 0, 1 if dimo.lora_rank else 2
     backward = anchors + bridge * (dimo.fake_rounds + generator)
@@ -100,7 +110,23 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
         + samples * head_products * config.head_flops(codes)
         + samples * earlier_flops,
         savings=_savings(settings),
-        stages=list(_stages(settings, cluster, footprint, aux)),
+        name="bridge" if bridge else "training",
+        stages=[
+            *_target_stages(settings, cluster, footprint, aux),
+            *_pairing_stages(settings, cluster, footprint, aux),
+            *_evaluation_stages(settings, footprint),
+            *preview_stages(
+                settings,
+                cluster,
+                dimo.teacher_ckpt,
+                grid,
+                footprint,
+                predictions=dimo.student_steps,
+                branches=generator,
+                compared=_validations(settings) * clips_compared(_evaluated_prompts(settings)),
+            ),
+        ],
+        sample_flops=_sample_flops(settings.distill, footprint, grid),
         keeps_best=settings.evaluation.every > 0,
         recomputable=Recomputable(
             flops=samples * backward * backbone,
@@ -110,52 +136,42 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
     )
 
 
-def _stages(
+def _target_stages(
     settings: DistillSettings, cluster: Cluster, footprint: Footprint, aux: Loss
 ) -> Iterator[Stage]:
-    dimo, options, config = settings.distill, settings.evaluation, footprint.config
-    backbone, head = config.backbone_flops(footprint.length), config.head_flops(footprint.codes)
-    weights = sum(parameter.numel() for parameter in URSA(config).parameters())
-
-    def sampling(name: str, samples: int, batch: int, steps: int | None) -> Stage:
-        """By a whole teacher on each GPU, as if every step were guided."""
-        steps = steps or dimo.teacher_steps or read_default_steps(dimo.teacher_ckpt)
-        branches, width = 1 + (dimo.teacher_scale > 1), 2 if cluster.device == "cuda" else 4
-        return Stage(
-            name=name,
-            flops=samples * max(1, steps - 1) * (branches * backbone + head),
-            memory=width * weights + replace(footprint, width=width).in_sampling(branches * batch),
-            disk=samples * footprint.codes * _BYTES_PER_STORED_CODE,
-        )
-
-    if dimo.target_samples:
-        batch = dimo.batch_size_per_gpu
-        yield sampling("pool", dimo.target_samples, batch, None)
-        fit = _fitting(settings, footprint, aux)
-        plan = make_plan(schema.changed(settings, _AS_IN_THE_FIT), cluster, fit)
-        flops = dimo.target_steps * cluster.gpus * fit.flops
-        yield Stage(
-            name="target", flops=flops, memory=plan.total, disk=plan.checkpoint + 4 * weights
-        )
-    if dimo.pairing_steps:
-        yield _pairing(settings, cluster, footprint)
-    if settings.evaluates:
-        held_out = 0 if options.data else options.holdout
-        prompts = min(options.max_prompts, held_out or options.max_prompts)
-        samples = prompts * options.samples_per_prompt
-        references = sampling("evaluation", 2 * samples, options.batch_size, options.teacher_steps)
-        one_step = sampling("evaluation", samples, options.batch_size, 1)
-        student = samples * dimo.student_steps * (_generator_branches(dimo) * backbone + head)
-        # The finished run is scored once more, from its saved weights.
-        schedule = ValidationSchedule.throughout(options.every)
-        times = schedule.count(settings.training.max_train_steps) + 1
-        flops = references.flops + one_step.flops + times * student
-        yield replace(references, flops=flops, disk=references.disk + one_step.disk)
+    """The pool and the fit, less what `distill.reuse` spares. What is copied takes disk too."""
+    dimo = settings.distill
+    if not dimo.target_samples:
+        return
+    spared_samples, spares_fit = spared_by_reuse(dimo)
+    samples = dimo.target_samples - spared_samples
+    yield Stage(
+        name="pool",
+        flops=samples * _teacher_flops(dimo, footprint),
+        memory=_teacher_memory(dimo, footprint, dimo.batch_size_per_gpu) if samples else 0,
+        disk=dimo.target_samples * footprint.codes * _BYTES_PER_STORED_CODE,
+        items=samples or dimo.target_samples,
+    )
+    fit = _fitting(settings, footprint, aux)
+    unexported = schema.changed(settings, {"experiment.export_checkpoints": False})
+    plan, _ = budgeted_plan(unexported, cluster, lambda *_: fit)
+    fits = not spares_fit
+    yield Stage(
+        name="target",
+        flops=fits * dimo.target_steps * cluster.gpus * fit.flops,
+        memory=fits * plan.total,
+        disk=fits * plan.checkpoint + fit.export_bytes,
+        items=dimo.target_steps,
+    )
 
 
-def _pairing(settings: DistillSettings, cluster: Cluster, footprint: Footprint) -> Stage:
-    """As if each prompt had as many samples in the pool as an update takes."""
+def _pairing_stages(
+    settings: DistillSettings, cluster: Cluster, footprint: Footprint, aux: Loss
+) -> Iterator[Stage]:
+    """Planned as if each prompt had as many samples in the pool as an update takes."""
     dimo, training, config = settings.distill, settings.training, footprint.config
+    if not dimo.pairing_steps:
+        return
     rounds, length = training.gradient_accumulation_steps, footprint.length
     noises = cluster.gpus * rounds * dimo.batch_size_per_gpu
     grids = most_grids(noises, footprint.codes)
@@ -164,8 +180,77 @@ def _pairing(settings: DistillSettings, cluster: Cluster, footprint: Footprint) 
     passes = (1 + (rounds > 1)) * config.backbone_flops(length)
     passes += config.backward_flops(length, not dimo.lora_rank)
     steps = min(dimo.pairing_steps, training.max_train_steps)
+
+    def moments(recomputation: Recomputation) -> Iterator[Moment]:
+        for moment in footprint.around_a_loss(replace(aux, batch=grids), recomputation):
+            yield replace(moment, untrained=("aux",))
+
     flops = steps * (noises * passes + heads * config.head_flops(footprint.codes))
-    return Stage(name="pairing", flops=flops, memory=0, disk=0, steps=steps)
+    yield Stage(name="pairing", flops=flops, moments=moments, steps=steps)
+
+
+def _evaluation_stages(settings: DistillSettings, footprint: Footprint) -> Iterator[Stage]:
+    dimo, options = settings.distill, settings.evaluation
+    if not settings.evaluates:
+        return
+    samples = _evaluated_prompts(settings) * options.samples_per_prompt
+    many_steps = _teacher_flops(dimo, footprint, options.teacher_steps)
+    alone = _teacher_memory(dimo, footprint, options.batch_size)
+    yield Stage(
+        name=TEACHER_STAGE,
+        flops=samples * (2 * many_steps + _teacher_flops(dimo, footprint, 1)),
+        memory=alone,
+        disk=3 * samples * footprint.codes * _BYTES_PER_STORED_CODE,
+        items=2 * samples if options.every else 0,
+    )
+    sequences = _generator_branches(dimo) * options.batch_size
+    # The finished run is scored once more, from its saved weights.
+    yield Stage(
+        name="evaluation",
+        flops=(_validations(settings) + 1) * samples * _student_flops(dimo, footprint),
+        memory=alone,
+        moments=beside_the_networks(sampling=footprint.in_sampling(sequences))
+        if options.every
+        else None,
+    )
+
+
+def _evaluated_prompts(settings: DistillSettings) -> int:
+    options = settings.evaluation
+    held_out = 0 if options.data else options.holdout
+    return min(options.max_prompts, held_out or options.max_prompts)
+
+
+def _validations(settings: DistillSettings) -> int:
+    schedule = ValidationSchedule.throughout(settings.evaluation.every)
+    return schedule.count(settings.training.max_train_steps)
+
+
+def _sample_flops(dimo: DiMOSettings, footprint: Footprint, grid: Grid) -> dict[str, float]:
+    decoding = read_decoding_cost(dimo.teacher_ckpt, grid)
+    pixels = decoding.flops if decoding else 0
+    return {
+        "teacher": _teacher_flops(dimo, footprint) + pixels,
+        "student": _student_flops(dimo, footprint) + pixels,
+    }
+
+
+def _teacher_flops(dimo: DiMOSettings, footprint: Footprint, steps: int | None = None) -> int:
+    """Count the work of one sample, as if every step were guided."""
+    steps = steps or dimo.teacher_steps or read_default_steps(dimo.teacher_ckpt)
+    return footprint.sampling_flops(teacher_predictions(steps), 1 + (dimo.teacher_scale > 1))
+
+
+def _student_flops(dimo: DiMOSettings, footprint: Footprint) -> int:
+    return footprint.sampling_flops(dimo.student_steps, _generator_branches(dimo))
+
+
+def _teacher_memory(dimo: DiMOSettings, footprint: Footprint, batch: int) -> int:
+    """Each GPU samples with a whole teacher, in bf16."""
+    width = 2 if footprint.device == "cuda" else 4
+    weights = sum(parameter.numel() for parameter in URSA(footprint.config).parameters())
+    sequences = batch * (1 + (dimo.teacher_scale > 1))
+    return width * weights + replace(footprint, width=width).in_sampling(sequences)
 
 
 def _fitting(settings: DistillSettings, footprint: Footprint, aux: Loss) -> Workload:
@@ -185,7 +270,7 @@ def _fitting(settings: DistillSettings, footprint: Footprint, aux: Loss) -> Work
 
 
 def _generator_branches(dimo: DiMOSettings) -> int:
-    return 1 + (dimo.student_scale != 1)
+    return 1 + (dimo.of_updates().student_scale != 1)
 
 
 def _savings(settings: DistillSettings) -> dict[str, Settings]:

@@ -61,6 +61,7 @@ WITHOUT_EFFECT = (
     "hydra.*",
     "ray_kwargs.*",
     "reward.*",
+    "trainer.use_v1",
     "data.custom_cls.*",
     "data.max_prompt_length",
     "data.filter_overlong_prompts",

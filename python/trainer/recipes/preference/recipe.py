@@ -18,7 +18,7 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models import lora
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
-from trainer.models.ursa.generate import Previewer, make_sampler, write_samples
+from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, make_sampler, write_samples
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.preference.data import PairData, Pairs, first_grid
 from trainer.recipes.preference.networks import LEARNER, place_networks
@@ -29,7 +29,6 @@ from trainer.sampling_request import SampleRequest
 from trainer.terminal import log
 
 _MODEL_SETTING = "preference.model"
-_PREVIEW_PROMPTS = 4
 
 
 class Preference(Recipe[PreferenceSettings]):
@@ -48,7 +47,7 @@ class Preference(Recipe[PreferenceSettings]):
         self._previewer = Previewer(base, settings.experiment.sample_every, world.is_leader)
         self._data = data = PairData(settings, base)
         self.stream = data.training(world)
-        self._preview_ids = data.first_prompts(_PREVIEW_PROMPTS)
+        self._preview_ids = data.first_prompts(PREVIEW_PROMPTS)
         grid, tuning = first_grid(settings, base.config.lm_head_size), self._tuning
         self._record = base.sampling_like(grid, tuning.max_prompt_length, tuning.motion_score)
         if tuning.motion_score is None and base.sampling.motion_score is not None:

@@ -7,10 +7,16 @@ from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
 from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.footprint import Footprint, Loss
-from trainer.models.ursa.sizes import read_sizes, usual_grid
+from trainer.models.ursa.sizes import (
+    read_default_steps,
+    read_sizes,
+    teacher_predictions,
+    usual_grid,
+)
 from trainer.recipes.preference.data import first_grid
 from trainer.recipes.preference.networks import blueprints
 from trainer.recipes.preference.settings import PreferenceSettings, TuningSettings
+from trainer.recipes.ursa.workload import preview_stages
 
 # A plan tries many workloads.
 _NOTICES = Notices()
@@ -27,7 +33,8 @@ def preference_workload(settings: PreferenceSettings, cluster: Cluster) -> Workl
     """The reference's pass comes first and keeps nothing, so memory peaks in the policy's."""
     tuning, training = settings.preference, settings.training
     config, _ = read_sizes(tuning.model)
-    codes = math.prod(_planned_grid(settings, config))
+    grid = _planned_grid(settings, config)
+    codes = math.prod(grid)
     footprint = Footprint(
         config=config,
         length=tuning.max_prompt_length + 1 + codes,
@@ -54,6 +61,15 @@ def preference_workload(settings: PreferenceSettings, cluster: Cluster) -> Workl
         backward_passes=2 * pairs,
         flops=pairs * pair_flops(config, tuning, codes),
         savings=more_rounds(settings, batch, "preference.batch_size_per_gpu"),
+        stages=preview_stages(
+            settings,
+            cluster,
+            tuning.model,
+            grid,
+            footprint,
+            predictions=teacher_predictions(read_default_steps(tuning.model)),
+            branches=2,
+        ),
         recomputable=footprint.in_denoising(loss, 2 * pairs),
     )
 

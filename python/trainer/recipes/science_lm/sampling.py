@@ -19,7 +19,7 @@ _FOR_MODELS = ("sampler.", "training.mixed_precision")
 
 def continue_from_model(name: str, arguments: Sequence[str], request: SampleRequest) -> None:
     values = {"model.name_or_path": name, "science_lm.train_files": "unused"}
-    asked = request_for_sampling(Path(name), values, arguments, _FOR_MODELS)
+    asked = request_for_sampling(Path(name), values, arguments, _FOR_MODELS, request.compiled)
     settings = asked.settings(ScienceSettings, recipe="science_lm")
     continue_prompts(networks.open_origin(settings.model), settings, request)
 

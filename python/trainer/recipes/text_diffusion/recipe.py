@@ -139,7 +139,8 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
         cls, model: str, arguments: Sequence[str], request: SampleRequest
     ) -> None:
         base = Pretrained(model)
-        sampling.complete(base, sampling.standalone_settings(base, arguments), request)
+        settings = sampling.standalone_settings(base, arguments, request.compiled)
+        sampling.complete(base, settings, request)
 
     @classmethod
     def workload(cls, settings: TextDiffusionSettings, cluster: Cluster) -> Workload:

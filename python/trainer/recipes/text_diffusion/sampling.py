@@ -41,7 +41,9 @@ def write_record(folder: Path, settings: TextDiffusionSettings) -> None:
     write_json(folder / RECORD, {"version": _VERSION, **{key: values[key] for key in _RECORDED}})
 
 
-def standalone_settings(base: Pretrained, arguments: Sequence[str]) -> TextDiffusionSettings:
+def standalone_settings(
+    base: Pretrained, arguments: Sequence[str], compiled: bool = False
+) -> TextDiffusionSettings:
     """The arguments, over what an export recorded, over what the model's config says."""
     path = base.folder / RECORD
     values = {
@@ -53,7 +55,7 @@ def standalone_settings(base: Pretrained, arguments: Sequence[str]) -> TextDiffu
         "text_diffusion.model": "unused",
         "text_diffusion.data": "unused",
     }
-    request = request_for_sampling(path, values, arguments, _RECORDED)
+    request = request_for_sampling(path, values, arguments, _RECORDED, compiled)
     return request.settings(TextDiffusionSettings, recipe="text_diffusion")
 
 

@@ -75,7 +75,7 @@ class TrainingConfig:
     use_lora: bool = False
     lora_r: Count = 16
     lora_alpha: Positive = 32
-    lora_dropout: Fraction = 0.0
+    lora_dropout: Fraction = 0.05
     lora_bias: Literal["none"] = "none"
     lora_target_modules: Text | list[Text] | None = None
     lora_modules_to_save: list[Text] | None = None
@@ -173,7 +173,7 @@ def _lora(config: TrainingConfig) -> dict[str, Any]:
             log.warning(f"These have no effect without use_lora=true: {', '.join(idle)}.")
         return {}
     if config.lora_dropout:
-        log.warning("lora_dropout has no effect: no dropout is applied in training.")
+        log.warning(f"lora_dropout={config.lora_dropout:g} has no effect: no dropout is applied.")
     return {
         "model.lora_rank": config.lora_r,
         "model.lora_alpha": config.lora_alpha,

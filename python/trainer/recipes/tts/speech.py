@@ -30,7 +30,7 @@ _FOR_CHECKPOINTS = ("speech.", "sampler.", "model.codec", "training.mixed_precis
 
 def speak_from_checkpoint(name: str, arguments: Sequence[str], request: SampleRequest) -> None:
     model = {"model.init_from_checkpoint": name}
-    asked = request_for_sampling(Path(name), model, arguments, _FOR_CHECKPOINTS)
+    asked = request_for_sampling(Path(name), model, arguments, _FOR_CHECKPOINTS, request.compiled)
     settings = asked.settings(TTSSettings, recipe="tts")
     speak(networks.open_origin(settings.model), settings, request)
 
