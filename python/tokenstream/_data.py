@@ -114,6 +114,8 @@ class FileSummary:
     #: For each of `CAUSES`.
     skipped: tuple[int, int, int]
     fingerprint: int
+    #: Follows the header of a CSV or TSV file; 0 for other files.
+    header: int
     is_parquet: bool
 
 
@@ -135,6 +137,20 @@ class Data:
         self.holds_ids = self.kinds[self.column] == "int_list"
         self.kept = sum(file.kept for file in self.files)
         self.skipped = _count_skipped(self.files)
+
+    def headings(self) -> list[object]:
+        """For each file, the content outside its rows: its header, and its folders' columns."""
+        names, values, folders = (self.partitions[key] for key in ("names", "values", "folders"))
+        read = [at for at, name in enumerate(names) if self.request.mentions(name)]
+        return [
+            (file.header, *(values[folders[number]][at] for at in read))
+            for number, file in enumerate(self.files)
+        ]
+
+    def sources(self) -> list[dict[str, int]]:
+        """Each source's rows and weight, as the native order takes them."""
+        sources = zip(self.request.sources, self.rows_by_source(), strict=True)
+        return [{"rows": rows, "weight": source.weight} for source, rows in sources]
 
     def rows_by_source(self) -> list[int]:
         """The kept rows of each source, none of which may be without."""

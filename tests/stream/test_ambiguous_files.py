@@ -116,3 +116,12 @@ def test_json_lines_saved_as_txt_are_not_taken_for_prompts(tmp_path):
     assert refusal(path).option == "format"
     assert texts(path, format="jsonl") == ["a fox"]
     assert texts(path, column="prompt") == texts(path, format="text") == ['{"caption": "a fox"}']
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("start", ["\n\n<!DOCTYPE html>", '\ufeff<HTML lang="en">', "<html>"])
+def test_a_saved_web_page_is_not_taken_for_data(tmp_path, name, start):
+    path = save(tmp_path / name, f"{start}\n<title>prompts</title>\n")
+    with pytest.raises(DataError, match=f"{name}: the file is a web page"):
+        texts(path)
+    assert texts(path, format="text")[-1] == "<title>prompts</title>"

@@ -24,8 +24,11 @@ def steps(batches):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_loop_per_epoch_equals_one_loop_over_all(source, seed):
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_a_loop_per_epoch_equals_one_loop_over_all(source, seed, is_mixture):
     draw = random.Random(seed)
+    if is_mixture:
+        source = {source: draw.random() + 0.1, write(source.with_name("b.csv"), clips(7)): 0.3}
     ranks = draw.randint(1, 3)
     options = {"batch_size": draw.randint(1, 7), "drop_last": seed % 2 == 0, "world_size": ranks}
     options["rank"] = draw.randrange(ranks)

@@ -11,7 +11,7 @@ use tokenstream::{FileSummary, Filter, Format, RecordBatches, Result, Skipped, W
 use crate::errors::{call_back, raise, settings};
 
 /// The fields of `tokenstream._data.FileSummary`, after its path.
-type FileFacts = (u64, u64, u64, (u64, u64, u64), u64, bool);
+type FileFacts = (u64, u64, u64, (u64, u64, u64), u64, u64, bool);
 
 #[pyfunction]
 pub fn is_data_file(path: PathBuf) -> bool {
@@ -98,7 +98,8 @@ impl Dataset {
         let facts = |file: FileSummary| {
             let Skipped { empty, bad, filtered } = file.skipped;
             let skipped = (empty, bad, filtered);
-            (file.rows, file.kept, file.kept_bytes, skipped, file.fingerprint, file.is_parquet)
+            let FileSummary { rows, kept, kept_bytes, fingerprint, header, is_parquet, .. } = file;
+            (rows, kept, kept_bytes, skipped, fingerprint, header, is_parquet)
         };
         self.0.files().map(facts).collect()
     }

@@ -5,7 +5,9 @@ mod archive;
 mod arrays;
 mod dataset;
 mod errors;
+mod lease;
 mod loader;
+mod order;
 mod tokenizer;
 
 #[pyo3::pymodule]
@@ -17,7 +19,11 @@ mod _native {
     #[pymodule_export]
     use crate::dataset::{ArrowBatch, ArrowBatches, Dataset, is_data_file};
     #[pymodule_export]
+    use crate::lease::Lease;
+    #[pymodule_export]
     use crate::loader::{Batches, Loader};
+    #[pymodule_export]
+    use crate::order::Order;
     #[pymodule_export]
     use crate::tokenizer::Tokenizer;
 }

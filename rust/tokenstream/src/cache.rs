@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::audience::Audience;
 use crate::error::{Error, IoContext, Result};
 
 /// How often a build starts again because the cache was deleted under it.
@@ -57,9 +58,12 @@ pub(crate) fn unique_name() -> String {
 }
 
 /// The folder for all that is made from one source file: `CACHE/indexes/XX/NAME-PATH`.
+#[derive(Debug)]
 pub(crate) struct Shelf {
     folder: PathBuf,
+    source: PathBuf,
     id: u64,
+    audience: Audience,
 }
 
 impl Shelf {
@@ -71,11 +75,14 @@ impl Shelf {
         Ok(Self {
             folder: cache_dir.join(format!("indexes/{:02x}/{name}-{id:016x}", id >> 56)),
             id,
+            audience: Audience::of(&source).reading(&source)?,
+            source,
         })
     }
 
+    /// A source that has been made private is a new version, so the open copy of it is tidied away.
     pub fn version(&self, stamp: Stamp) -> u64 {
-        digest(&(self.id, stamp))
+        digest(&(self.id, stamp, self.audience))
     }
 
     /// The files here, each with its version, if this host has built for that version. Another
@@ -99,10 +106,12 @@ impl Shelf {
 }
 
 /// The files made from one version of a source file with one set of options, which are
-/// `SHELF/VERSION-KEY.*`. An empty `SHELF/VERSION.HOST` marks each host that has built any.
+/// `SHELF/VERSION-KEY.*`. `SHELF/VERSION.HOST` marks each host that has built any, and holds the
+/// source's path. `tokenstream cache` reads these names too.
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
-    folder: Arc<Path>,
+    shelf: Arc<Shelf>,
+    audience: Audience,
     pub version: u64,
     key: u64,
 }
@@ -114,8 +123,19 @@ impl Entry {
         stamp: Stamp,
         key: &impl Serialize,
     ) -> Result<Self> {
-        let shelf = Shelf::of(cache_dir, source)?;
-        Ok(Self { version: shelf.version(stamp), folder: shelf.folder.into(), key: digest(key) })
+        let shelf = Arc::new(Shelf::of(cache_dir, source)?);
+        Ok(Self {
+            version: shelf.version(stamp),
+            audience: shelf.audience,
+            shelf,
+            key: digest(key),
+        })
+    }
+
+    /// The entry, for files that also hold content of `other`.
+    pub fn quoting(self, other: &Path) -> Result<Self> {
+        let theirs = other.canonicalize().and_then(|path| Audience::of(&path)).reading(other)?;
+        Ok(Self { audience: self.audience.and(theirs), ..self.derive(&theirs) })
     }
 
     /// A further entry that depends on this one.
@@ -124,7 +144,7 @@ impl Entry {
     }
 
     pub fn path(&self, extension: &str) -> PathBuf {
-        self.folder.join(format!("{:016x}-{:016x}.{extension}", self.version, self.key))
+        self.shelf.folder.join(format!("{:016x}-{:016x}.{extension}", self.version, self.key))
     }
 
     /// Returns what `load` finds, after running `build` if it finds nothing; or `None` while
@@ -152,7 +172,8 @@ impl Entry {
         build: impl Fn() -> Result<()>,
     ) -> Result<Option<T>> {
         let path = self.path("lock");
-        let lock = self.create(&path)?;
+        self.mark()?;
+        let lock = File::create(&path).caching(&path)?;
         let _held = match lock.try_lock() {
             Ok(()) => Some(Lock(lock)),
             Err(TryLockError::WouldBlock) => return Ok(None),
@@ -164,7 +185,7 @@ impl Entry {
                 build()?;
                 let lost =
                     || io::Error::new(ErrorKind::NotFound, "a new index cannot be read back");
-                load().ok_or_else(lost).caching(&self.folder)?
+                load().ok_or_else(lost).caching(&self.shelf.folder)?
             }
         };
         // Whoever comes later, and so locks another file, finds the result too.
@@ -174,18 +195,23 @@ impl Entry {
 
     pub fn draft(&self, extension: &str) -> Result<Draft> {
         let path = self.path(&format!("draft-{}", unique_name()));
-        let file = BufWriter::with_capacity(1 << 18, self.create(&path)?);
+        self.mark()?;
+        let file = BufWriter::with_capacity(1 << 18, self.audience.create(&path).caching(&path)?);
         Ok(Draft { file, path, target: self.path(extension), len: 0 })
     }
 
-    fn create(&self, path: &Path) -> Result<File> {
-        let mark = self.folder.join(format!("{:016x}.{}", self.version, host()));
-        if !mark.exists() {
-            fs::create_dir_all(&self.folder)
-                .and_then(|()| File::create(mark))
-                .caching(&self.folder)?;
+    fn mark(&self) -> Result<()> {
+        let Shelf { folder, source, audience, .. } = &*self.shelf;
+        let mark = folder.join(format!("{:016x}.{}", self.version, host()));
+        if mark.exists() {
+            return Ok(());
         }
-        File::create(path).caching(path)
+        fs::create_dir_all(folder).caching(folder)?;
+        match audience.create(&mark) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            file => file.and_then(|mut file| file.write_all(source.as_os_str().as_bytes())),
+        }
+        .caching(folder)
     }
 }
 

@@ -25,6 +25,8 @@ pub struct FileSummary {
     pub skipped: Skipped,
     /// Follows the content of the kept rows, and not the file's name or place.
     pub fingerprint: u64,
+    /// Follows the header of a CSV or TSV file, which says what the rows mean; 0 for other files.
+    pub header: u64,
     pub is_parquet: bool,
 }
 
@@ -128,6 +130,7 @@ impl Dataset {
                 kept_bytes: header.kept_bytes,
                 skipped: header.skipped,
                 fingerprint: header.fingerprint,
+                header: table.layout().header_digest(),
                 is_parquet: table.is_parquet(),
             }
         })

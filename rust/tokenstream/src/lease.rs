@@ -9,20 +9,25 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
-use crate::cache::{Entry, Shelf, Stamp, host, is_draft, unique_name};
+use crate::cache::{Shelf, Stamp, host, is_draft, unique_name};
 use crate::error::Result;
 use crate::tasks::{Progress, Workspace, run_each};
 
-pub(crate) struct Lease {
+pub struct Lease {
     /// `None` in a cache that cannot be written or locked, which is then never tidied.
     file: Option<File>,
     path: PathBuf,
 }
 
 impl Lease {
+    pub fn new(cache_dir: &Path) -> Self {
+        let path = cache_dir.join("leases").join(unique_name());
+        Self { file: create_locked(&path).ok(), path }
+    }
+
     /// An empty lease, and the size of each of `sources`. First removes what nobody uses of their
     /// earlier versions, and of killed builds.
-    pub fn take(
+    pub(crate) fn take(
         sources: &[impl AsRef<Path> + Sync],
         workspace: &Workspace,
         progress: Progress,
@@ -34,13 +39,12 @@ impl Lease {
         leftovers.retain(|files| !files.is_empty());
 
         let folder = workspace.cache_dir.join("leases");
-        let path = folder.join(unique_name());
-        let lease = Self { file: create_locked(&path).ok(), path };
+        let lease = Self::new(&workspace.cache_dir);
         // Tidying is best effort: in a shared cache, the files may be someone else's.
         if leftovers.is_empty() {
             let host = host();
             leases(&folder, &host).into_iter().flatten().for_each(|path| drop(if_held(&path)));
-        } else if let Some(claimed) = lease.file.as_ref().and_then(|_| claims(&folder).ok()) {
+        } else if let Some(claimed) = lease.claimed_by_anyone() {
             run_each(&leftovers, workspace.threads, progress, |files| {
                 let unused = files.iter().filter(|(version, _)| !claimed.contains(version));
                 unused.for_each(|(_, path)| drop(fs::remove_file(path)));
@@ -50,10 +54,20 @@ impl Lease {
         Ok((lease, sizes))
     }
 
-    /// Keeps every entry of this version of the source from being tidied.
-    pub fn claim(&self, entry: &Entry) {
+    /// Whether others can see this lease, which they cannot once the cache has been deleted.
+    pub fn is_intact(&self) -> bool {
+        self.path.exists()
+    }
+
+    /// The versions in all leases of this cache; `None` means that any may be in use.
+    pub fn claimed_by_anyone(&self) -> Option<HashSet<u64>> {
+        self.file.as_ref().and_then(|_| claims(self.path.parent()?).ok())
+    }
+
+    /// Keeps everything of this version of a source from being tidied.
+    pub fn claim(&self, version: u64) {
         if let Some(mut file) = self.file.as_ref() {
-            let _ = file.write_all(&entry.version.to_le_bytes());
+            let _ = file.write_all(&version.to_le_bytes());
         }
     }
 

@@ -6,6 +6,7 @@
 //! exactly those rows on its own threads. Nothing but the position is state.
 
 mod archive;
+mod audience;
 mod cache;
 mod columns;
 mod dataset;
@@ -37,6 +38,7 @@ pub use dataset::{Dataset, FileSummary};
 pub use error::{Cause, Error, Place, Result};
 pub use format::{Format, ReadOptions};
 pub use index::Skipped;
+pub use lease::Lease;
 pub use loader::{Batch, BatchOptions, Batches, Loader, Prefetch};
 pub use objects::Object;
 pub use order::{Order, OrderOptions, Source, Split};

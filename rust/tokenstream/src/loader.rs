@@ -122,7 +122,7 @@ impl Loader {
 
     /// The steps left at `position` in a loop that began with `epoch`, unless it has no end.
     pub fn steps(&self, epoch: u64, position: u64) -> Option<u64> {
-        self.schedule.beginning_at(epoch).steps(&self.order, position)
+        self.schedule.beginning_at(epoch).steps_left(&self.order, position)
     }
 
     /// Starts reading at `position` of the global order, in a loop that began with `epoch`.
@@ -142,13 +142,14 @@ impl Loader {
         let jobs = Pipeline::start(prefetch.threads, depth as usize, || {
             let loader = Arc::clone(self);
             let mut worker = None;
+            let mut steps = schedule.steps_from(position);
             let mut encoder = self.encoder();
             move |job| {
                 let worker = worker
                     .get_or_insert_with(|| Worker::new(&loader, encoder.take(), prefetch.threads));
                 let batches: Vec<_> = steps_from(job * per_job, prefetch)
                     .take(per_job as usize)
-                    .map_while(|step| schedule.step(&loader.order, position, step))
+                    .map_while(|step| steps.get(&loader.order, step))
                     .map(|step| worker.load(&loader, step))
                     .collect();
                 (!batches.is_empty()).then_some(Ok(batches))
@@ -162,15 +163,16 @@ impl Loader {
     fn encoder(&self) -> Option<Encoder> {
         let tokenizer =
             self.options.tokenizer.as_ref().filter(|_| self.options.stored_ids.is_none());
-        Some(tokenizer?.encoder(self.dataset.files().map(|file| file.kept_bytes).sum()))
+        Some(tokenizer?.encoder(self.kept_bytes()))
+    }
+
+    fn kept_bytes(&self) -> u64 {
+        self.dataset.tables.iter().map(|table| table.index.header.kept_bytes).sum()
     }
 
     fn batch_bytes(&self) -> u64 {
-        let (rows, bytes) = self
-            .dataset
-            .files()
-            .fold((0, 0), |(rows, bytes), file| (rows + file.kept, bytes + file.kept_bytes));
-        let row_bytes = bytes / rows.max(1) + 16;
+        let rows: u64 = self.dataset.tables.iter().map(|table| table.index.len()).sum();
+        let row_bytes = self.kept_bytes() / rows.max(1) + 16;
         let width = self
             .options
             .padding

@@ -6,6 +6,9 @@ use serde::Deserialize;
 
 use crate::error::{Error, Result};
 
+/// No position lies beyond this one.
+const END: u128 = 1 << 62;
+
 /// SplitMix64's finaliser: every input bit reaches every output bit.
 pub(crate) fn mix(mut x: u64) -> u64 {
     x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
@@ -74,6 +77,16 @@ impl Pool {
     fn takes(&self, positions: u64) -> u64 {
         let whole = u128::from(self.weight_onwards);
         ((u128::from(positions) * u128::from(self.weight) + whole / 2) / whole) as u64
+    }
+
+    /// The fewest positions of which this pool takes `own`, and leaves `later` to the later pools.
+    /// It inverts [`Self::takes`].
+    fn positions_for(&self, own: u128, later: u128) -> u128 {
+        let (weight, whole) = (u128::from(self.weight), u128::from(self.weight_onwards));
+        let to_take = (own.min(END) * whole).saturating_sub(whole / 2).div_ceil(weight);
+        let to_leave =
+            later.checked_sub(1).map_or(0, |n| (n * whole + whole / 2) / (whole - weight) + 1);
+        to_take.max(to_leave).min(END)
     }
 }
 
@@ -150,7 +163,7 @@ impl Order {
     }
 
     /// How many times every source has been read through before `position`.
-    pub(crate) fn epoch_at(&self, mut position: u64) -> u64 {
+    pub fn epoch_at(&self, mut position: u64) -> u64 {
         let epochs = self.pools.iter().map(|pool| {
             let taken = pool.takes(position);
             position -= taken;
@@ -159,27 +172,17 @@ impl Order {
         epochs.min().expect("an order has a pool")
     }
 
-    /// The length and number of the passes that make up `epochs`; no batch spans two passes.
-    /// A mixture makes one pass, which ends once every source has been read `epochs` times.
-    pub(crate) fn passes(&self, epochs: u64) -> (u64, u64) {
-        match &self.pools[..] {
-            [only] => (only.rows, epochs),
-            _ => (self.start_of(epochs), 1),
-        }
+    /// Whether there are several sources, whose epochs may differ in length.
+    pub(crate) fn is_mixture(&self) -> bool {
+        self.pools.len() > 1
     }
 
     /// The first position of an epoch.
-    pub(crate) fn start_of(&self, epoch: u64) -> u64 {
-        if epoch == 0 {
-            return 0;
-        }
-        let suffices = |position| self.epoch_at(position) >= epoch;
-        let (mut short, mut enough) = (0, 1 << 62);
-        while enough - short > 1 {
-            let middle = short + (enough - short) / 2;
-            *(if suffices(middle) { &mut enough } else { &mut short }) = middle;
-        }
-        enough
+    pub fn start_of(&self, epoch: u64) -> u64 {
+        let including = |later, pool: &Pool| {
+            pool.positions_for(u128::from(epoch) * u128::from(pool.rows), later)
+        };
+        self.pools.iter().rfold(0, including) as u64
     }
 }
 
@@ -193,6 +196,24 @@ mod tests {
             let mut images: Vec<_> = (0..len).map(|i| permute(i, len, mix(len))).collect();
             images.sort_unstable();
             assert!(images.into_iter().eq(0..len));
+        }
+    }
+
+    #[test]
+    fn an_epoch_starts_where_the_one_before_it_ends() {
+        for seed in 0..2000 {
+            let source = |n: u64| {
+                let bits = mix(seed << 8 | n);
+                Source { rows: 1 + bits % 50, weight: 1 + (bits >> 32 >> (seed % 32)) }
+            };
+            let (sources, split) = ((0..=seed % 5).map(source).collect(), Split::Train);
+            let options = OrderOptions { sources, shuffle: false, seed, holdout: 0, split };
+            let order = Order::new(&options).unwrap();
+            assert_eq!(order.start_of(0), 0);
+            for epoch in [1, 2, 3, 1000] {
+                let start = order.start_of(epoch);
+                assert_eq!([start - 1, start].map(|at| order.epoch_at(at)), [epoch - 1, epoch]);
+            }
         }
     }
 

@@ -33,29 +33,19 @@ impl Schedule {
     }
 
     /// How many steps are left at position `from`, unless there is no end.
-    pub(crate) fn steps(&self, order: &Order, from: u64) -> Option<u64> {
-        let (rows, passes) = order.passes(self.epochs?);
-        let later_passes = passes.checked_sub(from / rows + 1);
-        let steps = |later: u64| self.steps_in(rows - from % rows) + later * self.steps_in(rows);
-        Some(later_passes.map_or(0, steps))
+    pub(crate) fn steps_left(&self, order: &Order, from: u64) -> Option<u64> {
+        let epochs = order.epoch_at(from)..self.epochs?;
+        let steps =
+            |epoch| self.steps_in(order.start_of(epoch + 1) - order.start_of(epoch).max(from));
+        if order.is_mixture() || epochs.is_empty() {
+            return Some(epochs.map(steps).sum());
+        }
+        Some(steps(epochs.start) + (epochs.end - epochs.start - 1) * self.steps_in(order.rows()))
     }
 
-    /// Step number `step` of a stream that stands at position `from`, unless it has ended by then.
-    pub(crate) fn step(&self, order: &Order, from: u64, step: u64) -> Option<Step> {
-        let global = self.batch_size * self.world_size;
-        let Some(epochs) = self.epochs else {
-            return Some(self.share(order, from + step * global, global));
-        };
-        let (rows, passes) = order.passes(epochs);
-        let steps_in = |rows| self.steps_in(rows);
-        let (pass, offset) = match step.checked_sub(steps_in(rows - from % rows)) {
-            None => (from / rows, from % rows + step * global),
-            Some(later) => {
-                let skipped = later.checked_div(steps_in(rows))?;
-                (from / rows + 1 + skipped, later % steps_in(rows) * global)
-            }
-        };
-        (pass < passes).then(|| self.share(order, pass * rows + offset, global.min(rows - offset)))
+    /// The steps of a stream that stands at position `from`.
+    pub(crate) fn steps_from(self, from: u64) -> Steps {
+        Steps { schedule: self, rest: from..from, first: 0 }
     }
 
     fn steps_in(&self, rows: u64) -> u64 {
@@ -68,5 +58,34 @@ impl Schedule {
         let edge = |rank: u64| start + rank * each + rank.min(extra);
         let positions = edge(self.rank)..edge(self.rank + 1);
         Step { positions, epoch: order.epoch_at(start), end: start + rows }
+    }
+}
+
+/// Finds steps by their numbers, which must not decrease. In a finite stream, none spans two epochs.
+pub(crate) struct Steps {
+    schedule: Schedule,
+    /// The positions of the epoch that was last reached, and the number of the first step in them.
+    rest: Range<u64>,
+    first: u64,
+}
+
+impl Steps {
+    /// Step number `step`, unless the stream has ended by then.
+    pub fn get(&mut self, order: &Order, step: u64) -> Option<Step> {
+        let schedule = self.schedule;
+        let global = schedule.batch_size * schedule.world_size;
+        let Some(epochs) = schedule.epochs else {
+            return Some(schedule.share(order, self.rest.start + step * global, global));
+        };
+        loop {
+            let Range { start, end } = self.rest;
+            let next = self.first + schedule.steps_in(end - start);
+            if step < next {
+                let start = start + (step - self.first) * global;
+                return Some(schedule.share(order, start, global.min(end - start)));
+            }
+            let epoch = Some(order.epoch_at(end)).filter(|&epoch| epoch < epochs)?;
+            (self.rest, self.first) = (end..order.start_of(epoch + 1), next);
+        }
     }
 }

@@ -85,7 +85,7 @@ impl<'a> Opener<'a> {
             Some(_) => self.text_key,
         };
         let entry = Entry::new(&self.workspace.cache_dir, path, stamp, &key)?;
-        self.lease.claim(&entry);
+        self.lease.claim(entry.version);
         let has_copy = |size| fs::metadata(entry.path("rows")).is_ok_and(|copy| copy.len() == size);
         let load = || {
             Index::open(&entry).filter(|(index, _)| index.header.copy_bytes.is_none_or(has_copy))
@@ -114,13 +114,7 @@ impl<'a> Opener<'a> {
         let file = File::open(path).reading(path)?;
         let mut head = Vec::new();
         read_at(&file, 0, 4096, &mut head).reading(path)?;
-        if head.starts_with(b"version https://git-lfs") {
-            return Err(Error::data(
-                path,
-                Place::File,
-                "the file is a Git LFS pointer; run git lfs pull",
-            ));
-        }
+        sniff::refuse_failed_download(path, &head, options)?;
 
         let mut index = IndexWriter::new(entry)?;
         let mut copy;

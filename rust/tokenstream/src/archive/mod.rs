@@ -143,7 +143,7 @@ impl Archive {
 
     /// The batch of a stream that stands at `position`, unless it has ended.
     pub fn batch(&self, schedule: &Schedule, position: u64) -> Result<Option<Labelled>> {
-        let Some(step) = schedule.step(&self.order, position, 0) else { return Ok(None) };
+        let Some(step) = schedule.steps_from(position).get(&self.order, 0) else { return Ok(None) };
         let mut batch =
             Labelled { positions: step.positions.clone(), end: step.end, ..Labelled::default() };
         for place in step.positions.map(|position| self.order.row(position)) {
@@ -194,7 +194,8 @@ fn open_index(
 ) -> Result<Option<ShardIndex>> {
     let key = (MAGIC, Stamp::of(&paths.labels)?);
     let entry = Entry::new(&workspace.cache_dir, &paths.tar, Stamp::of(&paths.tar)?, &key)?;
-    lease.claim(&entry);
+    let entry = entry.quoting(&paths.labels)?;
+    lease.claim(entry.version);
     entry.load_or_build(|| ShardIndex::open(&entry), || scan::build_index(paths, &entry, watch))
 }
 

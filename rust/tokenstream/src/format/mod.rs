@@ -21,6 +21,7 @@ use std::path::Path;
 use memchr::{memchr, memchr_iter};
 use serde::{Deserialize, Serialize};
 
+use crate::cache::digest;
 use crate::columns::{Cell, Column, DAMAGE, find_name};
 use crate::error::{Cause, Error, Place, Result};
 use delimited::{Dialect, Field};
@@ -140,6 +141,15 @@ impl Layout {
     pub fn damage(&self, name: &str) -> Option<(u64, String)> {
         let (offset, what) = self.columns[self.find(name).ok()?].first_text.as_ref()?;
         (what == DAMAGE).then(|| (*offset, format!("column {name:?} has {what}")))
+    }
+
+    /// A digest of the names in a header line. The other formats name each value in its row.
+    pub fn header_digest(&self) -> u64 {
+        let names = self.columns.iter().map(|column| &column.name);
+        match self.syntax {
+            Syntax::Delimited(_) => digest(&names.collect::<Vec<_>>()),
+            _ => 0,
+        }
     }
 
     pub fn parser(&self) -> Parser {

@@ -28,6 +28,27 @@ pub(crate) struct Opening {
     pub rows_in_doubt: Option<usize>,
 }
 
+/// Refuses what a download leaves in the place of a file that it did not get.
+pub(crate) fn refuse_failed_download(
+    path: &Path,
+    head: &[u8],
+    options: &ReadOptions,
+) -> Result<()> {
+    let start = head[encoding::marks(head)..].trim_ascii_start().to_ascii_lowercase();
+    let is_page =
+        ["<!doctype html", "<html>", "<html "].iter().any(|tag| start.starts_with(tag.as_bytes()));
+    let cause = if head.starts_with(b"version https://git-lfs") {
+        "the file is a Git LFS pointer; run git lfs pull".into()
+    } else if is_page && options.format != Some(Format::Text) {
+        let cause = "the file is a web page; download the raw file, \
+                     or set format=\"text\" to take each line as a prompt";
+        Cause::mended_by("format", cause)
+    } else {
+        return Ok(());
+    };
+    Err(Error::data(path, Place::File, cause))
+}
+
 pub(crate) fn open(
     path: &Path,
     file: &File,
