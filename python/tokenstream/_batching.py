@@ -31,7 +31,6 @@ class Batching:
 
     def loader(self, data: Data) -> _native.Loader:
         request, padding, tokenizer = data.request, self.padding, self.tokenizer
-        sources = zip(request.sources, data.rows_by_source(), strict=True)
         stored_ids = None
         if data.holds_ids:
             stored_ids = request.options.column if tokenizer else None
@@ -46,10 +45,7 @@ class Batching:
         elif not (self.prefix or tokenizer.splits_special_tokens):
             stored_ids = IDS_COLUMN if _stored_ids_suffice(request, padding.length) else None
         settings = {
-            "order": {
-                **self.order,
-                "sources": [{"rows": rows, "weight": source.weight} for source, rows in sources],
-            },
+            "order": {"sources": data.sources(), **self.order},
             "schedule": self.schedule,
             "columns": request.options.columns,
             "prefix": self.prefix,

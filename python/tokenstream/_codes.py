@@ -122,9 +122,12 @@ class CodeStream:
         """Where the stream stands, as plain JSON values that are the same on all ranks."""
         return self._identity.save(self._position)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Moves to a saved position, which may be from another world size or batch size."""
-        self._position, self._has_ended = self._identity.position_in(state), False
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+    ) -> None:
+        """Moves to a saved position, as `Stream.load_state_dict` does."""
+        self._position = self._identity.position_in(state, allow_changed_data)
+        self._has_ended = False
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +150,7 @@ class CodeStream:
                 return self._take()
             except DamagedIndexError:
                 archive, identity = self._open(None)
-                identity.position_in(self.state_dict())
+                identity.require_same(self._identity)
                 self._archive = archive
         return self._take()
 
@@ -165,7 +168,9 @@ class CodeStream:
         shards = archive.shards()
         settings = {**self._order, "repeats": self._repeats}
         marks = [(manifest, fingerprint) for _, manifest, _, fingerprint in shards]
-        return archive, Identity.of_files(settings, [tar.name for tar, *_ in shards], marks)
+        sources = [{"rows": archive.rows(), "weight": 1}]
+        order = {**self._order, "holdout": 0, "split": "train", "sources": sources}
+        return archive, Identity.of_files(settings, order, [tar.name for tar, *_ in shards], marks)
 
 
 def _manifest_path(given: Any) -> str:

@@ -1,15 +1,19 @@
 """A stream's saved state: a position, and what must be the same for it to mean the same rows."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tokenstream import _native
 from tokenstream._data import Data
 from tokenstream._errors import DataChangedError, StateError
 
-# Version 2 adds a cursor's epoch and turn. A state without them is still written as version 1.
-VERSIONS = (1, 2)
+# Version 2 adds a cursor's epoch and turn. Version 3 adds the rows of each source, the held-out
+# rows, and a second fingerprint for each file.
+VERSIONS = (1, 2, 3)
 # With more files than this, neighbours share a fingerprint, so that a state stays small.
 _MAX_FINGERPRINTS = 32
 
@@ -18,8 +22,10 @@ _MAX_FINGERPRINTS = 32
 class Identity:
     #: The arguments that decide the order.
     settings: dict[str, Any]
+    #: The options of the native order, with the rows of each source.
+    order: dict[str, Any]
     files: int
-    #: A name, for messages, and a fingerprint, for each file or run of files.
+    #: For each file or run of files: a name, for messages, and its fingerprints.
     data: list[list[str]]
 
     @classmethod
@@ -38,43 +44,52 @@ class Identity:
         marks = [
             (owner, file.rows, file.fingerprint) for owner, file in zip(owners, files, strict=True)
         ]
-        return cls.of_files(settings, [file.path.name for file in files], marks)
+        names, order = [file.path.name for file in files], {**order, "sources": data.sources()}
+        return cls.of_files(settings, order, names, marks, data.headings())
 
     @classmethod
-    def of_files(cls, settings: dict[str, Any], files: list[str], marks: Sequence[object]) -> Self:
-        """`marks` stand for the content of the files with these names."""
+    def of_files(
+        cls,
+        settings: dict[str, Any],
+        order: dict[str, Any],
+        files: list[str],
+        *marks: Sequence[object],
+    ) -> Self:
+        """Each of `marks` has an item for each file, and gives one fingerprint of its content."""
         size = -(-len(files) // _MAX_FINGERPRINTS)
         runs = []
         for start in range(0, len(files), size):
             first, *others = files[start : start + size]
-            digest = hashlib.sha256(repr(marks[start : start + size]).encode()).hexdigest()[:16]
-            runs.append([f"one of {first} to {others[-1]}" if others else first, digest])
-        return cls(settings, len(files), runs)
+            parts = (repr(items[start : start + size]).encode() for items in marks)
+            digests = (hashlib.sha256(part).hexdigest()[:16] for part in parts)
+            runs.append([f"one of {first} to {others[-1]}" if others else first, *digests])
+        return cls(settings, order, len(files), runs)
+
+    @property
+    def rows(self) -> list[int]:
+        """The kept rows of each source."""
+        return [source["rows"] for source in self.order["sources"]]
 
     def save(self, position: int, **extra: Any) -> dict[str, Any]:
         return {
-            "version": 2 if extra else 1,
+            "version": VERSIONS[-1],
             "position": position,
             **extra,
             "settings": {**self.settings},
+            "rows": self.rows,
             "files": self.files,
             "data": [list(run) for run in self.data],
         }
 
-    def position_in(self, state: Mapping[str, Any]) -> int:
-        """The position that `state` holds, if it was saved from a stream like this one."""
-        try:
+    def position_in(self, state: Mapping[str, Any], allow_changed_data: bool = False) -> int:
+        """The position in this stream at which `state` was saved."""
+        with reading_state():
             if state["version"] not in VERSIONS:
                 cause = f"the state is of version {state['version']!r}"
                 raise StateError(f"{cause}; this tokenstream reads up to version {VERSIONS[-1]}")
-            position, files = state["position"], int(state["files"])
+            position = state["position"]
             settings = {name: state["settings"][name] for name in self.settings}
-            data = [[str(name), str(digest)] for name, digest in state["data"]]
-        except StateError:
-            raise
-        except (LookupError, TypeError, ValueError) as error:
-            cause = f"this is not a stream's state ({error!r})"
-            raise StateError(f"{cause}; pass the dict that state_dict() returned") from None
+            change = self._change_since(state)
         if type(position) is not int or not 0 <= position < 2**62:
             raise StateError(f"the state's position cannot be {position!r}")
 
@@ -85,21 +100,56 @@ class Identity:
         ]
         if differences:
             raise StateError(f"the state was saved with {'; and with '.join(differences)}")
-        if change := self._change_from(files, data):
-            raise DataChangedError(f"the data is not what the state was saved from: {change}")
-        return position
+        if not change:
+            return position
+        if not allow_changed_data:
+            message = f"the data is not what the state was saved from: {change}"
+            error = DataChangedError(message, option="allow_changed_data")
+            error.add_note("load_state_dict(state, allow_changed_data=True) accepts the change.")
+            raise error
+        with reading_state():
+            return self._same_place(position, state.get("rows", self.rows))
 
-    def _change_from(self, files: int, data: list[list[str]]) -> str | None:
+    def require_same(self, earlier: Self) -> None:
+        """Refuses data that has changed since a running stream opened it."""
+        if change := self._change_since(earlier.save(0)):
+            raise DataChangedError(f"the data is not what the stream opened: {change}")
+
+    def _change_since(self, state: Mapping[str, Any]) -> str | None:
+        """Says which files differ from those that `state` was saved from, if any do."""
+        files, data = int(state["files"]), [list(map(str, run)) for run in state["data"]]
         if files != self.files or len(data) != len(self.data):
             change = f"there were {files} files and there are now {self.files}"
             if max(files, self.files) <= _MAX_FINGERPRINTS:
-                then, now = ({name for name, _ in runs} for runs in (data, self.data))
+                then, now = ({name for name, *_ in runs} for runs in (data, self.data))
                 change += "".join(f"; {name} is gone" for name in sorted(then - now))
                 change += "".join(f"; {name} is new" for name in sorted(now - then))
             return change
+        known = 1 if state["version"] < 3 else None
         changed = [
             f"{name} has changed" if name == old_name else f"{name} is in the place of {old_name}"
-            for (name, digest), (old_name, old_digest) in zip(self.data, data, strict=True)
-            if digest != old_digest
+            for (name, *digests), (old_name, *old_digests) in zip(self.data, data, strict=True)
+            if digests[:known] != old_digests
         ]
         return "; ".join(changed) or None
+
+    def _same_place(self, position: int, old_rows: list[int]) -> int:
+        """The position that lies in the same epoch, and as many rows into it."""
+        sources = zip(self.order["sources"], old_rows, strict=True)
+        old_sources = [{**source, "rows": rows} for source, rows in sources]
+        old = _native.Order(json.dumps({**self.order, "sources": old_sources}))
+        new = _native.Order(json.dumps(self.order))
+        epoch = old.epoch_at(position)
+        return min(new.start_of(epoch) + position - old.start_of(epoch), new.start_of(epoch + 1))
+
+
+@contextmanager
+def reading_state() -> Iterator[None]:
+    """Reports a missing or ill-formed part of a state as a `StateError`."""
+    try:
+        yield
+    except StateError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        cause = f"this is not a stream's state ({error!r})"
+        raise StateError(f"{cause}; pass the dict that state_dict() returned") from None

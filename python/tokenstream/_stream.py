@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from tokenstream._batching import Batching
 from tokenstream._cursor import Cursor, Turn
 from tokenstream._data import Data, Progress, Request
 from tokenstream._errors import DamagedIndexError, DataChangedError, SettingsError, StateError
+from tokenstream._holdout import Holdout
 from tokenstream._objects import decode_objects
 from tokenstream._options import MAX_ROW_BYTES, ReadOptions
 from tokenstream._sources import PathLike, SourceLike
@@ -147,10 +149,8 @@ class Stream:
         self._board = Board()
         self._closed = False
         self._running: _native.Batches | None = None
-        self._data = Data(self._request, progress)
-        self._loader = self._batching.loader(self._data)
-        self._identity = Identity.of(self._data, self._order)
-        if epochs and not len(self):
+        self._adopt(*self._open(self._request, progress))
+        if epochs and drop_last and not len(self):
             sizes = f"there are {self.num_rows} rows, and a global batch has {self._global_batch}"
             warnings.warn(f"drop_last=True drops every row: {sizes}", stacklevel=2)
 
@@ -214,22 +214,30 @@ class Stream:
         cursor = self._cursor
         if after is not None:
             cursor = Cursor(min(cursor.epoch, after.epoch), after._end)
-        return self._identity.save(cursor.position, **cursor.saved())
+        return self._identity.save(cursor.position, **cursor.saved(), **self._holdout.saved())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Moves to a saved position, which may be from another world size or batch size."""
-        try:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+    ) -> None:
+        """Moves to a saved position, which may be from another world size or batch size.
+
+        Args:
+            state: What `state_dict` returned.
+            allow_changed_data: Whether to continue although rows or files have been mended, added
+                or removed. If each source has as many rows as before, the position is exact.
+                Otherwise it is in the same epoch and as many rows into it, and that one epoch may
+                repeat or miss rows. A change that would train on a held-out row is still refused.
+
+        Raises:
+            DataChangedError: The data differs. If `allow_changed_data` could accept that, it is
+                the error's `option`.
+            StateError: A setting that decides the order differs, or this is no state.
+        """
+        position = None
+        with suppress(DataChangedError):
             position = self._identity.position_in(state)
-        except DataChangedError:
-            # An earlier release read links and copies twice, and its runs go on as they began.
-            request = self._request.with_repeats()
-            if not len(self._request.files) < len(request.files) == state["files"]:
-                raise
-            if self._order["holdout"]:  # The other split would not learn of them.
-                cause = "the state counts links or copies that are now left out"
-                raise DataChangedError(f"{cause}; list them all, in name order") from None
-            position = self._reopen(request, state)
-            warnings.warn("the state counts repeated files, so they are read again", stacklevel=2)
+        if position is None:
+            position = self._position_in_other_data(state, allow_changed_data)
         self._loaded = Cursor.restored(position, state, current_turn(self._global_batch))
         self._board.loads += 1
         epoch = self._cursor.epoch
@@ -282,7 +290,7 @@ class Stream:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._reopen(self._request, self.state_dict())
+        self._reopen()
         if not self._board.is_inherited:
             self._post()
 
@@ -327,7 +335,7 @@ class Stream:
             try:
                 return self._take()
             except DamagedIndexError:
-                self._reopen(self._request, self.state_dict())
+                self._reopen()
         return self._take()
 
     def _take(self) -> Batch | None:
@@ -361,11 +369,43 @@ class Stream:
         self._post()
         return batch
 
-    def _reopen(self, request: Request, state: Mapping[str, Any]) -> int:
-        """Opens the data anew, if it is what `state` was saved from, and returns its position."""
-        data = Data(request)
-        identity = Identity.of(data, self._order)
-        position = identity.position_in(state)
-        self._request, self._identity = request, identity
-        self._data, self._loader = data, self._batching.loader(data)
+    def _position_in_other_data(self, state: Mapping[str, Any], allow_changed_data: bool) -> int:
+        # An earlier release read links and copies twice, and its runs go on as they began.
+        request = self._request.with_repeats()
+        if len(self._request.files) < len(request.files) == state["files"]:
+            if self._order["holdout"]:  # The other split would not learn of them.
+                cause = "the state counts links or copies that are now left out"
+                raise DataChangedError(f"{cause}; list them all, in name order")
+            data, identity, holdout = self._open(request)
+            position = identity.position_in(state, allow_changed_data)
+            self._adopt(data, identity, holdout)
+            warnings.warn("the state counts repeated files, so they are read again", stacklevel=3)
+            return position
+        position = self._identity.position_in(state, allow_changed_data)
+        self._holdout.check_kept(state, self._data)
         return position
+
+    def _open(
+        self, request: Request, progress: Progress | None = None
+    ) -> tuple[Data, Identity, Holdout]:
+        def attempt() -> tuple[Data, Identity, Holdout]:
+            data, is_training = Data(request, progress), self._order["split"] == "train"
+            holdout = Holdout(data, self._order["holdout"] if is_training else 0)
+            return data, Identity.of(data, self._order), holdout
+
+        # Reading the held-out rows may meet damage in every file.
+        for _ in request.files if self._order["holdout"] else ():
+            with suppress(DamagedIndexError):
+                return attempt()
+        return attempt()
+
+    def _adopt(self, data: Data, identity: Identity, holdout: Holdout) -> None:
+        self._loader = self._batching.loader(data)
+        self._request, self._data = data.request, data
+        self._identity, self._holdout = identity, holdout
+
+    def _reopen(self) -> None:
+        """Opens the data anew, and refuses it if it has changed."""
+        data, identity, holdout = self._open(self._request)
+        identity.require_same(self._identity)
+        self._adopt(data, identity, holdout)

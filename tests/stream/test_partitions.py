@@ -68,11 +68,11 @@ def test_a_cached_filter_follows_the_folder_that_a_file_is_reached_through(tmp_p
     assert texts(tmp_path / "two", filter="lang <> 'de'") == ["clip 1", "clip 0"]
 
 
-def test_a_state_does_not_depend_on_them(tmp_path):
+def test_a_state_does_not_depend_on_those_that_are_not_read(tmp_path):
     for number, name in enumerate("ab"):
         write(tmp_path / f"plain/{name}/{name}.parquet", clips(3, 3 * number))
         write(tmp_path / f"hive/key={name}/{name}.parquet", clips(3, 3 * number))
-    plain, hive = (in_order(tmp_path / name, objects=["key"]) for name in ("plain", "hive"))
+    plain, hive = (in_order(tmp_path / name) for name in ("plain", "hive"))
     assert plain.state_dict() == hive.state_dict()
 
 

@@ -40,7 +40,7 @@ def test_one_changed_letter_is_detected_and_its_file_named(folder, name, filter)
     rows = clips(20)
     rows[13]["caption"] = "clap 13"
     write(folder / name, rows)
-    with pytest.raises(DataChangedError, match=f"from: {name} has changed$"):
+    with pytest.raises(DataChangedError, match=f"from: {name} has changed\n"):
         Stream(folder, batch_size=4, filter=filter).load_state_dict(state)
 
 
@@ -77,7 +77,7 @@ def test_a_setting_that_changes_the_order_is_named(folder, option):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 3}, "version 3"),
+        ({"version": 4}, "version 4"),
         ({"position": -1}, "position"),
         ({"position": "4"}, "position"),
         ({"settings": None}, "not a stream's state"),

@@ -1,4 +1,4 @@
-"""What version 1 wrote must keep its meaning. Never regenerate these fixtures; add new ones."""
+"""What each version wrote must keep its meaning. Never regenerate these fixtures; add new ones."""
 
 import json
 from itertools import islice
@@ -20,6 +20,14 @@ def test_a_state_resumes_at_the_same_rows(name):
     stream = Stream(source, batch_size=1, **saved["options"])
     stream.load_state_dict(saved["state"])
     assert row_ids(islice(stream, len(saved["next_rows"]))) == saved["next_rows"]
+
+
+def test_a_version_3_state_resumes_and_knows_its_held_out_rows():
+    saved = json.loads((FIXTURES / "v3/state.json").read_text())
+    stream = Stream(V1 / "source", batch_size=1, **saved["options"])
+    stream.load_state_dict(saved["state"])
+    assert stream.state_dict() == saved["state"]
+    assert row_ids(stream) == saved["next_rows"]
 
 
 @pytest.mark.parametrize("folder", ["parquet-shards", "jsonl-shards"])
