@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from tokenstream._errors import SettingsError
+from tokenstream._ranks import rank_and_world_size
 
 
 def integer(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
@@ -56,7 +57,9 @@ def order(shuffle: Any, seed: Any) -> dict[str, Any]:
 def schedule(
     batch_size: Any, rank: Any, world_size: Any, epochs: Any, drop_last: Any
 ) -> dict[str, Any]:
-    world_size, rank = integer("world_size", world_size), integer("rank", rank, 0)
+    rank, world_size = rank_and_world_size(
+        optional_integer("rank", rank, 0), optional_integer("world_size", world_size)
+    )
     if rank >= world_size:
         raise SettingsError(
             f"rank must be at most {world_size - 1}, not {rank}; "

@@ -15,6 +15,7 @@ from tokenstream import _native
 from tokenstream._data import Progress, cache_folder, thread_count
 from tokenstream._errors import DamagedIndexError, FileError, SettingsError
 from tokenstream._fetch import local_manifest
+from tokenstream._ranks import in_process_group, refuse_second_split
 from tokenstream._sources import PathLike
 from tokenstream._state import Identity
 from tokenstream._urls import is_url
@@ -71,8 +72,8 @@ class CodeStream:
         shuffle: bool = True,
         seed: int = 0,
         epochs: int | None = 1,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         drop_last: bool = False,
         root: PathLike | None = None,
         codebooks: int | None = None,
@@ -102,9 +103,9 @@ class CodeStream:
             "codebooks": check.optional_integer("codebooks", codebooks),
             "codebook_size": check.optional_integer("codebook_size", codebook_size),
         }
-        schedule = check.schedule(batch_size, rank, world_size, epochs, drop_last)
-        settings = json.dumps([options, schedule])
-        self._arguments = (settings, *workspace)
+        self._schedule = check.schedule(batch_size, rank, world_size, epochs, drop_last)
+        self._ranks_are_default = rank is None and world_size is None
+        self._options, self._workspace = options, workspace
         self._position, self._has_ended, self._closed = 0, False, False
         self._archive, self._identity = self._open(progress)
 
@@ -136,6 +137,7 @@ class CodeStream:
         self._closed = True
 
     def __iter__(self) -> Self:
+        refuse_second_split()
         if self._has_ended:
             cause = "this stream has reached its end, so this loop is empty"
             warnings.warn(f"{cause}. Ask it for all your epochs, and loop once", stacklevel=2)
@@ -144,14 +146,15 @@ class CodeStream:
     def __next__(self) -> CodeBatch:
         if self._closed:
             raise SettingsError("the stream is closed")
+        if self._ranks_are_default and (now := in_process_group(self._schedule)) != self._schedule:
+            self._schedule = now
+            self._reopen()
         # One batch may meet damage in every shard's index.
         for _ in range(self._identity.files):
             try:
                 return self._take()
             except DamagedIndexError:
-                archive, identity = self._open(None)
-                identity.require_same(self._identity)
-                self._archive = archive
+                self._reopen()
         return self._take()
 
     def _take(self) -> CodeBatch:
@@ -163,8 +166,14 @@ class CodeStream:
         positions, parsed = range(first, first + len(ids)), json.loads(f"[{','.join(labels)}]")
         return CodeBatch(row_ids, positions, ids, parsed, lengths, self._archive)
 
+    def _reopen(self) -> None:
+        archive, identity = self._open(None)
+        identity.require_same(self._identity)
+        self._archive = archive
+
     def _open(self, progress: Progress | None) -> tuple[_native.Archive, Identity]:
-        archive = _native.Archive(*self._arguments, check.progress(progress))
+        arguments = json.dumps([self._options, self._schedule])
+        archive = _native.Archive(arguments, *self._workspace, check.progress(progress))
         shards = archive.shards()
         settings = {**self._order, "repeats": self._repeats}
         marks = [(manifest, fingerprint) for _, manifest, _, fingerprint in shards]

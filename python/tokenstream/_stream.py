@@ -17,6 +17,7 @@ from tokenstream._errors import DamagedIndexError, DataChangedError, SettingsErr
 from tokenstream._holdout import Holdout
 from tokenstream._objects import decode_objects
 from tokenstream._options import MAX_ROW_BYTES, ReadOptions
+from tokenstream._ranks import in_process_group, refuse_second_split
 from tokenstream._sources import PathLike, SourceLike
 from tokenstream._state import Identity
 from tokenstream._tokenizer import Padding, load_tokenizer
@@ -46,8 +47,10 @@ class Stream:
         add_special_tokens: Whether to add those of the tokenizer's template.
         split_special_tokens: Whether a special token typed in a text, or the prefix, stays text.
         prefix: Put before each text when it is tokenised; `batch.text` is without it.
-        rank: Which slice of each global batch to take.
-        world_size: The number of ranks.
+        rank: Which slice of each global batch to take. By default it is this process's rank in
+            `torch.distributed`, or else the one that its launcher gave it.
+        world_size: The number of ranks, by default found in the same way. With 1, this process
+            reads every row.
         drop_last: Whether to drop an epoch's short last batch, or split it evenly.
         columns: Further columns for `batch.columns`.
         objects: Further columns of any type, such as binary or nested, which a file may lack.
@@ -85,8 +88,8 @@ class Stream:
         add_special_tokens: bool = False,
         split_special_tokens: bool = False,
         prefix: str = "",
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         drop_last: bool = False,
         columns: Sequence[str] = (),
         objects: Sequence[str] = (),
@@ -106,6 +109,7 @@ class Stream:
         progress: Progress | None = None,
     ) -> None:
         self._schedule = check.schedule(batch_size, rank, world_size, epochs, drop_last)
+        self._ranks_are_default = rank is None and world_size is None
         self._order = {
             **check.order(shuffle, seed),
             "holdout": check.integer("holdout", holdout, 0),
@@ -181,6 +185,7 @@ class Stream:
 
     def __len__(self) -> int:
         """The batches of a whole loop, which are as many on every rank."""
+        self._follow_process_group()
         epoch = self._cursor.epoch
         steps = self._loader.steps(epoch, self._loader.start_of(epoch))
         if steps is None:
@@ -261,6 +266,8 @@ class Stream:
         self.close()
 
     def __iter__(self) -> Iterator[Batch]:
+        refuse_second_split()
+        self._follow_process_group()
         turn = current_turn(self._global_batch)
         if turn and self._has_begun and self._cursor.turn:  # A persistent worker's next loop.
             self._put(self._board.read())
@@ -286,6 +293,9 @@ class Stream:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker sees neither the loader that started it nor the process group.
+        refuse_second_split()
+        self._follow_process_group()
         return {**vars(self), "_running": None, "_data": None, "_loader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -297,6 +307,12 @@ class Stream:
     @property
     def _global_batch(self) -> int:
         return self._schedule["batch_size"] * self._schedule["world_size"]
+
+    def _follow_process_group(self) -> None:
+        """Takes up the rank of a process group that started after the stream was made."""
+        if self._ranks_are_default and (now := in_process_group(self._schedule)) != self._schedule:
+            self._schedule, self._batching = now, replace(self._batching, schedule=now)
+            self._loader, self._running = self._batching.loader(self._data), None
 
     def _put(self, cursor: Cursor) -> None:
         self._cursor, self._running, self._has_begun = cursor, None, False
@@ -330,6 +346,7 @@ class Stream:
     def _advance(self) -> Batch | None:
         if self._closed:
             raise SettingsError("the stream is closed")
+        self._follow_process_group()
         # One batch may meet damage in every file.
         for _ in self._data.files:
             try:

@@ -158,6 +158,7 @@ def cat(
                 [path for source in request.sources for path in source.files],
                 batch_size=256,
                 shuffle=False,
+                world_size=1,
                 filter=request.filter,
                 threads=request.threads,
                 cache_dir=request.cache_dir,
