@@ -61,5 +61,7 @@ class PromptSources:
 
 
 def _texts(source: str, column: str, limit: int | None = None) -> list[str]:
-    with tokenstream.Stream(source, batch_size=256, column=column, shuffle=False) as stream:
+    with tokenstream.Stream(
+        source, batch_size=256, column=column, shuffle=False, world_size=1
+    ) as stream:
         return list(itertools.islice((text for batch in stream for text in batch.text), limit))

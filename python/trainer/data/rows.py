@@ -56,6 +56,7 @@ def read_table(
             column=text_column,
             objects=columns,
             shuffle=False,
+            world_size=1,
             encoding=encoding,
             progress=progress,
         )

@@ -38,7 +38,7 @@ class WholeTable:
     def locate(self, row: int) -> str:
         """The file and line of a row. It takes a scan."""
         with tokenstream.Stream(
-            self._source, batch_size=4096, shuffle=False, **self._options
+            self._source, batch_size=4096, shuffle=False, world_size=1, **self._options
         ) as stream:
             ids = itertools.chain.from_iterable(batch.row_ids.tolist() for batch in stream)
             return stream.locate(next(itertools.islice(ids, row, None)))

@@ -138,6 +138,7 @@ class SpeechData:
             return tokenstream.CodeStream(
                 self._splits[split],
                 root=self._root,
+                world_size=1,
                 codebooks=audio.num_audio_codebook,
                 codebook_size=audio.audio_mask_id,
                 threads=reader_threads(loader.num_workers),
