@@ -69,17 +69,15 @@ def reader_threads(num_workers: int | None) -> int | None:
     return None if num_workers is None else max(1, num_workers)
 
 
-def open_stream(
-    source: Any, loader: LoaderSettings, *, world_size: int = 1, **options: Any
-) -> tokenstream.Stream:
+def open_stream(source: Any, loader: LoaderSettings, **options: Any) -> tokenstream.Stream:
     """Open a stream that gives this rank every row, unless `rank` and `world_size` are given."""
+    options.setdefault("world_size", 1)
     same_name = {name: getattr(loader, name) for name in _STREAM_OPTIONS}
     with opening(source) as progress:
         return tokenstream.Stream(
             source,
             column=loader.caption_field,
             threads=reader_threads(loader.num_workers),
-            world_size=world_size,
             progress=progress,
             **{name: value for name, value in same_name.items() if value is not None},
             **options,
