@@ -13,6 +13,7 @@ from tokenstream._errors import (
     WorkerError,
 )
 from tokenstream._fetch import fetch
+from tokenstream._remote import pinned_versions
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import encode
 from tokenstream._urls import redact
@@ -32,5 +33,6 @@ __all__ = [
     "WorkerError",
     "encode",
     "fetch",
+    "pinned_versions",
     "redact",
 ]

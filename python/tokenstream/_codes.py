@@ -15,6 +15,7 @@ from tokenstream import _native
 from tokenstream._data import Progress, cache_folder, thread_count
 from tokenstream._errors import DamagedIndexError, FileError, SettingsError
 from tokenstream._fetch import local_manifest
+from tokenstream._messages import harmless
 from tokenstream._ranks import in_process_group, refuse_second_split
 from tokenstream._sources import PathLike
 from tokenstream._state import Identity
@@ -48,7 +49,7 @@ class CodeBatch:
 
     def locate(self, index: int) -> str:
         """The shard and the id, for messages."""
-        return self._archive.locate(self.row_ids[index].item())
+        return harmless(self._archive.locate(self.row_ids[index].item()))
 
 
 class CodeStream:

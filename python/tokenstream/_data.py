@@ -203,7 +203,9 @@ def _index_in_new_process(request: Request) -> None:
     command = [sys.executable, "-c", f"import {__name__} as data; data.index_for_parent()"]
     child = subprocess.run(command, input=pickle.dumps(request), capture_output=True, check=False)
     if child.returncode:
-        raise WorkerError(f"applying the filter failed: {child.stderr.decode(errors='replace')}")
+        raise WorkerError(
+            f"applying the filter failed: {child.stderr.decode(errors='replace').strip()}"
+        )
     if child.stdout:
         raise pickle.loads(child.stdout)
 

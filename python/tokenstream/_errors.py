@@ -1,5 +1,15 @@
 """The package's exceptions. The native module raises these too."""
 
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tokenstream._messages import printable
+
+#: The numbers of the errors that mean a full disk, a used-up quota or too large a file.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class Error(Exception):
     """The base of every error that tokenstream raises.
@@ -12,6 +22,9 @@ class Error(Exception):
     def __init__(self, *args: object, path: str | None = None, option: str | None = None) -> None:
         super().__init__(*args)
         self.path, self.option = path, option
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class SettingsError(Error, ValueError):
@@ -52,3 +65,15 @@ class NoRowsError(DataError):
 
 class DamagedIndexError(FileError):
     """An index was damaged and has been removed. Callers open the data again, which rebuilds it."""
+
+
+@contextmanager
+def writing(place: object, advice: str, option: str | None = None) -> Iterator[None]:
+    """Reports a full disk at `place`, since the system's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        cause = os.strerror(error.errno)
+        raise FileError(f"cannot write {place}: {cause}; {advice}", option=option) from None

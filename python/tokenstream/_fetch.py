@@ -3,10 +3,10 @@
 import hashlib
 import os
 import posixpath
-import tempfile
 from pathlib import Path
 
 from tokenstream import _checks as check
+from tokenstream._copies import write_whole
 from tokenstream._data import Progress, cache_folder
 from tokenstream._errors import DataError, FileError, MissingFileError
 from tokenstream._mirror import Mirror
@@ -22,7 +22,7 @@ def fetch(
     """The path of one file: its own, or for a URL that of an up-to-date copy in the cache."""
     if not is_url(location):
         return Path(location)
-    mirror = Mirror(cache_folder(cache_dir) / "remote", 1, check.progress(progress))
+    mirror = Mirror(cache_folder(cache_dir), 1, check.progress(progress))
     node, shown = _node(str(location), Stores(mirror.folder)), redact(str(location))
     if node.kind is None:
         raise MissingFileError(f"{shown}: no such file", path=shown)
@@ -43,7 +43,7 @@ def local_manifest(
     if not content or not (is_url(manifest) or is_url(root) or b"://" in content):
         return path if is_url(manifest) else manifest
 
-    mirror = Mirror(cache_dir / "remote", threads, progress)
+    mirror = Mirror(cache_dir, threads, progress)
     stores, shown = Stores(mirror.folder), redact(str(manifest))
     roots = [] if root is None else [str(root)]
     if is_url(manifest):  # The working directory means nothing to it.
@@ -77,7 +77,7 @@ def local_manifest(
         for name, node in nodes.items()
     }
     text = "\n".join(" ".join([*map(paths.__getitem__, line[:2]), *line[2:]]) for line in lines)
-    return _store(text.encode(), mirror.folder, path.name)
+    return _store(text.encode(), mirror, path.name)
 
 
 def _join(folder: str, name: str) -> str:
@@ -96,11 +96,10 @@ def _node(location: str, stores: Stores) -> Node:
     return node
 
 
-def _store(content: bytes, folder: Path, name: str) -> Path:
-    path = folder / hashlib.sha256(content).hexdigest()[:24] / name
-    if not path.is_file():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            Path(scratch, name).write_bytes(content)
-            Path(scratch, name).rename(path)
+def _store(content: bytes, mirror: Mirror, name: str) -> Path:
+    path = mirror.folder / hashlib.sha256(content).hexdigest()[:24] / name
+    with mirror.writing():
+        mirror.copies.hold([path.parent.name])
+        if not (path.is_file() and path.read_bytes() == content):
+            write_whole(path, content)
     return path

@@ -1,45 +1,51 @@
-"""Copies of remote files in the cache, made once however many processes ask for them.
+"""Downloads remote files into the cache, once however many processes ask for them.
 
-A copy gets its name only when it is whole, and is never changed or removed afterwards.
+A copy gets its name only when it is whole, and each version of a file has its own.
 """
 
 import os
 import shutil
 import threading
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
 
+from tokenstream._copies import Copies
 from tokenstream._errors import DataChangedError, Error, FileError
+from tokenstream._manifest import file_sha256
 from tokenstream._nodes import Node
 from tokenstream._remote import RemoteNode, look_up, reaching
 
 _POLL_SECONDS = 0.1
 
 
-@dataclass(frozen=True)
 class Mirror:
-    folder: Path
-    threads: int
-    progress: Callable[[int, int], object]
+    def __init__(
+        self, cache_dir: Path, threads: int, progress: Callable[[int, int], object]
+    ) -> None:
+        self.copies, self.threads, self.progress = Copies(cache_dir), threads, progress
+        self.folder = self.copies.folder
 
     def fetch(self, nodes: Iterable[Node]) -> None:
-        """Returns once each remote one is at its `path`."""
+        """Returns once each remote one is at its `path`, where it stays while this process runs."""
         wanted = [node for node in nodes if isinstance(node, RemoteNode)]
+        if not wanted:
+            return
         look_up(wanted)
-        remote = {node.path: node for node in wanted}
-        if unversioned := [node for node in remote.values() if not node.status.version]:
-            warnings.warn(
-                f"{unversioned[0].location} has no ETag or date, so a change of the same size "
-                f"goes unnoticed; to fetch it again, remove {unversioned[0].path}",
-                stacklevel=5,
-            )
-        try:
-            if missing := [node for path, node in remote.items() if not path.is_file()]:
-                (self.folder / "unfinished").mkdir(parents=True, exist_ok=True)
+        remote = {node.path: node for node in wanted}.values()
+        with self.writing():
+            self.copies.hold({name for node in remote for name in (node.digest, node.copy_digest)})
+            if missing := [node for node in remote if not self.copies.has(node)]:
+                self.copies.unfinished.mkdir(exist_ok=True)
                 _Downloads(self, missing).run()
+            self.copies.tidy({node.location for node in remote})
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Reports the block's failures as the cache's."""
+        try:
+            yield
         except Error:
             raise
         except (OSError, ValueError) as error:
@@ -93,32 +99,35 @@ class _Downloads:
         from filelock import FileLock, Timeout
 
         self._report(node, self._held(node))
-        if node.path.is_file():
+        copies = self._mirror.copies
+        if copies.has(node):
             return True
         try:
             with FileLock(self._part(node).with_suffix(".lock"), timeout=0):
-                if not node.path.is_file():
+                if not (copies.has(node) or copies.examine(node)):
                     self._download(node)
         except Timeout:
             return False
         return True
 
     def _download(self, node: RemoteNode) -> None:
-        part, size = self._part(node), node.status.size
-        with part.open("ab") as file:
+        part, copies = self._part(node), self._mirror.copies
+        with open(part, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             with reaching(node.location):
                 node.store.download(node, file, lambda: self._report(node, file.tell()))
             file.flush()
             os.fsync(file.fileno())
-        length = part.stat().st_size
-        if node.current_status() != node.status:
+        sha256 = file_sha256(part)
+        if fault := _fault_of(node, part.stat().st_size, sha256):
             part.unlink()
-            raise DataChangedError(f"{node.location} changed while it was being downloaded")
-        if size not in (None, length):
+            raise fault
+        if not node.has_version:
+            node.take_version_from(sha256)
+            copies.hold([node.copy_digest])
+        if copies.has(node):  # The same content as before, whose indexes are then still good.
             part.unlink()
-            raise FileError(f"{node.location}: the server did not send its {size:,} bytes")
-        node.path.parent.mkdir(parents=True, exist_ok=True)
-        part.rename(node.path)
+        else:
+            copies.add(node, part, sha256)
 
     def _report(self, node: RemoteNode, length: int) -> None:
         if self._stopped.is_set():
@@ -126,7 +135,7 @@ class _Downloads:
         self._done[node] = length
 
     def _part(self, node: RemoteNode) -> Path:
-        return self._mirror.folder / "unfinished" / f"{node.digest}.part"
+        return self._mirror.copies.unfinished / f"{node.digest}.part"
 
     def _held(self, node: RemoteNode) -> int:
         for path in (self._part(node), node.path):
@@ -135,3 +144,14 @@ class _Downloads:
             except FileNotFoundError:
                 continue
         return 0
+
+
+def _fault_of(node: RemoteNode, length: int, sha256: str) -> Error | None:
+    """What is wrong with a download of this length and checksum, if anything is."""
+    if node.store.has_changed(node):
+        return DataChangedError(f"{node.location} changed while it was being downloaded")
+    if node.status.size not in (None, length):
+        return FileError(f"{node.location}: the server did not send its {node.status.size:,} bytes")
+    if node.status.sha256 not in (None, sha256):
+        return FileError(f"{node.location}: the download does not match the store's checksum")
+    return None

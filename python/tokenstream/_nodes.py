@@ -2,7 +2,6 @@
 
 import os
 import stat
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -10,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, Protocol, Self, TypeAlias
 
+from tokenstream._messages import warn
 from tokenstream._names import CLUTTER
 
 #: `None` where nothing is.
@@ -92,7 +92,7 @@ def _unless_denied() -> Iterator[None]:
     try:
         yield
     except PermissionError as error:
-        warnings.warn(f"left out {error.filename}, which may not be read", stacklevel=1)
+        warn(f"left out {error.filename}, which may not be read", stacklevel=1)
 
 
 def glob(root: Node, parts: Sequence[str]) -> list[Node]:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeAlias, TypeVar
 
-from tokenstream._errors import Error, FileError, MissingFileError, SettingsError
+from tokenstream._errors import NO_ROOM, Error, FileError, MissingFileError, SettingsError
 from tokenstream._nodes import Kind, Node
 from tokenstream._urls import redact
 
@@ -30,7 +30,27 @@ _DRIVERS = {
 _VERSION_KEYS = ("ETag", "generation", "blob_id", "xet_hash", "Last-Modified")
 #: The most that one request asks for, and so the most that a dropped connection costs.
 CHUNK_BYTES = 16 << 20
+#: The replies after which a request is tried again.
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _CONCURRENT_REQUESTS = 16
+
+#: Within `pinned_versions`, what the stores have answered.
+_pinned: dict[Hashable, Any] | None = None
+
+
+@contextmanager
+def pinned_versions() -> Iterator[None]:
+    """Keeps each remote file and folder as it was when this process first opened it in the block.
+
+    Put it around a job that opens the same source more than once. Later openings then get the same
+    rows whatever has been uploaded since, and ask the store nothing.
+    """
+    global _pinned
+    outer, _pinned = _pinned, {} if _pinned is None else _pinned
+    try:
+        yield
+    finally:
+        _pinned = outer
 
 
 @dataclass(frozen=True)
@@ -38,6 +58,8 @@ class Status:
     kind: Kind
     size: int | None = None
     version: str | None = None
+    #: Of the content, if the store says.
+    sha256: str | None = None
 
     @classmethod
     def of(cls, info: dict[str, Any]) -> Self:
@@ -45,6 +67,10 @@ class Status:
             return cls("folder")
         version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), None)
         return cls("file", info["size"], version)
+
+
+#: What is in a folder, each by the names that lead to it from there.
+Listing: TypeAlias = list[tuple[list[str], Status | None]]
 
 
 class RemoteNode:
@@ -62,7 +88,7 @@ class RemoteNode:
 
     @property
     def status(self) -> Status:
-        self._status = self._status or self.current_status()
+        self._status = self._status or self.store.recall(self.address, self.current_status)
         return self._status
 
     def current_status(self) -> Status:
@@ -83,8 +109,22 @@ class RemoteNode:
 
     @cached_property
     def digest(self) -> str:
-        """Names this version of the file."""
-        return _digest([self.identity, self.status.size, self.status.version])
+        """Names this version of the file, as far as the store tells versions apart."""
+        return digest([self.identity, self.status.size, self.status.version])
+
+    @property
+    def copy_digest(self) -> str:
+        """Names the folder of its copy."""
+        return self._shared_digest or self.store.by_content.get(self.digest, self.digest)
+
+    @property
+    def has_version(self) -> bool:
+        """Whether a copy can be known to be current. If not, the file must be downloaded again."""
+        return bool(self.status.version) or self.copy_digest != self.digest
+
+    def take_version_from(self, sha256: str) -> None:
+        """Lets the content stand for the version that the store does not give."""
+        self.store.by_content[self.digest] = digest([self.identity, sha256])
 
     @property
     def path(self) -> Path:
@@ -94,7 +134,7 @@ class RemoteNode:
     def mirror_of(self, above: Node) -> Path:
         """The folders above a copy are the remote ones, for messages and for `key=value` names."""
         parts = [part for part in above.location.split("/")[2:] if part not in ("", ".", "..")]
-        return self.store.folder.joinpath(self._shared_digest or self.digest, *parts)
+        return self.store.folder.joinpath(self.copy_digest, *parts)
 
     def child(self, name: str) -> Self:
         address = self.store.join(self.address, name)
@@ -103,7 +143,8 @@ class RemoteNode:
     def children(self, *, descending: bool = False) -> Sequence[Self]:
         if self._children is None:
             with reaching(self.location):
-                listing = self.store.listing(self.address, descending)
+                ask = partial(self.store.listing, self.address, descending)
+                listing = self.store.recall((self.address, descending), ask)
             self._children = {}
             for parts, status in listing:
                 self._insert(parts, status)
@@ -131,12 +172,14 @@ def look_up(nodes: Sequence[RemoteNode]) -> None:
             raise MissingFileError(f"{node.location} is listed, but there is no such file")
 
 
-def keep_together(nodes: Sequence[RemoteNode]) -> None:
-    """Mirrors these files of one folder into one folder."""
-    look_up(nodes)
-    digest = _digest([node.digest for node in nodes])
-    for node in nodes:
-        node._shared_digest = digest
+def keep_together(shards: Sequence[RemoteNode], manifest: RemoteNode) -> None:
+    """Mirrors a prepared folder's shards into one folder."""
+    look_up(shards)
+    # The manifest has the shards' checksums, so it changes when they do.
+    versions = [(shard if shard.status.version else manifest).copy_digest for shard in shards]
+    shared = digest(versions)
+    for shard in shards:
+        shard._shared_digest = shared
 
 
 class Store:
@@ -145,6 +188,16 @@ class Store:
     def __init__(self, scheme: str, folder: Path) -> None:
         self.folder = folder
         self._files = self._connect(scheme)
+        self._answers = ({} if _pinned is None else _pinned).setdefault(scheme, {})
+        #: For each downloaded file that has no version, the digest that its content gives it.
+        self.by_content: dict[str, str] = self.recall(None, dict)
+
+    def recall(self, question: Hashable, ask: Callable[[], T]) -> T:
+        """Returns the first answer that the store gave to `question`."""
+        if question not in self._answers:
+            self._answers.setdefault(question, ask())
+        answer: T = self._answers[question]
+        return answer
 
     def _connect(self, scheme: str) -> Any:
         import fsspec
@@ -168,16 +221,24 @@ class Store:
 
     def status(self, address: str) -> Status:
         try:
-            return Status.of(self._files.info(address))
+            status = Status.of(self._files.info(address))
         except PermissionError:
             # A right to `folder/*` does not cover asking whether `folder` is an object.
             with suppress(OSError):
-                if any(info["name"] != address for info in self._files.ls(address, detail=True)):
+                if self.listing(address, False):
                     return Status("folder")
             raise
+        if status.size == 0:  # Some tools mark a folder with an empty object of its name.
+            with suppress(PermissionError, FileNotFoundError):
+                if self.listing(address, False):
+                    return Status("folder")
+        return status
 
-    def listing(self, address: str, descending: bool) -> list[tuple[list[str], Status | None]]:
-        """What is in a folder, or with `descending` anywhere below it, by the names from there."""
+    def has_changed(self, node: RemoteNode) -> bool:
+        return node.current_status() != node.status
+
+    def listing(self, address: str, descending: bool) -> Listing:
+        """What is in a folder, or with `descending` anywhere below it."""
         if descending:
             infos = self._files.find(address, detail=True).values()
         else:
@@ -190,44 +251,19 @@ class Store:
             and (info["type"] == "directory" or not info["name"].endswith("/"))
         ]
 
+    def read(self, address: str, start: int, end: int) -> bytes:
+        return bytes(self._files.cat_file(address, start=start, end=end))
+
     def download(self, node: RemoteNode, file: BinaryIO, report: Callable[[], None]) -> None:
         """Appends what `file` lacks, calling `report` now and then."""
         size = node.status.size or 0
         for start in range(file.tell(), size, CHUNK_BYTES):
             end = min(start + CHUNK_BYTES, size)
-            chunk = self._files.cat_file(node.address, start=start, end=end)
+            chunk = self.read(node.address, start, end)
             if len(chunk) != end - start:
                 return
             file.write(chunk)
             report()
-
-
-class HubStore(Store):
-    """The Hugging Face hub. A branch is read at one commit, however long that takes."""
-
-    def _connect(self, scheme: str) -> Any:
-        from huggingface_hub import HfFileSystem
-
-        self._commits: dict[str, str | None] = {}
-        return HfFileSystem(skip_instance_cache=True)
-
-    def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
-        from huggingface_hub import HfApi
-
-        super().root_of(url)
-        with reaching(url):
-            place = self._files.resolve_path(url.rstrip("/"))
-            if not hasattr(place, "repo_id"):
-                raise SettingsError(f"{url} is not in a repository")
-            root = url.rstrip("/").removesuffix(place.path_in_repo).rstrip("/")
-            if root not in self._commits:
-                info = HfApi().repo_info(
-                    place.repo_id, repo_type=place.repo_type, revision=place.revision
-                )
-                self._commits[root] = info.sha
-        address = f"{root.removeprefix('hf://').partition('@')[0]}@{self._commits[root]}"
-        parts = place.path_in_repo.split("/") if place.path_in_repo else []
-        return RemoteNode(self, root, address, is_root=True), parts
 
 
 class Stores:
@@ -260,7 +296,11 @@ class Stores:
                 from tokenstream._web import WebStore
 
                 return WebStore(scheme, self._folder)
-            return (HubStore if scheme == "hf" else Store)(scheme, self._folder)
+            if scheme == "hf":
+                from tokenstream._hub import HubStore
+
+                return HubStore(scheme, self._folder)
+            return Store(scheme, self._folder)
 
 
 def concurrently(ask: Callable[[T], U], items: Sequence[T]) -> list[U]:
@@ -283,8 +323,10 @@ def reaching(location: str) -> Iterator[None]:
         cause = redact(str(error))
         raise MissingFileError(f"{location}: not found: {cause}", path=location) from None
     except Exception as error:
+        if getattr(error, "errno", None) in NO_ROOM:  # This machine's fault, not the store's.
+            raise
         raise FileError(f"{location}: {redact(str(error)) or type(error).__name__}") from None
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]

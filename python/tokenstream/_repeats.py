@@ -1,11 +1,11 @@
 """Files that a source holds twice, through links, globs or compressed copies."""
 
 import gzip
-import warnings
 import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from tokenstream._messages import warn
 from tokenstream._names import unpacked
 from tokenstream._nodes import Node
 from tokenstream._search import Found
@@ -78,4 +78,4 @@ def _and_more(cases: Sequence[object]) -> str:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=6)
+    warn(message, stacklevel=6)

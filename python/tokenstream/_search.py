@@ -127,7 +127,8 @@ class Search:
             cause = "the manifest lists this shard, but it is missing"
             raise MissingFileError(f"{folder.child(name).location}: {cause}")
         shards = [children[shard.name] for shard in manifest.shards]
-        keep_together([shard for shard in shards if isinstance(shard, RemoteNode)])
+        if isinstance(listing, RemoteNode):
+            keep_together([shard for shard in shards if isinstance(shard, RemoteNode)], listing)
         self.found.files += shards
         self.found.manifests[(shards or [listing])[0].path.parent] = manifest
         return True

@@ -4,7 +4,6 @@ import math
 import numbers
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, TypeAlias
 
 from tokenstream._errors import FileError, SettingsError
 from tokenstream._manifest import Manifest
+from tokenstream._messages import warn
 from tokenstream._mirror import Mirror
 from tokenstream._remote import Stores, concurrently
 from tokenstream._repeats import without_repeats
@@ -55,7 +55,7 @@ def find_sources(
         if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
             cause = f"must be a positive number, not {weight!r}"
             raise SettingsError(f"the weight of {_label(part)} {cause}")
-    mirror = Mirror(cache_dir / "remote", threads, progress)
+    mirror = Mirror(cache_dir, threads, progress)
     stores = Stores(mirror.folder)
     try:
         searches = [_search(part, stores, mirror) for part, _ in parts]
@@ -140,7 +140,7 @@ def _say_left_out(results: Sequence[Found]) -> None:
     for found in results:
         if others := [node.location for node in found.left_out if node.location not in read]:
             more = f" and {len(others) - 1:,} more" if len(others) > 1 else ""
-            warnings.warn(
+            warn(
                 f"{found.name}: left out {others[0]}{more}, for not being named like a csv, tsv, "
                 "txt, jsonl or parquet shard; a glob can name just the files to read",
                 stacklevel=5,

@@ -15,6 +15,7 @@ from tokenstream._cursor import Cursor, Turn
 from tokenstream._data import Data, Progress, Request
 from tokenstream._errors import DamagedIndexError, DataChangedError, SettingsError, StateError
 from tokenstream._holdout import Holdout
+from tokenstream._messages import harmless
 from tokenstream._objects import decode_objects
 from tokenstream._options import MAX_ROW_BYTES, ReadOptions
 from tokenstream._ranks import in_process_group, refuse_second_split
@@ -70,6 +71,8 @@ class Stream:
             `~/.cache/tokenstream`.
         progress: Called with bytes done and the total while files are fetched, indexed or filtered.
     """
+
+    _data: Data
 
     def __init__(
         self,
@@ -181,7 +184,7 @@ class Stream:
         place = self._data.native.locate(check.integer("row_id", row_id, 0, 2**63))
         if place is None:
             raise SettingsError(f"the source has no row {row_id}")
-        return place
+        return harmless(place)
 
     def __len__(self) -> int:
         """The batches of a whole loop, which are as many on every rank."""

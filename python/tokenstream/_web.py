@@ -13,7 +13,7 @@ from fsspec.callbacks import Callback
 from fsspec.implementations.http import HTTPFileSystem
 
 from tokenstream._errors import SettingsError
-from tokenstream._remote import RemoteNode, Status, Store
+from tokenstream._remote import PASSING_STATUSES, Listing, RemoteNode, Status, Store
 from tokenstream._urls import redact
 
 T = TypeVar("T")
@@ -21,10 +21,13 @@ T = TypeVar("T")
 #: Seconds before each further try. Unlike the other drivers, fsspec's own makes none.
 WAITS = (0.2, 1.0, 2.0, 4.0, 8.0)
 # The parameters that sign a URL, and so differ between two URLs of the same file.
+# They are known by a store's prefix, by one of their words, or by Azure's abbreviations.
 _SIGNING = re.compile(
-    r"x-(amz|goog)-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
-    r"|token|sig|s[et]|sk[et]",
-    re.IGNORECASE,
+    r"""x-(amz|goog|oss|cos|obs|tos|bce|kss)-.* | q-(ak|key-time|header-list|url-param-list)
+    | (.*[-_])? (sig|sign|signature|token|jwt|hmac|auth|authorization|credential|expires?|policy)
+      ([-_].*)?
+    | .*access_?(key_?)?id | (api|access)[-_]?key | key-pair-id | s[et] | sk[et]""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _URL_SIGNS = "%/:@!$&'()*+,;=?"
 
@@ -89,7 +92,7 @@ class WebStore(Store):
             cause = error.__cause__
             raise error if cause is None or getattr(cause, "status", 0) == 404 else cause from None
 
-    def listing(self, address: str, descending: bool) -> list[tuple[list[str], Status | None]]:
+    def listing(self, address: str, descending: bool) -> Listing:
         folder = urlsplit(address)._replace(query="").geturl() + "/"
         links = _retrying(lambda: self._files.ls(folder, detail=False))
         names = (html.unescape(link).removeprefix(folder).removeprefix("./") for link in links)
@@ -128,7 +131,7 @@ def _retrying(request: Callable[[], T]) -> T:
         try:
             return request()
         except aiohttp.ClientResponseError as error:
-            if error.status not in (408, 429, 500, 502, 503, 504):
+            if error.status not in PASSING_STATUSES:
                 raise
         except aiohttp.ClientSSLError:
             raise

@@ -22,6 +22,8 @@ class Server(ThreadingHTTPServer):
     def __init__(self, answer, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer, self.downloads, self.faults = answer, [], []
+        #: The path of every request, and the bytes of all the downloads.
+        self.requests, self.sent = [], 0
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
@@ -35,13 +37,18 @@ class Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         fault = None
+        self.server.requests.append(self.path)
         is_file = re.search(r"\.(csv|parquet|gz)\Z", urlsplit(self.path).path)
-        if self.command == "GET" and is_file and not re.search("/tree/|^/storage/", self.path):
+        is_download = (
+            self.command == "GET" and is_file and not re.search("/tree/|^/storage/", self.path)
+        )
+        if is_download:
             self.server.downloads.append((unquote(self.path), self.headers["Range"]))
             fault = self.server.faults.pop(0) if self.server.faults else None
         if callable(fault):
             fault()
         status, headers, body = (fault, {}, b"") if type(fault) is int else self.server.answer(self)
+        self.server.sent += len(body) if is_download else 0
         self.send_response_only(status)
         for name, value in {"Content-Length": len(body), **headers, "Connection": "close"}.items():
             self.send_header(name, value)
@@ -85,7 +92,14 @@ def hub(commits):
         kind = "directory" if path.is_dir() else "file"
         content = b"" if path.is_dir() else path.read_bytes()
         name = str(path.relative_to(folder))
-        return {"type": kind, "path": name, "size": len(content), "oid": _version(content)}
+        large = {"oid": hashlib.sha256(content).hexdigest()} if name.endswith(".parquet") else None
+        return {
+            "type": kind,
+            "path": name,
+            "size": len(content),
+            "oid": _version(content),
+            "lfs": large,
+        }
 
     def answer(request):
         url = urlsplit(request.path)
@@ -102,7 +116,16 @@ def hub(commits):
         if not (folder / name).is_dir():
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         paths = (folder / name).glob("**/*" if "recursive=true" in url.query.lower() else "*")
-        return _json([entry(folder, path) for path in paths])
+        # Two entries make a page.
+        entries, start = (
+            [entry(folder, path) for path in sorted(paths)],
+            int(parse_qs(url.query).get("cursor", [0])[0]),
+        )
+        status, headers, body = _json(entries[start : start + 2])
+        if start + 2 < len(entries):
+            query = f"{url.query.partition('&cursor')[0]}&cursor={start + 2}"
+            headers["Link"] = f'<{request.server.url}{url.path}?{query}>; rel="next"'
+        return status, headers, body
 
     return answer
 

@@ -147,7 +147,7 @@ def test_objects_keep_the_fingerprint_in_released_states(tmp_path, compression, 
     }
     pq.write_table(pa.table(columns), tmp_path / "a.parquet", compression=compression)
     stream = Stream(tmp_path / "a.parquet", batch_size=1, objects=list(columns)[1:])
-    assert stream.state_dict()["data"] == [["a.parquet", fingerprint]]
+    assert stream.state_dict()["data"][0][:2] == ["a.parquet", fingerprint]
 
 
 NESTED = [

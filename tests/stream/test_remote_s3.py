@@ -132,6 +132,14 @@ def test_every_command_takes_a_url_and_a_prepared_folder_stays_prepared(tmp_path
         in_order(shards)
 
 
+def test_an_empty_object_does_not_hide_the_folder_that_it_marks(bucket):
+    bucket.put("set/train", b"")
+    bucket.put("set/train/a.csv", table(clips(2)))
+    for source in ("set", "set/train", "set/train/", "set/train/*.csv", "set/*/a.csv"):
+        assert texts(f"{bucket.url}/{source}") == captions(clips(2)), source
+    assert fetch(bucket.put("set/empty.txt", b"")).read_bytes() == b""
+
+
 def test_a_listing_of_more_than_one_page(bucket):
     for number in range(1005):
         bucket.put(f"d/{number:04}.jpg", b"")

@@ -5,6 +5,8 @@ import json
 import logging
 import os
 import pickle
+import re
+import shutil
 import ssl
 import traceback
 
@@ -93,9 +95,25 @@ def test_a_download_outlives_a_503_and_a_dropped_connection(folder, ranges):
     assert site.downloads[-1][1] == f"bytes={len(content) // 2}-"
 
 
-def test_a_server_that_gives_no_version_is_warned_of(folder):
-    with Server(website(folder, versions=False)) as site, pytest.warns(match="has no ETag or date"):
-        assert texts(f"{site.url}/a b.csv") == captions(clips(30))
+def test_a_file_without_a_version_is_downloaded_at_every_start(folder):
+    with Server(website(folder, versions=False)) as site:
+        url = f"{site.url}/a b.csv"
+        first = fetch(url)
+        stamp, content = first.stat(), first.read_bytes()
+        assert fetch(url).stat().st_ctime_ns == stamp.st_ctime_ns
+        save(folder / "a b.csv", content.replace(b"clip", b"clap"))
+        assert texts(url)[0] == "clap 0"
+    assert first.read_bytes() == content
+
+
+def test_prepared_shards_without_versions_follow_their_manifest(tmp_path):
+    with Server(website(tmp_path, versions=False)) as site:
+        for start in (1, 2):
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)
+            command("prepare", write(tmp_path / "a.csv", clips(4, start)), "-o", tmp_path / "out")
+            for _ in range(2):
+                assert sorted(texts(f"{site.url}/out")) == captions(clips(4, start))
+    assert len(site.downloads) == 2
 
 
 def test_a_web_page_is_not_taken_for_the_file():
@@ -104,12 +122,23 @@ def test_a_web_page_is_not_taken_for_the_file():
         texts(f"{site.url}/prompts.txt")
 
 
-def test_a_query_chooses_the_file_but_its_signature_does_not():
+@pytest.mark.parametrize(
+    ("choice", "signature"),
+    [
+        ("id", "X-Amz-Signature"),
+        ("author", "Authorization"),
+        ("design", "q-sign-time"),
+        ("tokenizer", "access_token"),
+        ("set", "se"),
+        ("x-id", "x-oss-date"),
+    ],
+)
+def test_a_query_chooses_the_file_but_its_signature_does_not(choice, signature):
     def answer(request):
-        return 200, {"ETag": "same"}, f"caption\n{request.path.partition('id=')[2][0]}".encode()
+        return 200, {"ETag": "same"}, f"caption\n{request.path.partition('=')[2][0]}".encode()
 
     with Server(answer) as site:
-        urls = [f"{site.url}/a.csv?id={n}&X-Amz-Signature={key}" for key in "xy" for n in "12"]
+        urls = [f"{site.url}/a.csv?{choice}={n}&{signature}={key}" for key in "xy" for n in "12"]
         assert [texts(url) for url in urls] == [["1"], ["2"], ["1"], ["2"]]
     assert len(site.downloads) == 2
 
@@ -200,22 +229,70 @@ def test_https_checks_the_certificate(tmp_path, folder, monkeypatch):
         assert what_a_new_process_reads(url) == what_is_read(folder, [""])
 
 
+def use_hub(server, monkeypatch, home):
+    for name in [name for name in os.environ if name.startswith("HF_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(home))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
 def test_the_hub_is_read_at_one_commit(tmp_path, folder, monkeypatch):
     newer = write(tmp_path / "newer/a b.csv", clips(30, 1)).parent
     commits = {"a" * 40: folder}
     with Server(hub(commits)) as server:
-        for name in [name for name in os.environ if name.startswith("HF_")]:
-            monkeypatch.delenv(name)
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-        server.faults += [lambda: commits.update({"b" * 40: newer}), 503]
+        use_hub(server, monkeypatch, tmp_path / "home")
+        server.faults += [lambda: commits.update({"b" * 40: newer}), 503, "drop"]
         root = "hf://datasets/org/clips"
         pinned = [f"{root}@{'a' * 40}{end}" for end in PATTERNS]
-        absent = [f"{root}/absent.csv", "hf://datasets/org/absent/a.csv"]
+        absent = [f"{root}/absent.csv", f"{root}/no/a.csv", "hf://datasets/org/absent/a.csv"]
         found = what_a_new_process_reads(root, root, *pinned, *absent)
     branch = [*what_is_read(folder, [""]), *what_is_read(newer, [""])]
     assert found == [*branch, *what_is_read(folder), *absent]
+
+
+HUB_JOB = """
+    import sys, time, tokenstream
+    time.sleep = lambda seconds: None
+    with tokenstream.pinned_versions():
+        for _ in range(3):
+            try:
+                print(tokenstream.Stream(sys.argv[1], batch_size=1).num_rows)
+            except tokenstream.FileError as error:
+                print(error)
+"""
+
+
+def test_the_hub_is_asked_once_despite_refusals_and_sends_each_byte_once(tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    path = save(tmp_path / "data/a.csv", "caption\n" + f"{'x' * 2**16}\n" * 400)
+    usual, refusals = hub({"a" * 40: path.parent}), {"revision": [429, 503], "tree": [503, 429]}
+
+    def answer(request):
+        waiting = refusals.get(request.path.split("/")[5])
+        return (waiting.pop(), {}, b"") if waiting else usual(request)
+
+    with Server(answer) as server:
+        use_hub(server, monkeypatch, tmp_path / "home")
+        assert output_of(start_python(HUB_JOB, "hf://datasets/org/clips/*.csv")) == "400\n" * 3
+    verbs = [re.search("revision|tree|resolve", path)[0] for path in server.requests]
+    assert verbs == ["revision"] * 3 + ["tree"] * 3 + ["resolve"] * 2
+    assert server.sent == path.stat().st_size
+
+
+def test_a_download_that_differs_from_the_hubs_checksum_is_not_kept(tmp_path, monkeypatch):
+    usual, damage = hub({"a" * 40: write(tmp_path / "data/a.parquet", clips(9)).parent}), [True]
+
+    def answer(request):
+        status, headers, body = usual(request)
+        is_damaged = "/resolve/" in request.path and damage and damage.pop()
+        return status, headers, body[::-1] if is_damaged else body
+
+    with Server(answer) as server:
+        use_hub(server, monkeypatch, tmp_path / "home")
+        first, *later = output_of(start_python(HUB_JOB, "hf://datasets/org/clips")).splitlines()
+    assert first.endswith("a.parquet: the download does not match the store's checksum")
+    assert later == ["9", "9"]
 
 
 def test_google_storage(folder, monkeypatch):
@@ -229,7 +306,7 @@ def test_google_storage(folder, monkeypatch):
         monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
         urls = [f"gs://clips{end}" for end in [*PATTERNS, "/absent.csv"]]
         assert what_a_new_process_reads(*urls) == [*what_is_read(folder), urls[-1]]
-    assert len(server.downloads) == 3
+    assert server.sent == sum(path.stat().st_size for path in folder.rglob("*.[cp]*"))
 
 
 def test_importing_tokenstream_loads_no_driver():
