@@ -6,10 +6,37 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from numpy.typing import NDArray
 
 _PARTITIONS = 64
 _RECORD = np.dtype([("high", "u8"), ("low", "u8"), ("row", "i8")])
+
+
+def whole_rows(table: pa.Table) -> pl.Series:
+    """A table's rows as one value each."""
+    schema = pa.schema(_hashable(field) for field in table.schema)
+    return pl.DataFrame(table.cast(schema)).to_struct()
+
+
+def _hashable(field: pa.Field) -> pa.Field:
+    """The field, with a type that polars takes and hashes by its values alone."""
+    match kind := field.type:
+        case pa.DictionaryType():
+            return _hashable(field.with_type(kind.value_type))
+        case pa.BaseExtensionType():
+            return _hashable(field.with_type(kind.storage_type).remove_metadata())
+        case pa.Decimal256Type():
+            kind = pa.string()
+        case pa.TimestampType():
+            kind = pa.timestamp(kind.unit)
+        case pa.StructType():
+            kind = pa.struct(map(_hashable, kind))
+        case pa.MapType():
+            kind = pa.map_(_hashable(kind.key_field), _hashable(kind.item_field))
+        case pa.ListType() | pa.LargeListType() | pa.FixedSizeListType():
+            kind = pa.large_list(_hashable(kind.value_field))
+    return field.with_type(kind)
 
 
 def mark_repeats(chunks: Iterable[pl.Series], scratch: Path) -> NDArray[np.bool_]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenstream._data import Data, Stages
 from tokenstream._duplicates import mark_repeats
+from tokenstream._errors import writing
 from tokenstream._tables import main_values, tables
 from tokenstream._tokenizer import Tokenizer
 
@@ -37,7 +38,10 @@ def inspect(
             lengths.append(_lengths(main_values(data, chosen), tokenizer))
             yield main_values(data, table)
 
-    with tempfile.TemporaryDirectory(prefix="tokenstream-") as scratch:
+    with (
+        writing(f"scratch files in {tempfile.gettempdir()}", "set TMPDIR to a folder with room"),
+        tempfile.TemporaryDirectory(prefix="tokenstream-") as scratch,
+    ):
         duplicates = int(mark_repeats(values_while_sampling(), Path(scratch)).sum())
 
     counts = np.concatenate([np.empty(0, np.int64), *lengths])

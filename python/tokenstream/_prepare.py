@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +18,11 @@ from numpy.typing import NDArray
 
 from tokenstream import _manifest
 from tokenstream._data import Data, Progress, Request, Stages
-from tokenstream._duplicates import mark_repeats
-from tokenstream._errors import FileError, SettingsError
+from tokenstream._duplicates import mark_repeats, whole_rows
+from tokenstream._errors import FileError, SettingsError, writing
 from tokenstream._manifest import IDS_COLUMN, Manifest, file_sha256
 from tokenstream._shards import write_shards
-from tokenstream._tables import cast, main_values, tables, usual_type
+from tokenstream._tables import cast, tables, usual_type
 from tokenstream._tokenizer import Tokenizer
 
 SHARD_BYTES = 256 << 20
@@ -39,6 +40,8 @@ class Recipe:
     #: The columns to keep beside the main one; `None` keeps all.
     keep: list[str] | None
     deduplicate: bool
+    #: The columns that duplicates have in common; `None` means all that are kept.
+    deduplicate_by: list[str] | None
     shuffle: bool
     seed: int
     max_length: int | None
@@ -65,34 +68,37 @@ def prepare(
     data.rows_by_source()
     if tokenizer and data.holds_ids:
         raise SettingsError(f"column {data.column!r} holds ids already; leave out the tokenizer")
-    names = data.kinds if recipe.keep is None else [_kept(data, name) for name in recipe.keep]
+    names = data.kinds if recipe.keep is None else _resolved(data, recipe.keep, "--keep")
     columns = list(dict.fromkeys([data.column, *names]))
     if tokenizer and IDS_COLUMN in columns:
         columns.remove(IDS_COLUMN)
+    compared = _resolved(data, recipe.deduplicate_by or [], "--dedup-by") or columns
     made_from = {
         **asdict(recipe),
+        "deduplicate_by": compared,
         "column": data.column,
         "filter": data.request.filter,
         "source": _fingerprint(data),
+        "headers": hashlib.sha256(repr([file.header for file in data.files]).encode()).hexdigest(),
         "tokenizer": tokenizer and tokenizer.fingerprint,
     }
     output = output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        if (done := Manifest.find(output)) and done.recipe == made_from:
+        if (done := Manifest.find(output)) and _is_made_from(done, made_from):
             done.paths(output)
             return done, False
         raise FileError(
             f"{output} exists and was not made from these settings; choose a new folder"
         )
 
-    with _draft_of(output) as draft:
+    with writing(output, "make room there, or choose another --output"), _draft_of(output) as draft:
         scratch = draft / "scratch"
         scratch.mkdir()
         rows = _uniform_tables(data, columns, stages)
         dropped = {**data.skipped, "duplicates": 0}
         if recipe.deduplicate:
-            chunks = tables(data, [data.column], stages("Finding duplicates"))
-            repeats = mark_repeats((main_values(data, table) for table in chunks), scratch)
+            chunks = _uniform_tables(data, compared, lambda _: stages("Finding duplicates"))
+            repeats = mark_repeats(map(whole_rows, chunks), scratch)
             rows, dropped["duplicates"] = _without(rows, repeats), int(repeats.sum())
         total = data.kept - dropped["duplicates"]
         size = _estimate_bytes(data) * total // data.kept
@@ -121,12 +127,22 @@ def prepare(
     return manifest, True
 
 
-def _kept(data: Data, name: str) -> str:
+def _resolved(data: Data, names: list[str], option: str) -> list[str]:
+    """The columns that an option names, as the files spell them."""
     try:
-        return data.native.resolve(name)
+        return list(dict.fromkeys(map(data.native.resolve, names)))
     except SettingsError as error:
-        hint = "; give each column a --keep of its own" if "," in name else ""
+        hint = f"; give each column a {option} of its own" if "," in "".join(names) else ""
         raise SettingsError(f"{error}{hint}") from None
+
+
+def _is_made_from(manifest: Manifest, wanted: dict[str, Any]) -> bool:
+    """Whether preparing `wanted` would give the shards of `manifest`."""
+    # A manifest without these two comes from a release that compared the main column alone. If
+    # that found no duplicates, no comparison that includes the column would.
+    is_unique = not manifest.dropped["duplicates"] and manifest.column in wanted["deduplicate_by"]
+    compared = wanted["deduplicate_by"] if is_unique else [manifest.column]
+    return {"deduplicate_by": compared, "headers": wanted["headers"], **manifest.recipe} == wanted
 
 
 def _fingerprint(data: Data) -> str:

@@ -1,27 +1,24 @@
 """How the commands look in a terminal. Users' text is never taken for markup."""
 
-import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import Progress as Bars
 from rich.table import Table
 
+from tokenstream._cache import Item
 from tokenstream._data import Data, Progress, Stages
+from tokenstream._messages import harmless, printable
 
 _BAR_WIDTH = 40
-# A terminal obeys control characters, and some readers break a line at the last two.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
-
-
-def harmless(text: str) -> str:
-    """`text` with its control characters spelled out, as JSON would spell them."""
-    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+_LISTED_ITEMS = 20
 
 
 @contextmanager
@@ -31,7 +28,7 @@ def plain_warnings() -> Iterator[None]:
         warnings.simplefilter("always", UserWarning)
         yield
     for warning in caught:
-        print(f"warning: {harmless(str(warning.message))}", file=sys.stderr)
+        print(f"warning: {printable(str(warning.message))}", file=sys.stderr)
 
 
 @contextmanager
@@ -77,7 +74,7 @@ def print_inspection(data: Data, found: dict[str, Any]) -> None:
     for name, kind in found["schema"].items():
         quantiles = found["quantiles"].get(name)
         figures = [f"{quantiles[key]:.4g}" for key in shown] if quantiles else []
-        columns.add_row(name if name.isprintable() else repr(name), kind, *figures)
+        columns.add_row(harmless(name), kind, *figures)
     console.print(columns)
 
     lengths = found["lengths"]
@@ -94,3 +91,20 @@ def print_inspection(data: Data, found: dict[str, Any]) -> None:
         console.print(f"{share:.1%} of rows are truncated at {limit:,} tokens")
     if found["sampled"] < data.kept:
         console.print(f"Quantiles and lengths are from {count(found['sampled'], 'random row')}.")
+
+
+def size_of(items: Iterable[Item]) -> str:
+    return decimal(sum(item.bytes for item in items))
+
+
+def print_cache(cache_dir: Path, items: list[Item]) -> None:
+    for item in items[:_LISTED_ITEMS]:
+        print(f"{size_of([item]):>9}  {item.kind:<10}  {item.state:<8}  {harmless(item.source)}")
+    if rest := items[_LISTED_ITEMS:]:
+        print(f"{size_of(rest):>9}  in {count(len(rest), 'smaller item')}")
+    in_use, outdated = (
+        size_of(item for item in items if item.state == state) for state in ("in use", "outdated")
+    )
+    print(
+        f"{harmless(str(cache_dir))} holds {size_of(items)}: {in_use} in use, {outdated} outdated."
+    )

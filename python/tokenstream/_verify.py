@@ -18,7 +18,7 @@ def verify(request: Request, stages: Stages) -> Data:
             damaged.append(f"{path}: the shard does not match the manifest's checksum")
         progress(done, len(shards))
     if damaged:
-        raise DataError("\n".join(damaged))
+        raise DataError("; ".join(damaged))
 
     data = Data(request, stages("Indexing"), thorough=True)
     progress, done = stages("Reading"), 0

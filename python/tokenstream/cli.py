@@ -3,12 +3,13 @@
 import functools
 import inspect as signatures
 import json
+import os
 import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
@@ -16,18 +17,46 @@ from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
+from tokenstream import _cache
 from tokenstream import _report as report
 from tokenstream._batch import Batch
-from tokenstream._data import Data, Request
-from tokenstream._errors import DataError, Error, NoRowsError, SettingsError
+from tokenstream._data import Data, Request, cache_folder
+from tokenstream._errors import DataError, Error, NoRowsError, SettingsError, writing
+from tokenstream._messages import harmless, printable
 from tokenstream._options import MAX_ROW_BYTES, ReadOptions
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import load_tokenizer
 
 __all__ = ["main"]
 
+
+class _Commands(TyperGroup):
+    """Makes usage errors safe to print, since they quote the arguments as they were typed."""
+
+    def make_context(self, *arguments: Any, **options: Any) -> Any:
+        with _printable_usage_errors():
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Typer exports no base class of them. The one for no arguments at all holds the help.
+        if hasattr(error, "format_message") and sys.argv[1:]:
+            vars(error)["message"] = printable(vars(error)["message"])
+        raise
+
+
 _app = typer.Typer(
+    cls=_Commands,
     help="Look at, index and prepare training data: CSV, TSV, text, JSON Lines and parquet.",
     no_args_is_help=True,
     add_completion=False,
@@ -43,6 +72,12 @@ def _option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
 
 _TokenizerPath = Annotated[
     Path | None, _option("PATH", "Tokenise with this tokenizer.json, or the one in this folder.")
+]
+_CacheDir = Annotated[
+    str | None,
+    _option(
+        "DIR", "Holds indexes and downloads; by default $TOKENSTREAM_CACHE or ~/.cache/tokenstream."
+    ),
 ]
 
 
@@ -91,15 +126,9 @@ def _request(
     threads: Annotated[
         int | None, _option("N", "Reader threads; by default one per core, up to four.")
     ] = None,
-    cache_dir: Annotated[
-        Path | None,
-        _option(
-            "DIR",
-            "Holds indexes and downloads; by default $TOKENSTREAM_CACHE or ~/.cache/tokenstream.",
-        ),
-    ] = None,
+    cache_dir: _CacheDir = None,
 ) -> Request:
-    """The arguments that all commands share."""
+    """The arguments of every command that reads a source."""
     options = ReadOptions(
         format=format,
         delimiter="\t" if delimiter == r"\t" else delimiter,
@@ -168,7 +197,7 @@ def cat(
         if stream.skipped["bad"]:
             print(f"Skipped {report.count(stream.skipped['bad'], 'bad row')}.", file=sys.stderr)
         for value in islice(chain.from_iterable(map(_main_column, stream)), limit):
-            line = report.harmless(json.dumps(value, ensure_ascii=False))
+            line = harmless(json.dumps(value, ensure_ascii=False))
             sys.stdout.buffer.write(f"{line}\n".encode())
 
 
@@ -184,7 +213,7 @@ def index(request: Request) -> None:
     """Build the indexes now, so that training starts at once."""
     with report.progress_bars() as stages:
         data = Data(request, stages("Indexing"), thorough=True)
-    print(report.harmless(f"Indexed {report.summary(data)}. The cache is {request.cache_dir}."))
+    print(harmless(f"Indexed {report.summary(data)}. The cache is {request.cache_dir}."))
 
 
 @_command
@@ -229,7 +258,13 @@ def prepare(
         list[str] | None,
         _option("NAME", "A column to keep beside the main one; repeat for more. By default all."),
     ] = None,
-    dedup: Annotated[bool, Option(help="Keep only the first of equal captions.")] = True,
+    dedup: Annotated[
+        bool, Option(help="Keep only the first of rows that are equal in every kept column.")
+    ] = True,
+    dedup_by: Annotated[
+        list[str] | None,
+        _option("NAME", "Count rows as duplicates if just this column is equal; repeat for more."),
+    ] = None,
     shuffle: Annotated[bool, Option(help="Permute all rows.")] = True,
     seed: Annotated[int, _option("N", "Chooses the permutation.", min=0)] = 0,
     tokenizer: _TokenizerPath = None,
@@ -242,6 +277,8 @@ def prepare(
 
     if max_length and not tokenizer:
         raise SettingsError("--max-length needs --tokenizer")
+    if dedup_by and not dedup:
+        raise SettingsError("--dedup-by cannot go with --no-dedup")
     loaded = load_tokenizer(tokenizer) if tokenizer else None
     _prepare.check_output(output, request)
     recipe = _prepare.Recipe(
@@ -249,6 +286,7 @@ def prepare(
         shards=shards,
         keep=keep,
         deduplicate=dedup,
+        deduplicate_by=dedup_by,
         shuffle=shuffle,
         seed=seed,
         max_length=max_length,
@@ -260,11 +298,11 @@ def prepare(
             if request.options.format is None:
                 raise
             hint = "--format is the source's format; --output-format chooses the shards'"
-            raise DataError(f"{error}\n{hint}") from None
+            raise DataError(f"{error}. {hint}") from None
         manifest, is_new = _prepare.prepare(data, output, recipe, loaded, stages)
     rows, files = report.count(manifest.rows, "row"), report.count(len(manifest.shards), "shard")
     verb = "now" if is_new else "already"
-    folder = report.harmless(str(output))
+    folder = harmless(str(output))
     print(f"{folder} {verb} holds {rows} in {files}{report.left_out(manifest.dropped)}.")
 
 
@@ -278,8 +316,30 @@ def verify(request: Request) -> None:
     print(f"OK: {report.summary(data)}.")
 
 
+@_app.command()
+def cache(
+    prune: Annotated[
+        bool,
+        Option("--prune", help="Remove what is outdated: its source has changed or gone."),
+    ] = False,
+    clear: Annotated[
+        bool, Option("--clear", help="Remove everything that no running job uses.")
+    ] = False,
+    cache_dir: _CacheDir = None,
+) -> None:
+    """Show what the cache holds, and free its space."""
+    folder = cache_folder(cache_dir)
+    items = _cache.contents(folder)
+    if prune or clear:
+        _cache.prune(folder, {"outdated", "current"} if clear else {"outdated"})
+        print(f"The cache held {report.size_of(items)}.")
+        items = _cache.contents(folder)
+    report.print_cache(folder, items)
+
+
 def _with_flags(message: str) -> str:
     """Respells the arguments that a message suggests as this command's options."""
+    message = re.sub(r"; (objects= [a-z ]+|set max_length)", "", message)
     message = re.sub(r" (quoting|decimal_comma)=False\b", r" no_\1=True", message)
     message = message.replace(r' escape="\\"', r" --escape '\'")
     switches = r"(?<=[ (])(skip_bad_rows|(no_)?(quoting|decimal_comma))=True\b"
@@ -294,7 +354,21 @@ def _with_flags(message: str) -> str:
 
 def main() -> None:
     try:
-        _app(prog_name="tokenstream")
+        # The commands name every other place that they write to themselves.
+        with writing("the output", "send it to a disk with room"):
+            try:
+                _app(prog_name="tokenstream")
+            finally:
+                _flush_output()
     except (Error, OSError) as error:
-        print(f"error: {report.harmless(_with_flags(str(error)))}", file=sys.stderr)
+        print(f"error: {printable(_with_flags(str(error)))}", file=sys.stderr)
         sys.exit(2)
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python would otherwise try again as it exits, and print that failure too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise

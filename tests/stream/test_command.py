@@ -11,7 +11,19 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from .support import clips, command, output_of, save, start_python, word_tokenizer, write
+from tokenstream import Error
+
+from .support import (
+    clips,
+    command,
+    in_order,
+    output_of,
+    save,
+    start_python,
+    texts,
+    word_tokenizer,
+    write,
+)
 
 
 def test_cat_prints_one_json_value_a_line_in_source_order(tmp_path):
@@ -150,3 +162,78 @@ def test_control_characters_never_reach_the_terminal(tmp_path):
 def test_escape_reads_sparks_quotes(tmp_path):
     path = save(tmp_path / "a.csv", 'id,caption\n1,"a \\"red\\" kite"\n')
     assert json.loads(command("cat", path, "--escape", "\\").out) == 'a "red" kite'
+
+
+def test_a_name_cannot_forge_a_line_of_a_message(tmp_path):
+    name = "a\x1b[2J\nerror: forged"
+    broken = save(tmp_path / f"{name}.jsonl", "{")
+    good = write(tmp_path / f"data/{name}.csv", clips(2))
+    save(tmp_path / f"data/{name}2.arrow", "")
+    with pytest.raises(Error) as raised:
+        texts(broken)
+    with pytest.warns(UserWarning, match="forged") as warned:
+        place = in_order(good.parent).locate(0)
+    prepared = command("prepare", good.parent, "-o", tmp_path / name)
+    shown = [str(raised.value), str(warned[0].message), place, prepared.out, prepared.err]
+    for text in [*shown, command("index", broken).err, command("cache").out]:
+        assert r"a\u001b[2J\u000aerror: forged" in text
+        assert "\x1b" not in text
+        assert "\nerror" not in text
+
+
+URL = "https://me:s3cret@127.0.0.1:9/a.csv?sig=s3cret\x1b"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [URL],
+        ["cache", URL],
+        ["cat", "a.csv", "--limit", URL],
+        ["cat", "a.csv", f"--\x1b{URL}"],
+        ["cat", "a.csv", "--format", URL],
+        ["cat", "a.csv", "--cache-dir", URL],
+        ["inspect", "a.csv", "--tokenizer", URL],
+        ["prepare", "a.csv", "-o", URL],
+        ["prepare", "a.csv", "-o", "out", "--output-format", URL],
+    ],
+)
+def test_a_mistake_never_shows_a_urls_credentials(tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(write(tmp_path / "a.csv", clips(1)).parent)
+    outcome = command(*arguments)
+    assert outcome.status == 2
+    assert "s3cret" not in outcome.err
+    assert "\x1b" not in outcome.err
+
+
+def test_no_arguments_give_the_help_in_its_lines():
+    outcome = command()
+    assert "\n  cache " in outcome.out + outcome.err
+
+
+def test_advice_names_no_argument_that_only_a_stream_has(tmp_path):
+    path = write(tmp_path / "a.parquet", [{"caption": {"a": 1}}])
+    with pytest.raises(Error, match="objects="):
+        texts(path)
+    assert command("cat", path).err.endswith("not text, numbers or integer lists\n")
+
+
+@pytest.mark.parametrize("name", ["prepare", "inspect", "index", "cat"])
+def test_a_full_disk_is_reported_where_it_filled(tmp_path, cache, monkeypatch, name):
+    path = write(tmp_path / "a.txt", clips(20_000))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    if name != "index":
+        command("index", path)
+    code = """
+        import resource, sys, tokenstream.cli
+        sys.stdout = open(sys.argv.pop(1), "w")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        tokenstream.cli.main()
+    """
+    options = ["-o", tmp_path / "out", "--no-dedup"] if name == "prepare" else []
+    process = start_python(code, tmp_path / "printed", name, path, *options)
+    (message,) = process.communicate()[1].splitlines()
+    place = {"prepare": tmp_path / "out", "inspect": tmp_path, "index": cache, "cat": "the output"}
+    assert (process.returncode, "File too large" in message) == (2, True)
+    assert message.startswith("error: cannot write ")
+    assert str(place[name]) in message

@@ -6,6 +6,7 @@ import hashlib
 import json
 import shutil
 import signal
+from decimal import Decimal
 
 import numpy as np
 import polars as pl
@@ -15,6 +16,7 @@ import pytest
 import zstandard
 
 from tokenstream import DataError, FileError, TokenizerError, _prepare
+from tokenstream._manifest import Manifest
 
 from .support import (
     WORDS,
@@ -35,7 +37,7 @@ from .support import (
 def source(tmp_path):
     """Clips 0 to 99, of which 40 to 59 come twice."""
     write(tmp_path / "raw/a.csv", clips(60))
-    write(tmp_path / "raw/b.parquet", [row | {"id": -1} for row in clips(20, 40)])
+    write(tmp_path / "raw/b.parquet", clips(20, 40))
     write(tmp_path / "raw/c.jsonl.gz", clips(40, 60))
     return tmp_path / "raw"
 
@@ -259,3 +261,49 @@ def test_a_renamed_partition_is_another_source(tmp_path):
     assert command("prepare", folder.parent, "-o", tmp_path / "out").status == 0
     folder.rename(folder.with_name("lang=fr"))
     assert "not made from these" in command("prepare", folder.parent, "-o", tmp_path / "out").err
+
+
+DIFFERENT = {
+    "codes": pa.array([[1, 2], [1, 3]]),
+    "nesting": pa.array([[[1], [2]], [[1, 2]]]),
+    "gap": pa.array([None, b""]),
+    "image": pa.array([{"bytes": b"a"}, {"bytes": b"b"}]),
+    "map": pa.array([[("a", 1)], [("a", 2)]], pa.map_(pa.string(), pa.int8())),
+    "category": pa.array(["a", "b"]).dictionary_encode(),
+    "decimal": pa.array([[Decimal(1)], [Decimal(2)]], pa.list_(pa.decimal256(50, 2))),
+    "time": pa.array([1, 2], pa.timestamp("ms", "+01:30")),
+    "uuid": pa.array([b"a" * 16, b"b" * 16], pa.uuid()),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENT)
+def test_rows_that_share_only_their_caption_are_no_duplicates(tmp_path, name):
+    for number, order in enumerate([[0, 1, 0], [1, 1]]):
+        table = pa.table({"caption": ["a cat"] * len(order), name: DIFFERENT[name].take(order)})
+        pq.write_table(table, tmp_path / f"{number}.parquet")
+    source = tmp_path / "*.parquet"
+    kept = pq.read_table(prepared(source, tmp_path / "all", "--no-shuffle"))
+    assert kept[name].to_pylist() == DIFFERENT[name].to_pylist()
+    first = pq.read_table(prepared(source, tmp_path / "one", "--dedup-by", "CAPTION"))
+    assert first[name].to_pylist() == DIFFERENT[name].to_pylist()[:1]
+
+
+def test_a_rerun_notices_a_changed_header(tmp_path):
+    source = tmp_path / "a.csv"
+    source.write_text("caption,title\na,b\n")
+    prepared(source, tmp_path / "out", "--keep", "caption")
+    source.write_text("title,caption\na,b\n")
+    outcome = command("prepare", source, "-o", tmp_path / "out", "--keep", "caption")
+    assert "was not made from these settings" in outcome.err
+
+
+@pytest.mark.parametrize("captions_repeat", [False, True])
+def test_a_rerun_accepts_older_shards_unless_they_lost_rows(tmp_path, captions_repeat):
+    rows = [{"caption": "a", "id": 1}, {"caption": "a" if captions_repeat else "b", "id": 2}]
+    source = write(tmp_path / "a.csv", rows)
+    output = prepared(source, tmp_path / "out", "--dedup-by", "caption")
+    manifest = Manifest.find(output)
+    del manifest.recipe["deduplicate_by"], manifest.recipe["headers"]
+    (output / "_manifest.json").write_text(manifest.to_json())
+    assert "already holds" in command("prepare", source, "-o", output, "--dedup-by", "caption").out
+    assert command("prepare", source, "-o", output).status == (2 if captions_repeat else 0)
