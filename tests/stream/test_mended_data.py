@@ -105,6 +105,13 @@ def test_no_change_moves_a_held_out_row_into_training(held):
     assert 0 < refused < 120
 
 
+def test_another_number_of_rows_may_not_hold_out_rows_that_were_trained_on(held):
+    path, state, numbers = held
+    write(path, [row for row in clips(40) if row["id"] not in numbers])
+    with pytest.raises(DataChangedError, match="were 40 rows and there are now 34"):
+        continued(state, path, holdout=6)
+
+
 def test_held_out_ids_are_recognised_too(tmp_path):
     rows = [{"caption": [n, n]} for n in range(30)]
     state = state_after(1, write(tmp_path / "a.parquet", rows), holdout=4)
