@@ -70,6 +70,8 @@ def reader_threads(num_workers: int | None) -> int | None:
 
 
 def open_stream(source: Any, loader: LoaderSettings, **options: Any) -> tokenstream.Stream:
+    """Open a stream that gives this rank every row, unless `rank` and `world_size` are given."""
+    options.setdefault("world_size", 1)
     same_name = {name: getattr(loader, name) for name in _STREAM_OPTIONS}
     with opening(source) as progress:
         return tokenstream.Stream(
