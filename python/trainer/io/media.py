@@ -11,12 +11,15 @@ from PIL import Image, ImageDraw, ImageFont
 from trainer.io.files import atomically
 
 Clip = NDArray[np.uint8]
+# The frame rate of URSA's videos.
+FPS = 12
 
 _GAP = 2
 _FRAMES_IN_A_PREVIEW = 4
 _SMALLEST_PREVIEW = 64
 _SMALLEST_PANEL_CELL, _LARGEST_PANEL_CELL = 32, 160
-_FPS = 12
+# Colour tags, as FFmpeg numbers them.
+_BT709, _BT601, _LIMITED_RANGE = 1, 6, 1
 
 
 def write_clip(path: Path, clip: Clip, fps: int) -> None:
@@ -26,7 +29,9 @@ def write_clip(path: Path, clip: Clip, fps: int) -> None:
             _write_mp4(draft, clip, fps)
         elif path.suffix == ".gif":
             first, *rest = map(Image.fromarray, clip)
-            first.save(draft, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+            # A GIF counts in hundredths of a second, so its delays vary to keep the rate.
+            delays = (10 * np.diff((np.arange(len(clip) + 1) * 100 / fps).round())).tolist()
+            first.save(draft, "GIF", save_all=True, append_images=rest, duration=delays, loop=0)
         else:
             Image.fromarray(np.concatenate(clip, axis=1)).save(draft, "PNG")
 
@@ -56,7 +61,7 @@ def write_panels(stem: Path, panels: Mapping[str, NDArray[np.uint8]]) -> Path:
     ]
     path = stem.with_suffix(".gif" if frames > 1 else ".png")
     # A clip of a few frames is slowed down, to last a second.
-    write_clip(path, np.stack(sheets), fps=min(frames, _FPS))
+    write_clip(path, np.stack(sheets), fps=min(frames, FPS))
     return path
 
 
@@ -88,11 +93,18 @@ def _write_mp4(path: Path, clip: Clip, fps: int) -> None:
     # Players want yuv420p, which wants even sides.
     clip = np.pad(clip, [(0, 0), (0, clip.shape[1] % 2), (0, clip.shape[2] % 2), (0, 0)], "edge")
     # An absolute path cannot begin with the name of a protocol.
-    with av.open(str(path.absolute()), "w", format="mp4") as container:
+    name, index_first = str(path.absolute()), {"movflags": "+faststart"}
+    with av.open(name, "w", format="mp4", container_options=index_first) as container:
         # Without the second, the same clip can come out differently from one call to the next.
         options = {"crf": "18", "x264-params": "cpu-independent=1"}
         video = container.add_stream("libx264", rate=fps, options=options)
         video.height, video.width, video.pix_fmt = clip.shape[1], clip.shape[2], "yuv420p"
-        for frame in clip:
-            container.mux(video.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        # Tagged BT.601, in limited range, suits players and also the readers that ignore tags.
+        video.colorspace, video.color_range = _BT601, _LIMITED_RANGE
+        video.color_primaries = video.color_trc = _BT709
+        for pixels in clip:
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+                format="yuv420p", dst_colorspace="ITU601", dst_color_range="MPEG"
+            )
+            container.mux(video.encode(frame))
         container.mux(video.encode())
