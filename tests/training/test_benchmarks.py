@@ -14,10 +14,11 @@ from tests.training.ranks import Ranks
 from tests.training.support import DATA, REAL_PROMPTS, TEACHER
 from trainer.commands.prompts import PromptSources
 from trainer.config.load import PACKAGE
+from trainer.errors import UserError
 from trainer.io import media
 from trainer.io.benchmarks import BenchmarkFolder, VBench
 from trainer.pipeline import URSAPipeline
-from trainer.sampling_request import SampleRequest
+from trainer.sampling_request import Sample, SampleRequest
 
 SHAPES = PACKAGE / "demo/video_teacher"
 # A repeat, and names that a shell, a glob, a suffix or FFmpeg might trip over.
@@ -165,3 +166,41 @@ def test_vbenchs_own_lists(tmp_path):
         names = [path.name for path in files.values()]
     assert len(names) == 944 * 5
     assert set(names) == {f"{p}-{n}.mp4" for p in short.read_text().splitlines() for n in range(5)}
+
+
+def test_vbenchs_names_lack_the_spaces_that_end_a_line(tmp_path, command):
+    folder, options = tmp_path / "out", ("--samples-per-prompt=1",)
+    command(*vbench(folder, *options, names=["red  "]))
+    assert list(contents(folder)) == ["red-0.mp4"]
+    (folder / "red-0.mp4").rename(folder / "red  -0.mp4")  # As release 0.1 named it.
+    assert "0 samples are new" in command(*vbench(folder, *options, names=["red  "]))
+    assert list(contents(folder)) == ["red-0.mp4"]
+
+
+def test_only_vbench_2_cuts_a_name():
+    def read(layout, *prompts):
+        return PromptSources([*prompts], None, "caption", None, None, "caption").read(layout, None)
+
+    prompt = "x" * 179 + "yz"
+    assert read("vbench", prompt)[1].file(Sample(0, 0)).name == f"{prompt}-0.mp4"
+    texts, layout, _ = read("vbench2", prompt * 2)
+    assert (texts, layout.file(Sample(0, 0)).name) == ([prompt * 2], "x" * 179 + "y-0.mp4")
+    with pytest.raises(UserError, match="same first 180 characters"):
+        read("vbench2", prompt, prompt * 2)
+
+
+def test_blank_cells_do_not_shift_the_rewritten_texts(tmp_path):
+    def read(rows):
+        (table := tmp_path / "table.csv").write_text("n,caption,long\n" + rows)
+        return PromptSources([], str(table), "caption", None, str(table), "long").read("vbench", 1)
+
+    assert read("1,,\n2,ring,a ring\n")[0] == ["a ring"]
+    with pytest.raises(UserError, match="Row 1 is blank in only one"):
+        read("1,,a dot\n2,ring,a ring\n3,cross,\n")
+
+
+def test_advice_on_a_prompt_file_names_only_options_of_sample(tmp_path, command):
+    (tmp_path / "list.csv").write_text("title,n\nred,1\n")
+    options = ["--layout=vbench", "--prompt=red", f"--rewritten={tmp_path / 'list.csv'}"]
+    said = command("sample", SHAPES, *options, status=2)
+    assert "with --rewritten-column" in said and "format=" not in said

@@ -2,12 +2,20 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import tokenstream
+from trainer.data.flag_advice import advising_flags
 from trainer.errors import UserError
-from trainer.io.benchmarks import Benchmark, GenEval, VBench
+from trainer.io.benchmarks import VBENCHES, Benchmark, GenEval
 
 _USUAL_COLUMN = "caption"
+
+
+class _Texts(NamedTuple):
+    texts: list[str]
+    # If blank rows were left out, the row of each text, counted from 0.
+    rows: list[int] | None
 
 
 @dataclass(frozen=True)
@@ -34,11 +42,11 @@ class PromptSources:
         if layout is None:
             if self.rewritten:
                 raise UserError("--rewritten applies only to a --layout.")
-            return self._listed(self.limit), None, samples or 1
+            return self._listed(self.limit).texts, None, samples or 1
         count = self.limit and len(self.typed) + self.limit
-        if layout == VBench.name:
-            prompts, samples = self._listed(None), samples or VBench.usual_samples
-            benchmark: Benchmark = VBench(prompts[:count], samples)
+        if kind := VBENCHES.get(layout):
+            listed, samples = self._listed(None), samples or kind.usual_samples
+            benchmark: Benchmark = kind(listed.texts[:count], samples)
         else:
             if self.file is None or self.typed or self.column != _USUAL_COLUMN:
                 raise UserError(
@@ -46,20 +54,43 @@ class PromptSources:
                     "and neither --prompt nor --column."
                 )
             lines, prompts = GenEval.read(tokenstream.fetch(self.file))
+            listed = _Texts(prompts, None)
             benchmark, samples = GenEval(lines[:count]), samples or GenEval.usual_samples
-        # The whole lists are compared, since one line too few shifts all that follow.
-        texts = _texts(self.rewritten, self.rewritten_column) if self.rewritten else prompts
-        if len(texts) != len(prompts):
-            raise UserError(
-                f"{self.rewritten} has {len(texts):,} texts for {len(prompts):,} prompts. "
-                "--rewritten needs one for each, in the same order."
+        return self._sampled_for(listed)[:count], benchmark, samples
+
+    def _listed(self, limit: int | None) -> _Texts:
+        if self.file is None:
+            return _Texts(self.typed, None)
+        texts, rows = _read(self.file, self.column, "--column", limit)
+        typed = len(self.typed)
+        return _Texts(self.typed + texts, rows and [*range(typed), *(typed + n for n in rows)])
+
+    def _sampled_for(self, prompts: _Texts) -> list[str]:
+        """The whole lists are compared, since one line too few shifts all that follow."""
+        if self.rewritten is None:
+            return prompts.texts
+        texts, rows = _read(self.rewritten, self.rewritten_column, "--rewritten-column")
+        advice = "--rewritten needs one for each, in the same order."
+        if len(texts) != len(prompts.texts):
+            counts = f"{len(texts):,} texts for {len(prompts.texts):,} prompts"
+            raise UserError(f"{self.rewritten} has {counts}. {advice}")
+        if rows and prompts.rows and rows != prompts.rows:
+            row = next(
+                min(pair) for pair in zip(rows, prompts.rows, strict=True) if pair[0] != pair[1]
             )
-        return texts[:count], benchmark, samples
+            raise UserError(
+                f"Row {row + 1} is blank in only one of {self.file} and {self.rewritten}, so "
+                f"their texts would be mismatched. {advice}"
+            )
+        return texts
 
-    def _listed(self, limit: int | None) -> list[str]:
-        return self.typed + (_texts(self.file, self.column, limit) if self.file else [])
 
-
-def _texts(source: str, column: str, limit: int | None = None) -> list[str]:
-    with tokenstream.Stream(source, batch_size=256, column=column, shuffle=False) as stream:
-        return list(itertools.islice((text for batch in stream for text in batch.text), limit))
+def _read(source: str, column: str, flag: str, limit: int | None = None) -> _Texts:
+    with (
+        advising_flags(column=flag),
+        tokenstream.Stream(source, batch_size=256, column=column, shuffle=False) as stream,
+    ):
+        rows = (row for batch in stream for row in zip(batch.text, batch.row_ids, strict=True))
+        taken = list(itertools.islice(rows, limit))
+        places = [int(place) for _, place in taken] if stream.skipped["empty"] else None
+        return _Texts([text for text, _ in taken], places)

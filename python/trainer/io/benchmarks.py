@@ -30,27 +30,46 @@ class Benchmark(ABC):
     def file(self, sample: Sample) -> Path:
         """Within the folder."""
 
+    def former_file(self, sample: Sample) -> Path | None:
+        """Return the name that release 0.1 gave the file, if that was another."""
+        return None
+
     def other_files(self) -> dict[Path, str]:
         return {}
 
 
 class VBench(Benchmark):
     name, usual_samples, format = "vbench", 5, "mp4"
+    # The scorer looks for files under so many of a prompt's first characters.
+    name_length: ClassVar[int | None] = None
 
     def __init__(self, prompts: Sequence[str], samples_per_prompt: int) -> None:
         self.entries = prompts
+        owners: dict[str, str] = {}
         for place, prompt in enumerate(prompts):
-            if problem := self._why_not_a_name(Sample(place, samples_per_prompt - 1)):
+            problem = self._why_not_a_name(Sample(place, samples_per_prompt - 1))
+            if owners.setdefault(self._stem(place), prompt.strip()) != prompt.strip():
+                problem = f"an earlier prompt has the same first {self.name_length} characters"
+            if problem:
                 raise UserError(
                     f"Prompt {place + 1}, {prompt!r:.60}, cannot name a file for VBench: {problem}."
                 )
 
     def file(self, sample: Sample) -> Path:
-        return Path(f"{self.entries[sample.place]}-{sample.number}.mp4")
+        return Path(f"{self._stem(sample.place)}-{sample.number}.mp4")
+
+    def former_file(self, sample: Sample) -> Path | None:
+        entry = self.entries[sample.place]
+        is_stripped = entry != entry.strip() and "/" not in entry
+        return Path(f"{entry}-{sample.number}.mp4") if is_stripped else None
+
+    def _stem(self, place: int) -> str:
+        """Some of VBench's lists have spaces at the ends of lines, and its scorer's has none."""
+        return self.entries[place].strip()[: self.name_length]
 
     def _why_not_a_name(self, sample: Sample) -> str | None:
-        prompt = self.entries[sample.place]
-        if not prompt.strip():
+        prompt = self._stem(sample.place)
+        if not prompt:
             return "it is blank"
         if forbidden := {"/", "\0"} & set(prompt):
             return f"it contains {min(forbidden)!r}"
@@ -58,6 +77,13 @@ class VBench(Benchmark):
         if excess > 0:
             return f"it is {excess:,} bytes too long. Long texts belong in --rewritten"
         return None
+
+
+class VBench2(VBench):
+    name, usual_samples, name_length = "vbench2", 3, 180
+
+
+VBENCHES = {kind.name: kind for kind in (VBench, VBench2)}
 
 
 class GenEval(Benchmark):
@@ -128,7 +154,11 @@ class BenchmarkFolder:
 
         owners: dict[Path, Sample] = {}
         for sample in request.samples():
-            owners.setdefault(self._path / benchmark.file(sample), sample)
+            path = self._path / benchmark.file(sample)
+            owners.setdefault(path, sample)
+            if (former := benchmark.former_file(sample)) and not path.exists():
+                with suppress(OSError):
+                    (self._path / former).rename(path)
         if repeats := len(request.prompts) - len(owners) // request.samples_per_prompt:
             log.info(f"Left out {repeats:,} prompts that repeat an earlier one, and so its files.")
         return {sample: path for path, sample in owners.items() if not path.exists()}
