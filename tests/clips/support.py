@@ -20,7 +20,7 @@ def demo_grid(number):
     return shapes.draw_clip(shapes.SUBJECTS[number], np.random.default_rng(number))
 
 
-def write_video(path, frames, *, times=None, codec=None, prepare=None, options=None):
+def write_video(path, frames, *, times=None, codec=None, prepare=None, options=None, rate=25):
     """Without loss, unless a codec is named. `times` are in hundredths of a second."""
     has_alpha = frames[0].shape[-1] == 4
     lossless = ("png", "rgba") if has_alpha else ("libx264rgb", "rgb24")
@@ -28,14 +28,15 @@ def write_video(path, frames, *, times=None, codec=None, prepare=None, options=N
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         settings = options or ({"crf": "0", "g": "10"} if name == "libx264rgb" else {})
-        stream = container.add_stream(name, rate=25, options=settings)
+        stream = container.add_stream(name, rate=rate, options=settings)
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
-        stream.codec_context.time_base, stream.thread_count = Fraction(1, 100), 1
+        tick = Fraction(1, 100) if times else 1 / Fraction(rate)
+        stream.codec_context.time_base, stream.thread_count = tick, 1
         if prepare:
             prepare(stream)
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, "rgba" if has_alpha else "rgb24")
-            frame.pts, frame.time_base = times[number] if times else 4 * number, Fraction(1, 100)
+            frame.pts, frame.time_base = times[number] if times else number, tick
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path

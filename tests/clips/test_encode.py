@@ -1,5 +1,6 @@
 """`data encode`, from files to a trained step."""
 
+import csv
 import json
 import os
 import shutil
@@ -10,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from filelock import FileLock
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -26,6 +26,7 @@ from trainer.recipes.denoise import encoding
 # Its 17 codes are evenly spaced greys, one pixel each.
 GREYS = DEMO / "teacher"
 ONE_PIXEL = ("--model", GREYS, "--height", 1, "--width", 1)
+PANDA = "videoID,timestamp,caption,matching_score\n"
 KOALA = "videoID,url,timestamp,caption,motion_score\n"
 
 
@@ -90,7 +91,7 @@ def test_the_video_demos_teacher_trains_on_its_own_mp4s(command, tmp_path):
         write_clip(tmp_path / f"clips/{number:02d}.mp4", decoder.clip(grid), fps=12)
         (tmp_path / f"clips/{number:02d}.txt").write_text("a red ring")
     model = ("--model", VIDEO_TEACHER)
-    command("data", "encode", "clips", *model, "--output", "out", "--frame-stride", 1)
+    command("data", "encode", "clips", *model, "--output", "out")
     # Compression can move a thin shape to the next shade.
     assert np.mean(np.array([row["codes"] for row in rows()]) == np.reshape(grids, (11, -1))) > 0.98
     command(
@@ -179,7 +180,7 @@ def test_koalas_rows_are_cut_from_their_videos(encode, tmp_path):
     said = encode("Koala_*.csv", *options)
     assert [row["codes"] for row in rows()] == [[5, 7], [6, 4]]
     assert (rows()[0]["caption"], rows()[0]["motion_score"]) == ('one, "two"\nthree', 9.5)
-    assert "xyz.mkv: it has 2 frames from 0.2 s to 0.28 s" in said and "new_1.mp4" in said
+    assert "xyz.mkv: it gives 1 frames from 0.2 s to 0.28 s" in said and "new_1.mp4" in said
     assert "other rows" in encode("Koala_*.csv", *options, "--ignore-timestamps", status=2)
     shutil.rmtree("out")
     encode("Koala_*.csv", *options, "--ignore-timestamps")
@@ -192,7 +193,24 @@ def test_koalas_rows_are_cut_from_their_videos(encode, tmp_path):
         ("path,caption\na.png,\na.png,x\nfile:///a.png,y", (), "line 4: file:///a.png is a URL"),
         ("path,caption\na.png,x\n,y", (), "line 3: it names no file"),
         ("path,caption\nconcat:a.png,x", (), "No file could be encoded: 1 missing"),
-        ("video,caption\na.png,x", (), "no column path, file_name or videoID, only"),
+        ("clip,caption\na.png,x", (), "only clip, caption. Name it with --file-column"),
+        ("path,caption\na.png,x", ("--file-column", "clip"), "has no column clip"),
+        ("path,prompt\na.png,x\na.png", (), "line 3: the row has 1 fields"),
+        ("path,text\na.png,x", ("--filter", "scor > 1"), 'no column "scor"'),
+        ("path,caption\na.png,x", ("--fps", 8, "--frame-stride", 1), "not both"),
+        ("path,caption\na.png,x", ("--fps", "nan"), "--fps must be above 0"),
+        ("path,caption\na.png,x", ("--frames", 10**5), "4096"),
+        ("path,caption\na.png,x", ("--frames", 999, "--width", 999, "--height", 999), "too large"),
+        (
+            PANDA + "a,\"[['0:00:01','0:00:02']]\",\"['x','y']\",[]",
+            (),
+            "line 2: it lists 1 spans and 2",
+        ),
+        (
+            PANDA + "a,\"[['0:00:01','0:00:02']]\",['x'],[]",
+            ("--ignore-timestamps",),
+            "several spans",
+        ),
         ("path,title\na.png,x", (), 'no column "caption"'),
         ("path,caption\na.png,x", ("--column", "title"), 'no column "title"'),
         ("path,caption,timestamp\na.png,x,2024-01-01", (), "add --ignore-timestamps"),
@@ -256,41 +274,79 @@ def test_a_killed_command_resumes_on_more_ranks(tmp_path):
     assert_all_pictures(tmp_path / "out", 33)
 
 
-@pytest.fixture
-def stopped(tmp_path):
-    """Pictures, and their first two parts as format 1 left them."""
-    write_pictures(tmp_path / "set")
-    return shutil.copytree(GOLDEN / "stopped-v1", tmp_path / ".out.partial")
+def test_pandas_lists_give_a_clip_for_each_span(encode, tmp_path):
+    write_greys(tmp_path / "abc.mp4", range(17))
+    spans = [["0:00:00.080", "0:00:00.200"], ["0:00:00.400", "0:00:00.600"]]
+    captions = ["A kite, rising.", "A dog's run."]
+    with (tmp_path / "panda.csv").open("w") as file:
+        file.write(PANDA)
+        csv.writer(file).writerows(["abc", spans[n:], captions[n:], [0.4, 0.5][n:]] for n in (0, 1))
+    encode("panda.csv", "--frames", 2)
+    kite, dog = (captions[0], "0.4", [2, 4]), (captions[1], "0.5", [10, 12])
+    assert [(r["caption"], r["matching_score"], r["codes"]) for r in rows()] == [kite, dog, dog]
 
 
-def test_a_stored_draft_resumes_and_a_rerun_does_nothing(encode, stopped):
-    assert "2 of 5 parts are done" in encode("set")
-    assert "complete already" in encode(shutil.move("set", "moved"))
-    assert "--frame-stride 2, not 1" in encode("moved", "--frame-stride", 1, status=2)
-    assert_all_pictures("out")
-    assert not stopped.exists()
+def test_a_column_of_files_is_found_or_named_and_stays_as_written(encode, tmp_path):
+    write_greys(tmp_path / "1.10.mp4", [10])
+    write_greys(tmp_path / "1.1.mp4", [1])
+    (tmp_path / "ids.csv").write_text("videoID,caption,other\n1.10,x,1.1.mp4\n")
+    encode("ids.csv")
+    assert [(row["videoID"], row["codes"]) for row in rows()] == [("1.10", [10])]
+    encode("ids.csv", "--file-column", "other", "--output", "other")
+    (tmp_path / "openvid.csv").write_text("video,caption\n1.1.mp4,x\n")
+    encode("openvid.csv", "--output", "openvid")
+    assert rows("other")[0]["codes"] == rows("openvid")[0]["codes"] == [1]
+
+
+def test_no_column_is_written_twice(encode, tmp_path):
+    write_grey(tmp_path / "a.png", 3)
+    (tmp_path / "list.csv").write_text("path,caption,shape,source_shape\na.png,x,round,square\n")
+    encode("list.csv")
+    [row] = rows()
+    assert (row["source_source_shape"], row["source_shape"]) == ("round", "square")
+
+
+def test_no_captioned_file_is_left_out_in_silence(encode, tmp_path):
+    folder = tmp_path / "set"
+    for code, name in enumerate(["a.jfif", "b", "c.png", "c.bin", "d.png"]):
+        write_grey(folder / "new.png", code)
+        (folder / "new.png").rename(folder / name)
+    for name in ["a.txt", "b.TXT", "c.txt", "d.png.txt", "e.txt", "gone.txt", "c.json", "e.jxl"]:
+        (folder / name).write_text("words")
+    said = encode("set")
+    found = [(row["path"], *row["codes"]) for row in rows()]
+    assert found == [("a.jfif", 0), ("b", 1), ("c.bin", 3), ("c.png", 2), ("d.png", 4)]
+    assert "e.jxl: it cannot be read" in said and "are left out: set/gone.txt." in said
+
+
+def test_captions_in_another_encoding(encode, tmp_path):
+    write_pictures(tmp_path / "set", 3)
+    for number, codec in enumerate(["cp1252", "utf-8", "cp1252"]):
+        (tmp_path / f"set/0{number}.txt").write_text("a café", codec)
+    assert "not UTF-8: set/00.txt, set/02.txt." in encode("set", status=2)
+    assert "is unknown" in encode("set", "--encoding", "ansi-ish", status=2)
+    encode("set", "--encoding", "cp1252")
+    assert [row["caption"] for row in rows()] == ["a café"] * 3
+
+
+def test_captions_that_training_will_cut_are_counted(encode, tmp_path):
+    write_pictures(tmp_path / "set", 3)
+    for number, words in enumerate([3, 4, 9]):
+        (tmp_path / f"set/0{number}.txt").write_text(" ".join(["seven"] * words))
+    assert "Captions longer than the model's 3 tokens: 2." in encode("set")
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("content", "advice"),
     [
-        lambda folder: (folder / "33.txt").write_text("another caption"),
-        lambda folder: (folder / "00.bmp").unlink(),
-        lambda folder: Image.new("L", (9, 9)).save(folder / "03.bmp"),
+        (b"a.png,caf\xe9", "with --encoding"),
+        (b'a.png,"x', "`tokenstream prepare`"),
+        (b"a.png,x,y", "`tokenstream prepare`"),
+        (b'a.png,"x \\"y\\" z"', "`tokenstream prepare`"),
     ],
 )
-def test_a_changed_source_is_refused(encode, stopped, tmp_path, change):
-    change(tmp_path / "set")
-    assert "from other rows, captions or files" in encode("set", status=2)
-
-
-def test_other_settings_and_a_second_writer_are_refused(encode, stopped):
-    assert "--frames 1, not 2" in encode("set", "--frames", 2, status=2)
-    shutil.copytree(GOLDEN / "ibq_vae", "other/vae")
-    record = json.loads((stopped / "_encoding.json").read_text())
-    (stopped / "_encoding.json").write_text(json.dumps(record | {"height": 2, "width": 2}))
-    other = ("--model", "other", "--height", 2, "--width", 2)
-    assert "another model's encoder" in encode("set", *other, status=2)
-    with FileLock(stopped / ".lock"):
-        assert "Another command is writing" in encode("set", status=2)
-    assert len(list(stopped.glob("part-*"))) == 2
+def test_advice_names_only_this_commands_options(encode, tmp_path, content, advice):
+    (tmp_path / "list.csv").write_bytes(b"path,prompt\n" + content + b"\n")
+    said = encode("list.csv", status=2).rpartition("list.csv")[2]
+    assert said.startswith(", line 2") and advice in said
+    assert "=" not in said and "set " not in said

@@ -1,10 +1,12 @@
 """URSA's own training cache, and its handling of captions."""
 
 import json
+import os
 import re
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -60,8 +62,17 @@ def test_the_copy_is_made_once_and_anew_after_a_change(cache):
     made = {path: path.stat().st_ino for path in cache.parent.rglob("*.parquet")}
     copy_of(cache)
     assert len(made) == 2 and made == {path: path.stat().st_ino for path in made}
+    before = (cache / "00000.data").stat()
     replace(cache / "00000.data", b"red kite", b"tan kite")
+    os.utime(cache / "00000.data", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert "tan kite" in pq.read_table(copy_of(cache))["caption"][0].as_py()
+
+
+def test_the_copy_is_private_and_is_made_anew_if_it_is_damaged(cache):
+    copy = Path(copy_of(cache))
+    assert copy.stat().st_mode & 0o077 == 0
+    (copy / "000001.parquet").write_bytes(b"")
+    assert len(pq.read_table(copy_of(cache))) == len(RECORDS)
 
 
 def test_only_the_caches_of_a_list_or_mixture_are_replaced(cache):

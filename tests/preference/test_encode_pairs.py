@@ -40,7 +40,7 @@ def test_reward_bench_videos(encode, tmp_path):
     assert "Skipped 1 tied, 1 unlike" in encode(*options)
     assert pairs() == [("x", [1, 2], [8, 9]), ("y", [8, 9], [1, 2])]
     assert rows()[0]["shape"] == [2, 1, 1]
-    assert "from other rows" in encode(*options, "--label", "MQ", status=2)
+    assert "as pairs by Overall" in encode(*options, "--label", "MQ", status=2)
     encode(*options, "--label", "MQ", "--output", "motion")
     assert pairs("motion") == [("y", [1, 2], [8, 9]), ("z", [8, 9], [1, 2])]
 
@@ -48,7 +48,7 @@ def test_reward_bench_videos(encode, tmp_path):
 def test_another_label_is_noticed_though_the_files_have_one_size(encode, greys, tmp_path):
     (tmp_path / "bench.csv").write_text(BENCH + "x,1.bmp,2.bmp,A,B\n")
     encode("bench.csv")
-    assert "from other rows" in encode("bench.csv", "--label", "MQ", status=2)
+    assert "as pairs by Overall" in encode("bench.csv", "--label", "MQ", status=2)
 
 
 def test_pick_a_pic_pictures(encode, tmp_path):
@@ -104,7 +104,7 @@ def test_from_samples_and_their_scores_to_a_step(command, tmp_path):
         for reward, path in enumerate(sorted(tmp_path.glob("samples/*.mp4"))):
             prompt = json.loads(path.with_suffix(".json").read_text())["prompt"]
             print(json.dumps({"path": str(path), "prompt": prompt, "reward": reward}), file=table)
-    encoding = ("--score", "reward", "--frame-stride", 1, "--model", VIDEO_TEACHER)
+    encoding = ("--score", "reward", "--model", VIDEO_TEACHER)
     command("data", "encode", "scores.jsonl", *encoding, "--output", "out")
     assert [(row["score_win"], row["shape"]) for row in rows()] == [(2, [3, 4, 4])]
     short = ("training.max_train_steps=1", "evaluation.holdout=0", "evaluation.every=0")

@@ -1,6 +1,7 @@
 """Captioned videos and pictures, listed by a table or by a folder."""
 
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -13,15 +14,20 @@ from urllib.parse import parse_qs, urlsplit
 import pyarrow as pa
 
 import tokenstream
+from trainer.data.captioned_files import captioned_files
+from trainer.data.flag_advice import advising_flags
 from trainer.data.rows import blaming_place
+from trainer.data.span_lists import RowPerSpan, lists_spans
 from trainer.data.tables import WholeTable
 from trainer.data.verdicts import PAIR_COLUMNS, PairLayout, checked_score, pair_layout
 from trainer.errors import UserError
-from trainer.io.files import read_text
-from trainer.io.footage import PICTURE_SUFFIXES, VIDEO_SUFFIXES, Span
+from trainer.io.footage import Span
 from trainer.terminal import log
 
 _CAPTION_COLUMNS = ("caption", "text", "prompt")
+# A table with one of the first is of single clips, whatever else it has.
+_CLIP_COLUMNS = ("path", "file_name", "videoID")
+_FILE_COLUMNS = (*_CLIP_COLUMNS, "video", "video_path", "image", "image_path", "file", "filename")
 _PAIRED_CODES = ("codes_win", "codes_lose")
 _METADATA = re.compile(r"metadata\.(csv|tsv|jsonl?|parquet)", re.IGNORECASE)
 _KOALA_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov")
@@ -32,6 +38,8 @@ Cells = Mapping[str, Any]
 
 
 class Medium(NamedTuple):
+    # As the source lists it, which stays the same if the source is moved.
+    name: str
     path: Path
     span: Span | None = None
     # Of a picture that a cell holds. `path` is then only its column's name.
@@ -46,6 +54,7 @@ class Scored(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
     column: str | None = None
+    file_column: str | None = None
     media: Path | None = None
     filter: str | None = None
     encoding: str | None = None
@@ -90,14 +99,22 @@ class ClipSource:
                     with blaming_place(functools.partial(self.locate, row)):
                         media.append(self.media_of(cells))
                 kept = table.drop_columns(list(self.file_columns))
-                names = [self._output_name(name) for name in kept.column_names]
+                names = self._output_names(kept.column_names)
                 yield Part(number, rows, kept.rename_columns(names), media)
 
-    def _output_name(self, column: str) -> str:
-        if column == self.caption_column:
-            return "caption"
-        is_taken = column.lower() in ("caption", "shape", *self.code_columns)
-        return f"source_{column}" if is_taken else column
+    def _output_names(self, columns: list[str]) -> list[str]:
+        """A column whose name the result needs gets `source_` before it, until the name is free."""
+        needed = {"caption", "shape", *self.code_columns}
+        taken, names = needed | set(map(str.lower, columns)), []
+        for name in columns:
+            if name == self.caption_column:
+                name = "caption"
+            elif name.lower() in needed:
+                while name.lower() in taken:
+                    name = f"source_{name}"
+                taken.add(name.lower())
+            names.append(name)
+        return names
 
 
 def open_clips(source: str, options: TableOptions) -> ClipSource:
@@ -110,51 +127,29 @@ def open_clips(source: str, options: TableOptions) -> ClipSource:
     if metadata:
         return _listed_in_table(metadata[0], options)
     for name, value in vars(options).items():
-        if value:
+        if value and name != "encoding":
             option = f"--{name.replace('_', '-')}"
             raise UserError(f"{option} is for tables, and {folder} has no metadata file.")
-    return _found_in_folder(folder)
+    return _found_in_folder(folder, options.encoding)
 
 
-def _found_in_folder(folder: Path) -> ClipSource:
-    names = sorted(path.relative_to(folder).as_posix() for path in _media_below(folder, ()))
-    captions = [_caption_beside(folder / name) for name in names]
-    if not any(captions):
+def _found_in_folder(folder: Path, encoding: str | None) -> ClipSource:
+    captions = captioned_files(folder, encoding)
+    if not any(captions.values()):
         raise UserError(
-            f"{folder} has {len(names):,} videos and pictures, and none has a caption. Put each in "
-            "a .txt file of the same name, add a metadata.csv, or give a table as the source."
+            f"{folder} has {len(captions):,} videos and pictures, and none has a caption. Put each "
+            "in a .txt file of the same name, add a metadata.csv, or give a table as the source."
         )
     try:
-        table = pa.table({"caption": captions, "path": names})
+        table = pa.table({"caption": list(captions.values()), "path": list(captions)})
     except UnicodeEncodeError as error:
         raise UserError(f"{folder}: the name {error.object!a} is not UTF-8. Rename it.") from None
     return ClipSource(
         rows=len(table),
         tables=[table],
-        media_of=lambda cells: (Medium(folder / cells["path"]),),
-        locate=names.__getitem__,
+        media_of=lambda cells: (Medium(cells["path"], folder / cells["path"]),),
+        locate=list(captions).__getitem__,
     )
-
-
-def _media_below(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
-    """Follows links, but not round in a circle."""
-    if (real := folder.resolve()) in ancestors:
-        return
-    try:
-        with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if not entry.name.startswith(".")]
-    except OSError as error:
-        raise UserError(f"{folder} cannot be read: {error.strerror}.") from None
-    for entry in entries:
-        if entry.is_dir():
-            yield from _media_below(Path(entry), (*ancestors, real))
-        elif entry.name.lower().endswith(VIDEO_SUFFIXES + PICTURE_SUFFIXES):
-            yield Path(entry)
-
-
-def _caption_beside(medium: Path) -> str | None:
-    path = medium.with_suffix(".txt")
-    return (read_text(path).strip() or None) if path.is_file() else None
 
 
 def _listed_in_table(source: str, options: TableOptions) -> ClipSource:
@@ -164,8 +159,7 @@ def _listed_in_table(source: str, options: TableOptions) -> ClipSource:
     timestamp = table.find("timestamp")
     if options.ignore_timestamps and not timestamp:
         raise UserError("--ignore-timestamps: the table has no timestamp column.")
-    # A table that names one file per row is of single clips, whatever else it has.
-    layout = None if table.find("path", "file_name", "videoID") else pair_layout(table)
+    layout = None if options.file_column or table.find(*_CLIP_COLUMNS) else pair_layout(table)
     if "://" in source and not options.media and not (layout and layout.holds_files):
         raise UserError("The table is remote. Say with --media which local folder has its files.")
     if layout and timestamp and not options.ignore_timestamps:
@@ -177,20 +171,28 @@ def _listed_in_table(source: str, options: TableOptions) -> ClipSource:
             f"--label is for pairs, and {table.files[0]} has none. They need {PAIR_COLUMNS}."
         )
     folder = _media_folder(table, options)
-    file_of = _file_finder(table, folder)
+    file_of = _file_finder(table, folder, options.file_column)
+    clips: WholeTable | RowPerSpan = table
+    if timestamp and any(map(lists_spans, next(iter(table))[timestamp].to_pylist())):
+        if options.ignore_timestamps or options.score:
+            raise UserError(
+                f"{table.files[0]} lists several spans of a video in each row, so neither "
+                "--ignore-timestamps nor --score applies. They need a row for each clip."
+            )
+        clips = RowPerSpan(table, timestamp)
 
     def medium_of(cells: Cells) -> Medium:
         span = _span(cells[timestamp]) if timestamp and not options.ignore_timestamps else None
-        return Medium(file_of(cells), span)
+        return file_of(cells)._replace(span=span)
 
     if options.score:
         return _best_and_worst(table, _required(table, options.score, "--score"), medium_of, folder)
     return ClipSource(
-        rows=table.rows,
-        tables=table,
+        rows=clips.rows,
+        tables=clips,
         caption_column=table.column,
         media_of=lambda cells: (medium_of(cells),),
-        locate=table.locate,
+        locate=clips.locate,
     )
 
 
@@ -205,13 +207,15 @@ def _listed_pairs(table: WholeTable, layout: PairLayout, options: TableOptions) 
     if layout.holds_files and options.media:
         raise UserError(f"--media does not apply: {table.files[0]} holds its pictures itself.")
     folder = None if layout.holds_files else _media_folder(table, options)
+    for side in layout.sides:
+        table.keep_as_written(side)
 
     def medium_in(column: str, cell: object) -> Medium:
         if folder:
-            return Medium(_local_file(folder, cell))
+            return Medium(str(cell), _local_file(folder, cell))
         if not isinstance(cell, bytes):
             raise ValueError(f"its {column} is {cell!r:.40}, not the bytes of a picture")
-        return Medium(Path(column), content=cell)
+        return Medium(hashlib.sha256(cell).hexdigest(), Path(column), content=cell)
 
     def media_of(cells: Cells) -> tuple[Medium, ...]:
         return tuple(medium_in(side, cells[side]) for side in layout.ranked(label, cells[label]))
@@ -233,15 +237,15 @@ def _best_and_worst(
 ) -> ClipSource:
     """One pair per caption. Of clips with equal scores, the first is taken."""
     extremes: dict[str, tuple[Scored, Scored]] = {}
-    seen: set[tuple[str, Medium]] = set()
+    seen: set[tuple[str, Path, Span | None]] = set()
     for row, cells in enumerate(cells for part in table for cells in part.to_pylist()):
         with blaming_place(functools.partial(table.locate, row)):
             clip = Scored(checked_score(score, cells[score]), medium_of(cells))
-            if (cells[table.column], clip.medium) in seen:
+            if (key := (cells[table.column], clip.medium.path, clip.medium.span)) in seen:
                 raise ValueError(
                     "its clip has a score already; give one row per clip, with the mean"
                 )
-        seen.add((cells[table.column], clip.medium))
+        seen.add(key)
         best, worst = extremes.get(cells[table.column], (clip, clip))
         extremes[cells[table.column]] = (
             clip if clip.score > best.score else best,
@@ -279,18 +283,24 @@ def _required(table: WholeTable, column: str, option: str) -> str:
 
 
 def _open_table(source: str, options: TableOptions) -> WholeTable:
-    """With the first of the usual columns of captions that the table has."""
+    """Open it with the first of the usual columns of captions that it has."""
     failed: dict[str, tokenstream.Error] = {}
-    for column in [options.column] if options.column else _CAPTION_COLUMNS:
-        try:
-            table = WholeTable(source, column, options.encoding, options.filter)
-        except tokenstream.Error as error:
-            failed[column] = error
-            continue
-        # If an earlier one is there after all, its error had another cause.
-        if not table.find(*failed):
-            return table
-    raise next(iter(failed.values()))
+    with advising_flags(column="--column", encoding="--encoding"):
+        for column in [options.column] if options.column else _CAPTION_COLUMNS:
+            try:
+                table = WholeTable(source, column, options.encoding, options.filter)
+            except tokenstream.Error as error:
+                failed[column] = error
+                continue
+            # If an earlier one is there after all, its error had another cause.
+            if not table.find(*failed):
+                return table
+        # The error for a column that is absent lists those that there are.
+        errors = ";".join(map(str, failed.values()))
+        for column, failure in failed.items():
+            if re.search(f'(columns are|among)[^;]*"{column}"', errors, re.IGNORECASE):
+                raise failure
+        raise next(iter(failed.values()))
 
 
 def _media_folder(table: WholeTable, options: TableOptions) -> Path:
@@ -307,20 +317,26 @@ def _media_folder(table: WholeTable, options: TableOptions) -> Path:
     return folder
 
 
-def _file_finder(table: WholeTable, folder: Path) -> Callable[[Cells], Path]:
-    if path := table.find("path", "file_name"):
-        return lambda cells: _local_file(folder, cells[path])
-    if video_id := table.find("videoID"):
-        url = table.find("url")
-        return lambda cells: _koala_video(folder, cells[video_id], url and cells[url])
-    raise UserError(
-        f"{table.files[0]} has no column path, file_name or videoID, "
-        f"only {', '.join(table.columns)}. Pairs need {PAIR_COLUMNS}."
+def _file_finder(table: WholeTable, folder: Path, named: str | None) -> Callable[[Cells], Medium]:
+    column = _required(table, named, "--file-column") if named else table.find(*_FILE_COLUMNS)
+    if column is None:
+        raise UserError(
+            f"{table.files[0]} has no column of files, such as path, only "
+            f"{', '.join(table.columns)}. Name it with --file-column. Pairs need {PAIR_COLUMNS}."
+        )
+    table.keep_as_written(column)
+    if column != table.find("videoID"):
+        return lambda cells: Medium(str(cells[column]), _local_file(folder, cells[column]))
+    url = table.find("url")
+    return lambda cells: Medium(
+        str(cells[column]), _koala_video(folder, cells[column], url and cells[url])
     )
 
 
 def _local_file(folder: Path, cell: object) -> Path:
     """Unlike Path's, the functions of `os.path` never raise."""
+    if isinstance(cell, bytes | dict | list):
+        raise ValueError(f"it has {cell!r:.40} in place of a file's name. See --file-column")
     name = "" if cell is None else str(cell).strip()
     if not name:
         raise ValueError("it names no file")

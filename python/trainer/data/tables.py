@@ -26,9 +26,23 @@ class WholeTable:
         self.column, self.columns = self._data.column, list(self._data.kinds)
         self.rows = sum(self._data.rows_by_source())
         self.skipped = self._data.skipped
+        self._as_written: list[str] = []
 
     def __iter__(self) -> Iterator[pa.Table]:
-        return uniform_tables(self._data, self.columns, lambda _: lambda done, total: None)
+        written = {column: self._written(column) for column in self._as_written}
+        for table in uniform_tables(self._data, self.columns, lambda _: lambda done, total: None):
+            for column, cells in written.items():
+                texts = pa.array(list(itertools.islice(cells, len(table))), pa.string())
+                table = table.set_column(self.columns.index(column), column, texts)
+            yield table
+
+    def keep_as_written(self, column: str) -> None:
+        """Give a column as text if reading it as numbers would respell a cell, such as 1.10."""
+        if self._data.kinds[column] in ("int", "float", "bool"):
+            values = (value for table in self for value in table[column].to_pylist())
+            pairs = zip(values, self._written(column), strict=True)
+            if any(text and text != str(value) for value, text in pairs):
+                self._as_written.append(column)
 
     def find(self, *names: str) -> str | None:
         """The first of these columns that there is, in whichever case."""
@@ -37,8 +51,15 @@ class WholeTable:
 
     def locate(self, row: int) -> str:
         """The file and line of a row. It takes a scan."""
-        with tokenstream.Stream(
-            self._source, batch_size=4096, shuffle=False, **self._options
-        ) as stream:
+        with self._stream() as stream:
             ids = itertools.chain.from_iterable(batch.row_ids.tolist() for batch in stream)
             return stream.locate(next(itertools.islice(ids, row, None)))
+
+    def _written(self, column: str) -> Iterator[str | None]:
+        with self._stream(objects=[column]) as stream:
+            for batch in stream:
+                yield from (None if cell is None else str(cell) for cell in batch.columns[column])
+
+    def _stream(self, **options: Any) -> tokenstream.Stream:
+        options |= self._options
+        return tokenstream.Stream(self._source, batch_size=4096, shuffle=False, **options)

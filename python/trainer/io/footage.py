@@ -1,41 +1,42 @@
-"""Video and picture files to clips, as a player shows them: upright, and on white."""
+"""Video and picture files to clips, as a player shows them."""
 
 import itertools
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.container import InputContainer
 from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
-from trainer.io.media import Clip
-
-# HEIC is listed so that such a file is reported, not passed over: Pillow cannot read it.
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".heic")
-VIDEO_SUFFIXES = (
-    *(".mp4", ".mkv", ".webm", ".mov", ".m4v", ".3gp", ".avi", ".gif"),
-    *(".mpg", ".mpeg", ".ts", ".mts", ".flv", ".ogv", ".wmv"),
+from trainer.errors import UserError
+from trainer.io import colour
+from trainer.io.media import FPS, Clip
+from trainer.io.pictures import (
+    UnusableError,
+    animation_frames,
+    as_shown,
+    blaming_file,
+    is_animation,
+    on_white,
+    opened_picture,
 )
-# Both libraries go by content, not by name. Pillow would hand PostScript to an interpreter, and
-# FFmpeg would follow a playlist to other files and hosts.
-_PICTURE_FORMATS = {"JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF"}
-_ONLY_THIS_FILE = {
-    "protocol_whitelist": "file",
-    "format_whitelist": "mov,matroska,avi,gif,mpeg,mpegts,flv,ogg,asf",
-}
+from trainer.io.videos import Frame, Timed, Video, opened_video
+from trainer.limits import MAX_CLIP_PIXELS, MAX_FRAMES, MAX_SIDE
+
 # Without the last two, in FFmpeg's numbering ACCURATE_RND and FULL_CHR_H_INT, colours drift.
 _SCALING = int(Interpolation.BICUBIC) | 0x40000 | 0x2000
-# Tables round a frame's time to this.
+# Colour tags, numbered as in ITU-T H.273.
+_BT709, _UNSPECIFIED, _RESERVED = 1, 2, 3
 # The seconds by which a span may outlast its file, as rounded times do.
-_OVERRUN = 0.5
-_MILLISECOND = Fraction(1, 1000)
+_OVERRUN = Fraction(1, 2)
+# Tables round a frame's time to a millisecond, and GIFs to ten.
+_TABLE_ROUNDING, _FILE_ROUNDING = Fraction(1, 1000), Fraction(6, 1000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,18 @@ class Framing:
     frames: int
     height: int
     width: int
-    frame_stride: int = 1
+    fps: float = FPS
+    # If it is given, frames are counted, and their times and `fps` are ignored.
+    frame_stride: int | None = None
+
+    def __post_init__(self) -> None:
+        frames, height, width = self.frames, self.height, self.width
+        is_too_long = frames > MAX_FRAMES or max(height, width) > MAX_SIDE
+        if is_too_long or frames * height * width > MAX_CLIP_PIXELS:
+            raise UserError(
+                f"A clip of {frames:,} frames at {height:,}×{width:,} is too large. The limits are "
+                f"{MAX_FRAMES:,} frames, {MAX_SIDE:,} pixels a side and {MAX_CLIP_PIXELS:,} in all."
+            )
 
 
 class Span(NamedTuple):
@@ -55,166 +67,165 @@ class Span(NamedTuple):
     end: Fraction
 
 
-class UnusableError(Exception):
-    def __init__(self, path: Path, cause: Literal["missing", "short", "damaged"], why: str) -> None:
-        super().__init__(f"{path}: {why}")
-        self.path, self.cause, self.why = path, cause, why
-
-
-def read_clip(path: Path, framing: Framing, span: Span | None = None, ending: bool = False) -> Clip:
-    """The first or last frames of a video or its span, or a picture, scaled to cover, cropped."""
+def is_footage(path: Path) -> bool:
+    """Return whether a file's content is that of a picture or a video, whatever its name."""
     try:
-        if not path.is_file():
-            raise UnusableError(path, "missing", "there is no such file")
-        if path.suffix.lower() in PICTURE_SUFFIXES:
-            return framed(open_picture(path), framing)[None]
-        # An absolute path cannot begin with the name of a protocol.
-        with av.open(
-            str(path.absolute()), container_options=_ONLY_THIS_FILE, metadata_errors="ignore"
-        ) as container:
-            return _read_video(path, container, framing, span, ending)
-    except (
-        av.FFmpegError,
-        OSError,
-        ValueError,
-        SyntaxError,
-        Image.DecompressionBombError,
-    ) as error:
-        why = getattr(error, "strerror", None) or error
-        raise UnusableError(path, "damaged", f"it cannot be read: {why}") from None
+        with blaming_file(path, av.FFmpegError), opened_picture(path) as stored:
+            if stored is None:
+                with opened_video(path):
+                    pass
+    except UnusableError as error:
+        return error.cause != "damaged"
+    return True
 
 
-def open_picture(path: Path) -> Image.Image:
-    Image.init()
-    with Image.open(path, formats=[name for name in Image.ID if name in _PICTURE_FORMATS]) as file:
-        return as_shown(file)
+def read_clip(path: Path, framing: Framing, span: Span | None = None) -> Clip:
+    """Read a picture, or the first frames of a video or its span, scaled and cropped."""
+    with _opened(path, framing, span) as (frames, pixels):
+        if isinstance(frames, Image.Image):
+            return pixels(frames)[None]
+        if framing.frame_stride:
+            chosen = (one.frame for one in itertools.islice(frames, 0, None, framing.frame_stride))
+            return _stacked(map(pixels, chosen), path, framing, span)
+        return _stacked(map(pixels, _on_screen(frames, framing.fps)), path, framing, span)
 
 
-def as_shown(stored: Image.Image) -> Image.Image:
-    """Upright, and in 8-bit RGB."""
-    picture = ImageOps.exif_transpose(stored)
-    if picture.mode.startswith("I;16"):  # Converting would clip it, not scale it.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.mode in ("I", "F"):
-        raise ValueError("its 32-bit pixels have no fixed range")
-    return _on_white(picture)
+def read_ending(path: Path, framing: Framing) -> Clip:
+    """Read the clip, at the framing's rate, that ends with a video's last frame."""
+    with _opened(path, framing) as (frames, pixels):
+        if isinstance(frames, Image.Image):
+            return pixels(frames)[None]
+        end = max((one.time for one in frames), default=Fraction(0))
+    start = max(end - (framing.frames - 1) / Fraction(framing.fps), Fraction(0))
+    with _opened(path, framing) as (frames, pixels):
+        assert not isinstance(frames, Image.Image)
+        return _stacked(map(pixels, _on_screen(frames, framing.fps, start)), path, framing)
 
 
-def _on_white(picture: Image.Image) -> Image.Image:
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+@contextmanager
+def _opened(
+    path: Path, framing: Framing, span: Span | None = None
+) -> Iterator[tuple[Image.Image | Iterator[Timed[Any]], Callable[[Any], Clip]]]:
+    """Yield the file's picture or its frames, and the function that fits one to the framing."""
+    with blaming_file(path, av.FFmpegError), opened_picture(path) as stored:
+        if stored:
+            frames = _within(_timed(animation_frames(stored)), span)
+            content = frames if is_animation(stored) else as_shown(stored)
+            yield content, lambda picture: framed(picture, framing)
+            return
+        with opened_video(path) as video:
+            if span and (length := video.length_if_under(span.end - _OVERRUN)):
+                why = f"it ends at {float(length):g} s, and its span at {float(span.end):g} s"
+                advice = "if it is cut already, add --ignore-timestamps"
+                raise UnusableError(path, "short", f"{why}; {advice}")
+            decoded = _within(video.frames(span.start if span else Fraction(0)), span)
+            yield map(_intact, decoded), _View(video, framing).of
 
 
-def framed(picture: Image.Image, framing: Framing) -> NDArray[np.uint8]:
-    """One frame, scaled to cover and cropped."""
-    picture = _on_white(picture)
-    height, width = _covering(picture.height, picture.width, framing)
+def _stacked(
+    frames: Iterable[Clip], path: Path, framing: Framing, span: Span | None = None
+) -> Clip:
+    clip, count = np.empty((framing.frames, framing.height, framing.width, 3), np.uint8), 0
+    for count, frame in enumerate(itertools.islice(frames, framing.frames), 1):
+        clip[count - 1] = frame
+    if count < framing.frames:
+        where = f" from {float(span.start):g} s to {float(span.end):g} s" if span else ""
+        stride = framing.frame_stride
+        pace = f"a stride of {stride}" if stride else f"{framing.fps:g} a second"
+        why = f"it gives {count} frames{where} at {pace}, and the clip needs {framing.frames}"
+        raise UnusableError(path, "short", why)
+    return clip
+
+
+def framed(picture: Image.Image, framing: Framing, stretch: Fraction | int = 1) -> Clip:
+    """Scale an RGB picture to cover the framing, and crop it. `stretch` first widens it."""
+    height, width = _covering(picture.height, picture.width * stretch, framing)
     # Only the part that is kept is scaled: all of a long, thin picture could take gigabytes.
-    rows, columns = _centre(height, width, framing)
-    box = np.array([columns.start, rows.start, columns.stop, rows.stop])
-    left, top, right, bottom = box * (picture.size * 2) / ((width, height) * 2)
+    top, left = (height - framing.height) // 2, (width - framing.width) // 2
+    box = np.array([left, top, left + framing.width, top + framing.height], float)
+    left, top, right, bottom = box * (picture.size * 2) / np.array((width, height) * 2, float)
     size = framing.width, framing.height
     return np.array(picture.resize(size, Image.Resampling.BICUBIC, (left, top, right, bottom)))
 
 
-def _read_video(
-    path: Path, container: InputContainer, framing: Framing, span: Span | None, ending: bool
-) -> Clip:
-    """Holds only the clip, and stops at its last frame."""
-    stream = container.streams.best("video")
-    if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-        raise ValueError("it has no video that FFmpeg can decode")
-    stream.thread_count = 1  # Callers read several files at once.
-    if (
-        span
-        and container.duration
-        and span.end > (ends := container.duration / av.time_base) + _OVERRUN
-    ):
-        cause = f"it ends at {ends:g} s, and its span at {float(span.end):g} s"
-        raise UnusableError(
-            path, "short", f"{cause}; if it is cut already, add --ignore-timestamps"
-        )
-    frames = _within(container, stream, span) if span else container.decode(stream)
-    clip = np.empty((framing.frames, framing.height, framing.width, 3), np.uint8)
-    needed, seen = (framing.frames - 1) * framing.frame_stride + 1, 0
-    for frame in deque(frames, needed) if ending else itertools.islice(frames, needed):
-        if frame.is_corrupt:
-            raise ValueError(f"frame {seen} of the clip is corrupt")
-        if seen == 0:
-            view = _View(frame, stream.sample_aspect_ratio or Fraction(1), framing)
-        if seen % framing.frame_stride == 0:
-            clip[seen // framing.frame_stride] = view.of(frame)
-        seen += 1
-    if seen < needed:
-        where = f" from {float(span.start):g} s to {float(span.end):g} s" if span else ""
-        wanted = f"{framing.frames} at a stride of {framing.frame_stride} need {needed}"
-        raise UnusableError(path, "short", f"it has {seen} frames{where}, and {wanted}")
-    return clip
+def _timed(frames: Iterable[tuple[Fraction, Frame]]) -> Iterator[Timed[Frame]]:
+    time = Fraction(0)
+    for duration, frame in frames:
+        yield Timed(time, duration, frame)
+        time += duration
 
 
-def _within(
-    container: InputContainer, stream: av.VideoStream, span: Span
-) -> Iterator[av.VideoFrame]:
-    origin, tick = stream.start_time or 0, stream.time_base
+def _intact(timed: Timed[av.VideoFrame]) -> Timed[av.VideoFrame]:
+    if timed.frame.is_corrupt:
+        raise ValueError(f"its frame at {float(timed.time):g} s is corrupt")
+    return timed
 
-    def time_of(frame: av.VideoFrame) -> Fraction:
-        if frame.pts is None or tick is None:
-            raise ValueError("its frames have no times")
-        return (frame.pts - origin) * tick
 
-    # In a container without an index, such as MPEG-TS, a seek can land after its target.
-    for lead in (0, 2, 20, span.start + 1):
-        try:
-            container.seek(origin + int((span.start - lead) / (tick or 1)), stream=stream)
-        except av.PermissionError:  # How AVI and FLV refuse a time before their first frame.
-            container.seek(origin, stream=stream, backward=False)
-        frames = container.decode(stream)
-        first = list(itertools.islice(frames, 1))
-        if first and time_of(first[0]) <= span.start:
-            break
-    for frame in itertools.chain(first, frames):
-        time = time_of(frame) + _MILLISECOND
-        if time >= span.end:
+def _within(frames: Iterable[Timed[Frame]], span: Span | None) -> Iterator[Timed[Frame]]:
+    if span is None:
+        yield from frames
+        return
+    for time, duration, frame in frames:
+        if time + _TABLE_ROUNDING >= span.end:
             return
-        if time >= span.start:
-            yield frame
+        if time + _TABLE_ROUNDING >= span.start:
+            yield Timed(time, min(duration, span.end - time), frame)
+
+
+def _on_screen(
+    frames: Iterable[Timed[Frame]], fps: float, start: Fraction | None = None
+) -> Iterator[Frame]:
+    """Yield the frame that is shown at each tick of `fps`, from `start` or the first frame."""
+    taken = 0
+    for timed, following in itertools.pairwise(itertools.chain(frames, [None])):
+        assert timed is not None
+        start = timed.time if start is None else start
+        until = following.time if following else timed.time + timed.duration
+        # A frame that is due just after a tick had its time rounded up.
+        rounding = min(_FILE_ROUNDING, (until - timed.time) / 2)
+        while taken < (until - start - rounding) * Fraction(fps):
+            yield timed.frame
+            taken += 1
 
 
 class _View:
-    """Scales a video's frames, turns and mirrors them as its first one says, and crops them."""
+    """Shows a video's frames in RGB, upright and on white, and fits them to the framing."""
 
-    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction, framing: Framing) -> None:
-        # A stored point (x, y) is shown at (ax + cy, bx + dy).
-        matrix = first.side_data.get("DISPLAYMATRIX")
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
-        self._is_turned = abs(b) > abs(a)
-        down, across = (b, c) if self._is_turned else (d, a)
-        self._mirrored = [axis for axis, sign in enumerate((down, across)) if sign < 0]
-        self._pixel_aspect, self._framing = pixel_aspect, framing
-        self._scaler = VideoReformatter()
+    def __init__(self, video: Video, framing: Framing) -> None:
+        self._video, self._framing, self._scaler = video, framing, VideoReformatter()
 
     def of(self, frame: av.VideoFrame) -> Clip:
-        stored = (frame.height, frame.width * self._pixel_aspect)
-        if self._is_turned:
-            width, height = _covering(stored[1], stored[0], self._framing)
-        else:
-            height, width = _covering(*stored, self._framing)
-        scaled = self._scaler.reformat(frame, width, height, "rgba", interpolation=_SCALING)
-        pixels = scaled.to_ndarray()
-        turned = pixels.swapaxes(0, 1) if self._is_turned else pixels
-        upright = np.flip(turned, tuple(self._mirrored))
-        kept = upright[_centre(len(upright), upright.shape[1], self._framing)]
-        return np.asarray(_on_white(Image.fromarray(kept)))
+        a, b, c, d = self._video.display_matrix
+        is_turned = abs(b) > abs(a)
+        sides = Fraction(frame.height), frame.width * self._video.pixel_aspect
+        shown = (sides[1], sides[0]) if is_turned else sides
+        covering = _covering(*shown, self._framing)
+        height, width = reversed(covering) if is_turned else covering
+        # FFmpeg scales fastest, but would blend fields, and the colours that alpha hides.
+        has_alpha = any(component.is_alpha for component in frame.format.components)
+        if has_alpha or frame.interlaced_frame or height * width > frame.height * frame.width:
+            height, width = frame.height, frame.width
+        pixels = self._rgba(frame, height, width)[:: 2 if frame.interlaced_frame else 1]
+        pixels = pixels.swapaxes(0, 1) if is_turned else pixels
+        down, across = (b, c) if is_turned else (d, a)
+        pixels = pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+        picture = on_white(Image.fromarray(pixels))
+        stretch = shown[1] / shown[0] * picture.height / picture.width
+        return framed(picture, self._framing, stretch)
+
+    def _rgba(self, frame: av.VideoFrame, height: int, width: int) -> NDArray[np.uint8]:
+        if frame.colorspace in (_UNSPECIFIED, _RESERVED):
+            is_hd = frame.width >= 1280 or frame.height > 576
+            frame.colorspace = _BT709 if is_hd else _UNSPECIFIED
+        tags = frame.color_trc, frame.color_primaries
+        is_standard = not colour.needs_conversion(*tags)
+        layout = "rgba" if is_standard else "rgba64le"
+        scaled = self._scaler.reformat(frame, width, height, layout, interpolation=_SCALING)
+        pixels: NDArray[Any] = scaled.to_ndarray()
+        return pixels if is_standard else colour.to_standard(pixels, *tags)
 
 
 def _covering(height: Fraction | int, width: Fraction | int, framing: Framing) -> tuple[int, int]:
     """The smallest size of the same proportions that covers the framing. Halves round up."""
     scale = max(Fraction(framing.height) / height, Fraction(framing.width) / width)
     return (2 * height * scale + 1) // 2, (2 * width * scale + 1) // 2
-
-
-def _centre(height: int, width: int, framing: Framing) -> tuple[slice, slice]:
-    top, left = (height - framing.height) // 2, (width - framing.width) // 2
-    return slice(top, top + framing.height), slice(left, left + framing.width)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from trainer.errors import UserError
 from trainer.io.media import Clip
+from trainer.io.pictures import UnusableError, as_shown
 from trainer.models.ursa.checkpoint import SamplingRecord
 from trainer.models.ursa.decoders.blocks import DecoderConfig
 from trainer.sampling_request import SampleRequest
@@ -26,7 +27,7 @@ def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfi
     elif request.image is not None:
         raise UserError("Give --image or --video, not both.")
     # Only here, so that training runs on a machine without PyAV.
-    from trainer.io.footage import Framing, UnusableError, as_shown, framed, read_clip
+    from trainer.io.footage import Framing, framed, read_clip, read_ending
 
     length, rows, columns = vae.grid(record.num_frames, record.height, record.width)
     usual = 1 if request.video is None else record.given_frames or _CONTINUED_FRAMES
@@ -41,11 +42,12 @@ def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfi
             f"With {frames} given frames, a sample of {record.num_frames} has none left to make. "
             "--image and --video need a video model, and enough --frames."
         )
-    framing = Framing(frames=frames, height=height, width=width)
+    framing = Framing(frames=frames, height=height, width=width, fps=request.fps)
     source = request.image if request.video is None else request.video
     if isinstance(source, str | os.PathLike):
+        read = read_clip if request.video is None else read_ending
         try:
-            clip = read_clip(Path(source).expanduser(), framing, ending=request.video is not None)
+            clip = read(Path(source).expanduser(), framing)
         except UnusableError as error:
             raise UserError(f"{error}.") from None
     elif isinstance(request.video, Image.Image):

@@ -1,17 +1,19 @@
 """The folder that `data encode` fills. It is hidden until every part is there."""
 
+import functools
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
+from trainer.data.clips import Part
 from trainer.errors import UserError
 from trainer.io.files import (
     atomically,
@@ -21,35 +23,83 @@ from trainer.io.files import (
     remove,
     require_unused,
     write_json,
+    write_text,
 )
+from trainer.recipes.denoise.encoded_record import (
+    FORMAT,
+    RECORD,
+    SKIPPED,
+    Record,
+    change_stamp,
+    digest_if_there,
+    file_digest,
+    read_record,
+)
+from trainer.recipes.denoise.receipts import Receipt, SourceRow, part_digest, rows_of
 from trainer.terminal import log
 
-# Readers of a folder of parquet pass over names that begin with an underscore.
-_RECORD, _SKIPPED = "_encoding.json", "_skipped.log"
-_FORMAT = 1
-# Each part lists the files that it lacks in its own metadata, so the two cannot disagree.
-_SKIPPED_KEY = b"skipped"
+_RECEIPTS = "_receipts"
+# Outdated parts wait in the first until the rows that still stand are taken from them.
+_EARLIER, _LOCK = ".earlier", ".lock"
 _NAMED_PER_CAUSE = 10
-
-
-@dataclass(frozen=True, kw_only=True)
-class Record:
-    """All that decides the folder's content."""
-
-    frames: int
-    height: int
-    width: int
-    frame_stride: int
-    rows_per_part: int
-    # Fingerprints.
-    model: str
-    source: str
 
 
 class Skipped(NamedTuple):
     path: str
     cause: str
     why: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartReceipts:
+    """What a part holds. It is written before the part, which counts only if it matches."""
+
+    # Digests of the source's rows, and of the parquet file. A part without rows has no file.
+    source: str
+    file: str | None
+    # In the file's order.
+    encoded: list[Receipt]
+    skipped: list[tuple[Receipt, Skipped]]
+
+    @classmethod
+    def read(cls, path: Path) -> "PartReceipts | None":
+        """Return None if the file is missing or damaged."""
+        with suppress(UserError, KeyError, TypeError, ValueError):
+            stored = read_json(path)
+            return cls(
+                source=stored["source"],
+                file=stored["file"],
+                encoded=[Receipt(*row) for row in stored["encoded"]],
+                skipped=[(Receipt(*row), Skipped(*why)) for row, why in stored["skipped"]],
+            )
+        return None
+
+    def write(self, path: Path) -> None:
+        write_text(path, json.dumps(vars(self)))
+
+
+class Stock:
+    """Rows that were encoded before, by name, for use wherever the source has them now."""
+
+    def __init__(self, parts: Iterable[tuple[Path, PartReceipts]]) -> None:
+        self._rows: dict[str, list[tuple[Receipt, Path, str | None, int]]] = {}
+        for path, part in parts:
+            for index, receipt in enumerate(part.encoded):
+                self._rows.setdefault(receipt.name, []).append((receipt, path, part.file, index))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def has(self, row: SourceRow) -> bool:
+        return any(row.matches(receipt) for receipt, *_ in self._rows.get(row.name, ()))
+
+    def take(self, row: SourceRow) -> tuple[Receipt, dict[str, Any]] | None:
+        """Return the row's receipt and stored cells, unless its files or its part have changed."""
+        for receipt, path, digest, index in self._rows.get(row.name, ()):
+            if row.matches(receipt) and (table := _table_if_intact(path, digest)):
+                [cells] = table.slice(index, 1).to_pylist()
+                return receipt._replace(caption=row.caption_digest), cells
+        return None
 
 
 class EncodedFolder:
@@ -63,85 +113,178 @@ class EncodedFolder:
 
     @property
     def is_finished(self) -> bool:
-        return (self.path / _RECORD).exists()
+        return (self.path / RECORD).exists()
+
+    @property
+    def place(self) -> Path:
+        """Where the parts are now."""
+        return self.path if self.is_finished else self.draft
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
+        """Keep other commands out, and leave no draft that holds nothing."""
         with ExitStack() as held:
             try:
-                self.draft.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(self.draft / ".lock", blocking=False))
+                self.place.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(self.place / _LOCK, blocking=False))
             except Timeout:
                 raise UserError(f"Another command is writing {self.path}.") from None
             except OSError as error:
-                raise UserError(f"{self.draft} cannot be written: {error.strerror}.") from None
-            yield
+                raise UserError(f"{self.place} cannot be written: {error.strerror}.") from None
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    (self.place / _LOCK).unlink(missing_ok=True)
+                    self.draft.rmdir()
 
-    def check_finished(self, record: Record) -> None:
-        _check_same(self.path, record)
+    def stored_record(self) -> dict[str, Any] | None:
+        """Return the folder's record, if anything has been encoded by it."""
+        if not (self.is_finished or any(self.draft.glob("**/*.parquet"))):
+            return None
+        stored = read_record(self.place)
+        if stored["format_version"] > 1 and not (self.place / _RECEIPTS).is_dir():
+            advice = "Put it back, or choose another --output."
+            raise UserError(f"{self.place} lacks {_RECEIPTS}, which says what it holds. {advice}")
+        return stored
 
-    def begin(self, record: Record, parts: int) -> list[int]:
-        """Start or resume, and say which parts are still to be written."""
-        missing = [number for number in range(parts) if not self._part(number).exists()]
-        if any(self.draft.glob("part-*")):
-            _check_same(self.draft, record)
-            log.info(f"Resuming: {parts - len(missing):,} of {parts:,} parts are done.")
-        else:
-            write_json(self.draft / _RECORD, {"format_version": _FORMAT, **asdict(record)})
-        return missing
+    def check_same(self, record: Record, stored: Mapping[str, Any]) -> None:
+        for name, value in asdict(record).items():
+            if (before := stored.get(name)) == value:
+                continue
+            if name == "model":
+                origin = "with another model's encoder"
+            elif name == "verdict":
+                origin = f"as pairs by {before}" if before else "as single clips"
+            elif before is None or value is None:
+                stride = stored["frame_stride"]
+                origin = (
+                    f"with --frame-stride {stride}" if stride else f"at --fps {stored['fps']:g}"
+                )
+            else:
+                origin = f"with --{name.replace('_', '-')} {before}, not {value}"
+            raise self.refusal(origin)
+
+    def refusal(self, origin: str) -> UserError:
+        advice = "Choose another --output, or remove it."
+        return UserError(f"{self.place} was encoded {origin}. {advice}")
+
+    def is_current(self, part: Part) -> bool:
+        """Return whether a part is stored whole, and as its rows would give it now."""
+        stored = PartReceipts.read(self.receipts_file(part.number))
+        if stored is None or stored.source != part_digest(part):
+            return False
+        rows = {row.name: row for row in rows_of(part)}
+        receipts = [*stored.encoded, *(receipt for receipt, _ in stored.skipped)]
+        return (
+            stored.file == digest_if_there(self.file(part.number))
+            and len(receipts) == len(part.rows)
+            and all(one.name in rows and rows[one.name].matches(one) for one in receipts)
+        )
+
+    def numbers(self) -> set[int]:
+        """Return the numbers of the parts that have a file or receipts."""
+        files = [*self.place.glob("part-*.parquet"), *self.place.glob(f"{_RECEIPTS}/part-*.json")]
+        digits = (file.stem.removeprefix("part-") for file in files)
+        return {int(number) for number in digits if number.isdecimal()}
+
+    def stock(self, numbers: Iterable[int] = ()) -> Stock:
+        """Return the rows of the parts that were set aside, and of those with these numbers."""
+        earlier = sorted((self.place / _EARLIER).glob("[!.]*.json"))
+        files = [(path.with_suffix(".parquet"), path) for path in earlier]
+        files += [(self.file(number), self.receipts_file(number)) for number in numbers]
+        return Stock((file, part) for file, path in files if (part := PartReceipts.read(path)))
+
+    def begin(self, record: Record, outdated: Iterable[int]) -> None:
+        """Hide the folder if it was finished, and set the outdated parts aside."""
+        with self._changing():
+            if self.is_finished:
+                self.path.rename(self.draft)
+            (self.draft / _RECEIPTS).mkdir(exist_ok=True)
+            write_json(self.draft / RECORD, {"format_version": FORMAT, **asdict(record)})
+            for number in outdated:
+                file, receipts = self.file(number), self.receipts_file(number)
+                if (part := PartReceipts.read(receipts)) and part.file and file.exists():
+                    part.write(self.draft / _EARLIER / f"{part.file}.json")
+                    file.replace(self.draft / _EARLIER / f"{part.file}.parquet")
+                remove(file)
+                remove(receipts)
 
     def check_shared(self) -> None:
-        if not (self.draft / _RECORD).exists():
+        if not (self.draft / RECORD).exists():
             raise UserError(f"Not every rank sees {self.draft}. Give an --output that all share.")
 
-    def write_part(self, number: int, table: pa.Table, skipped: Sequence[Skipped]) -> None:
-        table = table.replace_schema_metadata({_SKIPPED_KEY: json.dumps(skipped)})
-        with atomically(self._part(number)) as draft:
-            pq.write_table(table, draft, compression="zstd")
+    def write_part(
+        self,
+        part: Part,
+        table: pa.Table,
+        encoded: list[Receipt],
+        skipped: list[tuple[Receipt, Skipped]],
+    ) -> None:
+        with ExitStack() as written:
+            file = None
+            if encoded:
+                draft = written.enter_context(atomically(self.file(part.number)))
+                pq.write_table(table, draft, compression="zstd")
+                file = file_digest(draft)
+            receipts = PartReceipts(
+                source=part_digest(part), file=file, encoded=encoded, skipped=skipped
+            )
+            receipts.write(self.receipts_file(part.number))
 
-    def finish(self, parts: int) -> None:
-        """Report what was skipped, and give the folder its name."""
-        rows, causes, empty = 0, Counter[str](), []
-        with atomically(self.draft / _SKIPPED) as listing, listing.open("w") as lines:
-            for path in map(self._part, range(parts)):
-                footer = pq.read_metadata(path)
-                rows += footer.num_rows
-                empty += [] if footer.num_rows else [path]
-                for file in map(Skipped._make, json.loads(footer.metadata[_SKIPPED_KEY])):
+    def finish(self, record: Record, parts: int) -> None:
+        """List the parts in the record, report what was skipped, and give the folder its name."""
+        rows, causes, files = 0, Counter[str](), {}
+        with atomically(self.place / SKIPPED) as listing, listing.open("w") as lines:
+            for number in range(parts):
+                path, part = self.file(number), PartReceipts.read(self.receipts_file(number))
+                if part is None or (part.file and not path.exists()):
+                    raise UserError(f"{path} has gone. Give the same command again.")
+                rows += len(part.encoded)
+                if part.file:
+                    files[path.name] = {"digest": part.file, "stamp": change_stamp(path)}
+                for _, file in part.skipped:
                     print(json.dumps(file._asdict()), file=lines)
                     causes[file.cause] += 1
                     if causes[file.cause] <= _NAMED_PER_CAUSE:
                         log.warning(f"{file.path}: {file.why}.")
         counts = ", ".join(f"{count:,} {cause}" for cause, count in sorted(causes.items()))
         if not rows:
-            remove(self.draft)
+            for name in (RECORD, SKIPPED, _RECEIPTS):
+                remove(self.draft / name)
             raise UserError(f"No file could be encoded: {counts}.")
-        try:
-            for path in [*empty, self.draft / ".lock"]:
-                remove(path)
-            self.draft.rename(self.path)
-            flush(self.path.parent)
-        except OSError as error:
-            raise UserError(f"{self.draft} cannot become {self.path}: {error.strerror}.") from None
-        log.info(f"Wrote {rows:,} rows to {self.path}")
-        if counts:
-            log.info(f"Skipped {counts}; {self.path / _SKIPPED} names them all.")
-
-    def _part(self, number: int) -> Path:
-        return self.draft / f"part-{number:06d}.parquet"
-
-
-def _check_same(folder: Path, record: Record) -> None:
-    stored = read_json(folder / _RECORD)
-    if stored.get("format_version") != _FORMAT:
-        raise UserError(f"{folder} is from a newer release. Upgrade tokenstream-trainer.")
-    for name, value in asdict(record).items():
-        if stored.get(name) == value:
-            continue
-        if name in ("source", "rows_per_part"):
-            origin = "from other rows, captions or files than the source has now"
-        elif name == "model":
-            origin = "with another model's encoder"
+        write_json(
+            self.place / RECORD, {"format_version": FORMAT, **asdict(record), "parts": files}
+        )
+        if self.is_finished:
+            log.info(f"{self.path} is complete already, with {rows:,} rows.")
         else:
-            origin = f"with --{name.replace('_', '-')} {stored.get(name)}, not {value}"
-        raise UserError(f"{folder} was encoded {origin}. Choose another --output, or remove it.")
+            with self._changing():
+                for leftover in [self.draft / _EARLIER, *self.draft.rglob(".part-*.partial")]:
+                    remove(leftover)
+                self.draft.rename(self.path)
+                flush(self.path.parent)
+            log.info(f"Wrote {rows:,} rows to {self.path}")
+        if counts:
+            log.info(
+                f"Skipped {counts}; {self.path / SKIPPED} names them all. "
+                "Once they are mended, the same command adds them."
+            )
+
+    def file(self, number: int) -> Path:
+        return self.place / f"part-{number:06d}.parquet"
+
+    def receipts_file(self, number: int) -> Path:
+        return self.place / _RECEIPTS / f"part-{number:06d}.json"
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"{error.filename} cannot be changed: {error.strerror}.") from None
+
+
+@functools.lru_cache(4)
+def _table_if_intact(path: Path, digest: str | None) -> pa.Table | None:
+    return pq.ParquetFile(path).read() if digest_if_there(path) == digest else None

@@ -17,7 +17,8 @@ from filelock import FileLock, Timeout
 
 from trainer.data.tokenstream_private import cache_folder
 from trainer.errors import UserError
-from trainer.io.files import atomically, read_json, read_text
+from trainer.io.files import atomically, read_json, read_text, write_text
+from trainer.recipes.denoise.encoded_record import change_stamp
 from trainer.terminal import progress_if_slow
 
 _MESSAGES = """
@@ -61,6 +62,8 @@ _SCHEMA = pa.schema(
 )
 _COPY_FORMAT = 1
 _ROWS_PER_GROUP = 256
+# The source may be private, so its copy is.
+_PRIVATE = 0o700
 
 
 @dataclass(frozen=True)
@@ -128,19 +131,28 @@ def _record_files(folder: Path) -> list[_RecordFile]:
 
 def _copy(files: list[_RecordFile], copies: Path) -> Path:
     """Made once. Ranks share out the files: each takes those that are free, then waits."""
-    paths = [path for file in files for path in (file.index, file.data)]
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    key = ascii((_COPY_FORMAT, stamps, [file.has_flow for file in files]))
+    stamps = [(str(path), change_stamp(path)) for file in files for path in (file.index, file.data)]
+    key = ascii((_COPY_FORMAT, os.getuid(), stamps, [file.has_flow for file in files]))
     folder = copies / hashlib.sha256(key.encode()).hexdigest()[:32]
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
     with progress_if_slow("copying the training cache") as progress:
         for wait, (number, file) in itertools.product((False, True), enumerate(files)):
-            if not (target := folder / f"{number:06d}.parquet").exists():
+            target, seal = folder / f"{number:06d}.parquet", folder / f".{number}.stamp"
+            if not _is_sealed(target, seal):
                 with suppress(Timeout), FileLock(folder / f".{number}.lock", blocking=wait):
-                    if not target.exists():
+                    if not _is_sealed(target, seal):
                         _write_parquet(file.rows(), target)
+                        write_text(seal, str(change_stamp(target)))
                 progress(number, len(files))
     return folder
+
+
+def _is_sealed(copy: Path, seal: Path) -> bool:
+    """Return whether a copy is there, and has not been touched since it was written."""
+    try:
+        return seal.read_bytes() == str(change_stamp(copy)).encode()
+    except FileNotFoundError:
+        return False
 
 
 def _write_parquet(rows: Iterator[dict[str, Any]], path: Path) -> None:

@@ -1,0 +1,12 @@
+"""The largest sizes that the trainer accepts. Each is above what users bring."""
+
+# Of a clip that is encoded or sampled.
+MAX_FRAMES = 4096
+MAX_SIDE = 8192
+# Frames × height × width: 1.5 GiB as bytes, or ten seconds of 1080p at 24 frames a second.
+MAX_CLIP_PIXELS = 2**29
+MAX_FPS = 1000
+
+# Of a file that is read. Phones' photos have up to 108 million pixels, and 8K video 35 million.
+MAX_PICTURE_PIXELS = 2**27
+MAX_VIDEO_FRAME_PIXELS = 2**26

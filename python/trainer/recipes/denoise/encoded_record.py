@@ -1,0 +1,112 @@
+"""The record of an encoded folder, by which training knows that the folder is complete."""
+
+import hashlib
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UserError
+from trainer.io.files import read_json, read_text
+
+# Readers of a folder of parquet pass over names that begin with an underscore.
+RECORD, SKIPPED = "_encoding.json", "_skipped.log"
+FORMAT = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The settings that all of a folder's parts share."""
+
+    frames: int
+    height: int
+    width: int
+    # One of these two is None.
+    frame_stride: int | None
+    fps: float | None
+    # Of pairs, the column that says which side wins.
+    verdict: str | None
+    rows_per_part: int
+    # A fingerprint of the encoder.
+    model: str
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    stored = read_json(folder / RECORD)
+    size = stored.get("rows_per_part")
+    if stored.get("format_version") not in range(1, FORMAT + 1):
+        raise UserError(f"{folder} is from a newer release. Upgrade tokenstream-trainer.")
+    names = {field.name for field in fields(Record)} - {"fps", "verdict"}
+    if not (stored.keys() >= names and isinstance(size, int) and size > 0):
+        raise UserError(f"{folder / RECORD} is damaged.")
+    return stored
+
+
+def require_complete(source: Any) -> None:
+    """Refuse a data source that has an encoded folder with a missing or damaged part.
+
+    The source is a folder, a glob within one, or a list or mixture of those. Others pass.
+    """
+    if isinstance(source, dict | list | tuple):
+        for each in source:
+            require_complete(each)
+        return
+    for name in {str(source), *map(str.strip, str(source).split(","))}:
+        path = Path(os.path.expanduser(name))  # noqa: PTH111
+        folder = path.parent if "*" in path.name else path
+        # Unlike Path's, it does not raise at a name that is too long.
+        if os.path.isfile(folder / RECORD) and (flaw := _flaw(folder)):  # noqa: PTH113
+            raise UserError(
+                f"{folder} is incomplete: {flaw}. "
+                "Give its `data encode` command again, which makes only what is lacking."
+            )
+
+
+def _flaw(folder: Path) -> str | None:
+    stored = read_record(folder)
+    if stored["format_version"] == 1 and (folder / SKIPPED).exists():
+        return _flaw_in_format_1(folder, stored["rows_per_part"])
+    if "parts" not in stored:
+        return "its encoding was stopped"
+    for name, part in stored["parts"].items():
+        if not (path := folder / name).exists():
+            return f"{name} is missing"
+        # Only a part that was touched or copied is read.
+        if [*change_stamp(path)] != part["stamp"] and digest_if_there(path) != part["digest"]:
+            return f"{name} is damaged"
+    return None
+
+
+def _flaw_in_format_1(folder: Path, rows_per_part: int) -> str | None:
+    """It lists no parts, so their rows are counted. The loss of the last ones cannot be seen."""
+    import pyarrow.parquet as pq
+
+    counted, expected = len(read_text(folder / SKIPPED).splitlines()), 0
+    for path in sorted(folder.glob("part-??????.parquet")):
+        try:
+            rows = pq.read_metadata(path).num_rows
+        except (OSError, ValueError):
+            return f"{path.name} is damaged"
+        counted += rows
+        expected = int(path.stem.removeprefix("part-")) * rows_per_part + rows
+    return "a part is missing" if counted < expected else None
+
+
+def change_stamp(path: Path) -> tuple[int, int, int]:
+    """Return a file's size and dates. A writer can put the first date back, but not the second."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest_if_there(path: Path) -> str | None:
+    try:
+        return file_digest(path)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
