@@ -54,7 +54,7 @@ def dpo(folder):
 def tts(folder):
     from tests.tts.support import SMALL
 
-    return _without(SMALL, "mixed_precision")
+    return without(SMALL, "mixed_precision")
 
 
 def text_diffusion(folder):
@@ -72,10 +72,10 @@ def science_lm(folder):
     write_model(folder / "model")
     data = write_records(folder / "train.jsonl", records(300))
     inputs = {"model_name_or_path": folder / "model", "train_files": data}
-    return _without(SMALL, "device", "use_amp") | inputs
+    return without(SMALL, "device", "use_amp") | inputs
 
 
-def _without(settings, *foreign_keys):
+def without(settings, *foreign_keys):
     """Another program's keys for what the tests set with ours."""
     return {key: value for key, value in settings.items() if key not in foreign_keys}
 

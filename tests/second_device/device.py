@@ -1,0 +1,218 @@
+"""A second device for a machine that has none: the CPU's arithmetic, with CUDA's rules.
+
+Its tensors are ordinary ones of PyTorch's spare back end, and their memory lies on the host. An
+operator checks where its arguments are, as CUDA's does, and then runs the CPU's kernel on that memory.
+
+`install` cannot be undone, and makes this the process's `torch.accelerator`. So only a child
+process may call it: see child.py.
+"""
+
+import contextlib
+import functools
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch.utils import backend_registration
+
+from trainer.engine import world
+
+NAME = "second"
+MIXED = "Expected all tensors to be on the same device"
+
+aten = torch.ops.aten
+_TorchGenerator = torch.Generator
+_CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
+_AUTOCAST = DispatchKeySet(DispatchKey.AutocastPrivateUse1)
+# These choose a kernel by the device's type, and have none for a type that they do not know.
+_CHOOSERS = {"aten::copy_", "aten::convolution", "aten::convolution_backward"}
+_INDEXING = {aten.index, aten._index_put_impl_}
+# What CUDA's autocast does to the operators that our models call.
+_IN_16_BITS = "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d"
+_IN_16_BITS += " scaled_dot_product_attention"
+_IN_FP32 = "softmax.int log_softmax.int layer_norm group_norm rms_norm exp log rsqrt softplus"
+_IN_FP32 += " pow.Tensor_Scalar sum sum.dim_IntList cumsum"
+
+operators_run = 0
+_libraries = []  # Kernels last as long as their library does.
+
+
+def install():
+    """Register the device, and give it to every command that does not ask for the CPU."""
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
+    torch.autograd.set_multithreading_enabled(False)
+    kernels, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend([kernels, fallbacks])
+
+    for name in _with_kernel("CPU") & _with_kernel("CUDA") | _CHOOSERS:
+        kernels.impl(name, functools.partial(_run, name), "PrivateUse1")
+    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for names, dtype in ((_IN_16_BITS, None), (_IN_FP32, torch.float32)):
+        for name in names.split():
+            kernels.impl(name, functools.partial(_autocast, name, dtype), "AutocastPrivateUse1")
+
+    torch.Generator = _Generator
+    # PyTorch's own would allocate in C++, where this device has no allocator, and crash.
+    torch.UntypedStorage.clone = _clone_storage
+    world._pick_device = lambda kind, *_: torch.device("cpu" if kind == "cpu" else f"{NAME}:0")
+
+
+class _Module(backend_registration._DummyBackendModule):
+    """`torch.second`. The device draws from the CPU's generator."""
+
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16, torch.float16]
+
+    def get_rng_state(self, device=None):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device=None):
+        torch.set_rng_state(state)
+
+    def device(self, device):
+        return contextlib.nullcontext()
+
+
+class _AnyGenerator(type(_TorchGenerator)):
+    def __instancecheck__(cls, instance):
+        return isinstance(instance, _TorchGenerator)
+
+
+class _Generator(_TorchGenerator, metaclass=_AnyGenerator):
+    """The CPU's, which remembers the device that it was made for."""
+
+    def __new__(cls, device="cpu"):
+        generator = super().__new__(cls)
+        generator.made_for = torch.device(device)
+        return generator
+
+    @property
+    def device(self):
+        return self.made_for
+
+
+def _clone_storage(storage):
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return whole.clone().untyped_storage()
+
+
+def _with_kernel(key):
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name for name in names if name.startswith("aten::")}
+
+
+@functools.cache
+def _operator(name):
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+def _autocast(name, dtype, /, *args, **kwargs):
+    def cast(value):
+        is_eligible = _is_on_device(value) and value.is_floating_point()
+        if not is_eligible or value.dtype == torch.float64:
+            return value
+        return value.to(dtype or torch.get_autocast_dtype(NAME))
+
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        return _operator(name)(*_map(cast, args), **_map(cast, kwargs))
+
+
+def _run(name, /, *args, **kwargs):
+    global operators_run
+    operators_run += 1
+    operator = _operator(name)
+    _check_devices(operator, args, kwargs)
+    call = _Call()
+    args, kwargs = _map(call.to_host, args), _map(call.to_host, kwargs)
+    if operator is aten.histc.default:  # Only CUDA's takes integers.
+        return call.to_device(operator(args[0].double(), *args[1:]).to(args[0].dtype))
+    # A Python number that stood for a tensor arrives as a number, which another overload takes.
+    pairs = zip(operator._schema.arguments, args, strict=False)
+    if any(isinstance(value, int | float) and str(p.type) == "Tensor" for p, value in pairs):
+        operator = operator.overloadpacket
+    return _map(call.to_device, operator(*args, **kwargs))
+
+
+def _check_devices(operator, args, kwargs):
+    if operator is aten.copy_.default:
+        return
+    parameters = operator._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    for parameter in parameters:
+        if parameter.name == "indices" and operator.overloadpacket in _INDEXING:
+            continue
+        value = given.get(parameter.name)
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(each, torch.Generator) and each.device.type != NAME:
+                raise RuntimeError(f"{MIXED}, but {operator} was given the CPU's generator")
+            # A single number may be read from the host.
+            if isinstance(each, torch.Tensor) and each.is_cpu and (each.ndim or parameter.is_write):
+                raise RuntimeError(f"{MIXED}, but `{parameter.name}` of {operator} is on the CPU")
+
+
+class _Call:
+    """Views one operator's arguments from the host, and its results from the device."""
+
+    def __init__(self):
+        self._tensors, self._storages = {}, {}
+
+    def to_host(self, value):
+        if isinstance(value, torch.device) and value.type == NAME:
+            return torch.device("cpu")
+        if isinstance(value, torch.UntypedStorage):
+            return self._host_storage(value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        view = value
+        if _is_on_device(value):
+            view = torch.empty(0, dtype=value.dtype, device="cpu")
+            view.set_(self._host_storage(value.untyped_storage()), *_layout(value))
+        self._tensors[id(view)] = value
+        return view
+
+    def to_device(self, value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        # An argument that is returned stays the same object, though its shape may have changed.
+        tensor = self._tensors.get(id(value))
+        if tensor is value:
+            return value
+        if tensor is None:
+            tensor = torch._C._acc.create_empty_tensor((0,), value.dtype)
+        storage = self._device_storage(value.untyped_storage())
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            aten.set_.source_Storage_storage_offset.redispatch(
+                _CPU_KERNEL, tensor, storage, *_layout(value)
+            )
+        return tensor
+
+    def _host_storage(self, storage):
+        host = storage.host if storage.nbytes() else torch.UntypedStorage()
+        self._storages[host.data_ptr()] = storage
+        return host
+
+    def _device_storage(self, host):
+        storage = self._storages.get(host.data_ptr())
+        if storage is None:
+            storage = torch._C._construct_storage_from_data_pointer(
+                host.data_ptr(), torch.device(NAME, 0), host.nbytes()
+            )
+            storage.host = host
+        return storage
+
+
+def _is_on_device(value):
+    return isinstance(value, torch.Tensor) and value.device.type == NAME
+
+
+def _layout(tensor):
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _map(function, value):
+    """Several times quicker than PyTorch's `tree_map`."""
+    if isinstance(value, list | tuple):
+        return type(value)(_map(function, each) for each in value)
+    if isinstance(value, dict):
+        return {name: _map(function, each) for name, each in value.items()}
+    return function(value)
