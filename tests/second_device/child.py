@@ -31,10 +31,14 @@ def run_trainer(*arguments):
     return call(command_on_the_device, *arguments)
 
 
-def call(function, *arguments):
-    """Call a module's function in the child, in this process's folder and environment."""
+def call(function, *arguments, within=contextlib.nullcontext):
+    """Call a module's function in the child, in this process's folder and environment.
+
+    This process's patches do not reach the child. `within` makes a context there, for its own.
+    """
+    task = (Path.cwd(), dict(os.environ), within, function, arguments)
     try:
-        return _child().submit(_call, Path.cwd(), dict(os.environ), function, arguments).result()
+        return _child().submit(_call, *task).result()
     except BrokenExecutor:
         _child.cache_clear()
         raise
@@ -71,7 +75,7 @@ def _start():
     device.install()
 
 
-def _call(folder, environment, function, arguments):
+def _call(folder, environment, within, function, arguments):
     gc.freeze()  # Every run ends with a collection, which would go through all that was imported.
-    with contextlib.chdir(folder), patch.dict(os.environ, environment, clear=True):
+    with contextlib.chdir(folder), patch.dict(os.environ, environment, clear=True), within():
         return function(*arguments)

@@ -18,10 +18,11 @@ def on_both(tmp_path, command):  # noqa: F811
     ours.mkdir()
     reference.mkdir()
 
-    def run(*arguments, computes=True):
+    def run(*arguments, computes=True, within=contextlib.nullcontext):
+        there = child.command_on_the_device if computes else child.command
         with contextlib.chdir(ours):
-            child.call(child.command_on_the_device if computes else child.command, *arguments)
-        with contextlib.chdir(reference):
+            child.call(there, *arguments, within=within)
+        with contextlib.chdir(reference), within():
             command(*arguments)
         assert_same_outputs(ours, reference)
         return ours

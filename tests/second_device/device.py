@@ -1,7 +1,7 @@
 """A second device for a machine that has none: the CPU's arithmetic, with CUDA's rules.
 
 Its tensors are ordinary ones of PyTorch's spare back end, and their memory lies on the host. An
-operator checks where its arguments are, as CUDA's does, and then runs the CPU's kernel on that memory.
+operator checks where its arguments are, as CUDA's does, and then runs the CPU's kernel on it.
 
 `install` cannot be undone, and makes this the process's `torch.accelerator`. So only a child
 process may call it: see child.py.
@@ -25,7 +25,10 @@ _CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastPrivateUse1)
 # These choose a kernel by the device's type, and have none for a type that they do not know.
 _CHOOSERS = {"aten::copy_", "aten::convolution", "aten::convolution_backward"}
+# These touch no memory, so the CPU's kernel can take the device's tensor itself.
+_VIEWS = {"aten::as_strided", "aten::view", "aten::_reshape_alias"}
 _INDEXING = {aten.index, aten._index_put_impl_}
+_MATMULS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addmv, aten.dot}
 # What CUDA's autocast does to the operators that our models call.
 _IN_16_BITS = "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d"
 _IN_16_BITS += " scaled_dot_product_attention"
@@ -44,13 +47,16 @@ def install():
     _libraries.extend([kernels, fallbacks])
 
     for name in _with_kernel("CPU") & _with_kernel("CUDA") | _CHOOSERS:
-        kernels.impl(name, functools.partial(_run, name), "PrivateUse1")
+        kernel = _view if name in _VIEWS else _run
+        kernels.impl(name, functools.partial(kernel, name), "PrivateUse1")
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for names, dtype in ((_IN_16_BITS, None), (_IN_FP32, torch.float32)):
         for name in names.split():
             kernels.impl(name, functools.partial(_autocast, name, dtype), "AutocastPrivateUse1")
 
     torch.Generator = _Generator
+    # Blocks are still traced and differentiated, but Inductor has no code for this device.
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
     # PyTorch's own would allocate in C++, where this device has no allocator, and crash.
     torch.UntypedStorage.clone = _clone_storage
     world._pick_device = lambda kind, *_: torch.device("cpu" if kind == "cpu" else f"{NAME}:0")
@@ -117,18 +123,23 @@ def _autocast(name, dtype, /, *args, **kwargs):
         return _operator(name)(*_map(cast, args), **_map(cast, kwargs))
 
 
+def _view(name, /, *args):
+    return _operator(name).redispatch(_CPU_KERNEL, *args)
+
+
 def _run(name, /, *args, **kwargs):
     global operators_run
     operators_run += 1
     operator = _operator(name)
     _check_devices(operator, args, kwargs)
+    if operator.overloadpacket in _MATMULS and not args[0].is_floating_point():
+        raise RuntimeError(f"CUDA has no {operator} for {args[0].dtype}")
     call = _Call()
     args, kwargs = _map(call.to_host, args), _map(call.to_host, kwargs)
     if operator is aten.histc.default:  # Only CUDA's takes integers.
         return call.to_device(operator(args[0].double(), *args[1:]).to(args[0].dtype))
     # A Python number that stood for a tensor arrives as a number, which another overload takes.
-    pairs = zip(operator._schema.arguments, args, strict=False)
-    if any(isinstance(value, int | float) and str(p.type) == "Tensor" for p, value in pairs):
+    if any(isinstance(value, int | float) for _, value in _tensor_arguments(operator, args, {})):
         operator = operator.overloadpacket
     return _map(call.to_device, operator(*args, **kwargs))
 
@@ -136,18 +147,27 @@ def _run(name, /, *args, **kwargs):
 def _check_devices(operator, args, kwargs):
     if operator is aten.copy_.default:
         return
-    parameters = operator._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-    for parameter in parameters:
+    generator = kwargs.get("generator")
+    if generator and generator.device.type != NAME:
+        raise RuntimeError(f"{MIXED}, but {operator} was given the CPU's generator")
+    for parameter, value in _tensor_arguments(operator, args, kwargs):
         if parameter.name == "indices" and operator.overloadpacket in _INDEXING:
             continue
-        value = given.get(parameter.name)
         for each in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(each, torch.Generator) and each.device.type != NAME:
-                raise RuntimeError(f"{MIXED}, but {operator} was given the CPU's generator")
             # A single number may be read from the host.
             if isinstance(each, torch.Tensor) and each.is_cpu and (each.ndim or parameter.is_write):
                 raise RuntimeError(f"{MIXED}, but `{parameter.name}` of {operator} is on the CPU")
+
+
+def _tensor_arguments(operator, args, kwargs):
+    for place, parameter in _tensor_parameters(operator):
+        yield parameter, args[place] if place < len(args) else kwargs.get(parameter.name)
+
+
+@functools.cache
+def _tensor_parameters(operator):
+    parameters = enumerate(operator._schema.arguments)
+    return [(place, each) for place, each in parameters if "Tensor" in str(each.type)]
 
 
 class _Call:
@@ -212,7 +232,7 @@ def _layout(tensor):
 def _map(function, value):
     """Several times quicker than PyTorch's `tree_map`."""
     if isinstance(value, list | tuple):
-        return type(value)(_map(function, each) for each in value)
+        return type(value)([_map(function, each) for each in value])
     if isinstance(value, dict):
         return {name: _map(function, each) for name, each in value.items()}
     return function(value)

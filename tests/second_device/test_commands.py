@@ -1,6 +1,7 @@
 """The `data` commands, given frames, the demos and the pipeline, against the CPU's results."""
 
-from contextlib import ExitStack
+import shutil
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import Image
 
 from tests.clips.support import VIDEO_TEACHER, noise, write_video
 from tests.second_device import child, device
-from tests.second_device.test_recipes import teacher
+from tests.second_device.test_recipes import in_two_steps, teacher
 from tests.training.support import arguments
 from tests.training.test_sampling import video_teacher  # noqa: F401
 from tests.tts.support import SMALL as SMALL_TTS
@@ -70,9 +71,13 @@ def test_a_teacher_continues_given_frames(given, on_both, media, video_teacher):
     assert list(on_both("sample", video_teacher, "--prompt=a fox", *options).glob("samples/*.png"))
 
 
-def shorten_reports(undo=ExitStack()):
-    undo.enter_context(patch("trainer.demo.digit_report._SAMPLES", 80))
-    undo.enter_context(patch("trainer.demo.shade_report._CLIPS_PER_CAPTION", 1))
+@contextmanager
+def short_reports():
+    with (
+        patch("trainer.demo.digit_report._SAMPLES", 80),
+        patch("trainer.demo.shade_report._CLIPS_PER_CAPTION", 1),
+    ):
+        yield
 
 
 # At the demo's rates, Adam would magnify the rounding in gradients that are near zero.
@@ -88,16 +93,14 @@ evaluation.samples_per_prompt=2 evaluation.max_prompts=2"""
         "evaluation.teacher_steps=2 distill.batch_size_per_gpu=2",
         SHORT_VIDEO_DEMO,
         f"{SHORT_VIDEO_DEMO} distill.image_to_video=true",
-        "config=preference_demo evaluation.holdout=2 preference.batch_size_per_gpu=2",
+        "config=preference_demo preference.model=../model evaluation.holdout=2",
     ],
     ids=["digits", "shapes", "shapes from a frame", "shades"],
 )
-def test_a_demo_ends_with_its_report(demo, on_both):
-    child.call(shorten_reports)
+def test_a_demo_ends_with_its_report(demo, on_both, tmp_path):
+    in_two_steps(shutil.copytree(VIDEO_TEACHER, tmp_path / "model"))
     short = ("experiment.output_dir=run", "training.max_train_steps=2", "experiment.sample_every=0")
-    with ExitStack() as undo:
-        shorten_reports(undo)
-        folder = on_both(*demo.split(), *short)
+    folder = on_both(*demo.split(), *short, within=short_reports)
     assert list(folder.glob("run/samples/comparison.*"))
 
 

@@ -2,12 +2,12 @@
 
 import copy
 import sys
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 
-from tests.gpu.recipes import distill
 from tests.second_device import child
 from tests.second_device.device import MIXED, NAME
 from tests.training.support import arguments
@@ -46,10 +46,11 @@ def test_what_cuda_allows(expression, wanted):
         "torch.conv1d(host[None], there[None, None])",
         "there.normal_(generator=torch.Generator())",
         "there.numpy()",
+        "there.long() @ there.long()",
     ],
 )
 def test_what_cuda_refuses(expression):
-    with pytest.raises((RuntimeError, TypeError), match=f"{MIXED}|can't convert"):
+    with pytest.raises((RuntimeError, TypeError), match=f"{MIXED}|can't convert|CUDA has no"):
         child.call(evaluate, expression)
 
 
@@ -68,24 +69,25 @@ def test_this_process_never_gets_the_device():
     assert not hasattr(torch, NAME)
 
 
-def command_without_transfers_in(function, *arguments):
+def without_transfers_in(function):
     move = torch.Tensor.to
 
     def to(tensor, *args, **kwargs):
         is_removed = sys._getframe(1).f_code.co_qualname == function
         return tensor if is_removed else move(tensor, *args, **kwargs)
 
-    with patch.object(torch.Tensor, "to", to):
-        child.command(*arguments)
+    return patch.object(torch.Tensor, "to", to)
 
 
 @pytest.mark.parametrize("function", ["Decoder.clip", "send"])
 def test_a_removed_transfer_is_caught_where_a_cpu_misses_it(function, tmp_path):
     changes = {"training.max_train_steps": 1, "evaluation.every": 1, "evaluation.holdout": 2}
-    base = (
-        distill(tmp_path) | changes | {"evaluation.teacher_steps": 2, "experiment.sample_every": 1}
-    )
-    on_the_cpu = arguments(tmp_path / "cpu", {"training.device": "cpu"}, base)
-    child.call(command_without_transfers_in, function, *on_the_cpu)
+    changes |= {"evaluation.teacher_steps": 2, "experiment.sample_every": 1}
+
+    def train_on(kind):
+        given = arguments(tmp_path / kind, changes | {"training.device": kind})
+        child.call(child.command, *given, within=partial(without_transfers_in, function))
+
+    train_on("cpu")
     with pytest.raises((RuntimeError, ValueError), match="device"):
-        child.call(command_without_transfers_in, function, *arguments(tmp_path / "run", {}, base))
+        train_on("auto")

@@ -12,7 +12,8 @@ from tests.clips.support import DEMO, GOLDEN
 from tests.dpo.support import PAIRS
 from tests.gpu import recipes
 from tests.second_device import child
-from tests.training.support import TEACHER, arguments, metrics
+from tests.training.support import PROMPTS, TEACHER, arguments, metrics
+from tests.tts.test_model import backbone
 
 EVERYTHING_ON = {
     "training.device": "auto",
@@ -40,8 +41,13 @@ def teacher(folder):
     """The golden one, with an encoder, and with previews of two steps."""
     model = shutil.copytree(TEACHER, folder / "teacher", ignore=shutil.ignore_patterns("vae"))
     shutil.copytree(GOLDEN / "ibq_vae", model / "vae")
-    record = json.loads((DEMO / "teacher/sampling.json").read_text())
-    (model / "sampling.json").write_text(json.dumps(record | {"num_inference_steps": 2}))
+    shutil.copy(DEMO / "teacher/sampling.json", model)
+    return in_two_steps(model)
+
+
+def in_two_steps(model):
+    path = model / "sampling.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_inference_steps": 2}))
     return model
 
 
@@ -130,29 +136,48 @@ def test_train_resume_sample_eval_and_export(recipe, training, on_both, tmp_path
     assert list(folder.glob("samples/*")) and list(folder.glob("exported/**/*.safetensors"))
 
 
-BF16 = {"training.mixed_precision": "bf16", "training.activation_checkpointing": True}
+def test_weights_are_scored_without_their_run(on_both):
+    described = ("num_frames=2", "height=4", "width=6", "max_prompt_length=8")
+    settings = [f"distill.{pair}" for pair in described]
+    settings += [f"evaluation.data={PROMPTS}", "evaluation.teacher_steps=2"]
+    settings += ["evaluation.max_prompts=2"]
+    weights = TEACHER / "transformer/diffusion_pytorch_model.safetensors"
+    folder = on_both("eval", TEACHER, "--weights", weights, *settings, "--output=scores")
+    assert (folder / "scores/eval.json").exists()
 
 
-@pytest.mark.parametrize(
-    ("recipe", "changes"),
-    [
-        (distill_through_a_target, BF16),
-        (distill, {"training.mixed_precision": "fp16", "optimizer_aux.target": "torch.optim.Muon"}),
-        (denoise, BF16 | {"denoise.lora_rank": 2, "denoise.baked": True}),
-        (preference, BF16 | {"preference.lora_rank": 0}),
-        (dpo, BF16),
-        (tts, BF16 | {"tts.attention": "eager", "model.lora_rank": 2}),
-        (tts, BF16 | {"batching.mode": "grouped"}),
-        (text_diffusion, BF16),
-        (science_lm, BF16 | {"model.lora_rank": 2}),
-        (science_lm, BF16 | {"quantization": "int8"}),
-    ],
-)
-def test_16_bits_and_other_variants(recipe, changes, training, command, tmp_path, monkeypatch):
+def tts_from_a_language_model(folder):
+    backbone(folder, "gpt2")
+    return tts(folder) | {"init_from_checkpoint": "null", "llm_name_or_path": folder}
+
+
+AS_USERS_RUN = {
+    "training.mixed_precision": "bf16",
+    "training.activation_checkpointing": True,
+    "experiment.tensorboard": True,
+}
+IN_ROUNDS = {"distill.batch_size_per_gpu": 2, "training.gradient_accumulation_steps": 2}
+UNSCORED = {"evaluation.every": 0, "experiment.sample_every": 0}
+VARIANTS = {
+    "four steps": (distill_through_a_target, UNSCORED | IN_ROUNDS | {"distill.student_steps": 4}),
+    "fp16": (distill, UNSCORED | {"training.mixed_precision": "fp16"}),
+    "baked adapter": (denoise, {"denoise.lora_rank": 2, "denoise.baked": True}),
+    "whole preference": (preference, {"preference.lora_rank": 0}),
+    "whole dpo": (dpo, {"dpo.lora_rank": 0, "dpo.guidance_scale": 1, "dpo.validate_every": 0}),
+    "eager packs": (tts, {"tts.attention": "eager", "model.lora_rank": 2}),
+    "grouped": (tts_from_a_language_model, {"batching.mode": "grouped"}),
+    "text_diffusion": (text_diffusion, {}),
+    "from scratch": (science_lm, {"model.from_scratch": True}),
+    "int8": (science_lm, {"quantization": "int8"}),
+}
+
+
+@pytest.mark.parametrize(("recipe", "changes"), VARIANTS.values(), ids=VARIANTS)
+def test_variants_in_16_bits(recipe, changes, training, command, tmp_path, monkeypatch):
     """Autocast rounds in other places on a CPU, so only the first loss is compared."""
-    for_steps = training(recipe, changes | {"experiment.sample_every": 1})
+    for_steps = training(recipe, AS_USERS_RUN | changes)
     monkeypatch.chdir(tmp_path)
-    child.run_trainer(*for_steps(1))
+    child.run_trainer(*for_steps(2))
     ours = (tmp_path / "run").rename("device")
     command(*for_steps(1))
     assert metrics(ours)[0]["loss"] == pytest.approx(metrics(tmp_path / "run")[0]["loss"], rel=0.05)
