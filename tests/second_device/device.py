@@ -12,6 +12,7 @@ import functools
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import DeviceType
 from torch.utils import backend_registration
 
 from trainer.engine import world
@@ -22,6 +23,7 @@ MIXED = "Expected all tensors to be on the same device"
 aten = torch.ops.aten
 _TorchGenerator = torch.Generator
 _CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
+_SUBCLASS = DispatchKey.Python
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastPrivateUse1)
 # These choose a kernel by the device's type, and have none for a type that they do not know.
 _CHOOSERS = {"aten::copy_", "aten::convolution", "aten::convolution_backward"}
@@ -29,6 +31,7 @@ _CHOOSERS = {"aten::copy_", "aten::convolution", "aten::convolution_backward"}
 _VIEWS = {"aten::as_strided", "aten::view", "aten::_reshape_alias"}
 _INDEXING = {aten.index, aten._index_put_impl_}
 _MATMULS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addmv, aten.dot}
+_COLLECTIVES = "allreduce_ allgather_ _allgather_base_ _reduce_scatter_base_ broadcast_ barrier"
 # What CUDA's autocast does to the operators that our models call.
 _IN_16_BITS = "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d"
 _IN_16_BITS += " scaled_dot_product_attention"
@@ -43,12 +46,15 @@ def install():
     """Register the device, and give it to every command that does not ask for the CPU."""
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     torch.autograd.set_multithreading_enabled(False)
-    kernels, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    _libraries.extend([kernels, fallbacks])
+    _libraries.extend(torch.library.Library(space, "IMPL") for space in ("aten", "c10d", "_"))
+    kernels, collectives, fallbacks = _libraries
 
     for name in _with_kernel("CPU") & _with_kernel("CUDA") | _CHOOSERS:
         kernel = _view if name in _VIEWS else _run
         kernels.impl(name, functools.partial(kernel, name), "PrivateUse1")
+    kernels.impl("_has_compatible_shallow_copy_type", _can_replace_data, "AutogradPrivateUse1")
+    for name in _COLLECTIVES.split():
+        collectives.impl(name, functools.partial(_run, f"c10d::{name}"), "PrivateUse1")
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for names, dtype in ((_IN_16_BITS, None), (_IN_FP32, torch.float32)):
         for name in names.split():
@@ -59,11 +65,25 @@ def install():
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
     # PyTorch's own would allocate in C++, where this device has no allocator, and crash.
     torch.UntypedStorage.clone = _clone_storage
+    torch.UntypedStorage.resize_ = _resize_storage
     world._pick_device = lambda kind, *_: torch.device("cpu" if kind == "cpu" else f"{NAME}:0")
 
 
 class _Module(backend_registration._DummyBackendModule):
     """`torch.second`. The device draws from the CPU's generator."""
+
+    class Stream(torch.cpu.Stream):
+        """There is only one, and nothing to wait for."""
+
+        stream_id, device_index, device_type = 0, 0, int(DeviceType.PrivateUse1)
+
+    Event = torch.cpu.Event
+
+    def current_stream(self, device=None):
+        return self.Stream()
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
 
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
@@ -96,6 +116,16 @@ class _Generator(_TorchGenerator, metaclass=_AnyGenerator):
         return self.made_for
 
 
+def _can_replace_data(*tensors):
+    """As for CUDA, `tensor.data = other` may move a plain tensor between host and device."""
+    return not any(each.is_meta or torch._C._dispatch_keys(each).has(_SUBCLASS) for each in tensors)
+
+
+def _resize_storage(storage, size, resize=torch.UntypedStorage.resize_):
+    """FSDP frees a storage, and later asks for the same size again. The device just keeps it."""
+    return storage if storage.device.type == NAME else resize(storage, size)
+
+
 def _clone_storage(storage):
     whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     return whole.clone().untyped_storage()
@@ -108,8 +138,9 @@ def _with_kernel(key):
 
 @functools.cache
 def _operator(name):
-    packet, _, overload = name.removeprefix("aten::").partition(".")
-    return getattr(getattr(aten, packet), overload or "default")
+    space, _, name = name.rpartition("::")
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, space or "aten"), packet), overload or "default")
 
 
 def _autocast(name, dtype, /, *args, **kwargs):
