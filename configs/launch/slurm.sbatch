@@ -16,8 +16,8 @@ set -euo pipefail
 output_dir=${1:?usage: sbatch slurm.sbatch OUTPUT_DIR config=FILE [a.b=value ...]}
 shift
 if ((${SLURM_RESTART_COUNT:-0} > 0)); then
-    # Whatever the first start went back to, later ones go on from the newest checkpoint.
-    set -- "$@" experiment.resume=true experiment.resume_iter=0
+    # Even if the first start was a fresh one, later ones go on from the newest checkpoint.
+    set -- "$@" experiment.resume=true
 fi
 
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)

@@ -13,6 +13,7 @@ from tokenstream._errors import (
     WorkerError,
 )
 from tokenstream._fetch import fetch
+from tokenstream._messages import printable
 from tokenstream._remote import pinned_versions
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import encode
@@ -34,5 +35,6 @@ __all__ = [
     "encode",
     "fetch",
     "pinned_versions",
+    "printable",
     "redact",
 ]

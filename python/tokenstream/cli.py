@@ -8,8 +8,8 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
@@ -17,7 +17,6 @@ from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
-from typer.core import TyperGroup
 
 from tokenstream import _cache
 from tokenstream import _report as report
@@ -28,35 +27,13 @@ from tokenstream._messages import harmless, printable
 from tokenstream._options import MAX_ROW_BYTES, ReadOptions
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import load_tokenizer
+from tokenstream._usage import PrintableUsage
 
 __all__ = ["main"]
 
 
-class _Commands(TyperGroup):
-    """Makes usage errors safe to print, since they quote the arguments as they were typed."""
-
-    def make_context(self, *arguments: Any, **options: Any) -> Any:
-        with _printable_usage_errors():
-            return super().make_context(*arguments, **options)
-
-    def invoke(self, ctx: Any) -> Any:
-        with _printable_usage_errors():
-            return super().invoke(ctx)
-
-
-@contextmanager
-def _printable_usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        # Typer exports no base class of them. The one for no arguments at all holds the help.
-        if hasattr(error, "format_message") and sys.argv[1:]:
-            vars(error)["message"] = printable(vars(error)["message"])
-        raise
-
-
 _app = typer.Typer(
-    cls=_Commands,
+    cls=PrintableUsage,
     help="Look at, index and prepare training data: CSV, TSV, text, JSON Lines and parquet.",
     no_args_is_help=True,
     add_completion=False,

@@ -1,11 +1,14 @@
 """`python -m trainer`. Whatever needs torch is imported when a command runs, so help is quick."""
 
 import enum
+import errno
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -21,12 +24,13 @@ from trainer.commands.launch import (
 from trainer.commands.request import check_for_run, request_to_plan
 from trainer.commands.train import print_settings, train_as_asked
 from trainer.config.load import shipped_configs
+from trainer.data.tokenstream_private import PrintableUsage
 from trainer.declaration import Device
 from trainer.errors import UserError
 from trainer.gpus import GPUS, gpu_called
 from trainer.recipes import declarations, load_recipe
 from trainer.sampling_request import SampleRequest
-from trainer.terminal import console, start_logging
+from trainer.terminal import console, shown, start_logging
 
 _HELP = """Post-train generative models.
 
@@ -188,7 +192,8 @@ def evaluate(
 ) -> None:
     """Score a run or a model. With --gpus N, the GPUs share the work.
 
-    A run's scores go to evaluations/step-N.json, and a copy of the latest to eval.json.
+    A run's scores go to evaluations/, and a copy to eval.json. Scores with changed settings get a
+    file of their own, and never replace the run's.
     """
     check_for_run(Path(model).expanduser(), overrides or [])
     from trainer.commands.evaluate import evaluate_model
@@ -256,6 +261,7 @@ def application() -> typer.Typer:
     usages = _USAGES + [each.command_line.usage for each in declared if each.command_line]
     lines = (f"python -m trainer {typed:<30}{effect}" for typed, effect in usages)
     app = typer.Typer(
+        cls=PrintableUsage,
         callback=_options,
         help=_HELP.format(usages="\n".join(lines)),
         add_completion=False,
@@ -325,7 +331,24 @@ def main() -> None:
     prefer_expandable_segments()
     start_logging()
     try:
-        _run(sys.argv[1:])
+        # A command opens its data several times, and must find the same each time.
+        with tokenstream.pinned_versions():
+            _run(sys.argv[1:])
     except (UserError, tokenstream.Error) as error:
-        print(f"error: {tokenstream.redact(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _fail(f"{_full_folder(error)} cannot be written: {error.strerror}. Make room there.")
+
+
+def _full_folder(error: OSError) -> Path:
+    """A failed write names no file, so then it is the fuller of the places that libraries use."""
+    if error.filename:
+        return Path(error.filename).absolute().parent
+    return min(Path.cwd(), Path(tempfile.gettempdir()), key=lambda p: shutil.disk_usage(p).free)
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {shown(message)}", file=sys.stderr)
+    sys.exit(2)

@@ -1,6 +1,8 @@
 """URSA models from Python, in the manner of a diffusers pipeline. docs/sampling.md has examples."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -65,7 +67,9 @@ class URSAPipeline:
         choice = Choice(step, best, ema, None if weights is None else str(weights))
         found = find_model(str(model), overrides, choice)
         if isinstance(found, Path):
-            recipe, run = open_run(found, overrides, choice)
+            held = ExitStack()
+            recipe, run = open_run(found, overrides, choice, held)
+            weakref.finalize(run, held.close)  # Weights are read at the first call, on each device.
             if not (read := getattr(recipe, "ursa_weights", None)):
                 raise UserError(f"{model} is a {run.settings.recipe} run, and has no URSA model.")
             return cls(lambda device: Model(*read(run, device)), None)

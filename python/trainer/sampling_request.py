@@ -8,19 +8,38 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from trainer.errors import UserError
+from trainer.io.numbering import first_free_number
+from trainer.limits import (
+    MAX_FPS,
+    MAX_FRAMES,
+    MAX_PROMPT_TOKENS,
+    MAX_SAMPLER_STEPS,
+    MAX_SAMPLES,
+    MAX_SIDE,
+)
 
 if TYPE_CHECKING:
     from trainer.io.benchmarks import Benchmark
 
 T = TypeVar("T")
 
-_ALWAYS_USED = ("prompts", "output", "seed", "batch_size", "device", "compiled", "ranks")
-_COUNTS = (
-    *("steps", "frames", "height", "width", "prompt_length", "video_frames"),
-    *("fps", "batch_size", "samples_per_prompt"),
+_ALWAYS_USED = (
+    "prompts",
+    "output",
+    "seed",
+    "batch_size",
+    "device",
+    "compiled",
+    "first_number",
+    "ranks",
 )
 _RANGES = {
-    **dict.fromkeys((*_COUNTS, "guidance"), (1, math.inf)),
+    **dict.fromkeys(("batch_size", "samples_per_prompt", "guidance"), (1, math.inf)),
+    **dict.fromkeys(("frames", "video_frames"), (1, MAX_FRAMES)),
+    **dict.fromkeys(("height", "width"), (1, MAX_SIDE)),
+    "steps": (1, MAX_SAMPLER_STEPS),
+    "prompt_length": (1, MAX_PROMPT_TOKENS),
+    "fps": (1, MAX_FPS),
     "motion": (0, math.inf),
     "condition_noise": (0, 1),
     "seed": (0, 2**63 - 1),
@@ -99,6 +118,8 @@ class SampleRequest:
     device: str = "auto"
     # Whether training.compile is set, for the run or for this command.
     compiled: bool = False
+    # Of the files' names, if the command has reserved them.
+    first_number: int | None = None
     ranks: Ranks = field(default_factory=Alone)
 
     def __post_init__(self) -> None:
@@ -107,6 +128,11 @@ class SampleRequest:
             if value is not None and not (least <= value <= most and math.isfinite(value)):
                 allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
                 raise UserError(f"{_flag(name)} must be {allowed}, not {value}.")
+        if (count := len(self.prompts) * self.samples_per_prompt) > MAX_SAMPLES:
+            raise UserError(
+                f"That is {count:,} samples, and one command makes at most {MAX_SAMPLES:,}. "
+                "Lower --samples-per-prompt, or give fewer prompts."
+            )
 
     def refuse_all_but(self, *used: str, making: str = "text") -> None:
         """Refuse the options that a recipe would otherwise ignore."""
@@ -139,7 +165,9 @@ class SampleRequest:
 
     def stems(self, digits: int = 4) -> dict[Sample, Path]:
         """A numbered name for each sample, in the order of the prompts. Every rank must ask."""
-        first = self.ranks.on_leader(lambda: first_free_number(self.output))
+        first = self.first_number
+        if first is None:
+            first = self.ranks.on_leader(lambda: first_free_number(self.output))
         numbers = {sample: number for number, sample in enumerate(sorted(self.samples()), first)}
         return {sample: self.output / f"{numbers[sample]:0{digits}d}" for sample in self.samples()}
 
@@ -149,12 +177,6 @@ def derived_seed(seed: int, number: int) -> int:
     if number == 0:
         return seed
     return int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest()[:8]) >> 1
-
-
-def first_free_number(folder: Path) -> int:
-    """Earlier samples in the folder are never overwritten."""
-    taken = [int(path.stem) for path in folder.glob("*.*") if path.stem.isdecimal()]
-    return max(taken, default=-1) + 1
 
 
 def _flag(name: str) -> str:

@@ -11,7 +11,7 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from tokenstream import redact
+from tokenstream import printable
 from trainer.quiet import quiet_libraries
 
 # Paths and prompts may hold brackets and colons, which rich would take for markup.
@@ -24,9 +24,17 @@ WorkLeft = Callable[[int], float]
 _PLAIN_LINE_SECONDS = 30
 
 
+def shown(message: str) -> str:
+    """Return a message without credentials or control characters, and with later lines indented.
+
+    A line end in a name that it quotes then cannot pass for the start of another message.
+    """
+    return "\n  ".join(map(printable, message.split("\n")))
+
+
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        message = redact(record.getMessage())
+        message = shown(record.getMessage())
         if record.levelno >= logging.WARNING:
             console.print(f"warning: {message}", style="yellow")
         else:
@@ -78,12 +86,12 @@ def progress_bar(
         progress.TextColumn("{task.fields[note]}", markup=False),
     )
     with progress.Progress(*columns, console=console, refresh_per_second=2) as bar:
-        task = bar.add_task(title, total=total, completed=done, left="", note="")
+        task = bar.add_task(printable(title), total=total, completed=done, left="", note="")
 
         def advance(note: str = "", count: int = 1) -> None:
             bar.update(task, advance=count, left=pace.advance(count))
             if note:
-                bar.update(task, note=note)
+                bar.update(task, note=printable(note))
 
         yield advance
 
@@ -138,7 +146,8 @@ class _PlainProgress:
         pace, now = self._pace, time.monotonic()
         left = pace.advance(count)
         if note or now - self._printed > _PLAIN_LINE_SECONDS:
-            console.print(f"{self._title} {pace.done}/{pace.total}  {left}  {note}".rstrip())
+            line = f"{self._title} {pace.done}/{pace.total}  {left}  {note}"
+            console.print(printable(line.rstrip(" ")))
             self._printed = now
 
 
@@ -148,5 +157,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for position, title in enumerate(header):
         table.add_column(title, justify="right" if position else "left")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     console.print(table)

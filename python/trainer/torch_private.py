@@ -22,6 +22,12 @@ def allow_graphs(count: int) -> None:
     config.recompile_limit = max(config.recompile_limit, count)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator has no class of error of its own."""
+    is_known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_known or "DefaultCPUAllocator" in str(error)
+
+
 def is_compiler_failure(error: Exception) -> bool:
     from torch._dynamo.exc import ShortenTraceback
 

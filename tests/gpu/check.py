@@ -71,7 +71,12 @@ def parts(output: Path, device: str) -> dict[str, list[str]]:
         "trial": trial,
         "attention": attention,
         # The tests that are left out need no GPU.
-        "kernels": [*pytest, "tests/losses", "-k", "not every_variant and not test_tools"],
+        "kernels": [
+            *pytest,
+            "tests/losses",
+            "-k",
+            "not (every_variant or test_tools or gpu_paths)",
+        ],
         "losses": [*losses, "--suites", "operations", "headless", "--seconds=2"],
     }
 

@@ -95,6 +95,7 @@ def test_eval_gives_the_same_scores_on_two_ranks(tmp_path, baseline):
     for size in (1, 2):
         Ranks(["eval", folder, *options, f"evaluation.batch_size={size}"], size).succeed()
         scores.append(json.loads((folder / "eval.json").read_text()))
+        assert scores[-1].pop("changed_settings").get("evaluation.batch_size", 1) == size
     assert scores[0] == scores[1]
     assert scores[0]["samples"] == 9
     assert set(scores[0]["frechet"]) == {"teacher_many_steps", "teacher_1_step", "student_1_step"}

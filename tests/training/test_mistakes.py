@@ -28,7 +28,7 @@ MISTAKES = {
     "config=demo seed=3": "Did you mean training.seed?",
     "config=demo training.max_steps=5": "training.max_train_steps",
     "config=demo training.mixed_precision=bfloat16": "one of no, fp32, bf16, fp16",
-    "config=demo training.device=cuda": "set training.device=cpu",
+    "config=demo training.device=cuda": "give training.device=cpu",
     "config=demo distill.prompt_source=absent.csv": "Set distill.prompt_source to where it is",
     "config=demo distill.prompt_source=text.csv": "prompt_dataloader.caption_field",
     "config=demo distill.prompt_source=text.dat": "prompt_dataloader.format",
@@ -69,7 +69,7 @@ def test_running_out_of_memory_points_to_plan(command, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Learner, "backward", overflow)
     output = command(*arguments(tmp_path), status=2)
-    assert "allocate 8.50 GiB.\n`python -m trainer plan`" in output
+    assert "allocate 8.50 GiB.\n  A lower training.memory_budget_gib" in output
 
 
 def test_ranks_started_by_hand_are_told_of_torchrun(command, tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ def test_every_form_of_a_student_samples_and_scores_alike(baseline, pruned, tmp_
         json.loads((tmp_path / name).read_text())["frechet"]
         for name in (
             "whole/eval.json",
-            "pruned/evaluations/final.json",
+            next(tmp_path.glob("pruned/evaluations/final-*.json")),
             "of-bare/eval.json",
             "of-export/eval.json",
         )

@@ -1,5 +1,7 @@
 """Errors from the layers below, which know nothing of settings, with what to do about them."""
 
+import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,43 +12,48 @@ from trainer.config.settings import Settings
 from trainer.errors import UserError
 from trainer.recipes import declaration_of
 
+# tokenstream suggests an option that no recipe offers.
+_NOT_A_SETTING = re.compile(r"; objects= [a-z ]+")
+_LESS_MEMORY_IN_TRAINING = (
+    "A lower training.memory_budget_gib keeps fewer activations. `python -m trainer plan`, given "
+    "the same settings, --gpus and --gpu, lists the other changes that make the run fit."
+)
+
 
 @contextmanager
-def advising(settings: Settings) -> Iterator[None]:
-    from torch import OutOfMemoryError
-
+def advising(settings: Settings, less_memory: str = _LESS_MEMORY_IN_TRAINING) -> Iterator[None]:
     try:
-        with advising_on_compiler():
+        with advising_on_machine(less_memory):
             yield
-    except OutOfMemoryError as error:
-        raise UserError(
-            f"Out of memory: {str(error).partition(' GPU ')[0]}\nA lower "
-            "training.memory_budget_gib keeps fewer activations. `python -m trainer plan`, given "
-            "the same settings, --gpus and --gpu, lists the other changes that make the run fit."
-        ) from None
     except (UserError, tokenstream.Error) as error:
         advice = _about_path(Path(error.path), settings) if error.path else None
         if isinstance(error, tokenstream.Error) and error.option:
             advice = _about_option(error.option, settings)
-        if advice:
-            raise UserError(f"{error}\n{advice}") from None
+        cause = _NOT_A_SETTING.sub("", str(error))
+        if advice or cause != str(error):
+            raise UserError(f"{cause}\n{advice}" if advice else cause) from None
         raise
 
 
 @contextmanager
-def advising_on_compiler() -> Iterator[None]:
+def advising_on_machine(less_memory: str) -> Iterator[None]:
+    """Turn a lack of memory or of a compiler into a message. `less_memory` is the remedy."""
+    from trainer.torch_private import is_compiler_failure, is_out_of_memory
+
     try:
         yield
-    except RuntimeError as error:
-        from trainer.torch_private import is_compiler_failure
-
-        if not is_compiler_failure(error):
-            raise
+    except (RuntimeError, MemoryError) as error:
         cause = str(error).strip().partition("\n\n")[0]
-        raise UserError(
-            f"torch.compile failed: {cause}\nIt needs gcc, g++ and Python's headers. "
-            "training.compile=false does without it."
-        ) from None
+        if is_out_of_memory(error):
+            raise UserError(
+                f"Out of memory: {cause.partition(' GPU ')[0]}\n{less_memory}"
+            ) from None
+        if is_compiler_failure(error):
+            raise UserError(
+                f"torch.compile failed: {cause}\nIt needs gcc, g++ and Python's headers, and room "
+                f"in {tempfile.gettempdir()}. training.compile=false does without it."
+            ) from None
+        raise
 
 
 def _about_path(missing: Path, settings: Settings) -> str | None:

@@ -1,15 +1,15 @@
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from trainer.commands.advice import advising
-from trainer.commands.runs import Choice, find_model, open_run, read_settings
+from trainer.commands.runs import Choice, changed_settings, find_model, open_run, read_settings
+from trainer.config.load import parse_overrides
 from trainer.config.settings import Settings
 from trainer.engine.placement import attention_of
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.io.files import write_json
 from trainer.terminal import log
 
 
@@ -36,26 +36,28 @@ def evaluate_model(
     with _ranks(settings) as world:
         scores = recipe.evaluate_pretrained(found.model, settings, folder, world)
         if found.run:
-            own = folder.evaluations / f"final{'-ema' * choice.ema}.json"
-            world.on_leader(lambda: folder.write_scores(own, scores))
+            name, changes = f"final{'-ema' * choice.ema}", changed_settings(folder.path, overrides)
         else:
-            world.on_leader(lambda: write_json(folder.evaluation, scores))
-    log.info(f"Wrote {folder.evaluation}")
+            weights = found.model.weights or found.model.name
+            name, changes = "model", {"weights": weights, **parse_overrides(overrides)}
+        own = folder.evaluations / f"{name}.json"
+        written = world.on_leader(lambda: folder.write_scores(own, scores, changes))
+    log.info(f"Wrote {written}")
 
 
 def _evaluate_run(path: Path, overrides: Sequence[str], choice: Choice) -> None:
-    with _ranks(read_settings(path, overrides)[1]) as world:
-        recipe, run = open_run(path, overrides, choice, world)
+    with ExitStack() as held, _ranks(read_settings(path, overrides)[1]) as world:
+        recipe, run = open_run(path, overrides, choice, held, world)
         scores = recipe.evaluate(run, world)
         written = world.on_leader(lambda: run.write_scores(scores))
-    log.info(f"Wrote {written}, and a copy in {run.folder.evaluation}")
+    log.info(f"Wrote {written}")
 
 
 @contextmanager
 def _ranks(settings: Settings) -> Iterator[World]:
-    world = World.from_environment(settings.training.device)
+    world = World.for_run(settings.training)
     with (
-        advising(settings),
+        advising(settings, "Lower the evaluation's batch size, or use larger GPUs."),
         attention_of(settings.training, world.device),
         world.connected(settings.parallel.timeout, even_alone=bool(settings.parallel.cpu_offload)),
     ):

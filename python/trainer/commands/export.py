@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -9,11 +10,18 @@ from trainer.terminal import log
 
 
 def export_model(name: str, overrides: Sequence[str], choice: Choice, output: Path | None) -> None:
+    with ExitStack() as held:
+        _export(name, overrides, choice, output, held)
+
+
+def _export(
+    name: str, overrides: Sequence[str], choice: Choice, output: Path | None, held: ExitStack
+) -> None:
     if overrides and "=" not in overrides[0]:
         raise UserError(f"Give the folder to write as --output {overrides[0]}.")
     found, ema = find_model(name, overrides, choice), "-ema" * choice.ema
     if isinstance(found, Path):
-        recipe, run = open_run(found, overrides, choice)
+        recipe, run = open_run(found, overrides, choice, held)
         write = partial(recipe.export, run)
         output = output or found / "export" / (run.checkpoint.folder.name + ema)
     else:

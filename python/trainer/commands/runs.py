@@ -1,6 +1,7 @@
 """Finding the weights that a command names: a run's, or those of a model that stands alone."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from trainer.recipes import load_recipe, recipe_that_recognises
 from trainer.terminal import log
 
 _FOR_TRAINING = ("experiment.", "optimizer", "lr_scheduler.", "training.max_", "training.gradient_")
+_FOR_THE_MACHINE = ("parallel.", "training.device", "training.compile", "training.attention")
 _FOR_BARE_WEIGHTS = "For bare weights, name the model that they came from, and add --weights FILE."
 
 
@@ -110,23 +112,40 @@ def read_settings(path: Path, overrides: Sequence[str]) -> tuple[type[Recipe[Any
     return load_recipe(read_request(config, overrides), is_saved=True)
 
 
+def changed_settings(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the settings that `overrides` change in a run, of those that can change a score."""
+    if not overrides:
+        return {}
+    own, now = (schema.flatten(read_settings(path, given)[1]) for given in ([], overrides))
+    return {
+        key: value
+        for key, value in now.items()
+        if value != own[key] and not key.startswith((*_FOR_TRAINING, *_FOR_THE_MACHINE))
+    }
+
+
 def open_run(
-    path: Path, overrides: Sequence[str], choice: Choice, world: World | None = None
+    path: Path,
+    overrides: Sequence[str],
+    choice: Choice,
+    held: ExitStack | None = None,
+    world: World | None = None,
 ) -> tuple[type[Recipe[Any]], SavedRun[Any]]:
-    """The ranks of a connected `world` share the work of verifying the checkpoint."""
+    """Open a run at the chosen checkpoint, which stays in place until `held` closes.
+
+    The ranks of a connected `world` share the work of verifying it.
+    """
     folder = RunFolder(path)
     recipe, settings = read_settings(path, overrides)
     world = world or World()
-    checkpoint = find_checkpoint(folder.checkpoints, choice.step, world)
+    checkpoint = find_checkpoint(folder.checkpoints, choice.step, world, held)
     if checkpoint is None:
         raise UserError(f"{folder.checkpoints} has no step-N checkpoint, which this command reads.")
     if choice.best:
         if not (best := Standing.best_as_of(checkpoint)):
-            raise UserError(
-                f"{path} has no best step. Only some recipes keep one, given evaluation.every."
-            )
-        checkpoint = find_checkpoint(folder.checkpoints, best.step, world) or checkpoint
-    run = SavedRun(folder, settings, checkpoint, choice.ema)
+            raise UserError(f"{path} has no best step. A run keeps one if evaluation.every is set.")
+        checkpoint = find_checkpoint(folder.checkpoints, best.step, world, held) or checkpoint
+    run = SavedRun(folder, settings, checkpoint, choice.ema, changed_settings(path, overrides))
     resume.refuse_changes_to_fixed_settings(run)
     log.info(f"Using {checkpoint.folder}")
     if idle := [key for key in parse_overrides(overrides) if key.startswith(_FOR_TRAINING)]:

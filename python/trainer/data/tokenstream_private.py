@@ -4,8 +4,9 @@ from typing import Any
 
 from tokenstream._data import Data, Request, cache_folder
 from tokenstream._options import ReadOptions
+from tokenstream._usage import PrintableUsage
 
-__all__ = ["Data", "ReadOptions", "Request", "cache_folder", "uniform_tables"]
+__all__ = ["Data", "PrintableUsage", "ReadOptions", "Request", "cache_folder", "uniform_tables"]
 
 
 def uniform_tables(*arguments: Any) -> Any:

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from trainer.engine.shards import is_first_copy, local, local_rows
 from trainer.errors import UserError
-from trainer.io.files import flush, read_json
+from trainer.io.files import flush, read_json, set_permissions
 from trainer.io.weights import finite
 
 FORMAT_VERSION = 1
@@ -64,6 +64,7 @@ class Snapshot:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             save_file(self.tensors, path)
+            set_permissions(path, folder.stat().st_mode)
             flush(path)
             return {"name": path.name, "crc32": _checksum(path), "tensors": self.pieces}
         except (OSError, SafetensorError) as error:
@@ -140,7 +141,10 @@ class Checkpoint:
         return [key.removeprefix(prefix) for key in self._pieces if key.startswith(prefix)]
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
-        tensor, key = self._read(name, rows), self._prefix + name
+        try:
+            tensor, key = self._read(name, rows), self._prefix + name
+        except FileNotFoundError:
+            raise UserError(f"{self.folder} was removed or moved while it was read.") from None
         is_weight = key.partition("/")[2].startswith(("weights/", "ema/"))
         return finite(tensor, self.folder, key) if is_weight else tensor
 

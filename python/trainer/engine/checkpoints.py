@@ -2,8 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from trainer.engine.checkpoint_format import (
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import discard, draft_of, publish, remove, write_json
+from trainer.io.locks import lock
 from trainer.terminal import log
 
 # An empty file in a checkpoint that was saved by the clock, and lasts only until the next.
@@ -31,17 +33,30 @@ def saved_steps(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
-def find_checkpoint(folder: Path, step: int | None, world: World) -> Checkpoint | None:
-    """The checkpoint of `step`; or else the newest undamaged one, if there are any at all."""
+def newest_record(folder: Path) -> dict[str, Any] | None:
+    """Return what the newest readable manifest says of its run, without verifying any tensors."""
+    for path in reversed(saved_steps(folder).values()):
+        with suppress(DamagedCheckpoint):
+            return Checkpoint.open(path).within("run").values
+    return None
+
+
+def find_checkpoint(
+    folder: Path, step: int | None, world: World, held: ExitStack | None = None
+) -> Checkpoint | None:
+    """Open the checkpoint of `step`; or else the newest undamaged one, if there are any at all.
+
+    No run removes or moves it until `held` closes.
+    """
     steps = world.on_leader(lambda: saved_steps(folder))
     if step:
         if step not in steps:
             saved = ", ".join(map(str, steps)) or "none"
             raise UserError(f"{folder} has no checkpoint of step {step}. It has: {saved}.")
-        return _open_verified(steps[step], world)
+        return _open_verified(steps[step], world, held)
     for path in reversed(steps.values()):
         try:
-            return _open_verified(path, world)
+            return _open_verified(path, world, held)
         except DamagedCheckpoint as damage:
             log.warning(f"Passing over a damaged checkpoint: {damage}")
     if steps:
@@ -52,8 +67,22 @@ def find_checkpoint(folder: Path, step: int | None, world: World) -> Checkpoint 
     return None
 
 
-def _open_verified(path: Path, world: World) -> Checkpoint:
-    world.together(lambda: Checkpoint.open(path).verify(world.rank, world.size))
+def claim(checkpoint: Path, held: ExitStack) -> bool:
+    """Keep readers out of a checkpoint until `held` closes. Return False if one is reading it."""
+    try:
+        return lock(checkpoint / MANIFEST, held)
+    except OSError:  # Without a manifest, it has no reader.
+        return True
+
+
+def _open_verified(path: Path, world: World, held: ExitStack | None) -> Checkpoint:
+    def verify() -> None:
+        if held is not None:
+            with suppress(OSError):  # Opening it gives the better message.
+                lock(path / MANIFEST, held, shared=True, wait=True)
+        Checkpoint.open(path).verify(world.rank, world.size)
+
+    world.together(verify)
     return Checkpoint.open(path)
 
 
@@ -93,10 +122,10 @@ class CheckpointWriter:
         self,
         step: int,
         parts: Mapping[str, State],
-        spared: int | None = None,
+        spared: Collection[int] = (),
         is_interim: bool = False,
     ) -> None:
-        """Return as soon as the state is copied to host memory. Step `spared` is kept, if old."""
+        """Return as soon as the state is copied to host memory. The `spared` steps are kept."""
         self.wait()
         self._pending = self._thread.submit(
             self._write, step, Snapshot.take(parts, self._world.rank), spared, is_interim
@@ -113,7 +142,9 @@ class CheckpointWriter:
         if pending is not None:
             pending.result()
 
-    def _write(self, step: int, snapshot: Snapshot, spared: int | None, is_interim: bool) -> None:
+    def _write(
+        self, step: int, snapshot: Snapshot, spared: Collection[int], is_interim: bool
+    ) -> None:
         path = self._folder / f"step-{step:06d}"
         try:
             files = self._world.together(partial(snapshot.write, draft_of(path)))
@@ -130,7 +161,7 @@ class CheckpointWriter:
             self._world.on_leader(partial(self._when_saved, path))
 
     def _commit(
-        self, path: Path, content: dict[str, Any], spared: int | None, is_interim: bool
+        self, path: Path, content: dict[str, Any], spared: Collection[int], is_interim: bool
     ) -> None:
         draft = draft_of(path)
         if not all((draft / file["name"]).exists() for file in content["files"]):
@@ -145,8 +176,10 @@ class CheckpointWriter:
             raise UserError(f"{error}.") from None
         log.info(f"Saved {path}")
 
-    def _prune(self, newest: int, spared: int | None) -> None:
+    def _prune(self, newest: int, spared: Collection[int]) -> None:
         saved = saved_steps(self._folder)
         lasting = [step for step, path in saved.items() if not (path / _INTERIM).exists()]
-        for step in saved.keys() - {newest, spared, *lasting[-self._keep_last :]}:
-            discard(saved[step])
+        for step in saved.keys() - {newest, *spared, *lasting[-self._keep_last :]}:
+            with ExitStack() as held:
+                if claim(saved[step], held):  # Or else a later save removes it.
+                    discard(saved[step])

@@ -16,8 +16,7 @@ from trainer.terminal import log
 _DRIVER_FOR_CUDA = {"12": 525, "13": 580}
 _REMEDY = (
     "To install a torch that fits this machine, run\n"
-    "    pip install uv && uv pip install --reinstall-package torch --torch-backend=auto torch\n"
-    "To run on the CPU instead, set training.device=cpu, or give --device cpu."
+    "    pip install uv && uv pip install --reinstall-package torch --torch-backend=auto torch"
 )
 
 
@@ -35,12 +34,12 @@ def claim_gpu(index: int) -> torch.device:
         _refuse_unusable_gpus()
         raise UserError(
             f"This process needs GPU {index}, but PyTorch sees none. Check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES, or set training.device=cpu."
+            "CUDA_VISIBLE_DEVICES."
         )
     if index >= (count := torch.cuda.device_count()):
         raise UserError(
             f"This process needs GPU {index}, but PyTorch sees {count} here. "
-            f"Give at most --gpus {count}, or set training.device=cpu."
+            f"Give at most --gpus {count}."
         )
     device = torch.device("cuda", index)
     try:

@@ -21,13 +21,14 @@ from trainer.engine.budget import budgeted_engine
 from trainer.engine.checkpoint_format import Checkpoint
 from trainer.engine.checkpoints import CheckpointWriter, SaveClock, find_checkpoint, saved_steps
 from trainer.engine.control_tokens import with_settled_splitting
+from trainer.engine.global_batch import GlobalBatch
 from trainer.engine.metrics import Sink, check_sinks, metrics_log
 from trainer.engine.placement import attention_of, ranks_per_shard_group
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.stages import Stages, Stopped
 from trainer.engine.stop import StopVote, warn_of_short_grace
-from trainer.engine.validation import Report, Standing
+from trainer.engine.validation import BestSteps, Report, Standing
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import new_folder, write_text
@@ -37,7 +38,7 @@ from trainer.torch_private import check_skipping
 
 def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] | None:
     """Train, or continue training. Returns the run if it finished, and None if it was stopped."""
-    world = World.from_environment(settings.training.device)
+    world = World.for_run(settings.training)
     stop = StopVote(world, settings.experiment.time_limit_minutes)
     settings = dataclasses.replace(settings, parallel=resolve_parallel(settings))
     settings = with_settled_splitting(settings)
@@ -58,8 +59,7 @@ def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] |
         try:
             return _train(recipe_type, settings, world=world, stop=stop, connect=connect)
         except Stopped as stopped:
-            goes_back = settings.experiment.resume_iter or not settings.experiment.resume
-            proviso = ", with experiment.resume=true experiment.resume_iter=0" if goes_back else ""
+            proviso = "" if settings.experiment.resume else ", with experiment.resume=true"
             log.info(f"Stopped by {stopped}. The same command continues{proviso}.")
             return None
 
@@ -74,9 +74,13 @@ def _train(
     connect: Callable[[], None] | None = None,
 ) -> SavedRun[Any]:
     """Run the stages and the steps. A run that is a stage of another needs no `connect`."""
+    batch = GlobalBatch.of(settings, world.size)
+    settings = batch.kept(settings, world.size)
     # Before connecting, because an index can take longer to build than a collective may wait.
     recipe = recipe_type(settings, world)
     folder = RunFolder(settings.experiment.folder)
+
+    prepare_folder = partial(_prepare_folder, folder, settings, batch)
 
     def stop_if_asked() -> None:
         if reason := stop.reason(save_failed=False):
@@ -95,7 +99,7 @@ def _train(
             folder=folder,
             is_resumed=bool(saved),
             is_begun=is_begun or bool(saved),
-            prepare_folder=lambda: None if saved else _prepare_folder(folder, settings, 0),
+            prepare_folder=lambda: None if saved else prepare_folder(0),
             stop_if_asked=stop_if_asked,
             train=train_stage,
             rehearse=partial(
@@ -107,9 +111,10 @@ def _train(
         )
         recipe.run_stages(stages)
         gc.collect()  # A stage's compiled networks are held in cycles.
-        _Run(settings, world, recipe, folder, saved).train(stop, work_left or recipe.work_left)
+        steps = _Run(settings, world, recipe, folder, saved, prepare_folder)
+        steps.train(stop, work_left or recipe.work_left)
         # What follows needs the networks' memory, and FSDP's hooks hold them in cycles.
-        del recipe
+        del recipe, steps
         gc.collect()
         return _finish(
             recipe_type, settings, world, folder, "Finished." if connect else "This stage is done."
@@ -123,11 +128,13 @@ def _starting_point(
     world.on_leader(lambda: rehearsal.remove_leftovers(folder))
     saved = None
     if settings.experiment.resume:
-        saved = find_checkpoint(folder.checkpoints, settings.experiment.resume_iter, world)
+        step = world.on_leader(lambda: resume.step_to_resume(settings, folder.checkpoints))
+        saved = find_checkpoint(folder.checkpoints, step, world)
     if saved:
-        resume.check_and_seek(SavedRun(folder, settings, saved), recipe, world.size)
+        resume.check_and_seek(SavedRun(folder, settings, saved), recipe)
     else:
         world.on_leader(folder.refuse_foreign_files)
+    world.on_leader(lambda: folder.refuse_to_go_back_under_a_reader(saved.step if saved else 0))
     return saved
 
 
@@ -139,18 +146,21 @@ class _Run:
         recipe: Recipe[Any],
         folder: RunFolder,
         saved: Checkpoint | None,
+        prepare_folder: Callable[[int], None],
     ) -> None:
         self._settings, self._world, self._recipe, self._folder = settings, world, recipe, folder
         self._engine = budgeted_engine(settings, world, recipe.workload)
         recipe.build(self._engine)
         self._step = self._saved_step = saved.step if saved else 0
-        self._best: Standing | None = None
+        self._best = BestSteps()
         # The stream's as of `_step`. A read that fails may leave the stream itself further on.
         self._position: dict[str, Any] = {}
         if saved:
             resume.restore(saved, self._engine, recipe)
-            self._best = world.on_leader(lambda: _best_still_kept(saved))
-        world.on_leader(lambda: _prepare_folder(folder, settings, self._step))
+            self._best = BestSteps.as_of(
+                saved, world.on_leader(lambda: saved_steps(folder.checkpoints))
+            )
+        world.on_leader(lambda: prepare_folder(self._step))
         if saved:  # A kill may have come between a save and its export.
             world.on_leader(lambda: self._export(saved.folder))
         channel = world.side_channel(settings.parallel.timeout)
@@ -178,7 +188,7 @@ class _Run:
                 is_validated = self._recipe.validation_schedule.is_due_after(self._step, total)
                 is_logged = is_validated or self._is_due(experiment.log_every)
                 advance(self._log(sink, is_validated) if is_logged else "")
-                if self._is_due(experiment.save_every) or self._is_best():
+                if self._is_due(experiment.save_every) or self._step in self._best.steps:
                     self._save()
                 elif self._world.any(self._clock.is_running_out()):
                     self._save(is_interim=True)
@@ -229,9 +239,6 @@ class _Run:
         is_last = self._step == self._settings.training.max_train_steps
         return every > 0 and (self._step % every == 0 or is_last)
 
-    def _is_best(self) -> bool:
-        return self._best is not None and self._best.step == self._step
-
     def _open_log(self, opened: ExitStack) -> Sink:
         if not self._world.is_leader:
             return lambda step, metrics, pictures: None
@@ -242,8 +249,8 @@ class _Run:
         if validate:
             with self._saving_on_error():
                 report = self._recipe.validate(self._step)
-            if report.standing and report.standing.beats(self._best):
-                self._best = report.standing
+            if report.standing:
+                self._best.add(report.standing)
             self._engine.meter.start_window()  # The speeds are those of training alone.
         sink(self._step, {"loss": metrics["loss"], **metrics, **report.metrics}, report.pictures)
         note = self._recipe.progress_note(metrics)
@@ -255,8 +262,7 @@ class _Run:
             parts = resume.capture(
                 self._settings, self._engine, self._recipe, self._position, self._best
             )
-            spared = self._best.step if self._best else None
-            self._writer.save(self._step, parts, spared, is_interim)
+            self._writer.save(self._step, parts, self._best.steps, is_interim)
             self._saved_step = self._step
             self._clock.restart()
 
@@ -272,7 +278,7 @@ class _Run:
             log.warning(f"Step {run.checkpoint.step} was saved but not exported: {error}")
 
 
-def _prepare_folder(folder: RunFolder, settings: Settings, step: int) -> None:
+def _prepare_folder(folder: RunFolder, settings: Settings, batch: GlobalBatch, step: int) -> None:
     is_done = step == settings.training.max_train_steps
     if is_done:
         log.warning(
@@ -281,13 +287,8 @@ def _prepare_folder(folder: RunFolder, settings: Settings, step: int) -> None:
         )
     if not (is_done and folder.config.exists()):
         folder.write_config(to_yaml(settings))
+        batch.write(folder)
     folder.rewind(step)
-
-
-def _best_still_kept(saved: Checkpoint) -> Standing | None:
-    """A run that goes back may return to a time whose best step has since been dropped."""
-    best = Standing.best_as_of(saved)
-    return best if best and best.step in saved_steps(saved.folder.parent) else None
 
 
 def _check_loss_backend(backend: Backend, device: torch.device) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -30,6 +30,8 @@ class SavedRun(Generic[S]):
     settings: S
     checkpoint: Checkpoint
     ema: bool = False
+    # The settings that this command has changed from the run's own, by key.
+    changes: Mapping[str, Any] = field(default_factory=dict)
 
     def weights(self, learner: str) -> Checkpoint:
         if self.ema and not self.settings.training.ema_decay:
@@ -47,10 +49,9 @@ class SavedRun(Generic[S]):
                 )
 
     def write_scores(self, scores: dict[str, Any]) -> Path:
-        """To this step's own file, which is returned, and to `eval.json`."""
+        """Write scores to this step's own file, which is returned, and perhaps to `eval.json`."""
         own = self.folder.evaluation_of(self.checkpoint.step, self.ema)
-        self.folder.write_scores(own, scores)
-        return own
+        return self.folder.write_scores(own, scores, self.changes)
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,22 @@
 """Saving all of a run, and taking it back only under settings that continue it faithfully."""
 
-import dataclasses
 import json
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import tokenstream
 from trainer.config import schema
 from trainer.config.settings import Settings
 from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.engine.checkpoints import newest_record
 from trainer.engine.engine import Engine
 from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import Standing
+from trainer.engine.validation import BestSteps
 from trainer.errors import UserError
 from trainer.terminal import log
 
+_KEEP_THE_COURSE = ("experiment.", "parallel.", "training.", "evaluation.")
 _START_AFRESH = "or start afresh in another experiment.output_dir"
 
 
@@ -23,13 +25,13 @@ def capture(
     engine: Engine,
     recipe: Recipe[Any],
     position: dict[str, Any],
-    best: Standing | None,
+    best: BestSteps,
 ) -> dict[str, State]:
     run = {
         "settings": schema.flatten(settings),
         "inputs": recipe.inputs(),
         "world_size": engine.world.size,
-        "best": best and dataclasses.asdict(best),
+        **best.as_stored(),
     }
     experiment = settings.experiment
     kept = {
@@ -44,7 +46,21 @@ def capture(
     }
 
 
-def check_and_seek(run: SavedRun[Any], recipe: Recipe[Any], world_size: int) -> None:
+def step_to_resume(settings: Settings, checkpoints: Path) -> int:
+    """Return `experiment.resume_iter`, or 0 for the newest if the run has gone back there already.
+
+    It goes back again only to train differently, such as at another learning rate.
+    """
+    step, record = settings.experiment.resume_iter, newest_record(checkpoints)
+    if not (step and record and record["settings"].get("experiment.resume_iter") == step):
+        return step
+    if any(not key.startswith(_KEEP_THE_COURSE) for key in _changes(record, settings)):
+        return step
+    log.info(f"The run has gone back to step {step} already, and continues from where it got to.")
+    return 0
+
+
+def check_and_seek(run: SavedRun[Any], recipe: Recipe[Any]) -> None:
     """Refuse a resume that would corrupt the run, before any model loads; then seek the data."""
     saved, settings = run.checkpoint, run.settings
     record = saved.within("run").values
@@ -56,29 +72,26 @@ def check_and_seek(run: SavedRun[Any], recipe: Recipe[Any], world_size: int) -> 
         )
     run.check_inputs(recipe.inputs())
     try:
-        recipe.stream.load_state_dict(saved.within("stream").values)
+        _seek(recipe, saved.within("stream").values, settings.experiment.allow_changed_data)
     except tokenstream.Error as error:
-        raise UserError(
-            f"{saved.folder} cannot be resumed: {error}\nPut the data back, {_START_AFRESH}."
-        ) from None
+        remedy = f"Put the data back, {_START_AFRESH}."
+        if error.option == "allow_changed_data":
+            remedy = f"If you have mended it, give experiment.allow_changed_data=true. {remedy}"
+        raise UserError(f"{saved.folder} cannot be resumed: {error}\n{remedy}") from None
 
     log.info(f"Resuming from {saved.folder}")
-    for key, change in _changes(run).items():
+    for key, change in _changes(record, settings).items():
         if not key.startswith("experiment."):
             log.warning(f"{change}.")
     for name in ("save_optimizer_state", "save_scheduler_state"):
         if not record["settings"].get(f"experiment.{name}", True):
             log.warning(f"This resume is inexact: the checkpoint was written with {name} off.")
-    if record["world_size"] != world_size:
-        log.warning(
-            f"The run had {record['world_size']} ranks and now has {world_size}. The global "
-            "batch changes with them, unless the batch size or accumulation makes up for it."
-        )
 
 
 def refuse_changes_to_fixed_settings(run: SavedRun[Any]) -> None:
     fixed = schema.fixed_keys(type(run.settings))
-    if refused := [change for key, change in _changes(run).items() if key in fixed]:
+    changes = _changes(run.checkpoint.within("run").values, run.settings)
+    if refused := [change for key, change in changes.items() if key in fixed]:
         raise UserError(
             f"{run.checkpoint.folder} was made with other settings: {'; '.join(refused)}. "
             f"Put that back, {_START_AFRESH}."
@@ -91,10 +104,15 @@ def restore(saved: Checkpoint, engine: Engine, recipe: Recipe[Any]) -> None:
     recipe.restore(saved.within("recipe"))
 
 
-def _changes(run: SavedRun[Any]) -> dict[str, str]:
-    """By key, in words. A setting that is newer than the checkpoint had its default."""
-    then = schema.recorded(type(run.settings), run.checkpoint.within("run").values["settings"])
-    then, now = json.loads(json.dumps([then, schema.flatten(run.settings)]))
+def _seek(recipe: Recipe[Any], position: dict[str, Any], allows_changes: bool) -> None:
+    options = {"allow_changed_data": True} if allows_changes else {}
+    recipe.stream.load_state_dict(position, **options)
+
+
+def _changes(record: dict[str, Any], settings: Settings) -> dict[str, str]:
+    """Describe each setting that differs from a checkpoint's. A newer one had its default."""
+    then = schema.recorded(type(settings), record["settings"])
+    then, now = json.loads(json.dumps([then, schema.flatten(settings)]))
     return {
         key: f"{key} was {json.dumps(then[key])} and is now {json.dumps(value)}"
         for key, value in now.items()

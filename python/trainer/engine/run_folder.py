@@ -1,25 +1,27 @@
 """A run's folder, which one run at a time may write to."""
 
 import fcntl
+import hashlib
 import itertools
 import json
 import os
 import re
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.engine.checkpoints import saved_steps
+from trainer.engine.checkpoints import claim, saved_steps
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import read_json, read_text, remove, write_json, write_text
 from trainer.terminal import log
 
 _CONFIG_HEADING = "# The resolved settings of this run, written by the trainer.\n"
+_CHANGES = "changed_settings"
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,28 @@ class RunFolder:
     def evaluations(self) -> Path:
         return self.path / "evaluations"
 
+    @property
+    def global_batch(self) -> Path:
+        return self.path / "batch.json"
+
     def evaluation_of(self, step: int, ema: bool = False) -> Path:
         return self.evaluations / f"step-{step:06d}{'-ema' * ema}.json"
 
-    def write_scores(self, own: Path, scores: dict[str, Any]) -> None:
-        """To their own file in `evaluations`, and to `eval.json`."""
+    def write_scores(
+        self, own: Path, scores: dict[str, Any], changes: Mapping[str, Any] | None = None
+    ) -> Path:
+        """Write scores to a file in `evaluations`, which is returned, and a copy to `eval.json`.
+
+        Scores under `changes` to the run's settings get a name of their own, and replace only
+        other such scores in `eval.json`.
+        """
         self.file_lone_evaluation()
+        if changes:
+            own, scores = own.with_stem(own.stem + tag_of(changes)), scores | {_CHANGES: changes}
         write_json(own, scores)
-        write_json(self.evaluation, scores)
+        if not (changes and self.evaluation.exists()) or _CHANGES in read_json(self.evaluation):
+            write_json(self.evaluation, scores)
+        return own
 
     def file_lone_evaluation(self) -> None:
         """An older run has its scores in `eval.json` alone, where the next would replace them."""
@@ -149,6 +165,15 @@ class RunFolder:
                     "Move it, or choose another experiment.output_dir."
                 )
 
+    def refuse_to_go_back_under_a_reader(self, step: int) -> None:
+        for saved, path in saved_steps(self.checkpoints).items():
+            with ExitStack() as tried:
+                if saved > step and not claim(path, tried):
+                    raise UserError(
+                        f"Going back to step {step} would move {path}, which another command is "
+                        "reading. Let that finish first."
+                    )
+
     def write_config(self, resolved: str) -> None:
         write_text(self.config, _CONFIG_HEADING + resolved)
 
@@ -196,6 +221,12 @@ class RunFolder:
             ) from None
         except OSError as error:
             log.warning(f"{self.path} cannot be locked ({error.strerror}): keep other runs out.")
+
+
+def tag_of(changes: Mapping[str, Any]) -> str:
+    """Return what a file's name gets to tell it from those made with other settings."""
+    digest = hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()
+    return f"-{digest[:8]}" if changes else ""
 
 
 def _step_of(path: Path) -> int:

@@ -1,8 +1,9 @@
 """Scores on held-out data while a run trains. A recipe says when and how to take them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from trainer.engine.checkpoint_format import Checkpoint
 
@@ -42,13 +43,36 @@ class Standing:
     # Names what was measured. Distances on different bases cannot be compared.
     basis: str
 
-    def beats(self, best: "Standing | None") -> bool:
-        return best is None or best.basis != self.basis or self.distance < best.distance
-
     @classmethod
     def best_as_of(cls, checkpoint: Checkpoint) -> "Standing | None":
         recorded = checkpoint.within("run").values.get("best")
         return cls(**recorded) if recorded else None
+
+
+class BestSteps:
+    """A run's best step on each basis that it has been scored on, the current basis last."""
+
+    def __init__(self, standings: Iterable[Standing] = ()) -> None:
+        self._by_basis = {standing.basis: standing for standing in standings}
+
+    @classmethod
+    def as_of(cls, checkpoint: Checkpoint, kept: Collection[int]) -> "BestSteps":
+        """A run that goes back may return to a time whose best steps are no longer `kept`."""
+        record = checkpoint.within("run").values
+        stored = filter(None, [*record.get("earlier_bests", []), record.get("best")])
+        return cls(Standing(**entry) for entry in stored if entry["step"] in kept)
+
+    @property
+    def steps(self) -> set[int]:
+        return {standing.step for standing in self._by_basis.values()}
+
+    def add(self, standing: Standing) -> None:
+        best = self._by_basis.pop(standing.basis, standing)
+        self._by_basis[standing.basis] = standing if standing.distance < best.distance else best
+
+    def as_stored(self) -> dict[str, Any]:
+        stored = [asdict(standing) for standing in self._by_basis.values()]
+        return {"best": stored[-1] if stored else None, "earlier_bests": stored[:-1]}
 
 
 @dataclass(frozen=True, kw_only=True)

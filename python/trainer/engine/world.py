@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import tokenstream
+from trainer.config.settings import TrainingSettings
 from trainer.engine.hardware import claim_gpu, default_kind
 from trainer.errors import UserError
 
@@ -27,17 +28,25 @@ class World:
     group: dist.ProcessGroup | None = None
 
     @classmethod
-    def from_environment(cls, device: str = "auto") -> "World":
-        """Read what the launcher set. Nothing connects yet."""
+    def from_environment(cls, device: str = "auto", option: str = "--device ") -> "World":
+        """Read what the launcher set. Nothing connects yet. `option` is how users name a device."""
         size = int(os.environ.get("WORLD_SIZE", 1))
         if device == "mps" and size > 1:
             raise UserError(f"The mps device takes one process, not {size}. Leave out --gpus.")
+        try:
+            own = _pick_device(device, int(os.environ.get("LOCAL_RANK", 0)))
+        except UserError as error:
+            raise UserError(f"{error}\nTo run on the CPU instead, give {option}cpu.") from None
         return cls(
             rank=int(os.environ.get("RANK", 0)),
             size=size,
             ranks_per_node=int(os.environ.get("LOCAL_WORLD_SIZE", size)),
-            device=_pick_device(device, int(os.environ.get("LOCAL_RANK", 0))),
+            device=own,
         )
+
+    @classmethod
+    def for_run(cls, training: TrainingSettings) -> "World":
+        return cls.from_environment(training.device, "training.device=")
 
     @property
     def is_leader(self) -> bool:
@@ -149,5 +158,5 @@ def _pick_device(kind: str, local_rank: int) -> torch.device:
     if kind == "cuda":
         return claim_gpu(local_rank)
     if kind == "mps" and not torch.backends.mps.is_available():
-        raise UserError("This machine has no mps device. Set training.device=auto.")
+        raise UserError("This machine has no mps device.")
     return torch.device(kind)

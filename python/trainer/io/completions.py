@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from tokenstream import printable
 from trainer.io.files import write_json
-from trainer.sampling_request import Batch, SampleRequest, first_free_number
+from trainer.io.numbering import reserved_numbers
+from trainer.sampling_request import Batch, SampleRequest
 from trainer.terminal import console
 
 # A terminal would obey these. Tabs and line ends are harmless.
@@ -13,10 +15,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def write_completions(folder: Path, prompts: Iterable[str], texts: Iterable[str]) -> None:
-    """One numbered JSON file a prompt. `texts` may be lazy: each is stored as it comes."""
-    pairs = zip(prompts, texts, strict=True)
-    for number, (prompt, text) in enumerate(pairs, first_free_number(folder)):
-        _write(folder / f"{number:04d}.json", prompt, text)
+    """Write one numbered JSON file per prompt. `texts` may be lazy: each is stored as it comes."""
+    prompts = list(prompts)
+    with reserved_numbers(folder, len(prompts)) as first:
+        for number, (prompt, text) in enumerate(zip(prompts, texts, strict=True), first):
+            _write(folder / f"{number:04d}.json", prompt, text)
 
 
 def share_completions(request: SampleRequest, complete: Callable[[Batch], Iterable[str]]) -> None:
@@ -29,4 +32,6 @@ def share_completions(request: SampleRequest, complete: Callable[[Batch], Iterab
 
 def _write(path: Path, prompt: str, text: str) -> None:
     write_json(path, {"prompt": prompt, "text": text})
-    console.print(f"{path}: " + _CONTROL.sub(lambda found: repr(found[0])[1:-1], text))
+    console.print(
+        f"{printable(str(path))}: " + _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    )

@@ -4,13 +4,15 @@ import gzip
 import json
 import os
 import shutil
+import stat
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import UserError
+from trainer.io.locks import lock_new
 
 
 def read_text(path: Path) -> str:
@@ -63,19 +65,30 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or folder, which replaces `path` once it is on disk."""
+    """Yield a place to write a file or folder, which replaces `path` once it is on disk.
+
+    Commands that write one path take turns, and none replaces a folder that appeared meanwhile.
+    """
     draft = draft_of(path)
+    # A short name, since that of `path` may be as long as names can be.
+    turn = draft_of(path.with_name(f"{zlib.crc32(os.fsencode(path.name)):08x}"))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove(draft)
-        yield draft
-        for part in [*draft.rglob("*"), draft]:
-            flush(part)
-        publish(draft, path)
+        with ExitStack() as held:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            was_used = _is_used(path)
+            lock_new(turn, held)
+            usual_mode = turn.stat().st_mode
+            if path.is_dir() and not was_used:
+                require_unused(path)
+            held.callback(remove, draft)
+            remove(draft)
+            yield draft
+            for part in [*draft.rglob("*"), draft]:
+                set_permissions(part, usual_mode)
+                flush(part)
+            publish(draft, path)
     except OSError as error:
         raise UserError(f"{path} cannot be written: {error.strerror or error}.") from None
-    finally:
-        remove(draft)
 
 
 @contextmanager
@@ -86,9 +99,20 @@ def new_folder(path: Path) -> Iterator[Path]:
         yield draft
 
 
+def _is_used(path: Path) -> bool:
+    return path.exists() and (not path.is_dir() or any(path.iterdir()))
+
+
 def require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if _is_used(folder):
         raise UserError(f"{folder} exists and is not empty. Choose another --output.")
+
+
+def set_permissions(path: Path, mode: int) -> None:
+    """Give a file the read and write bits of `mode`. safetensors, for one, ignores the umask."""
+    with suppress(OSError):  # Some file systems have no permissions to set.
+        if stat.S_ISREG(path.lstat().st_mode):
+            path.chmod(mode & 0o666)
 
 
 def draft_of(path: Path) -> Path:

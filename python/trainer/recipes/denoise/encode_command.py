@@ -56,7 +56,7 @@ def encode(
 ) -> None:
     """Encode captioned videos and pictures as parquet for denoise, or pairs for preference.
 
-    Under torchrun, the ranks share the work. The same command again continues a stopped one,
+    With --gpus N, the GPUs share the work. The same command again continues a stopped one,
     and encodes the files that were mended or added since.
     """
     if fps is not None and not 0 < fps <= MAX_FPS:
