@@ -197,6 +197,11 @@ def test_koalas_rows_are_cut_from_their_videos(encode, tmp_path):
         ("path,caption\na.png,x", ("--file-column", "clip"), "has no column clip"),
         ("path,prompt\na.png,x\na.png", (), "line 3: the row has 1 fields"),
         ("path,text\na.png,x", ("--filter", "scor > 1"), 'no column "scor"'),
+        (
+            PANDA + "a,\"[['0:00:01','0:00:02']]\",x,[]",
+            (),
+            "line 2: its caption is 'x', not a list",
+        ),
         ("path,caption\na.png,x", ("--fps", 8, "--frame-stride", 1), "not both"),
         ("path,caption\na.png,x", ("--fps", "nan"), "--fps must be above 0"),
         ("path,caption\na.png,x", ("--frames", 10**5), "4096"),

@@ -49,7 +49,10 @@ class RowPerSpan:
         cells[self._timestamp] = str(cells[self._timestamp])
         lists = {name: _items(cell) for name, cell in cells.items() if isinstance(cell, str)}
         spans, captions = lists[self._timestamp], lists[self._table.column]
-        if not spans or len(spans) != len(captions):
+        for name in (self._timestamp, self._table.column):
+            if not lists[name]:
+                raise ValueError(f"its {name} is {cells[name]!r:.60}, not a list with one per span")
+        if len(spans) != len(captions):
             raise ValueError(
                 f"it lists {len(spans)} spans and {len(captions)} captions, and needs one for each"
             )

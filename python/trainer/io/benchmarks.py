@@ -73,7 +73,10 @@ class VBench(Benchmark):
             return "it is blank"
         if forbidden := {"/", "\0"} & set(prompt):
             return f"it contains {min(forbidden)!r}"
-        excess = len(os.fsencode(draft_of(self.file(sample)))) - _LONGEST_FILE_NAME
+        try:
+            excess = len(os.fsencode(draft_of(self.file(sample)))) - _LONGEST_FILE_NAME
+        except UnicodeEncodeError:
+            return "this locale cannot spell it. Set PYTHONUTF8=1"
         if excess > 0:
             return f"it is {excess:,} bytes too long. Long texts belong in --rewritten"
         return None
