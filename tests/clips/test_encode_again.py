@@ -20,10 +20,10 @@ from tests.clips.test_encode import (  # noqa: F401
     write_pictures,
 )
 from tests.training.ranks import Ranks
+from trainer.data.encoded_record import require_complete
 from trainer.errors import UserError
 from trainer.models.ursa.decoders.blocks import Encoder
 from trainer.recipes.denoise.encoded_folder import EncodedFolder
-from trainer.recipes.denoise.encoded_record import require_complete
 
 
 @pytest.fixture

@@ -14,6 +14,16 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from trainer.data.clips import Part
+from trainer.data.encoded_record import (
+    FORMAT,
+    RECORD,
+    SKIPPED,
+    Record,
+    change_stamp,
+    digest_if_there,
+    file_digest,
+    read_record,
+)
 from trainer.errors import UserError
 from trainer.io.files import (
     atomically,
@@ -24,16 +34,6 @@ from trainer.io.files import (
     require_unused,
     write_json,
     write_text,
-)
-from trainer.recipes.denoise.encoded_record import (
-    FORMAT,
-    RECORD,
-    SKIPPED,
-    Record,
-    change_stamp,
-    digest_if_there,
-    file_digest,
-    read_record,
 )
 from trainer.recipes.denoise.receipts import Receipt, SourceRow, part_digest, rows_of
 from trainer.terminal import log

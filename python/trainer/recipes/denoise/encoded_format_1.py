@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from trainer.data.clips import ClipSource, Medium, Part
+from trainer.data.encoded_record import SKIPPED, file_digest
 from trainer.engine.world import World
 from trainer.io.files import read_text
 from trainer.recipes.denoise.encoded_folder import EncodedFolder, PartReceipts
-from trainer.recipes.denoise.encoded_record import SKIPPED, file_digest
 from trainer.recipes.denoise.receipts import part_digest, rows_of
 from trainer.terminal import log
 

@@ -25,6 +25,7 @@ import pyarrow as pa
 import torch
 
 from trainer.data.clips import ClipSource, Medium, Part, TableOptions, open_clips
+from trainer.data.encoded_record import Record
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import read_json
@@ -39,7 +40,6 @@ from trainer.models.ursa.decoders.blocks import Encoder
 from trainer.models.ursa.prompts import PromptTokenizer
 from trainer.recipes.denoise import encoded_format_1
 from trainer.recipes.denoise.encoded_folder import EncodedFolder, Skipped, Stock
-from trainer.recipes.denoise.encoded_record import Record
 from trainer.recipes.denoise.receipts import Receipt, SourceRow, rows_of
 from trainer.terminal import log, progress_bar, progress_if_slow
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer.data.clips import Medium, Part
-from trainer.recipes.denoise.encoded_record import change_stamp, file_digest
+from trainer.data.encoded_record import change_stamp, file_digest
 
 
 class Receipt(NamedTuple):
