@@ -292,7 +292,7 @@ def test_from_own_clips_to_a_student(follow):
     def write_clip(path, number):
         """Upside down and backwards, so that the teacher has something to learn."""
         clip = decoder.clip(demo_grid(number).flip(0, 1))
-        write_video(Path(path), list(clip.repeat(2, axis=0)))  # Every second frame is taken.
+        write_video(Path(path), list(clip.repeat(2, axis=0)))  # 12 of its 25 a second are taken.
 
     for number, caption in enumerate(CAPTIONS):
         write_clip(f"my_clips/{number}.mp4", 4 * number)

@@ -64,6 +64,7 @@ class Format(enum.StrEnum):
 
 class Layout(enum.StrEnum):
     vbench = "vbench"
+    vbench2 = "vbench2"
     geneval = "geneval"
 
 

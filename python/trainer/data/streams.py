@@ -9,6 +9,7 @@ import torch
 
 import tokenstream
 from trainer.config.settings import LoaderSettings, Settings
+from trainer.data.encoded_record import require_complete
 from trainer.data.locations import is_url
 from trainer.data.notices import Notices
 from trainer.engine.world import World
@@ -72,6 +73,7 @@ def reader_threads(num_workers: int | None) -> int | None:
 def open_stream(source: Any, loader: LoaderSettings, **options: Any) -> tokenstream.Stream:
     """Open a stream that gives this rank every row, unless `rank` and `world_size` are given."""
     options.setdefault("world_size", 1)
+    require_complete(source)
     same_name = {name: getattr(loader, name) for name in _STREAM_OPTIONS}
     with opening(source) as progress:
         return tokenstream.Stream(

@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 import tokenstream
 from trainer.data.rows import blaming_place, read_table
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import atomically
+from trainer.io.pictures import UnusableError, read_picture
 from trainer.models.sd3.encoders import Autoencoder, PromptEncoder
 from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo.cells import encode_tensor
@@ -117,8 +117,7 @@ def _read_table(table: str | Path, text_encoding: str | None) -> list[Preference
         preferences.append(pair := Preference(row.place, row.text, winner, loser, scores, negative))
         for path in (winner, loser):
             # Decoding is quick beside encoding, whose hours one damaged file would waste.
-            with _opened(pair, path) as picture:
-                picture.load()
+            _picture(pair, path)
     return preferences
 
 
@@ -158,21 +157,14 @@ def _encoded_rows(
             advance()
 
 
-@contextmanager
-def _opened(pair: Preference, path: Path) -> Iterator[Image.Image]:
+def _picture(pair: Preference, path: Path) -> Image.Image:
     try:
-        with Image.open(path) as picture:
-            yield picture
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"{pair.place()}: {path} cannot be read as a picture: {error}.") from None
+        return read_picture(path)
+    except UnusableError as error:
+        cause = error.why.removeprefix("it cannot be read: ")
+        raise UserError(f"{pair.place()}: {path} cannot be read as a picture: {cause}.") from None
 
 
 def _pixels(pair: Preference, path: Path, encoding: Encoding) -> NDArray[np.uint8]:
-    """As a viewer shows it: upright, and on white where it is transparent."""
-    with _opened(pair, path) as stored:
-        upright = ImageOps.exif_transpose(stored)
-        if upright.mode.startswith("I;16"):  # Converting would clip it, not scale it.
-            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-        picture = upright.convert("RGBA")
-    opaque = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
-    return np.asarray(opaque.resize((encoding.width, encoding.height), Image.Resampling.LANCZOS))
+    size = encoding.width, encoding.height
+    return np.asarray(_picture(pair, path).resize(size, Image.Resampling.LANCZOS))
