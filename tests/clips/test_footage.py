@@ -69,6 +69,18 @@ def test_a_span_at_the_start_can_be_read_where_seeking_before_it_fails(tmp_path,
         assert numbers(read_clip(path, framing(), span(Fraction(first, 25), 1))) == [first]
 
 
+@pytest.mark.parametrize(("codec", "suffix"), [("rawvideo", ".avi"), ("smc", ".mov")])
+def test_a_span_has_the_palette_that_came_with_the_first_frame(tmp_path, codec, suffix):
+    palette = np.array([(255, red, 200, 30) for red in range(256)], np.uint8)
+    with av.open(str(path := tmp_path / f"a{suffix}"), "w") as container:
+        stream = container.add_stream(codec, rate=25, width=16, height=16, pix_fmt="pal8")
+        for number in range(50):
+            pixels = np.full((16, 16), number * 5, np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray((pixels, palette), "pal8")))
+        container.mux(stream.encode())
+    assert_near(read_clip(path, framing(), span(1, 2)), [125, 200, 30], 1)
+
+
 def test_a_clip_that_is_cut_already_is_not_cut_again(tmp_path):
     path = write_video(tmp_path / "a.mp4", counting(100), codec=H264)
     assert cause_and_reason(path, framing(), span(2, 6)).endswith("add --ignore-timestamps")

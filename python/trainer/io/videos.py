@@ -110,7 +110,8 @@ class Video:
         if self._may_jump:
             packets = _from_key_frame(self._steady_packets(), origin + start / self._tick)
             return self._decoded(packets)
-        if not start:
+        # A palette may come with the first packet alone, so a seek would lose it.
+        if not start or self._stream.pix_fmt == "pal8":
             return self._decoded(self._container.demux(self._stream))
         # A seek can land after its target.
         for lead in (0, 2, 20, start + 1):
