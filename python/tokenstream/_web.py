@@ -24,7 +24,8 @@ WAITS = (0.2, 1.0, 2.0, 4.0, 8.0)
 # They are known by a store's prefix, by one of their words, or by Azure's abbreviations.
 _SIGNING = re.compile(
     r"""x-(amz|goog|oss|cos|obs|tos|bce|kss)-.* | q-(ak|key-time|header-list|url-param-list)
-    | (.*[-_])? (sig|sign|signature|token|jwt|hmac|auth|authorization|credential|expires?|policy)
+    | (?!.*(page|next|continuation))  # The token of a page chooses it.
+      (.*[-_])? (sig|sign|signature|token|jwt|hmac|auth|authorization|credential|expires?|policy)
       ([-_].*)?
     | .*access_?(key_?)?id | (api|access)[-_]?key | key-pair-id | s[et] | sk[et]""",
     re.IGNORECASE | re.VERBOSE,

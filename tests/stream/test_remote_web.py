@@ -130,6 +130,7 @@ def test_a_web_page_is_not_taken_for_the_file():
         ("design", "q-sign-time"),
         ("tokenizer", "access_token"),
         ("set", "se"),
+        ("page_token", "auth_token"),
         ("x-id", "x-oss-date"),
     ],
 )
