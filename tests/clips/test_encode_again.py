@@ -9,6 +9,7 @@ import pytest
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
+import tokenstream
 from tests.clips.support import GOLDEN
 from tests.clips.test_encode import (  # noqa: F401
     ONE_PIXEL,
@@ -20,9 +21,11 @@ from tests.clips.test_encode import (  # noqa: F401
     write_pictures,
 )
 from tests.training.ranks import Ranks
+from trainer.data import encoded_record
 from trainer.data.encoded_record import require_complete
 from trainer.errors import UserError
 from trainer.models.ursa.decoders.blocks import Encoder
+from trainer.recipes.denoise import encoded_folder
 from trainer.recipes.denoise.encoded_folder import EncodedFolder
 
 
@@ -104,7 +107,68 @@ def test_rows_may_be_removed_reworded_and_added(encode, cost, pictures, monkeypa
     encode("set", "--output", "fresh")
     assert contents() == contents("fresh")
     others = {path.name for path in Path("out").iterdir()} - contents().keys()
-    assert others == {"_encoding.json", "_receipts", "_skipped.log", "notes.md"}
+    assert others == {"_encoding.json", "_receipts", "_skipped.log", ".unlisted", "notes.md"}
+
+
+def test_clips_that_leave_the_source_and_return_are_not_encoded_again(cost, pictures):
+    def move(numbers, start, end):
+        for number in numbers:
+            Path(start, f"{number:02d}.txt").rename(Path(end, f"{number:02d}.txt"))
+
+    cost("set")
+    move(range(3, 13), "set", ".")
+    assert cost("set") == 0
+    for source in ("out", "out/**/*.parquet"):
+        assert tokenstream.Stream(source, batch_size=1).num_rows == 24
+    for numbers in (range(5, 10), (3, 4, 10, 11, 12)):
+        move(numbers, ".", "set")
+        assert cost("set") == 0
+    assert_all_pictures("out")
+    assert not Path("out/.unlisted").exists()
+
+
+def test_a_source_that_has_lost_most_captions_is_refused(encode, pictures):
+    encode("set")
+    for path in pictures.glob("[012]*.txt"):
+        path.unlink()
+    assert "for 30 of its 34 clips" in encode("set", status=2)
+    assert_all_pictures("out")
+
+
+def test_a_part_from_elsewhere_is_left_alone(encode, pictures):
+    encode("set")
+    added = shutil.copy("out/part-000000.parquet", "out/part-000100.parquet")
+    (pictures / "20.txt").write_text("another caption")
+    encode("set")
+    assert Path(added).exists()
+
+
+def test_reordering_reads_only_a_small_group_for_each_row(cost, pictures, monkeypatch):
+    monkeypatch.setattr(encoded_folder, "_GROUP_BYTES", 150)
+    cost("list.csv")
+    header, *lines = Path("list.csv").read_text().splitlines()
+    order = [number * 9 % 34 for number in range(34)]
+    Path("list.csv").write_text("\n".join([header, *(lines[number] for number in order)]))
+    groups, read = [], encoded_folder._read_group
+    monkeypatch.setattr(
+        encoded_folder, "_read_group", lambda *call: groups.append(read(*call)) or groups[-1]
+    )
+    assert cost("list.csv") == 0
+    assert [row["codes"] for row in rows()] == [[number % 17] for number in order]
+    assert 1 < max(map(len, groups)) < 8
+
+
+def test_training_reads_through_a_copied_folder_only_once(monkeypatch):
+    shutil.copytree(GOLDEN / "finished-v2", "out")
+    read, digest = [], encoded_record.file_digest
+    monkeypatch.setattr(encoded_record, "file_digest", lambda at: read.append(at) or digest(at))
+    require_complete("out")
+    require_complete("out")
+    assert len(read) == 5
+    flip_a_bit(Path("out/part-000004.parquet"))
+    for _ in range(2):
+        with pytest.raises(UserError, match="is damaged"):
+            require_complete("out")
 
 
 def test_ranks_take_rows_from_each_others_parts(encode, pictures, tmp_path):
@@ -231,6 +295,14 @@ def test_a_finished_folder_of_format_1_gets_the_file_that_it_lacked(cost, pictur
         require_complete("out")
     assert cost("list.csv", "--media", ".") == 8 + 1
     assert_all_pictures("out")
+
+
+def test_format_1_resumes_in_a_folder_with_files_that_it_passed_over(cost, stopped, pictures):
+    shutil.copy(pictures / "07.bmp", pictures / "0.jfif")
+    for name in ("0.txt", "README.txt", "README.md"):
+        (pictures / name).write_text("new")
+    assert cost("set") == 34 - 16 + 1
+    assert [row["codes"] for row in rows()] == [[7], *([number % 17] for number in range(34))]
 
 
 def test_format_1_cannot_tell_which_rows_changed(encode, stopped, pictures):

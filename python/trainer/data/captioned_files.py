@@ -11,7 +11,7 @@ from trainer.io.footage import is_footage
 from trainer.terminal import log
 
 # Such a file is listed even without a caption. Its content, not its name, says how it is read.
-_USUAL_SUFFIXES = (
+USUAL_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".heic", ".gif"),
     *(".mp4", ".mkv", ".webm", ".mov", ".m4v", ".3gp", ".avi"),
     *(".mpg", ".mpeg", ".ts", ".mts", ".flv", ".ogv", ".wmv"),
@@ -68,7 +68,7 @@ def _paired(files: list[Path]) -> dict[Path, Path | None]:
         media = [
             file
             for file in group
-            if file.suffix.lower() in _USUAL_SUFFIXES or (text and is_footage(file))
+            if file.suffix.lower() in USUAL_SUFFIXES or (text and is_footage(file))
         ]
         # If none is known, all are listed, so that each is skipped with its cause.
         pairs |= dict.fromkeys(media or (group if text else ()), text)

@@ -80,6 +80,8 @@ class ClipSource:
     rows: int
     # Can be iterated over more than once.
     tables: Iterable[pa.Table]
+    # If it has no table, the folder whose files are its rows.
+    folder: Path | None = None
     caption_column: str = "caption"
     code_columns: tuple[str, ...] = ("codes",)
     # For pairs, the column that says which side wins.
@@ -147,6 +149,7 @@ def _found_in_folder(folder: Path, encoding: str | None) -> ClipSource:
     return ClipSource(
         rows=len(table),
         tables=[table],
+        folder=folder,
         media_of=lambda cells: (Medium(cells["path"], folder / cells["path"]),),
         locate=list(captions).__getitem__,
     )

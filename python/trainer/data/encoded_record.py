@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from trainer.data.tokenstream_private import cache_folder
 from trainer.errors import UserError
 from trainer.io.files import read_json, read_text
 
@@ -42,27 +44,27 @@ def read_record(folder: Path) -> dict[str, Any]:
     return stored
 
 
-def require_complete(source: Any) -> None:
+def require_complete(source: Any, cache_dir: str | None = None) -> None:
     """Refuse a data source that has an encoded folder with a missing or damaged part.
 
     The source is a folder, a glob within one, or a list or mixture of those. Others pass.
     """
     if isinstance(source, dict | list | tuple):
         for each in source:
-            require_complete(each)
+            require_complete(each, cache_dir)
         return
     for name in {str(source), *map(str.strip, str(source).split(","))}:
         path = Path(os.path.expanduser(name))  # noqa: PTH111
         folder = path.parent if "*" in path.name else path
         # Unlike Path's, it does not raise at a name that is too long.
-        if os.path.isfile(folder / RECORD) and (flaw := _flaw(folder)):  # noqa: PTH113
+        if os.path.isfile(folder / RECORD) and (flaw := _flaw(folder, cache_dir)):  # noqa: PTH113
             raise UserError(
                 f"{folder} is incomplete: {flaw}. "
                 "Give its `data encode` command again, which makes only what is lacking."
             )
 
 
-def _flaw(folder: Path) -> str | None:
+def _flaw(folder: Path, cache_dir: str | None) -> str | None:
     stored = read_record(folder)
     if stored["format_version"] == 1 and (folder / SKIPPED).exists():
         return _flaw_in_format_1(folder, stored["rows_per_part"])
@@ -71,10 +73,22 @@ def _flaw(folder: Path) -> str | None:
     for name, part in stored["parts"].items():
         if not (path := folder / name).exists():
             return f"{name} is missing"
-        # Only a part that was touched or copied is read.
-        if [*change_stamp(path)] != part["stamp"] and digest_if_there(path) != part["digest"]:
+        if [*change_stamp(path)] != part["stamp"] and not _holds(path, part["digest"], cache_dir):
             return f"{name} is damaged"
     return None
+
+
+def _holds(path: Path, digest: str, cache_dir: str | None) -> bool:
+    """Read a part that was touched or copied, unless the cache says that it was found whole."""
+    version = ascii((str(path.resolve()), change_stamp(path), digest)).encode()
+    mark = cache_folder(cache_dir) / "checked" / hashlib.sha256(version).hexdigest()[:32]
+    if os.path.exists(mark):  # noqa: PTH110
+        return True
+    if is_whole := digest_if_there(path) == digest:
+        with suppress(OSError):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+    return is_whole
 
 
 def _flaw_in_format_1(folder: Path, rows_per_part: int) -> str | None:

@@ -73,7 +73,7 @@ def reader_threads(num_workers: int | None) -> int | None:
 def open_stream(source: Any, loader: LoaderSettings, **options: Any) -> tokenstream.Stream:
     """Open a stream that gives this rank every row, unless `rank` and `world_size` are given."""
     options.setdefault("world_size", 1)
-    require_complete(source)
+    require_complete(source, loader.cache_dir)
     same_name = {name: getattr(loader, name) for name in _STREAM_OPTIONS}
     with opening(source) as progress:
         return tokenstream.Stream(

@@ -2,10 +2,11 @@
 
 import functools
 import json
+import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,8 +40,12 @@ from trainer.recipes.denoise.receipts import Receipt, SourceRow, part_digest, ro
 from trainer.terminal import log
 
 _RECEIPTS = "_receipts"
-# Outdated parts wait in the first until the rows that still stand are taken from them.
-_EARLIER, _LOCK = ".earlier", ".lock"
+# Outdated parts wait in the first until the rows that still stand are taken from them. Those that
+# the source no longer gives then go to the second, since it may give them again.
+_EARLIER, _UNLISTED = ".earlier", ".unlisted"
+_LOCK = ".lock"
+# To take one row from a part, its whole group must be read.
+_GROUP_BYTES = 2**23
 _NAMED_PER_CAUSE = 10
 
 
@@ -86,20 +91,29 @@ class Stock:
         for path, part in parts:
             for index, receipt in enumerate(part.encoded):
                 self._rows.setdefault(receipt.name, []).append((receipt, path, part.file, index))
+        self._digest = functools.cache(digest_if_there)
+        self._group = functools.lru_cache(4)(_read_group)
+        self._reading = threading.Lock()  # Neighbouring rows would all read the same group.
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def has(self, row: SourceRow) -> bool:
-        return any(row.matches(receipt) for receipt, *_ in self._rows.get(row.name, ()))
+        return any(self._standing(row))
 
     def take(self, row: SourceRow) -> tuple[Receipt, dict[str, Any]] | None:
         """Return the row's receipt and stored cells, unless its files or its part have changed."""
-        for receipt, path, digest, index in self._rows.get(row.name, ()):
-            if row.matches(receipt) and (table := _table_if_intact(path, digest)):
-                [cells] = table.slice(index, 1).to_pylist()
-                return receipt._replace(caption=row.caption_digest), cells
+        for receipt, path, digest, index in self._standing(row):
+            with self._reading:
+                if self._digest(path) == digest:
+                    number, index = divmod(index, pq.read_metadata(path).row_group(0).num_rows)
+                    [cells] = self._group(path, number).slice(index, 1).to_pylist()
+                    return receipt._replace(caption=row.caption_digest), cells
         return None
+
+    def _standing(self, row: SourceRow) -> Iterator[tuple[Receipt, Path, str | None, int]]:
+        namesakes = self._rows.get(row.name, ()) if row.caption is not None else ()
+        return (stored for stored in namesakes if row.matches(stored[0]))
 
 
 class EncodedFolder:
@@ -182,18 +196,27 @@ class EncodedFolder:
             and all(one.name in rows and rows[one.name].matches(one) for one in receipts)
         )
 
-    def numbers(self) -> set[int]:
-        """Return the numbers of the parts that have a file or receipts."""
-        files = [*self.place.glob("part-*.parquet"), *self.place.glob(f"{_RECEIPTS}/part-*.json")]
+    def numbers(self, parts: int) -> set[int]:
+        """Return the stored parts' numbers. Past `parts`, one without receipts is not ours."""
+        files = self.place.glob(f"{_RECEIPTS}/part-*.json")
         digits = (file.stem.removeprefix("part-") for file in files)
-        return {int(number) for number in digits if number.isdecimal()}
+        receipted = {int(number) for number in digits if number.isdecimal()}
+        return receipted | {number for number in range(parts) if self.file(number).exists()}
 
     def stock(self, numbers: Iterable[int] = ()) -> Stock:
-        """Return the rows of the parts that were set aside, and of those with these numbers."""
-        earlier = sorted((self.place / _EARLIER).glob("[!.]*.json"))
-        files = [(path.with_suffix(".parquet"), path) for path in earlier]
-        files += [(self.file(number), self.receipts_file(number)) for number in numbers]
-        return Stock((file, part) for file, path in files if (part := PartReceipts.read(path)))
+        """Return the rows of the outdated parts, and of those with these numbers."""
+        files = ((self.file(number), self.receipts_file(number)) for number in numbers)
+        parts = [(file, part) for file, path in files if (part := PartReceipts.read(path))]
+        return Stock(self._set_aside(_EARLIER) + parts)
+
+    def reusable(self) -> Stock:
+        """Return the stored rows that are in no part."""
+        return Stock(self._set_aside(_EARLIER) + self._set_aside(_UNLISTED))
+
+    def _set_aside(self, name: str) -> list[tuple[Path, PartReceipts]]:
+        paths = sorted((self.place / name).glob("[!.]*.json"))
+        parts = ((path.with_suffix(".parquet"), PartReceipts.read(path)) for path in paths)
+        return [(file, part) for file, part in parts if part]
 
     def begin(self, record: Record, outdated: Iterable[int]) -> None:
         """Hide the folder if it was finished, and set the outdated parts aside."""
@@ -221,26 +244,21 @@ class EncodedFolder:
         encoded: list[Receipt],
         skipped: list[tuple[Receipt, Skipped]],
     ) -> None:
-        with ExitStack() as written:
-            file = None
-            if encoded:
-                draft = written.enter_context(atomically(self.file(part.number)))
-                pq.write_table(table, draft, compression="zstd")
-                file = file_digest(draft)
-            receipts = PartReceipts(
-                source=part_digest(part), file=file, encoded=encoded, skipped=skipped
-            )
-            receipts.write(self.receipts_file(part.number))
+        receipts = PartReceipts(
+            source=part_digest(part), file=None, encoded=encoded, skipped=skipped
+        )
+        _write(table, self.file(part.number), receipts, self.receipts_file(part.number))
 
     def finish(self, record: Record, parts: int) -> None:
         """List the parts in the record, report what was skipped, and give the folder its name."""
-        rows, causes, files = 0, Counter[str](), {}
+        rows, causes, files, listed = 0, Counter[str](), {}, set[str]()
         with atomically(self.place / SKIPPED) as listing, listing.open("w") as lines:
             for number in range(parts):
                 path, part = self.file(number), PartReceipts.read(self.receipts_file(number))
                 if part is None or (part.file and not path.exists()):
                     raise UserError(f"{path} has gone. Give the same command again.")
                 rows += len(part.encoded)
+                listed.update(receipt.name for receipt in part.encoded)
                 if part.file:
                     files[path.name] = {"digest": part.file, "stamp": change_stamp(path)}
                 for _, file in part.skipped:
@@ -260,16 +278,43 @@ class EncodedFolder:
             log.info(f"{self.path} is complete already, with {rows:,} rows.")
         else:
             with self._changing():
+                self._keep_unlisted(listed)
                 for leftover in [self.draft / _EARLIER, *self.draft.rglob(".part-*.partial")]:
                     remove(leftover)
                 self.draft.rename(self.path)
                 flush(self.path.parent)
             log.info(f"Wrote {rows:,} rows to {self.path}")
+        if unlisted := sum(len(part.encoded) for _, part in self._set_aside(_UNLISTED)):
+            log.info(
+                f"{self.path / _UNLISTED} keeps {unlisted:,} clips that the source no longer "
+                "gives, in case they return. Training ignores it, and you may delete it."
+            )
         if counts:
             log.info(
                 f"Skipped {counts}; {self.path / SKIPPED} names them all. "
                 "Once they are mended, the same command adds them."
             )
+
+    def _keep_unlisted(self, listed: Container[str]) -> None:
+        """Of the rows that are set aside, keep just those that no part has."""
+        for file, part in self._set_aside(_UNLISTED) + self._set_aside(_EARLIER):
+            rows = [row for row, receipt in enumerate(part.encoded) if receipt.name not in listed]
+            kept = self.draft / _UNLISTED / file.name
+            if file == kept and len(rows) == len(part.encoded):
+                continue
+            if rows and digest_if_there(file) == part.file:
+                receipts = replace(part, encoded=[part.encoded[row] for row in rows], skipped=[])
+                _write(
+                    pq.ParquetFile(file).read().take(rows),
+                    kept,
+                    receipts,
+                    kept.with_suffix(".json"),
+                )
+            else:
+                remove(file)
+                remove(file.with_suffix(".json"))
+        with suppress(OSError):
+            (self.draft / _UNLISTED).rmdir()
 
     def file(self, number: int) -> Path:
         return self.place / f"part-{number:06d}.parquet"
@@ -285,6 +330,15 @@ class EncodedFolder:
             raise UserError(f"{error.filename} cannot be changed: {error.strerror}.") from None
 
 
-@functools.lru_cache(4)
-def _table_if_intact(path: Path, digest: str | None) -> pa.Table | None:
-    return pq.ParquetFile(path).read() if digest_if_there(path) == digest else None
+def _write(table: pa.Table, file: Path, receipts: PartReceipts, receipts_file: Path) -> None:
+    with ExitStack() as written:
+        if table:
+            draft = written.enter_context(atomically(file))
+            group = max(_GROUP_BYTES * len(table) // table.nbytes, 1)
+            pq.write_table(table, draft, compression="zstd", row_group_size=group)
+            receipts = replace(receipts, file=file_digest(draft))
+        receipts.write(receipts_file)
+
+
+def _read_group(path: Path, number: int) -> pa.Table:
+    return pq.ParquetFile(path).read_row_group(number)

@@ -6,23 +6,27 @@ import os
 import zlib
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
+from trainer.data.captioned_files import USUAL_SUFFIXES
 from trainer.data.clips import ClipSource, Medium, Part
 from trainer.data.encoded_record import SKIPPED, file_digest
 from trainer.engine.world import World
 from trainer.io.files import read_text
 from trainer.recipes.denoise.encoded_folder import EncodedFolder, PartReceipts
 from trainer.recipes.denoise.receipts import part_digest, rows_of
-from trainer.terminal import log
+from trainer.terminal import log, progress_if_slow
 
 
 def add_receipts(
     folder: EncodedFolder, stored: Mapping[str, Any], source: ClipSource, world: World
 ) -> None:
     """Check that the source is still the folder's, and write receipts for the parts there are."""
+    source = world.each(lambda: _as_listed_then(source))
 
     def share() -> Iterable[Part]:
         every = range(world.rank, source.rows, world.size)
@@ -36,8 +40,10 @@ def add_receipts(
         return hashlib.sha256(b"".join(digest for _, digest in digests)).hexdigest()
 
     def write_share() -> None:
-        for part in share():
-            _write_receipts(folder, part)
+        with progress_if_slow("reading the encoded files") as progress:
+            for part in share():
+                _write_receipts(folder, part)
+                progress(part.rows.stop, source.rows)
 
     # Files that it found missing may have come since.
     if stored["source"] not in map(digest, ((), world.on_leader(lambda: _missing_files(folder)))):
@@ -51,6 +57,18 @@ def add_receipts(
         "pixels, which differ for animations, colour profiles, and HDR, interlaced, transparent "
         "or untagged HD video. To encode them anew, choose another --output."
     )
+
+
+def _as_listed_then(source: ClipSource) -> ClipSource:
+    """In a folder, format 1 knew media by their suffixes alone, and no kite.mp4.txt."""
+    if source.folder is None:
+        return source
+    [table] = source.tables
+    rows = [row for row in table.to_pylist() if row["path"].lower().endswith(USUAL_SUFFIXES)]
+    for row in rows:
+        if not (source.folder / row["path"]).with_suffix(".txt").is_file():
+            row["caption"] = None
+    return replace(source, rows=len(rows), tables=[pa.Table.from_pylist(rows, table.schema)])
 
 
 def _digest(part: Part, source: ClipSource, missing: Container[str]) -> bytes:
@@ -71,9 +89,9 @@ def _missing_files(folder: EncodedFolder) -> set[str]:
     if (listing := folder.place / SKIPPED).exists():
         with suppress(ValueError):
             skipped += [[*json.loads(line).values()] for line in read_text(listing).splitlines()]
-    for number in folder.numbers():
+    for path in folder.place.glob("part-*.parquet"):
         with suppress(OSError, ValueError, KeyError):
-            skipped += json.loads(pq.read_metadata(folder.file(number)).metadata[b"skipped"])
+            skipped += json.loads(pq.read_metadata(path).metadata[b"skipped"])
     return {path for path, cause, _ in skipped if cause == "missing"}
 
 

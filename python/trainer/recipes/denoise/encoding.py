@@ -97,8 +97,8 @@ def encode_clips(request: EncodeRequest) -> None:
         captions = _CaptionLengths(model, sampling)
         current = _current_parts(folder, source, record, captions, world, is_begun=bool(stored))
         captions.report(world)
-        outdated = world.on_leader(lambda: sorted(folder.numbers() - current))
-        _check_loss(folder, source, record, outdated, world)
+        outdated = world.on_leader(lambda: sorted(folder.numbers(parts) - current))
+        _check_loss(folder, source, record, current, outdated, world)
         missing = [number for number in range(parts) if number not in current]
         if stored and (missing or not folder.is_finished):
             log.info(f"Resuming: {len(current):,} of {parts:,} parts are done.")
@@ -210,12 +210,17 @@ def _current_parts(
 
 
 def _check_loss(
-    folder: EncodedFolder, source: ClipSource, record: Record, outdated: list[int], world: World
+    folder: EncodedFolder,
+    source: ClipSource,
+    record: Record,
+    current: set[int],
+    outdated: list[int],
+    world: World,
 ) -> None:
-    """Refuse a source that would discard most of the folder's codes: it is not a mended one."""
+    """Refuse a source that has lost most of the folder's clips: it is not a mended one."""
     if not world.on_leader(lambda: bool(outdated or folder.stock())):
         return
-    stock = world.each(lambda: folder.stock(folder.numbers()))
+    stock = world.each(lambda: folder.stock([*current, *outdated]))
     rows = (row for part in _share(source, record, world) for row in rows_of(part))
     kept = set[str]().union(*world.together(lambda: {row.name for row in rows if stock.has(row)}))
     stored = world.on_leader(lambda: len(stock))
@@ -250,7 +255,7 @@ def _encode_share(
     size, share = record.rows_per_part, set(missing[world.rank :: world.size])
     rows = sum(min(size, source.rows - number * size) for number in share)
     row_bytes = 3 * record.frames * record.height * record.width * len(source.code_columns)
-    ahead, stock = min(2 * threads, _MOST_BYTES_AHEAD // row_bytes), folder.stock()
+    ahead, stock = min(2 * threads, _MOST_BYTES_AHEAD // row_bytes), folder.reusable()
     read = _read_ahead(
         source.parts(size, share), lambda row: _read_row(row, framing, stock), threads, ahead
     )
@@ -284,7 +289,7 @@ def _read_ahead(
 
 
 def _read_row(row: SourceRow, framing: Framing, stock: Stock) -> Outcome:
-    if row.caption is not None and (stored := stock.take(row)):
+    if stored := stock.take(row):
         return stored
     receipt, clips = row.receipt(), _clips_of(row, framing)
     may_pass = isinstance(clips, Skipped) and clips.cause in ("missing", "unreadable")
