@@ -12,9 +12,11 @@ from typing import Literal, TypeAlias
 from tokenstream import _native
 from tokenstream._copies import Copies, Record, replaced
 from tokenstream._errors import FileError
-from tokenstream._indexes import indexes, version_in
+from tokenstream._indexes import has_changed, indexes, sources_in, version_in
 
 State: TypeAlias = Literal["in use", "current", "outdated"]
+#: The mark in a recipe's copy, which names the files that it was made from.
+SOURCES = ".sources"
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,12 @@ def contents(cache_dir: Path) -> list[Item]:
     unrecorded = [path for path in copies.folder.glob("*/") if path.name not in recorded]
     for folder in [*unrecorded, *cache_dir.glob("ursa/*/")]:
         if version := version_in(folder.name):
-            found = "in use" if folder.resolve() in read_from else state(version, False)
+            sources = sources_in(folder / SOURCES)
+            is_old = folder.parent != copies.folder and has_changed(sources, folder / SOURCES)
+            found = "in use" if folder.resolve() in read_from else state(version, is_old)
+            source = str(sources[0].parent if sources else folder)
             remove = partial(shutil.rmtree, folder, ignore_errors=True)
-            items.append(Item(str(folder), "copy", found, _size(folder.rglob("*")), remove))
+            items.append(Item(source, "copy", found, _size(folder.rglob("*")), remove))
     return sorted(items, key=lambda item: -item.bytes)
 
 

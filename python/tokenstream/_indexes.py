@@ -24,16 +24,28 @@ class Index:
 
     def is_outdated(self) -> bool:
         """Whether its source has gone, or has changed since it was marked."""
-        try:
-            return not self.source or self.source.stat().st_ctime > self.files[-1].stat().st_mtime
-        except OSError:
-            return True
+        return has_changed([self.source] if self.source else [], self.files[-1])
 
     def remove(self) -> None:
         with suppress(OSError):  # In a shared cache, the files may be someone else's.
             for path in self.files:
                 path.unlink(missing_ok=True)
             self.files[0].parent.rmdir()
+
+
+def has_changed(sources: list[Path], mark: Path) -> bool:
+    """Whether the sources are unknown, or one has gone or changed since `mark` was written."""
+    try:
+        return not sources or max(path.stat().st_ctime for path in sources) > mark.stat().st_mtime
+    except OSError:
+        return True
+
+
+def sources_in(mark: Path) -> list[Path]:
+    """The paths in a mark, which has a null character between each two."""
+    with suppress(OSError):
+        return [Path(os.fsdecode(name)) for name in mark.read_bytes().split(b"\0") if name]
+    return []
 
 
 def version_in(name: str) -> int:
@@ -48,11 +60,5 @@ def indexes(cache_dir: Path) -> Iterator[Index]:
         for version, group in groupby(paths, lambda path: version_in(path.name)):
             if version:
                 files = sorted(group, key=lambda path: bool(_MARK.fullmatch(path.name)))
-                yield Index(version, files, _source_in(files[-1]))
-
-
-def _source_in(mark: Path) -> Path | None:
-    with suppress(OSError):
-        if _MARK.fullmatch(mark.name) and (content := mark.read_bytes()):
-            return Path(os.fsdecode(content))
-    return None
+                sources = sources_in(files[-1]) if _MARK.fullmatch(files[-1].name) else []
+                yield Index(version, files, sources[0] if sources else None)

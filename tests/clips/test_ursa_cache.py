@@ -14,6 +14,7 @@ import pytest
 
 import tokenstream
 from tests.clips.support import GOLDEN
+from tokenstream._cache import prune
 from trainer.draws import Draws
 from trainer.errors import UserError
 from trainer.models.ursa.grids import COLUMNS, read_grids
@@ -73,6 +74,15 @@ def test_the_copy_is_private_and_is_made_anew_if_it_is_damaged(cache):
     assert copy.stat().st_mode & 0o077 == 0
     (copy / "000001.parquet").write_bytes(b"")
     assert len(pq.read_table(copy_of(cache))) == len(RECORDS)
+
+
+def test_pruning_removes_the_copy_once_its_source_has_gone(cache):
+    copy = Path(copy_of(cache))
+    prune(cache.parent / "copies", {"outdated"})
+    assert len(pq.read_table(copy)) == len(RECORDS)
+    (cache / "00000.data").unlink()
+    prune(cache.parent / "copies", {"outdated"})
+    assert not copy.exists()
 
 
 def test_only_the_caches_of_a_list_or_mixture_are_replaced(cache):

@@ -2,11 +2,20 @@
 
 from typing import Any
 
+from tokenstream._cache import SOURCES
 from tokenstream._data import Data, Request, cache_folder
 from tokenstream._options import ReadOptions
 from tokenstream._usage import PrintableUsage
 
-__all__ = ["Data", "PrintableUsage", "ReadOptions", "Request", "cache_folder", "uniform_tables"]
+__all__ = [
+    "SOURCES",
+    "Data",
+    "PrintableUsage",
+    "ReadOptions",
+    "Request",
+    "cache_folder",
+    "uniform_tables",
+]
 
 
 def uniform_tables(*arguments: Any) -> Any:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from trainer.data.encoded_record import change_stamp
-from trainer.data.tokenstream_private import cache_folder
+from trainer.data.tokenstream_private import SOURCES, cache_folder
 from trainer.errors import UserError
 from trainer.io.files import atomically, read_json, read_text, write_text
 from trainer.terminal import progress_if_slow
@@ -135,6 +135,9 @@ def _copy(files: list[_RecordFile], copies: Path) -> Path:
     key = ascii((_COPY_FORMAT, os.getuid(), stamps, [file.has_flow for file in files]))
     folder = copies / hashlib.sha256(key.encode()).hexdigest()[:32]
     folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
+    if not (folder / SOURCES).exists():
+        with atomically(folder / SOURCES) as mark:
+            mark.write_bytes(b"\0".join(os.fsencode(path) for path, _ in stamps))
     with progress_if_slow("copying the training cache") as progress:
         for wait, (number, file) in itertools.product((False, True), enumerate(files)):
             target, seal = folder / f"{number:06d}.parquet", folder / f".{number}.stamp"
