@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,8 +14,11 @@ from tokenstream._batching import Batching
 from tokenstream._cursor import Cursor, Turn
 from tokenstream._data import Data, Progress, Request
 from tokenstream._errors import DamagedIndexError, DataChangedError, SettingsError, StateError
+from tokenstream._holdout import Holdout
+from tokenstream._messages import harmless
 from tokenstream._objects import decode_objects
 from tokenstream._options import MAX_ROW_BYTES, ReadOptions
+from tokenstream._ranks import in_process_group, refuse_second_split
 from tokenstream._sources import PathLike, SourceLike
 from tokenstream._state import Identity
 from tokenstream._tokenizer import Padding, load_tokenizer
@@ -44,8 +48,10 @@ class Stream:
         add_special_tokens: Whether to add those of the tokenizer's template.
         split_special_tokens: Whether a special token typed in a text, or the prefix, stays text.
         prefix: Put before each text when it is tokenised; `batch.text` is without it.
-        rank: Which slice of each global batch to take.
-        world_size: The number of ranks.
+        rank: Which slice of each global batch to take. By default it is this process's rank in
+            `torch.distributed`, or else the one that its launcher gave it.
+        world_size: The number of ranks, by default found in the same way. With 1, this process
+            reads every row.
         drop_last: Whether to drop an epoch's short last batch, or split it evenly.
         columns: Further columns for `batch.columns`.
         objects: Further columns of any type, such as binary or nested, which a file may lack.
@@ -66,6 +72,8 @@ class Stream:
         progress: Called with bytes done and the total while files are fetched, indexed or filtered.
     """
 
+    _data: Data
+
     def __init__(
         self,
         source: SourceLike,
@@ -83,8 +91,8 @@ class Stream:
         add_special_tokens: bool = False,
         split_special_tokens: bool = False,
         prefix: str = "",
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         drop_last: bool = False,
         columns: Sequence[str] = (),
         objects: Sequence[str] = (),
@@ -104,6 +112,7 @@ class Stream:
         progress: Progress | None = None,
     ) -> None:
         self._schedule = check.schedule(batch_size, rank, world_size, epochs, drop_last)
+        self._ranks_are_default = rank is None and world_size is None
         self._order = {
             **check.order(shuffle, seed),
             "holdout": check.integer("holdout", holdout, 0),
@@ -147,10 +156,8 @@ class Stream:
         self._board = Board()
         self._closed = False
         self._running: _native.Batches | None = None
-        self._data = Data(self._request, progress)
-        self._loader = self._batching.loader(self._data)
-        self._identity = Identity.of(self._data, self._order)
-        if epochs and not len(self):
+        self._adopt(*self._open(self._request, progress))
+        if epochs and drop_last and not len(self):
             sizes = f"there are {self.num_rows} rows, and a global batch has {self._global_batch}"
             warnings.warn(f"drop_last=True drops every row: {sizes}", stacklevel=2)
 
@@ -177,10 +184,11 @@ class Stream:
         place = self._data.native.locate(check.integer("row_id", row_id, 0, 2**63))
         if place is None:
             raise SettingsError(f"the source has no row {row_id}")
-        return place
+        return harmless(place)
 
     def __len__(self) -> int:
         """The batches of a whole loop, which are as many on every rank."""
+        self._follow_process_group()
         epoch = self._cursor.epoch
         steps = self._loader.steps(epoch, self._loader.start_of(epoch))
         if steps is None:
@@ -214,22 +222,30 @@ class Stream:
         cursor = self._cursor
         if after is not None:
             cursor = Cursor(min(cursor.epoch, after.epoch), after._end)
-        return self._identity.save(cursor.position, **cursor.saved())
+        return self._identity.save(cursor.position, **cursor.saved(), **self._holdout.saved())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Moves to a saved position, which may be from another world size or batch size."""
-        try:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+    ) -> None:
+        """Moves to a saved position, which may be from another world size or batch size.
+
+        Args:
+            state: What `state_dict` returned.
+            allow_changed_data: Whether to continue although rows or files have been mended, added
+                or removed. If each source has as many rows as before, the position is exact.
+                Otherwise it is in the same epoch and as many rows into it, and that one epoch may
+                repeat or miss rows. A change that would train on a held-out row is still refused.
+
+        Raises:
+            DataChangedError: The data differs. If `allow_changed_data` could accept that, it is
+                the error's `option`.
+            StateError: A setting that decides the order differs, or this is no state.
+        """
+        position = None
+        with suppress(DataChangedError):
             position = self._identity.position_in(state)
-        except DataChangedError:
-            # An earlier release read links and copies twice, and its runs go on as they began.
-            request = self._request.with_repeats()
-            if not len(self._request.files) < len(request.files) == state["files"]:
-                raise
-            if self._order["holdout"]:  # The other split would not learn of them.
-                cause = "the state counts links or copies that are now left out"
-                raise DataChangedError(f"{cause}; list them all, in name order") from None
-            position = self._reopen(request, state)
-            warnings.warn("the state counts repeated files, so they are read again", stacklevel=2)
+        if position is None:
+            position = self._position_in_other_data(state, allow_changed_data)
         self._loaded = Cursor.restored(position, state, current_turn(self._global_batch))
         self._board.loads += 1
         epoch = self._cursor.epoch
@@ -253,6 +269,8 @@ class Stream:
         self.close()
 
     def __iter__(self) -> Iterator[Batch]:
+        refuse_second_split()
+        self._follow_process_group()
         turn = current_turn(self._global_batch)
         if turn and self._has_begun and self._cursor.turn:  # A persistent worker's next loop.
             self._put(self._board.read())
@@ -278,17 +296,26 @@ class Stream:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker sees neither the loader that started it nor the process group.
+        refuse_second_split()
+        self._follow_process_group()
         return {**vars(self), "_running": None, "_data": None, "_loader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._reopen(self._request, self.state_dict())
+        self._reopen()
         if not self._board.is_inherited:
             self._post()
 
     @property
     def _global_batch(self) -> int:
         return self._schedule["batch_size"] * self._schedule["world_size"]
+
+    def _follow_process_group(self) -> None:
+        """Takes up the rank of a process group that started after the stream was made."""
+        if self._ranks_are_default and (now := in_process_group(self._schedule)) != self._schedule:
+            self._schedule, self._batching = now, replace(self._batching, schedule=now)
+            self._loader, self._running = self._batching.loader(self._data), None
 
     def _put(self, cursor: Cursor) -> None:
         self._cursor, self._running, self._has_begun = cursor, None, False
@@ -322,12 +349,13 @@ class Stream:
     def _advance(self) -> Batch | None:
         if self._closed:
             raise SettingsError("the stream is closed")
+        self._follow_process_group()
         # One batch may meet damage in every file.
         for _ in self._data.files:
             try:
                 return self._take()
             except DamagedIndexError:
-                self._reopen(self._request, self.state_dict())
+                self._reopen()
         return self._take()
 
     def _take(self) -> Batch | None:
@@ -361,11 +389,43 @@ class Stream:
         self._post()
         return batch
 
-    def _reopen(self, request: Request, state: Mapping[str, Any]) -> int:
-        """Opens the data anew, if it is what `state` was saved from, and returns its position."""
-        data = Data(request)
-        identity = Identity.of(data, self._order)
-        position = identity.position_in(state)
-        self._request, self._identity = request, identity
-        self._data, self._loader = data, self._batching.loader(data)
+    def _position_in_other_data(self, state: Mapping[str, Any], allow_changed_data: bool) -> int:
+        # An earlier release read links and copies twice, and its runs go on as they began.
+        request = self._request.with_repeats()
+        if len(self._request.files) < len(request.files) == state["files"]:
+            if self._order["holdout"]:  # The other split would not learn of them.
+                cause = "the state counts links or copies that are now left out"
+                raise DataChangedError(f"{cause}; list them all, in name order")
+            data, identity, holdout = self._open(request)
+            position = identity.position_in(state, allow_changed_data)
+            self._adopt(data, identity, holdout)
+            warnings.warn("the state counts repeated files, so they are read again", stacklevel=3)
+            return position
+        position = self._identity.position_in(state, allow_changed_data)
+        self._holdout.check_kept(state, self._data)
         return position
+
+    def _open(
+        self, request: Request, progress: Progress | None = None
+    ) -> tuple[Data, Identity, Holdout]:
+        def attempt() -> tuple[Data, Identity, Holdout]:
+            data, is_training = Data(request, progress), self._order["split"] == "train"
+            holdout = Holdout(data, self._order["holdout"] if is_training else 0)
+            return data, Identity.of(data, self._order), holdout
+
+        # Reading the held-out rows may meet damage in every file.
+        for _ in request.files if self._order["holdout"] else ():
+            with suppress(DamagedIndexError):
+                return attempt()
+        return attempt()
+
+    def _adopt(self, data: Data, identity: Identity, holdout: Holdout) -> None:
+        self._loader = self._batching.loader(data)
+        self._request, self._data = data.request, data
+        self._identity, self._holdout = identity, holdout
+
+    def _reopen(self) -> None:
+        """Opens the data anew, and refuses it if it has changed."""
+        data, identity, holdout = self._open(self._request)
+        identity.require_same(self._identity)
+        self._adopt(data, identity, holdout)
