@@ -64,6 +64,8 @@ class ExperimentSettings:
     results to `set-aside-N/`."""
     resume_iter: Whole = 0
     """The step to resume from; 0 is the newest."""
+    allow_changed_data: bool = False
+    """Continue although the data's rows have changed, such as after mending one."""
     sample_every: Whole | None = None
     """Steps between previews in `samples/`; 0 is never, and null is `save_every`."""
     time_limit_minutes: Positive | None = None
