@@ -31,3 +31,17 @@ class HeldOutRows:
         in_order = [each for turn in zip(*world.gather(mine), strict=True) for each in turn]
         # Past the end, the stream begins again. Those rows only keep the ranks in step.
         return in_order[: stream.num_rows]
+
+
+def rows_identity(stream: tokenstream.Stream | tokenstream.CodeStream) -> list[object]:
+    """Return JSON values that follow a stream's rows and their order, but not the files' names."""
+    state = stream.state_dict()
+    return [state["settings"], [fingerprints for _, *fingerprints in state["data"]]]
+
+
+def way_to_evaluate(error: tokenstream.Error) -> str:
+    """Return advice for when the data that rows were held out from has changed."""
+    advice = "Put the data back, or give other data with evaluation.data=FILE."
+    if error.option == "allow_changed_data":
+        advice += " If rows were only mended, add experiment.allow_changed_data=true."
+    return advice

@@ -14,7 +14,6 @@ import tokenstream
 from trainer.data.batching import Batches
 from trainer.data.notices import Notices
 from trainer.data.prefetch import PrefetchingStream
-from trainer.data.streams import ResumableStream
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.terminal import log
@@ -42,7 +41,7 @@ class _Cursor:
     # The source's state before the window.
     source: Mapping[str, Any]
     consumed: int = 0
-    # Of the window's batches, to notice settings that now plan it otherwise.
+    # Of the window's batches, to notice settings or labels that now plan it otherwise.
     checksum: int = 0
     dropped_before: int = 0
 
@@ -59,7 +58,11 @@ class PlannedStream(PrefetchingStream[Step[T]]):
     """`source` never ends, gives every rank the same windows, and is closed with this stream."""
 
     def __init__(
-        self, source: ResumableStream, plan: Callable[[Any], Window[T]], world: World, rounds: int
+        self,
+        source: tokenstream.CodeStream,
+        plan: Callable[[Any], Window[T]],
+        world: World,
+        rounds: int,
     ) -> None:
         self._source, self._plan, self._world, self._rounds = source, plan, world, rounds
         self._cursor = _Cursor(source.state_dict())
@@ -70,12 +73,14 @@ class PlannedStream(PrefetchingStream[Step[T]]):
     def _state(self) -> dict[str, Any]:
         return {"version": VERSION, **dataclasses.asdict(self._cursor)}
 
-    def _seek(self, state: Mapping[str, Any]) -> None:
+    def _seek(self, state: Mapping[str, Any], allow_changed_data: bool) -> None:
         if state.get("version") != VERSION or "consumed" not in state:
             raise tokenstream.StateError(f"this is not a state of version {VERSION} of packed data")
         cursor = _Cursor(**{name: value for name, value in state.items() if name != "version"})
-        self._source.load_state_dict(cursor.source)
-        self._cursor, self._window = cursor, None
+        self._source.load_state_dict(cursor.source, allow_changed_data=allow_changed_data)
+        # The source's own state, which describes the data as it is now.
+        self._cursor = dataclasses.replace(cursor, source=self._source.state_dict())
+        self._window = None
 
     def _close(self) -> None:
         self._source.__exit__(None, None, None)
@@ -116,8 +121,8 @@ class PlannedStream(PrefetchingStream[Step[T]]):
         checksum, consumed = zlib.crc32(json.dumps(members).encode()), self._cursor.consumed
         if consumed and checksum != self._cursor.checksum:
             log.warning(
-                f"The new settings form other batches, so the samples of the last {consumed:,} "
-                "batches are used once more."
+                "The new settings or data form other batches, so the samples of the last "
+                f"{consumed:,} batches are used once more."
             )
             consumed = 0
         self._cursor = dataclasses.replace(self._cursor, consumed=consumed, checksum=checksum)

@@ -25,7 +25,7 @@ class PrefetchingStream(ABC, Generic[T]):
         """After the last step that was prepared. Later steps must not change what it returns."""
 
     @abstractmethod
-    def _seek(self, state: Mapping[str, Any]) -> None: ...
+    def _seek(self, state: Mapping[str, Any], allow_changed_data: bool) -> None: ...
 
     @abstractmethod
     def _close(self) -> None: ...
@@ -44,9 +44,11 @@ class PrefetchingStream(ABC, Generic[T]):
     def state_dict(self) -> dict[str, Any]:
         return self._delivered
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+    ) -> None:
         wait(self._ahead)
-        self._seek(state)
+        self._seek(state, allow_changed_data)
         self._ahead.clear()
         self._delivered = self._state()
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import tokenstream
+from trainer.data.held_out import way_to_evaluate
 from trainer.draws import Draws
 from trainer.engine.recipe import SavedRun
 from trainer.engine.run_folder import RunFolder
@@ -259,13 +260,17 @@ def _sample(
 
 def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> None:
     """Other data or another filter would hold out rows that the student was trained on."""
+    state, allowed = (
+        run.checkpoint.within("stream").values,
+        run.settings.experiment.allow_changed_data,
+    )
     with open_training_prompts(run.settings, teacher) as stream:
         try:
-            stream.load_state_dict(run.checkpoint.within("stream").values)
+            stream.load_state_dict(state, allow_changed_data=allowed)
         except tokenstream.Error as error:
             raise UserError(
                 f"The prompts that {run.folder.path} held out cannot be found: {error}\n"
-                "Put the data back, or give other prompts with evaluation.data=FILE."
+                + way_to_evaluate(error)
             ) from None
 
 

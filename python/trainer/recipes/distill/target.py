@@ -167,6 +167,8 @@ class Target:
             "experiment.name": f"{experiment.name} target",
             "experiment.output_dir": str(run.path / self._fit.path.name),
             "experiment.tensorboard_dir": str(run.within(experiment.tensorboard_dir) / "target"),
+            # Samples that were lost and drawn again need not be the same to the bit.
+            "experiment.allow_changed_data": True,
             "experiment.keep_last": 1,
             "experiment.sample_every": 0,
         }
@@ -187,7 +189,7 @@ class Target:
         if settings.experiment.resume and self.is_begun:
             earlier = _Origin.read(self._origin)
             if wanted.reuse in (None, earlier.reuse):
-                self._refuse_changes(earlier, wanted)
+                self._refuse_changes(earlier, wanted, settings.experiment.allow_changed_data)
                 self._refuse_unseen_prompts(settings, teacher)
                 stages.prepare_folder()
                 dataclasses.replace(wanted, reuse=earlier.reuse).write(self._origin)
@@ -207,16 +209,19 @@ class Target:
             self._take_from(other, wanted)
         wanted.write(self._origin)
 
-    def _refuse_changes(self, earlier: _Origin, wanted: _Origin) -> None:
+    def _refuse_changes(self, earlier: _Origin, wanted: _Origin, allow_other_rows: bool) -> None:
         """The fit's own settings are free until it starts."""
         fit = earlier.fit if self._fit.path.exists() else {_SIZE: earlier.fit[_SIZE]}
-        changes = _changes(earlier.pool | fit, wanted.pool | wanted.fit)
-        if changes or earlier.rows != wanted.rows:
-            raise UserError(
-                f"The pool and target of {self._run} were begun with other settings: "
-                f"{changes or 'the prompts, those held out, or training.seed differed'}. "
-                "Put that back, or start afresh with experiment.resume=false."
-            )
+        if changes := _changes(earlier.pool | fit, wanted.pool | wanted.fit):
+            advice = "Put that back, or start afresh with experiment.resume=false."
+        elif earlier.rows != wanted.rows and not allow_other_rows:
+            changes = "the prompts, those held out, or training.seed differed"
+            advice = "Put that back, or keep what is drawn with experiment.allow_changed_data=true."
+        else:
+            return
+        raise UserError(
+            f"The pool and target of {self._run} were begun with other settings: {changes}. {advice}"
+        )
 
     def _refuse_other_pool(self, wanted: _Origin) -> None:
         self.check_reusable()

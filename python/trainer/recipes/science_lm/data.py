@@ -9,6 +9,7 @@ import torch
 
 import tokenstream
 from trainer.data.batching import pack
+from trainer.data.held_out import rows_identity, way_to_evaluate
 from trainer.data.streams import open_stream
 from trainer.engine.world import World
 from trainer.errors import UserError
@@ -63,12 +64,13 @@ class ScienceData:
 
     def held_out(self) -> Iterator[tuple[str, list[Document | None]]]:
         """Windows of documents with their source's name: the same ones at every evaluation."""
-        own_files = self._settings.evaluation.data
-        for name, files in (_by_name(own_files) if own_files else self._sources).items():
-            held = {} if own_files else {"split": "holdout", "holdout": self._holdout(name)}
-            with self._open(files, shuffle=False, **held) as rows:
-                for window in rows:
-                    yield name, self._reader.read(window, rows.locate)
+        for name, rows in self._held_out_rows():
+            for window in rows:
+                yield name, self._reader.read(window, rows.locate)
+
+    def held_out_identity(self) -> list[object]:
+        """Return JSON values that change whenever the held-out sequences may."""
+        return [self._length, {name: rows_identity(rows) for name, rows in self._held_out_rows()}]
 
     def sequences(self, documents: Sequence[Document], packs: bool) -> list[list[Piece]]:
         pieces = [piece for document in documents for piece in document.pieces(self._length)]
@@ -91,15 +93,27 @@ class ScienceData:
         """From other files, the same rule would hold out documents that the run trained on."""
         if self._settings.evaluation.data:
             return
-        advice = "Put the data back, or give evaluation.data."
         if stream_state["sources"].keys() != self._sources.keys():
-            raise UserError(f"train_files has other sources than the run had. {advice}")
+            raise UserError(
+                "train_files has other sources than the run had. "
+                "Put the data back, or give evaluation.data."
+            )
+        allowed = self._settings.experiment.allow_changed_data
         for name, place in stream_state["sources"].items():
             with self._training_rows(name) as rows:
                 try:
-                    rows.load_state_dict(place["window"])
+                    rows.load_state_dict(place["window"], allow_changed_data=allowed)
                 except tokenstream.Error as error:
-                    raise UserError(f"The held-out documents are lost: {error}. {advice}") from None
+                    raise UserError(
+                        f"The held-out documents are lost: {error}. {way_to_evaluate(error)}"
+                    ) from None
+
+    def _held_out_rows(self) -> Iterator[tuple[str, tokenstream.Stream]]:
+        own_files = self._settings.evaluation.data
+        for name, files in (_by_name(own_files) if own_files else self._sources).items():
+            held = {} if own_files else {"split": "holdout", "holdout": self._holdout(name)}
+            with self._open(files, shuffle=False, **held) as rows:
+                yield name, rows
 
     def _source(self, name: str) -> Source:
         rows = self._training_rows(name)

@@ -70,7 +70,7 @@ class Piece:
 
 
 class DocumentReader:
-    """A bad record does not stop a run: mending it would change the data, and bar a resume."""
+    """Turns rows into documents. A bad record is counted, and does not stop a run."""
 
     def __init__(self, tokenizer: TextTokenizer, domains: Sequence[str]) -> None:
         self._tokenizer, self._domains = tokenizer, domains

@@ -38,9 +38,10 @@ class Source:
         where = {"window": self._window_start, "row": self._row, "token": self._token}
         return where | {"counts": dict(self.counts)}
 
-    def seek(self, place: Mapping[str, Any]) -> None:
-        self.rows.load_state_dict(place["window"])
-        self._window_start, self._row, self._token = place["window"], place["row"], place["token"]
+    def seek(self, place: Mapping[str, Any], allow_changed_data: bool = False) -> None:
+        self.rows.load_state_dict(place["window"], allow_changed_data=allow_changed_data)
+        self._window_start = self.rows.state_dict()
+        self._row, self._token = place["row"], place["token"]
         self._window: list[Document | None] = []
         #: Since the run began.
         self.counts: dict[str, int] = dict(place["counts"])
@@ -52,9 +53,11 @@ class Source:
                 self._window_start = self.rows.state_dict()
                 self._window = self._reader.read(next(self.rows), self.rows.locate)
             if document := self._window[self._row]:
-                return next(document.pieces(capacity, self._token))
+                # A document that was mended while it was being read may now end before the place.
+                start = self._token if self._token < document.length - 1 else 0
+                return next(document.pieces(capacity, start))
             self.counts["bad_records"] += 1
-            self._row += 1
+            self._row, self._token = self._row + 1, 0
         raise UserError("Every record of a source in train_files is bad.")
 
     def take(self, piece: Piece) -> None:
@@ -105,7 +108,7 @@ class CurriculumStream(PrefetchingStream[Step[T]]):
         self._notices = Notices()
         super().__init__(prefetch)
 
-    def _seek(self, state: Mapping[str, Any]) -> None:
+    def _seek(self, state: Mapping[str, Any], allow_changed_data: bool) -> None:
         if state.get("version") != VERSION or "sources" not in state:
             raise tokenstream.StateError(
                 f"this is not a state of version {VERSION} of a curriculum"
@@ -114,7 +117,7 @@ class CurriculumStream(PrefetchingStream[Step[T]]):
             then, now = (", ".join(sorted(names)) for names in (state["sources"], self._sources))
             raise tokenstream.StateError(f"the sources were {then}, and are now {now}")
         for name, source in self._sources.items():
-            source.seek(state["sources"][name])
+            source.seek(state["sources"][name], allow_changed_data)
         self._step, self._shares, self._drawn = state["step"], state["shares"], {**state["drawn"]}
 
     def _close(self) -> None:

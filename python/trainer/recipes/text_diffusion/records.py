@@ -11,6 +11,7 @@ import tokenstream
 from trainer.data.streams import open_stream
 from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.models.pretrained import digest
 from trainer.recipes.text_diffusion.pubmedqa import DECISIONS, MARKER, stated_decision
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 from trainer.terminal import log
@@ -143,6 +144,7 @@ class TrainingStream:
         self, records: Records, rows: tokenstream.Stream, batch_size: int, world: World
     ) -> None:
         self._records, self._rows, self._batch_size = records, rows, batch_size
+        self._held_out = digest([record.prompt for record in records.held_out])
         share = batch_size // world.size
         self._own = slice(world.rank * share, (world.rank + 1) * share)
 
@@ -160,7 +162,19 @@ class TrainingStream:
         self._rows.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._rows.state_dict()
+        return self._rows.state_dict() | {"held_out_prompts": self._held_out}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._rows.load_state_dict(state)
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+    ) -> None:
+        """Move to a saved position. Changed data must still hold out the same prompts."""
+        try:
+            self._rows.load_state_dict(state)
+        except tokenstream.DataChangedError as error:
+            held = len(self._records.held_out)
+            if held and state.get("held_out_prompts", self._held_out) != self._held_out:
+                raise tokenstream.DataChangedError(
+                    f"{error}, and other prompts would be held out. "
+                    f"Keep those of the first {held:,} usable records as they were"
+                ) from None
+            self._rows.load_state_dict(state, allow_changed_data=allow_changed_data)

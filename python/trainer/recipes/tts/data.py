@@ -154,7 +154,7 @@ class SpeechData:
         return Window(rows, conditions, self._processor, self._settings.batching, pad_id)
 
     def _usable(self, rows: tokenstream.CodeBatch) -> dict[int, Utterance]:
-        """A bad label does not stop a run: mending it would change the data, and bar a resume."""
+        """Read the labels. A bad one drops its sample, and does not stop a run."""
         utterances = {}
         for row, (label, frames) in enumerate(zip(rows.labels, rows.lengths.tolist(), strict=True)):
             try:
