@@ -13,7 +13,7 @@ from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import Report, ValidationSchedule
+from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.lora.library import adapter_state
@@ -124,7 +124,10 @@ class DPO(Recipe[DPOSettings]):
         log.info(
             f"Step {step}, held out: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}"
         )
-        return Report(metrics={f"val/{name}": value for name, value in scores.items()})
+        return Report(
+            metrics={f"val/{name}": value for name, value in scores.items()},
+            standing=Standing(step=step, distance=scores["loss"], basis=self._held_out.basis),
+        )
 
     def inputs(self) -> dict[str, str]:
         return self._inputs

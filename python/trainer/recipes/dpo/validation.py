@@ -2,8 +2,10 @@
 
 from functools import partial
 
+from trainer.data.held_out import rows_identity
 from trainer.engine.preferences import HeldOutPairs
 from trainer.engine.world import World
+from trainer.models.pretrained import digest
 from trainer.recipes.dpo.data import PairData
 from trainer.recipes.dpo.objective import Objective
 from trainer.recipes.dpo.settings import DPOSettings
@@ -20,6 +22,9 @@ class Validation:
             world,
         )
         self.pairs = self._held_out.count
+        dpo = settings.dpo
+        # The same for two losses only if they are of the same pairs, scored alike.
+        self.basis = digest([rows_identity(stream), settings.training.seed, dpo.beta, dpo.branches])
 
     def __call__(self, objective: Objective) -> dict[str, float]:
         return self._held_out.means(partial(objective, purpose="validation"))

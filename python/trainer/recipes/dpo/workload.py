@@ -55,6 +55,7 @@ def make_workload(settings: DPOSettings) -> Workload:
         backward_passes=sequences * rounds,
         flops=size * rounds * pair_flops(dpo, footprint),
         savings=more_rounds(settings, size, "dpo.batch_size_per_gpu"),
+        keeps_best=settings.evaluation.every > 0,
         export=4 * networks[0].trained,
     )
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 import tokenstream
+from trainer.data.held_out import rows_identity
 from trainer.data.streams import open_stream, token_ids, training_stream
 from trainer.engine.preferences import HeldOutPairs
 from trainer.engine.world import World
+from trainer.models.pretrained import digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.config import Grid
 from trainer.models.ursa.grids import read_grids
@@ -51,6 +53,12 @@ class PairData:
         stream = self._shown(batch_size=size, rank=world.rank, world_size=world.size)
         read = partial(self.read, stream, rows=slice(0, size))
         return HeldOutPairs(stream, read, size, seed, world)
+
+    def held_out_basis(self) -> str:
+        """Return a name that two losses share only if they are of the same pairs, scored alike."""
+        tuning, seed = self._tuning, self._settings.training.seed
+        with self._shown(batch_size=1) as stream:
+            return digest([rows_identity(stream), seed, tuning.beta, tuning.denoising_weight])
 
     def first_prompts(self, count: int) -> Tensor:
         with self._shown(batch_size=1) as stream:

@@ -13,7 +13,7 @@ from trainer.engine.learner import LearnerSpec
 from trainer.engine.placement import for_inference
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import Report, ValidationSchedule
+from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models import lora
@@ -62,7 +62,7 @@ class Preference(Recipe[PreferenceSettings]):
             )
         self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
         if settings.evaluation.has_data:
-            self._held_out = data.held_out(world)
+            self._held_out, self._basis = data.held_out(world), data.held_out_basis()
 
     def build(self, engine: Engine) -> None:
         settings, base = self._settings, self._base
@@ -107,7 +107,10 @@ class Preference(Recipe[PreferenceSettings]):
     def validate(self, step: int) -> Report:
         scores = self._held_out.means(self._objective)
         log.info(f"Step {step}, held out: {_summary(scores)}")
-        return Report(metrics={f"val/{name}": value for name, value in scores.items()})
+        return Report(
+            metrics={f"val/{name}": value for name, value in scores.items()},
+            standing=Standing(step=step, distance=scores["loss"], basis=self._basis),
+        )
 
     def inputs(self) -> dict[str, str]:
         return self._inputs

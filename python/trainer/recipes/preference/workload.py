@@ -70,6 +70,7 @@ def preference_workload(settings: PreferenceSettings, cluster: Cluster) -> Workl
             predictions=teacher_predictions(read_default_steps(tuning.model)),
             branches=2,
         ),
+        keeps_best=settings.evaluation.every > 0,
         recomputable=footprint.in_denoising(loss, 2 * pairs),
     )
 

@@ -13,12 +13,13 @@ from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import GIB, Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import Report, ValidationSchedule
+from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import write_json
 from trainer.models.causal_lm.generate import continuations, position_limit
 from trainer.models.causal_lm.origin import Origin, is_causal_lm
+from trainer.models.pretrained import digest
 from trainer.models.quantized import require_bitsandbytes
 from trainer.recipes.science_lm import networks, sampling
 from trainer.recipes.science_lm.data import ScienceData
@@ -56,6 +57,8 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._stage: int | None = None
         if settings.evaluation.has_data and (every := settings.evaluation.every):
             self.validation_schedule = ValidationSchedule(every=every, at_start=True)
+            weights = dataclasses.astuple(settings.loss_weights)
+            self._basis = digest([self._data.held_out_identity(), weights])
         self._describe(outline)
         self._describe_examples()
 
@@ -155,7 +158,10 @@ class ScienceLM(Recipe[ScienceSettings]):
         _report(f"Step {step}" if step else "Before training", scores)
         if not step:
             self._before_training = scores
-        return Report(metrics=as_metrics(scores))
+        return Report(
+            metrics=as_metrics(scores),
+            standing=Standing(step=step, distance=scores["loss"], basis=self._basis),
+        )
 
     def inputs(self) -> dict[str, str]:
         return self._inputs

@@ -68,5 +68,6 @@ def make_workload(settings: ScienceSettings) -> Workload:
         flops=rounds * footprint.flops([length] * rows),
         savings={} if rows % 2 else more_rounds(settings, 2, "science_lm.batch_size_per_gpu"),
         export=_FP32 * (size.trained + size.frozen + quantized),
+        keeps_best=settings.evaluation.has_data and settings.evaluation.every > 0,
         can_keep_attention=not training.compile,
     )

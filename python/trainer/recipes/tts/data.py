@@ -1,5 +1,6 @@
 """Shards as batches, for training and for evaluation."""
 
+import dataclasses
 import hashlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import tokenstream
 from trainer.data.batching import group_by_length, pack
+from trainer.data.held_out import rows_identity
 from trainer.data.locations import folder_of
 from trainer.data.notices import Notices
 from trainer.data.planned_stream import PlannedStream
@@ -117,6 +119,11 @@ class SpeechData:
         for rows in self._open("dev", batch_size=self._settings.batching.window, shuffle=False):
             digests = (hashlib.sha256(name.encode()).digest() for name in rows.ids)
             yield self._window(rows, 0, [int.from_bytes(digest[:8]) for digest in digests])
+
+    def dev_identity(self) -> list[object]:
+        """Return JSON values that change whenever the dev samples or their masks may."""
+        rows = self._open("dev", batch_size=1, shuffle=False)
+        return [rows_identity(rows), dataclasses.asdict(self._settings.processor)]
 
     def check_dev(self) -> None:
         """Before training, which the first evaluation would otherwise end unsaved."""

@@ -12,13 +12,14 @@ from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import Report, ValidationSchedule
+from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.omnivoice.checkpoint import is_checkpoint
 from trainer.models.omnivoice.inputs import Inputs
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.sampler import Sampler
+from trainer.models.pretrained import digest
 from trainer.recipes.tts import evaluation, networks, speech
 from trainer.recipes.tts.data import SpeechData, read_splits
 from trainer.recipes.tts.settings import TTSSettings
@@ -44,6 +45,7 @@ class TTS(Recipe[TTSSettings]):
         self.stream = data.training(world)
         if data.has_dev:
             data.check_dev()
+            self._dev_identity = data.dev_identity()
             self.validation_schedule = ValidationSchedule(every=settings.evaluation.every)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = origin.inputs(networks.MODEL_SETTING)
@@ -99,7 +101,12 @@ class TTS(Recipe[TTSSettings]):
     def validate(self, step: int) -> Report:
         scores = evaluation.masked_scores(self._network, self._data, self._kernel, self._world)
         log.info(f"Step {step}, dev: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
-        return Report(metrics=evaluation.as_metrics(scores))
+        # The batching settings decide which samples are dropped.
+        basis = digest([self._dev_identity, scores["samples"]])
+        return Report(
+            metrics=evaluation.as_metrics(scores),
+            standing=Standing(step=step, distance=scores["loss"], basis=basis),
+        )
 
     def inputs(self) -> dict[str, str]:
         return self._inputs

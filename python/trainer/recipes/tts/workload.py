@@ -62,5 +62,6 @@ def make_workload(settings: TTSSettings, cluster: Cluster) -> Workload:
         backward_passes=rounds,
         flops=rounds * footprint.flops([tokens // documents] * documents, cells),
         savings=more_rounds(settings, 2, "batching.batch_tokens_per_gpu") if tokens >= 4096 else {},
+        keeps_best=settings.evaluation.every > 0,
         can_keep_attention=not (uses_flex or training.compile),
     )
