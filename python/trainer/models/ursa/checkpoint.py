@@ -225,13 +225,10 @@ class URSACheckpoint(PretrainedFolder):
     def sampling_like(
         self, grid: tuple[int, int, int], prompt_length: int, motion_score: float | None
     ) -> SamplingRecord:
-        """How to sample this model once it is tuned on grids like the data's first."""
+        """How to sample this model once it is tuned on grids like `grid`."""
         usual, (frames, height, width) = self.sampling, self.decoder.config.size(grid)
         if frames == 1 < usual.num_frames:
-            log.warning(
-                "The first row is a picture, so the result is recorded and sampled as an image "
-                "model. To keep it a video model, list videos first, or filter the pictures out."
-            )
+            log.info("The data has only pictures, so the result is sampled as an image model.")
         return dataclasses.replace(
             usual,
             num_frames=frames,

@@ -17,7 +17,7 @@ from trainer.models.ursa.conditioning import given_clip, given_noise
 from trainer.models.ursa.decoders.blocks import Decoder, Encoder
 from trainer.models.ursa.departures import warn_of_prompts, warn_of_settings
 from trainer.models.ursa.path import MetricPath
-from trainer.models.ursa.prompts import has_motion_prefix, motion_prefix
+from trainer.models.ursa.prompts import has_motion_prefix, motion_prefix, with_motion
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import URSA
 from trainer.sampling_request import Batch, SampleRequest
@@ -143,7 +143,7 @@ def _prefixed(prompts: list[str], score: float | None) -> list[str]:
         return prompts
     have_own = list(map(has_motion_prefix, prompts))
     warn_of_prompts(have_own, f"already have a motion prefix, and keep it in place of {prefix!r}.")
-    return [text if own else prefix + text for text, own in zip(prompts, have_own, strict=True)]
+    return [with_motion(prompt, score) for prompt in prompts]
 
 
 def _as_requested(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import tokenstream
 from trainer.data.rows import blaming
+from trainer.models.ursa.config import Grid
 
 COLUMNS = ("codes", "shape")
 
@@ -19,7 +20,11 @@ COLUMNS = ("codes", "shape")
 def write_grids(path: Path, captions: Sequence[str], grids: Tensor) -> None:
     codes = pa.array(list(grids.flatten(1).int().numpy()))
     shapes = [list(grids.shape[1:])] * len(grids)
-    pq.write_table(pa.table({"caption": captions, "codes": codes, "shape": shapes}), path)
+    pq.write_table(
+        pa.table({"caption": captions, "codes": codes, "shape": shapes}),
+        path,
+        write_page_checksum=True,
+    )
 
 
 def read_grids(
@@ -45,13 +50,22 @@ def read_grids(
     return torch.from_numpy(np.stack(grids))
 
 
-def _grid(codes: np.ndarray, shape: np.ndarray, vocabulary: int, column: str) -> np.ndarray:
-    if np.ndim(codes) != 1 or np.ndim(shape) != 1:
-        raise ValueError(f"`{column}` and `shape` must be lists of integers")
+def grid_of(shape: np.ndarray) -> Grid:
+    """Read a cell of `shape`, or raise a ValueError."""
+    if np.ndim(shape) != 1:
+        raise ValueError("`shape` must be a list of integers")
     if len(shape) not in (2, 3) or shape.min() < 1:
         raise ValueError(f"`shape` must be [frames, rows, columns], not {shape.tolist()}")
-    if len(codes) != math.prod(shape.tolist()):
+    frames, rows, columns = [1, *shape.tolist()][-3:]
+    return frames, rows, columns
+
+
+def _grid(codes: np.ndarray, shape: np.ndarray, vocabulary: int, column: str) -> np.ndarray:
+    if np.ndim(codes) != 1:
+        raise ValueError(f"`{column}` and `shape` must be lists of integers")
+    grid = grid_of(shape)
+    if len(codes) != math.prod(grid):
         raise ValueError(f"{len(codes)} codes do not fill the shape {shape.tolist()}")
     if (outside := codes[(codes < 0) | (codes >= vocabulary)]).size:
         raise ValueError(f"code {outside[0]} is outside the model's 0 to {vocabulary - 1}")
-    return codes.reshape(-1, *shape[-2:])
+    return codes.reshape(grid)

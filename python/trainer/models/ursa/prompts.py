@@ -15,6 +15,7 @@ from trainer.io.files import read_json
 from trainer.models.pretrained import refusing, tokenizer_digest
 
 _QWEN_PAD = "<|endoftext|>"
+_MOTION_PREFIX = re.compile(r"\s*motion=\d[\d.]*,?\s*")
 
 
 def motion_prefix(score: float | None) -> str:
@@ -22,7 +23,18 @@ def motion_prefix(score: float | None) -> str:
 
 
 def has_motion_prefix(prompt: str) -> bool:
-    return bool(re.match(r"\s*motion=\d", prompt))
+    return bool(_MOTION_PREFIX.match(prompt))
+
+
+def split_motion(prompt: str) -> tuple[str, str]:
+    """Return a prompt's own motion prefix, which may be empty, and the rest."""
+    end = found.end() if (found := _MOTION_PREFIX.match(prompt)) else 0
+    return prompt[:end], prompt[end:]
+
+
+def with_motion(prompt: str, score: float | None) -> str:
+    """Put the score before a prompt, unless it has its own."""
+    return prompt if has_motion_prefix(prompt) else motion_prefix(score) + prompt
 
 
 class PromptTokenizer:
@@ -50,13 +62,21 @@ class PromptTokenizer:
         return tokenizer_digest(self._tokenizer, self.pad_id)
 
     def options(self, length: int, motion_score: float | None) -> dict[str, Any]:
-        """The arguments that make a stream tokenise as URSA's code does."""
+        """The arguments that make a stream tokenise as URSA's code does. See `ids_of`."""
         return {"prefix": motion_prefix(motion_score), **self._encoding(length)}
+
+    def ids_of(self, batch: tokenstream.Batch) -> torch.Tensor:
+        """Return the ids of a stream with `options`, where no prompt has two motion prefixes."""
+        assert batch.input_ids is not None, "the stream has no tokenizer"
+        ids = torch.from_numpy(batch.input_ids)
+        if rows := [row for row, text in enumerate(batch.text) if has_motion_prefix(text)]:
+            ids[rows] = self.encode([batch.text[row] for row in rows], ids.shape[1])
+        return ids
 
     def encode(
         self, prompts: Sequence[str], length: int, motion_score: float | None = None
     ) -> torch.Tensor:
-        texts = [motion_prefix(motion_score) + prompt for prompt in prompts]
+        texts = [with_motion(prompt, motion_score) for prompt in prompts]
         ids, _ = tokenstream.encode(texts, **self._encoding(length))
         return torch.from_numpy(ids)
 
@@ -64,7 +84,7 @@ class PromptTokenizer:
         self, prompts: Sequence[str], length: int, motion_score: float | None = None
     ) -> list[bool]:
         """Whether `encode` loses the end of each prompt."""
-        texts = [motion_prefix(motion_score) + prompt for prompt in prompts]
+        texts = [with_motion(prompt, motion_score) for prompt in prompts]
         _, mask = tokenstream.encode(texts, **self._encoding(length + 1))
         return [bool(row.all()) for row in mask]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainer.draws import Draws
-from trainer.models.ursa.prompts import motion_prefix
+from trainer.models.ursa.prompts import split_motion, with_motion
 
 _FIRST_SENTENCE = re.compile(r"(.*?[.!?])\s")
 
@@ -21,8 +21,12 @@ class Caption(NamedTuple):
         return self.short or (sentence[1] if sentence else self.full)
 
     def prompt(self, is_short: bool = False, has_motion: bool = True) -> str:
-        prefix = motion_prefix(self.motion_score if has_motion else None)
-        return prefix + (self.shortened() if is_short else self.full)
+        """Return the text, after the motion score that it brings or else that of its row."""
+        text = self.shortened() if is_short else self.full
+        if not has_motion:
+            return split_motion(text)[1]
+        own = split_motion(self.full)[0]
+        return own + split_motion(text)[1] if own else with_motion(text, self.motion_score)
 
 
 def draw_prompts(

@@ -11,16 +11,16 @@ from torch import Tensor
 
 import tokenstream
 from trainer.data.rows import blaming
-from trainer.data.streams import open_stream, token_ids, training_stream
+from trainer.data.streams import open_stream, training_stream
 from trainer.draws import Draws
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.config import Grid
 from trainer.models.ursa.grids import COLUMNS, read_grids
 from trainer.recipes.denoise.captions import Caption, draw_prompts
 from trainer.recipes.denoise.settings import DenoiseSettings
 from trainer.recipes.denoise.ursa_cache import with_caches_as_parquet
+from trainer.recipes.ursa.survey import Grids, check_motion_scores, survey_grids
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,19 @@ class GridData:
                 self._objective.max_prompt_length, self._objective.motion_score
             ),
         }
+
+    def survey(self) -> Grids:
+        """Check the shape and motion score of every row, and return the shapes to train on."""
+        settings, column = self._settings, self._objective.motion_column
+        grids = training_grids(settings)
+        grids.check_batches(self._objective.batch_size_per_gpu)
+        if held := settings.evaluation.data:
+            survey_grids(_readable(held, settings), settings.dataloader)
+        for source in (self._objective.data, held):
+            if source and column:
+                source = _readable(source, settings)
+                check_motion_scores(source, settings.dataloader, column, _motion_score)
+        return grids
 
     def training(self, world: World) -> tokenstream.Stream:
         settings = self._settings
@@ -77,7 +90,7 @@ class GridData:
         captions = None
         if self._objective.varies_captions:
             captions = [self._caption(stream, batch, row) for row in range(rows.start, rows.stop)]
-        return Rows(codes, token_ids(batch)[rows], captions)
+        return Rows(codes, self._base.tokenizer.ids_of(batch)[rows], captions)
 
     def drawn_prompts(self, rows: Rows, draws: Draws) -> Tensor:
         """For training. Emptied prompts teach the unconditional branch that guidance needs."""
@@ -111,14 +124,13 @@ class GridData:
         cells = {name: values[row] for name, values in batch.columns.items()}
         with blaming(stream, batch.row_ids[row]):
             short = _short_caption(cells, objective.short_caption_column)
-            score = _motion_score(cells, objective.motion_column)
+            column = objective.motion_column
+            score = _motion_score(cells[column], column) if column else None
         return Caption(batch.text[row], short, objective.motion_score if score is None else score)
 
 
-def first_grid(settings: DenoiseSettings, vocabulary: int) -> Grid:
-    with _in_order(settings.denoise.data, settings, columns=COLUMNS) as stream:
-        _, frames, rows, columns = read_grids(stream, next(stream), slice(0, 1), vocabulary).shape
-    return frames, rows, columns
+def training_grids(settings: DenoiseSettings) -> Grids:
+    return survey_grids(_readable(settings.denoise.data, settings), settings.dataloader)
 
 
 def _readable(source: Any, settings: DenoiseSettings) -> Any:
@@ -139,8 +151,7 @@ def _short_caption(cells: Mapping[str, Any], column: str | None) -> str | None:
     return cell
 
 
-def _motion_score(cells: Mapping[str, Any], column: str | None) -> float | None:
-    cell = cells[column] if column else None
+def _motion_score(cell: Any, column: str) -> float | None:
     if _is_gap(cell):
         return None
     if not isinstance(cell, numbers.Real) or not 0 <= float(cell) < math.inf:

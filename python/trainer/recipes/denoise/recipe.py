@@ -20,10 +20,11 @@ from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.models import lora
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
+from trainer.models.ursa.config import Grid
 from trainer.models.ursa.denoising import corrupted, denoising_loss
 from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, make_sampler, write_samples
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.denoise.data import GridData, Rows, first_grid
+from trainer.recipes.denoise.data import GridData, Rows
 from trainer.recipes.denoise.network import ADAPTER, blueprint, starting_weights
 from trainer.recipes.denoise.settings import DenoiseSettings
 from trainer.recipes.denoise.validation import Validation
@@ -54,7 +55,7 @@ class Denoise(Recipe[DenoiseSettings]):
         self._data = data = GridData(settings, base)
         self.stream = data.training(world)
         self._preview_ids = data.first_prompts(PREVIEW_PROMPTS)
-        self._record = _record_for_data(settings, base)
+        self._record = _record_for_data(settings, base, data.survey().typical)
         self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
         if settings.evaluation.every:
             self._validation = Validation(settings, data, base.path, world)
@@ -186,10 +187,8 @@ def _saved_record(run: SavedRun[DenoiseSettings]) -> SamplingRecord:
     return SamplingRecord(**run.checkpoint.within("recipe").values)
 
 
-def _record_for_data(settings: DenoiseSettings, base: URSACheckpoint) -> SamplingRecord:
-    """How to sample grids like the data's first."""
+def _record_for_data(settings: DenoiseSettings, base: URSACheckpoint, grid: Grid) -> SamplingRecord:
     objective = settings.denoise
-    grid = first_grid(settings, base.config.lm_head_size)
     record = base.sampling_like(grid, objective.max_prompt_length, objective.motion_score)
     if objective.baked:
         record = dataclasses.replace(record, guidance_scale=1.0, student_mode="baked")

@@ -13,7 +13,7 @@ from trainer.models.ursa.sizes import (
     teacher_predictions,
     usual_grid,
 )
-from trainer.recipes.denoise.data import first_grid
+from trainer.recipes.denoise.data import training_grids
 from trainer.recipes.denoise.network import blueprint
 from trainer.recipes.denoise.settings import DenoiseSettings
 from trainer.recipes.ursa.workload import preview_stages
@@ -66,10 +66,10 @@ def denoising_workload(settings: DenoiseSettings, cluster: Cluster) -> Workload:
 
 
 def _planned_grid(settings: DenoiseSettings) -> Grid:
-    """That of the data's first row. A run can also be planned before its clips are encoded."""
+    """Return the data's largest. A run can also be planned before its clips are encoded."""
     model, data = settings.denoise.model, settings.denoise.data
     try:
-        return first_grid(settings, read_sizes(model)[0].lm_head_size)
+        return training_grids(settings).largest
     except FileNotFoundError:
         grid = usual_grid(model)
         shape = "×".join(map(str, grid))

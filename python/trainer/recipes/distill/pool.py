@@ -20,7 +20,8 @@ from trainer.io.files import atomically, discard
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generate import make_sampler
 from trainer.models.ursa.grids import write_grids
-from trainer.recipes.distill.prompts import UnseenPrompts, pool_captions, without_motion
+from trainer.models.ursa.prompts import split_motion
+from trainer.recipes.distill.prompts import UnseenPrompts, pool_captions
 from trainer.recipes.distill.sampling import sample_in_rounds, teacher_record, teacher_steps
 from trainer.recipes.distill.settings import DistillSettings
 from trainer.terminal import WorkLeft, log
@@ -57,12 +58,13 @@ class Pool:
         """Names the first row whose prompt these settings take to be unseen."""
         dimo, unseen = settings.distill, UnseenPrompts(settings, teacher)
         captions = self.captions()[: dimo.target_samples]
-        if dimo.motion_column:
-            captions = list(map(without_motion, captions))
-        rows = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score)
-        for number, (caption, ids) in enumerate(zip(captions, rows, strict=True), 1):
-            if ids in unseen:
-                return f"row {number}: {caption!r}"
+        # A prefix may have come from the column, or be the prompt's own.
+        bare = [split_motion(caption)[1] for caption in captions] if dimo.motion_column else []
+        for texts in filter(None, (bare, captions)):
+            rows = teacher.tokenizer.encode(texts, dimo.max_prompt_length, dimo.motion_score)
+            for number, (text, ids) in enumerate(zip(texts, rows, strict=True), 1):
+                if ids in unseen:
+                    return f"row {number}: {text!r}"
         return None
 
     def start_from(self, other: "Pool", most_rows: int) -> None:

@@ -3,21 +3,20 @@
 import dataclasses
 import itertools
 import math
-import re
 from typing import Any
 
 from torch import Tensor
 
 import tokenstream
 from trainer.data.rows import blaming
-from trainer.data.streams import open_stream, token_ids
+from trainer.data.streams import open_stream
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.prompts import motion_prefix
+from trainer.models.ursa.prompts import with_motion
 from trainer.recipes.distill.settings import DiMOSettings, DistillSettings
+from trainer.recipes.ursa.survey import check_motion_scores
 
 _BATCH = 256
-_MOTION_PREFIX = re.compile(r"^motion=\d+\.\d, ")
 
 
 def training_options(settings: DistillSettings, teacher: URSACheckpoint) -> dict[str, Any]:
@@ -32,7 +31,7 @@ def training_options(settings: DistillSettings, teacher: URSACheckpoint) -> dict
 def scored_prompts(
     dimo: DiMOSettings, stream: tokenstream.Stream, batch: tokenstream.Batch
 ) -> list[str]:
-    """A batch's prompts, each after the motion score of its row."""
+    """A batch's prompts, each after the motion score of its row unless it has its own."""
     assert dimo.motion_column
     if not batch.text:
         raise UserError("distill.motion_column needs prompts as text, not as token ids.")
@@ -40,12 +39,14 @@ def scored_prompts(
     for row, text, cell in zip(batch.row_ids, batch.text, cells, strict=True):
         with blaming(stream, row):
             score = _motion_score(cell, dimo.motion_column)
-        prompts.append(motion_prefix(dimo.motion_score if score is None else score) + text)
+        prompts.append(with_motion(text, dimo.motion_score if score is None else score))
     return prompts
 
 
-def without_motion(prompt: str) -> str:
-    return _MOTION_PREFIX.sub("", prompt)
+def check_motion_column(settings: DistillSettings) -> None:
+    dimo = settings.distill
+    if column := dimo.motion_column:
+        check_motion_scores(dimo.prompt_source, settings.prompt_dataloader, column, _motion_score)
 
 
 def open_training_prompts(settings: DistillSettings, teacher: URSACheckpoint) -> tokenstream.Stream:
@@ -63,7 +64,7 @@ def open_training_prompts(settings: DistillSettings, teacher: URSACheckpoint) ->
 def evaluation_ids(settings: DistillSettings, teacher: URSACheckpoint, count: int) -> Tensor:
     """Up to `count` prompts, always the same ones, and unseen if the run has any such."""
     with _open_evaluation_prompts(settings, teacher, count) as stream:
-        return token_ids(next(stream))[: stream.num_rows]
+        return teacher.tokenizer.ids_of(next(stream))[: stream.num_rows]
 
 
 class UnseenPrompts:
@@ -73,7 +74,7 @@ class UnseenPrompts:
         self._ids: set[bytes] = set()
         if settings.has_unseen_prompts:
             with _open_evaluation_prompts(settings, teacher, _BATCH) as stream:
-                rows = (ids for batch in stream for ids in token_ids(batch))
+                rows = (ids for batch in stream for ids in teacher.tokenizer.ids_of(batch))
                 self._ids = {
                     ids.numpy().tobytes() for ids in itertools.islice(rows, stream.num_rows)
                 }
@@ -92,7 +93,7 @@ def pool_captions(settings: DistillSettings, teacher: URSACheckpoint) -> list[st
             if not batch.text:
                 raise UserError("distill.target_samples needs prompts as text, not as token ids.")
             texts = scored_prompts(dimo, stream, batch) if dimo.motion_column else batch.text
-            rows = zip(texts, token_ids(batch), strict=True)
+            rows = zip(texts, teacher.tokenizer.ids_of(batch), strict=True)
             captions += [caption for caption, ids in rows if ids not in unseen]
             read += _BATCH
             if not captions and read >= stream.num_rows:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import tokenstream
-from trainer.data.streams import token_ids, training_stream
+from trainer.data.streams import training_stream
 from trainer.draws import Draws
 from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.engine import Engine
@@ -29,7 +29,12 @@ from trainer.recipes.distill.advice import advise
 from trainer.recipes.distill.evaluation import TEACHER_STAGE, Evaluation, evaluate_saved
 from trainer.recipes.distill.frames import open_image_model
 from trainer.recipes.distill.pool import PoolByPrompt
-from trainer.recipes.distill.prompts import evaluation_ids, scored_prompts, training_options
+from trainer.recipes.distill.prompts import (
+    check_motion_column,
+    evaluation_ids,
+    scored_prompts,
+    training_options,
+)
 from trainer.recipes.distill.rehearsal import is_worth_rehearsing, miniature
 from trainer.recipes.distill.sampling import student_record
 from trainer.recipes.distill.scores import code_entropy
@@ -72,6 +77,7 @@ class Distill(Recipe[DistillSettings]):
             dimo.batch_size_per_gpu,
             **training_options(settings, teacher),
         )
+        check_motion_column(settings)
         self._preview_ids = evaluation_ids(settings, teacher, PREVIEW_PROMPTS)
         self._first_entropy: float | None = None
         self._is_collapsed = False
@@ -125,7 +131,7 @@ class Distill(Recipe[DistillSettings]):
         """The prompts' ids."""
         batch, dimo = next(stream), self._settings.distill
         if not dimo.motion_column:
-            return token_ids(batch)
+            return self._teacher.tokenizer.ids_of(batch)
         prompts = scored_prompts(dimo, self.stream, batch)
         return self._teacher.tokenizer.encode(prompts, dimo.max_prompt_length)
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 import tokenstream
 from trainer.data.held_out import rows_identity
-from trainer.data.streams import open_stream, token_ids, training_stream
+from trainer.data.streams import open_stream, training_stream
 from trainer.engine.preferences import HeldOutPairs
 from trainer.engine.world import World
 from trainer.models.pretrained import digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.config import Grid
 from trainer.models.ursa.grids import read_grids
 from trainer.recipes.preference.settings import PreferenceSettings
+from trainer.recipes.ursa.survey import Grids, survey_grids
 
 _CODES = ("codes_win", "codes_lose")
 _COLUMNS = (*_CODES, "shape")
@@ -32,9 +32,18 @@ class Pairs(NamedTuple):
 class PairData:
     def __init__(self, settings: PreferenceSettings, base: URSACheckpoint) -> None:
         self._settings, self._tuning = settings, settings.preference
-        self._vocabulary = base.config.lm_head_size
+        self._vocabulary, self._ids_of = base.config.lm_head_size, base.tokenizer.ids_of
         tokens = base.tokenizer.options(self._tuning.max_prompt_length, self._tuning.motion_score)
         self._options = {"columns": _COLUMNS, **tokens}
+
+    def survey(self) -> Grids:
+        """Check the shape of every row, and return the shapes to train on."""
+        loader, size = self._settings.dataloader, self._tuning.batch_size_per_gpu
+        grids = survey_grids(self._tuning.data, loader)
+        grids.check_batches(size)
+        if held := self._settings.evaluation.data:
+            survey_grids(held, loader).check_batches(size)
+        return grids
 
     def training(self, world: World) -> tokenstream.Stream:
         settings = self._settings
@@ -62,11 +71,12 @@ class PairData:
 
     def first_prompts(self, count: int) -> Tensor:
         with self._shown(batch_size=1) as stream:
-            return torch.cat([token_ids(next(stream)) for _ in range(count)])
+            rows = [self.read(stream, next(stream), slice(0, 1)) for _ in range(count)]
+        return torch.cat([row.prompt_ids for row in rows])
 
     def read(self, stream: tokenstream.Stream, batch: tokenstream.Batch, rows: slice) -> Pairs:
         grids = (read_grids(stream, batch, rows, self._vocabulary, name) for name in _CODES)
-        return Pairs(token_ids(batch)[rows], *grids)
+        return Pairs(self._ids_of(batch)[rows], *grids)
 
     def _shown(self, **options: Any) -> tokenstream.Stream:
         """The held-out rows, or the training rows if none are held out."""
@@ -74,13 +84,6 @@ class PairData:
         split = {"holdout": held.holdout, "split": "holdout"} if held.holdout else {}
         source = held.data or self._tuning.data
         return _in_order(source, self._settings, **self._options, **split, **options)
-
-
-def first_grid(settings: PreferenceSettings, vocabulary: int) -> Grid:
-    with _in_order(settings.preference.data, settings, batch_size=1, columns=_COLUMNS) as stream:
-        grids = read_grids(stream, next(stream), slice(0, 1), vocabulary, _CODES[0])
-    _, frames, rows, columns = grids.shape
-    return frames, rows, columns
 
 
 def _in_order(source: Any, settings: PreferenceSettings, **options: Any) -> tokenstream.Stream:

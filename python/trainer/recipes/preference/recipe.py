@@ -20,7 +20,7 @@ from trainer.models import lora
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, make_sampler, write_samples
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.preference.data import PairData, Pairs, first_grid
+from trainer.recipes.preference.data import PairData, Pairs
 from trainer.recipes.preference.networks import LEARNER, place_networks
 from trainer.recipes.preference.objective import Objective
 from trainer.recipes.preference.settings import PreferenceSettings
@@ -48,18 +48,8 @@ class Preference(Recipe[PreferenceSettings]):
         self._data = data = PairData(settings, base)
         self.stream = data.training(world)
         self._preview_ids = data.first_prompts(PREVIEW_PROMPTS)
-        grid, tuning = first_grid(settings, base.config.lm_head_size), self._tuning
+        grid, tuning = data.survey().typical, self._tuning
         self._record = base.sampling_like(grid, tuning.max_prompt_length, tuning.motion_score)
-        if tuning.motion_score is None and base.sampling.motion_score is not None:
-            log.warning(
-                f"The model is sampled with a motion score of {base.sampling.motion_score:g}. "
-                "Unless the captions have their own prefix, set preference.motion_score to it."
-            )
-        if base.sampling_file and tuning.max_prompt_length != base.sampling.max_prompt_length:
-            log.warning(
-                f"The model records a prompt length of {base.sampling.max_prompt_length}, and the "
-                f"result will record preference.max_prompt_length, {tuning.max_prompt_length}."
-            )
         self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
         if settings.evaluation.has_data:
             self._held_out, self._basis = data.held_out(world), data.held_out_basis()

@@ -13,9 +13,9 @@ from trainer.models.ursa.sizes import (
     teacher_predictions,
     usual_grid,
 )
-from trainer.recipes.preference.data import first_grid
 from trainer.recipes.preference.networks import blueprints
 from trainer.recipes.preference.settings import PreferenceSettings, TuningSettings
+from trainer.recipes.ursa.survey import survey_grids
 from trainer.recipes.ursa.workload import preview_stages
 
 # A plan tries many workloads.
@@ -33,7 +33,7 @@ def preference_workload(settings: PreferenceSettings, cluster: Cluster) -> Workl
     """The reference's pass comes first and keeps nothing, so memory peaks in the policy's."""
     tuning, training = settings.preference, settings.training
     config, _ = read_sizes(tuning.model)
-    grid = _planned_grid(settings, config)
+    grid = _planned_grid(settings)
     codes = math.prod(grid)
     footprint = Footprint(
         config=config,
@@ -75,10 +75,10 @@ def preference_workload(settings: PreferenceSettings, cluster: Cluster) -> Workl
     )
 
 
-def _planned_grid(settings: PreferenceSettings, config: TransformerConfig) -> Grid:
-    """That of the data's first row. A run can also be planned before its pairs are encoded."""
+def _planned_grid(settings: PreferenceSettings) -> Grid:
+    """Return the data's largest. A run can also be planned before its pairs are encoded."""
     try:
-        return first_grid(settings, config.lm_head_size)
+        return survey_grids(settings.preference.data, settings.dataloader).largest
     except FileNotFoundError as error:
         grid = usual_grid(settings.preference.model)
         _NOTICES.warn(f"Planning for {'×'.join(map(str, grid))} codes per clip, since {error}.")

@@ -1,0 +1,36 @@
+"""Results of a long scan, kept in the cache so that one process makes each of them once."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TypeVar
+
+from filelock import FileLock
+
+from trainer.data.tokenstream_private import cache_folder
+from trainer.errors import UserError
+from trainer.io.files import read_json, write_json
+
+T = TypeVar("T")
+
+
+def remembered(key: object, scan: Callable[[], T], cache_dir: str | None = None) -> T:
+    """Return `scan()`, or what it returned for the same `key`. Both are plain JSON values.
+
+    Ranks that share a cache wait for the first of them. Without a usable cache, each one scans.
+    """
+    name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
+    path = cache_folder(cache_dir) / "scans" / f"{name}.json"
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):
+            for folder in (path.parent.parent, path.parent):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_suffix(".lock")))
+        with suppress(UserError, KeyError):
+            stored: T = read_json(path)["result"]
+            return stored
+        result = scan()
+        with suppress(UserError, OSError):
+            write_json(path, {"result": result})
+        return result
