@@ -40,7 +40,8 @@ class ObjectiveSettings(AdapterSettings):
     batch_size_per_gpu: Count = 1
     """Clips or pictures per micro-batch."""
     max_prompt_length: Fixed[Count] = 320
-    """Captions are cut to this many tokens, and padded on the left."""
+    """Captions are cut to this many tokens, and padded on the left. The model's `sampling.json`
+    replaces this default."""
     prompt_dropout: Fraction = 0.1
     """The share of prompts that are emptied, to train the unconditional prediction for guidance."""
     time_per_frame: bool = True
@@ -49,7 +50,8 @@ class ObjectiveSettings(AdapterSettings):
     grad_clip: NonNegative = 1.0
     """Limit on the gradient norm; 0 is none."""
     motion_score: Fixed[NonNegative | None] = None
-    """The motion score of rows that have none: 9 puts `motion=9.0, ` before the caption."""
+    """The motion score of rows that have none: 9 puts `motion=9.0, ` before the caption. The
+    model's `sampling.json` replaces this default."""
     motion_column: Text | None = None
     """The column with each row's own motion score."""
     motion_probability: Fraction | None = None

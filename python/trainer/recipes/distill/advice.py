@@ -2,6 +2,7 @@
 
 import json
 
+from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.palette import PaletteDecoder
@@ -63,6 +64,14 @@ def advise(settings: DistillSettings, teacher: URSACheckpoint, ranks: int) -> No
         log.info(f"The run ends before the learning rate's warm-up of {warmup} steps does.")
 
 
+def refuse_double_guidance(dimo: DiMOSettings, teacher: URSACheckpoint) -> None:
+    if teacher.sampling.student_mode == "baked" and dimo.teacher_scale > 1:
+        raise UserError(
+            f"{teacher.sampling_file} says that this teacher has its guidance baked in, so a scale "
+            f"of {dimo.teacher_scale:g} would apply it twice. Set distill.teacher_cfg_scale=1."
+        )
+
+
 def _advise_on_method(dimo: DiMOSettings) -> None:
     if dimo.target_samples:
         log.info("The target holds the guidance, so the student is baked and has no KL terms.")
@@ -96,8 +105,6 @@ def _warn_of_departures(dimo: DiMOSettings, teacher: URSACheckpoint) -> None:
     ]
     if departures:
         log.warning(f"The run departs from {teacher.sampling_file}: {'; '.join(departures)}.")
-    if record.student_mode == "baked" and dimo.teacher_scale > 1:
-        log.warning("Guidance would be applied twice: this teacher has it baked in already.")
 
 
 def _warn_outside_usual_regime(settings: DistillSettings, decoder: DecoderFolder) -> None:

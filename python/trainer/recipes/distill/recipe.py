@@ -25,7 +25,7 @@ from trainer.models.lora import WholeReader
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint, is_checkpoint
 from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, write_samples
 from trainer.recipes.distill import standalone, student
-from trainer.recipes.distill.advice import advise
+from trainer.recipes.distill.advice import advise, refuse_double_guidance
 from trainer.recipes.distill.evaluation import TEACHER_STAGE, Evaluation, evaluate_saved
 from trainer.recipes.distill.frames import open_image_model
 from trainer.recipes.distill.pool import PoolByPrompt
@@ -93,6 +93,8 @@ class Distill(Recipe[DistillSettings]):
 
     def run_stages(self, stages: Stages) -> None:
         settings = self._settings
+        if not stages.is_begun:  # A run that has begun can no longer change its scale.
+            refuse_double_guidance(settings.distill, self._teacher)
         forecast = forecast_on(stages.world, settings, self.workload)
         self.work_left = forecast.work_left_in_steps
         if stages.world.on_leader(lambda: is_worth_rehearsing(settings, forecast, stages)):

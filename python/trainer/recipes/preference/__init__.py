@@ -1,6 +1,6 @@
 """Diffusion-DPO on codes: move an URSA model towards the winners of stored pairs."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainer.config.load import PACKAGE
 from trainer.declaration import Declaration
@@ -8,6 +8,13 @@ from trainer.recipes.preference.settings import PreferenceSettings
 
 if TYPE_CHECKING:
     from trainer.engine.recipe import SavedRun
+
+
+def _defaults(settings: PreferenceSettings) -> dict[str, Any]:
+    from trainer.recipes.ursa.defaults import prompt_defaults
+
+    tuning = settings.preference
+    return prompt_defaults(settings, "preference", tuning.model, tuning.weights)
 
 
 def _report_on_the_demo(run: "SavedRun[PreferenceSettings]", is_demo: bool) -> None:
@@ -20,6 +27,7 @@ def _report_on_the_demo(run: "SavedRun[PreferenceSettings]", is_demo: bool) -> N
 RECIPE = Declaration(
     recipe="trainer.recipes.preference.recipe:Preference",
     settings=PreferenceSettings,
+    defaults=_defaults,
     made_by={"data/my_pairs": "encode"},
     report=_report_on_the_demo,
 )

@@ -40,9 +40,11 @@ class TuningSettings(AdapterSettings):
     batch_size_per_gpu: Count = 1
     """Pairs per micro-batch."""
     max_prompt_length: Fixed[Count] = 320
-    """Captions are cut to this many tokens, and padded on the left."""
+    """Captions are cut to this many tokens, and padded on the left. The model's `sampling.json`
+    replaces this default."""
     motion_score: Fixed[NonNegative | None] = None
-    """How much movement to ask for: 9 puts `motion=9.0, ` before each caption."""
+    """How much movement to ask for: 9 puts `motion=9.0, ` before each caption that has no such
+    prefix. The model's `sampling.json` replaces this default."""
     prompt_dropout: Fraction = 0.1
     """The share of pairs whose prompt is emptied, to tune the unconditional prediction for
     guidance."""
