@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 PICKLED_FILE = "diffusion_pytorch_model.bin"
 TRANSFORMERS_FILE = "model.safetensors"
 SHARD_BYTES = 4 * 10**9
+_HASHING_THREADS = 8
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 
 M = TypeVar("M", bound=nn.Module)
@@ -83,6 +85,21 @@ class StoredWeights:
             for rows in (slice(0, edge), slice(max(0, length - edge), length)):
                 digest.update(self.read(name, rows, checked=False).float().numpy().tobytes())
         return digest.hexdigest()
+
+    def tensor_digests(self) -> dict[str, str]:
+        """Hash every byte of each tensor. This reads all of the files."""
+
+        def digest_of(name: str) -> str:
+            return tensor_digest(self.read(name, checked=False))
+
+        with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            return dict(zip(self.shapes, threads.map(digest_of, self.shapes), strict=True))
+
+
+def tensor_digest(tensor: torch.Tensor) -> str:
+    digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def finite(tensor: torch.Tensor, path: Path, name: str) -> torch.Tensor:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from tokenizers import Tokenizer
 
+from trainer.data.memo import remembered
 from trainer.errors import UserError
 from trainer.io.files import read_json
 from trainer.io.hub import locate_model
@@ -26,6 +27,8 @@ class PretrainedFolder(ABC):
     # The network's weights, which its config.json lies beside.
     weights_path: ClassVar[Path] = Path(TRANSFORMERS_FILE)
     tokenizer: Any
+    # Whether a run starts from random weights, so that the stored ones do not matter.
+    _from_scratch = False
 
     def __init__(self, name: str | Path) -> None:
         self.name, self.folder = name, locate_model(name, self.small_files)
@@ -45,7 +48,13 @@ class PretrainedFolder(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """The same wherever the files lie. Checkpoints store it, so it must never change."""
+        """The same wherever the files lie. Checkpoints store it, so it must never change.
+
+        It reads only some of the weights; `content_digest` reads them all.
+        """
+
+    def content_digest(self) -> str | None:
+        return None if self._from_scratch else content_digest(self.weights)
 
     def part_fingerprints(self) -> dict[str, str]:
         """Of whatever else training depends on, by name. Checkpoints store these too."""
@@ -54,6 +63,8 @@ class PretrainedFolder(ABC):
     def inputs(self, setting: str) -> dict[str, str]:
         """For a recipe's `inputs`, given the setting that names this folder."""
         parts = {f"{setting}'s {part}": value for part, value in self.part_fingerprints().items()}
+        if content := self.content_digest():
+            parts[f"{setting}'s network"] = content
         return {setting: self.fingerprint(), **parts}
 
 
@@ -64,6 +75,16 @@ def config_in(folder: Path) -> dict[str, Any]:
 
 def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def content_digest(weights: StoredWeights) -> str:
+    """Return a digest of every weight, however they are split among files.
+
+    The files are read once, and again only after the file system says that one was written to.
+    """
+    stats = {str(path.resolve()): path.stat() for path in set(weights.files.values())}
+    key = {name: [s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in stats.items()}
+    return remembered(["weights", key], lambda: digest(weights.tensor_digests()))
 
 
 def tokenizer_digest(tokenizer: Tokenizer, *added_ids: object) -> str:

@@ -12,6 +12,8 @@ from torch import Tensor
 from trainer.config.settings import Backend
 from trainer.draws import Draws
 from trainer.errors import UserError
+from trainer.io.weights import tensor_digest
+from trainer.models.pretrained import digest
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, URSACheckpoint
 from trainer.models.ursa.conditioning import given_clip, given_noise
 from trainer.models.ursa.decoders.blocks import Decoder, Encoder
@@ -75,11 +77,18 @@ class Model:
         """The same for a run and its export, and on any device."""
         checkpoint = self.checkpoint
         parts = (checkpoint.decoder.fingerprint(), checkpoint.tokenizer.fingerprint())
-        digest = hashlib.sha256(repr((*parts, checkpoint.path.config)).encode())
+        sampled = hashlib.sha256(repr((*parts, checkpoint.path.config)).encode())
         for _, weight in sorted(self.network.state_dict().items()):
             stride = weight.numel() // _FINGERPRINTED_PER_TENSOR | 1
-            digest.update(weight.flatten()[::stride].bfloat16().float().cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]
+            sampled.update(weight.flatten()[::stride].bfloat16().float().cpu().numpy().tobytes())
+        return sampled.hexdigest()[:16]
+
+    def content_digest(self) -> str:
+        """Like `fingerprint`, but of every weight, as bf16 holds it, and of the codebook."""
+        weights = self.network.state_dict()
+        network = {name: tensor_digest(weight.bfloat16()) for name, weight in weights.items()}
+        codebook = tensor_digest(self.checkpoint.path.vectors)
+        return digest([network, codebook, self.checkpoint.decoder.content_digest()])[:16]
 
 
 class Generation:

@@ -22,9 +22,10 @@ from trainer.engine.recipe import SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.io.files import atomically
+from trainer.io.files import atomically, read_text, write_text
 from trainer.io.weights import write_safetensors
 from trainer.models.lora import WholeReader
+from trainer.models.pretrained import content_digest
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.generate import make_sampler
 from trainer.models.ursa.sampler import Sampler
@@ -81,7 +82,7 @@ class Evaluation:
         basis += [self.prompt_ids.tolist(), options.samples_per_prompt]
         basis += ["image to video"] * student_record.given_frames
         self.basis = hashlib.sha256(json.dumps(basis).encode()).hexdigest()[:16]
-        self._kept = folder.evaluations / f"teacher-{self.basis}"
+        self._folder = folder
         # By name: "reference", "many_steps" and "one_step".
         self.teacher_sets: dict[str, Tensor] = {}
 
@@ -98,13 +99,14 @@ class Evaluation:
     ) -> None:
         """Draw what is missing of the teacher's sets, saving each round. The teacher then goes."""
         training, samples, many = self._settings.training, len(self.groups), self.teacher_steps
+        self.basis = self._world.on_leader(self._claim_basis)
         load = cache(partial(self.teacher.load, compiled=training.compile))
         for name, steps, noise, left in [
             ("reference", many, 1, work_left and (lambda count: work_left(count + samples))),
             ("many_steps", many, 0, work_left),
             ("one_step", 1, 0, None),
         ]:
-            path = self._kept / f"{name}.safetensors"
+            path = self._kept(self.basis) / f"{name}.safetensors"
             codes = self._world.on_leader(partial(_read_codes, path))
             if len(codes) < samples:
                 record = replace(self._record, num_inference_steps=steps)
@@ -141,6 +143,23 @@ class Evaluation:
             title: grids.unflatten(0, (len(self.prompt_ids), -1))[:_PROMPTS_SHOWN, :_SAMPLES_SHOWN]
             for title, grids in sides.items()
         }
+
+    def _kept(self, basis: str) -> Path:
+        return self._folder.evaluations / f"teacher-{basis}"
+
+    def _claim_basis(self) -> str:
+        """Return the basis, or a longer one if its samples are those of a look-alike teacher.
+
+        The basis is stored, and covers only some of the weights. The first teacher to use it
+        therefore leaves a digest of them all beside its samples.
+        """
+        content, claim = (
+            content_digest(self.teacher.weights),
+            self._kept(self.basis) / "weights.txt",
+        )
+        if not claim.exists():
+            write_text(claim, content)
+        return self.basis if read_text(claim) == content else f"{self.basis}-{content[:16]}"
 
     def _rounds(
         self, sampler: Sampler, noise: int, title: str, done: int = 0, left: WorkLeft | None = None

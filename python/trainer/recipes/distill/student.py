@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainer.engine.recipe import SavedRun
 from trainer.models import lora
+from trainer.models.pretrained import content_digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.distill.sampling import student_record
@@ -33,7 +34,10 @@ def open_teacher(
 
 
 def target_inputs(target: URSACheckpoint) -> dict[str, str]:
-    return {"The run's target folder": target.fingerprint()}
+    return {
+        "The run's target folder": target.fingerprint(),
+        "The run's target network": content_digest(target.weights),
+    }
 
 
 def reader(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.WholeReader:

@@ -42,7 +42,11 @@ _SHAPE_THE_POOL = (
     "teacher_cfg_scale",
     "teacher_cfg_trunc",
 )
-_FINGERPRINTS = {"teacher_ckpt": "other weights or configs", "tokenizer": "another tokenizer"}
+_FINGERPRINTS = {
+    "teacher_ckpt": "other weights or configs",
+    "teacher_content": "other weights",
+    "tokenizer": "another tokenizer",
+}
 _SIZE = "target_samples"
 _SHAPE_THE_FIT = (_SIZE, "target_steps", "target_lr", "lora_rank", "lora_alpha", "image_to_video")
 # What a `target.json` without these keys was made with.
@@ -69,6 +73,7 @@ class _Origin:
         pool = {name: getattr(dimo, name) for name in _SHAPE_THE_POOL}
         pool |= {
             "teacher_ckpt": teacher.fingerprint(),
+            "teacher_content": teacher.content_digest(),
             "tokenizer": teacher.tokenizer.fingerprint(),
             "teacher_steps": teacher_steps(dimo, teacher),
         }

@@ -9,6 +9,7 @@ from trainer.errors import UserError
 from trainer.io.files import read_json
 from trainer.io.weights import StoredWeights, materialize
 from trainer.models.config_file import read_config
+from trainer.models.pretrained import content_digest, digest
 from trainer.models.ursa.decoders.blocks import Decoder, DecoderConfig, Encoder
 from trainer.models.ursa.decoders.cosmos import CosmosDecoder, CosmosEncoder
 from trainer.models.ursa.decoders.ibq import IBQDecoder, IBQEncoder
@@ -61,6 +62,12 @@ class DecoderFolder:
 
     def fingerprint(self) -> str:
         return StoredWeights(self._folder).fingerprint()
+
+    def content_digest(self) -> str:
+        """Return a digest of every weight and of the config, but not of its notes."""
+        config = read_json(self._folder / "config.json")
+        settings = {key: value for key, value in config.items() if not key.startswith("_")}
+        return digest([settings, content_digest(StoredWeights(self._folder))])
 
     def load(self, device: torch.device) -> Decoder:
         decoder, weights = self._unloaded(self.kind, _ENCODER_ONLY)
