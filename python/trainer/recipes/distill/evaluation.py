@@ -239,16 +239,19 @@ def evaluate(
 
 def is_held_out(settings: DistillSettings, folder: RunFolder, teacher: URSACheckpoint) -> bool:
     """Return whether the evaluation's prompts were kept out of training, and warn if not."""
-    pool = Pool(folder.path)
+    pool, advice = Pool(folder.path), "Give others with evaluation.data=FILE."
     if not settings.has_unseen_prompts:
-        doubt = "No prompts were held out, so the scores are on training prompts."
+        doubt = f"No prompts were held out, so the scores are on training prompts. {advice}"
     elif settings.distill.target_samples and (
         shared := pool.first_kept_for_evaluation(settings, teacher)
     ):
-        doubt = f"{pool.file}, {shared} was trained on, and is a prompt for evaluation too."
+        doubt = f"{pool.file}, {shared} was trained on, and is a prompt for evaluation too. "
+        doubt += advice
+    elif pool.file.exists() and len(pool.captions()) < settings.distill.target_samples:
+        doubt = f"{pool.file} is short or damaged, so what was trained on is not known."
     else:
         return True
-    log.warning(f"{doubt} Give others with evaluation.data=FILE.")
+    log.warning(doubt)
     return False
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from trainer.terminal import WorkLeft, log
 
 # `denoise` reads a row group at a time, so one should be small.
 _CODES_PER_ROW_GROUP = 2**22
+_DAMAGE = (OSError, pa.ArrowException)
 
 
 class Pool:
@@ -38,14 +39,14 @@ class Pool:
         self.parts = run / "pool.parts"
 
     def captions(self) -> list[str]:
-        """Of the rows so far."""
-        captions = []
-        for path in [self.file] if self.file.exists() else self._part_files():
-            try:
-                captions += pq.read_table(path, columns=["caption"])["caption"].to_pylist()
-            except (OSError, pa.ArrowException) as error:
-                raise _unreadable(path, error) from None
-        return captions
+        """Return those of the rows that can be read."""
+        paths = [self.file] if self.file.exists() else self._part_files()
+        groups = (rows for path in paths for _, rows in _sound_groups(path, ["caption"]))
+        return [caption for rows in groups for caption in rows["caption"].to_pylist()]
+
+    def is_complete(self, size: int) -> bool:
+        """Read the whole file, and return whether it has `size` sound rows."""
+        return _sound_rows(self.file) == size
 
     def grids(self) -> Tensor:
         """All rows' codes, flat. Only for a pool that fits in memory."""
@@ -67,41 +68,57 @@ class Pool:
                     return f"row {number}: {text!r}"
         return None
 
-    def start_from(self, other: "Pool", most_rows: int) -> None:
-        """Take another pool's first rows."""
-        with (
-            atomically(self._part(0)) as draft,
-            pq.ParquetFile(other.file) as source,
-            pq.ParquetWriter(draft, source.schema_arrow) as writer,
-        ):
-            for group in range(source.num_row_groups):
-                if rows := source.read_row_group(group)[:most_rows]:
-                    writer.write_table(rows)
-                    most_rows -= len(rows)
-
-    def rows_so_far(self) -> int:
-        return sum(_rows_of(path) for path in self._part_files())
+    def start_from(self, other: "Pool", most_rows: int) -> int:
+        """Take what is sound of another pool's first rows, as parts, and return how many."""
+        taken = 0
+        for first, rows in _sound_groups(other.file):
+            if first >= most_rows:
+                break
+            rows = rows[: most_rows - first]
+            with atomically(self._part(first)) as draft:
+                pq.write_table(rows, draft, write_page_checksum=True)
+            taken += len(rows)
+        return taken
 
     def complete(
         self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages, left: WorkLeft
     ) -> None:
         """Draw the missing samples. Each depends on its row alone, and not on the ranks."""
         dimo, training, world = settings.distill, settings.training, stages.world
-        done = world.on_leader(self.rows_so_far)
-        if done < dimo.target_samples:
-            log.info(f"Stage 1 of 3: drawing {dimo.target_samples - done:,} teacher samples.")
+        if gaps := world.on_leader(partial(self._clear_gaps, dimo.target_samples)):
+            log.info(f"Stage 1 of 3: drawing {sum(map(len, gaps)):,} teacher samples.")
             captions = pool_captions(settings, teacher)
             ids = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.pool_motion_score)
             record = teacher_record(dimo, teacher_steps(dimo, teacher))
             network = teacher.load(compiled=training.compile)
             sampler = make_sampler(teacher, network, record, backend=training.loss_backend)
-            draws = Draws(training.seed, 0, range(done, len(captions)), scope="pool ")
             size = dimo.batch_size_per_gpu
-            for grids in sample_in_rounds(sampler, ids, draws, size, world, "pool", work_left=left):
-                world.on_leader(partial(self._add, done, captions[done : done + len(grids)], grids))
-                done += len(grids)
-                stages.stop_if_asked()
+            for gap in gaps:
+                row, draws = gap.start, Draws(training.seed, 0, gap, scope="pool ")
+                for grids in sample_in_rounds(sampler, ids, draws, size, world, "pool", None, left):
+                    world.on_leader(
+                        partial(self._add, row, captions[row : row + len(grids)], grids)
+                    )
+                    row += len(grids)
+                    stages.stop_if_asked()
         world.on_leader(self._join)
+
+    def _clear_gaps(self, size: int) -> list[range]:
+        """Leave only sound parts that do not overlap, and return the rows that they lack."""
+        if self.file.exists():
+            kept = self.start_from(self, size)
+            log.warning(f"{self.file} is short or damaged: {kept:,} of {size:,} samples are kept.")
+            self.file.unlink()
+        gaps, reached = [], 0
+        for path in self._part_files():
+            first, rows = int(path.stem.removeprefix("from-")), _sound_rows(path)
+            if rows and reached <= first <= size - rows:
+                gaps.append(range(reached, first))
+                reached = first + rows
+            else:
+                log.warning(f"{path} is damaged or out of place, and is not used.")
+                path.unlink()
+        return [gap for gap in [*gaps, range(reached, size)] if gap]
 
     def _add(self, first: int, captions: list[str], grids: Tensor) -> None:
         with atomically(self._part(first)) as draft:
@@ -112,7 +129,10 @@ class Pool:
         parts = self._part_files()
         schema = pq.read_schema(parts[0])
         waiting = schema.empty_table()
-        with atomically(self.file) as draft, pq.ParquetWriter(draft, schema) as writer:
+        with (
+            atomically(self.file) as draft,
+            pq.ParquetWriter(draft, schema, write_page_checksum=True) as writer,
+        ):
             for rows in (rows for part in parts for rows in pq.ParquetFile(part).iter_batches(64)):
                 waiting = pa.concat_tables([waiting, pa.table(rows)])
                 size = max(1, _CODES_PER_ROW_GROUP // len(rows["codes"][0]))
@@ -127,7 +147,7 @@ class Pool:
         return self.parts / f"from-{first_row:09d}.parquet"
 
     def _part_files(self) -> list[Path]:
-        return sorted(self.parts.glob("from-*.parquet"))
+        return sorted(self.parts.glob(f"from-{'[0-9]' * 9}.parquet"))
 
 
 class PoolByPrompt:
@@ -156,7 +176,7 @@ class PoolByPrompt:
         try:
             with pq.ParquetFile(path) as file:
                 yield file
-        except (OSError, pa.ArrowException) as error:
+        except _DAMAGE as error:
             raise UserError(f"{path} cannot be read, and {user} needs it: {error}") from None
 
     @cached_property
@@ -175,14 +195,17 @@ def _codes_of(file: pq.ParquetFile, rows: Iterable[int]) -> Tensor:
     return torch.from_numpy(codes).long()
 
 
-def _rows_of(part: Path) -> int:
-    try:
-        return pq.read_metadata(part).num_rows
-    except (OSError, pa.ArrowException) as error:
-        raise _unreadable(part, error) from None
+def _sound_groups(path: Path, columns: list[str] | None = None) -> Iterator[tuple[int, pa.Table]]:
+    """Yield each row group that can be read and matches its checksums, after its first row."""
+    with suppress(*_DAMAGE), pq.ParquetFile(path, page_checksum_verification=True) as file:
+        first = 0
+        for group in range(file.num_row_groups):
+            with suppress(*_DAMAGE):
+                yield first, file.read_row_group(group, columns)
+            first += file.metadata.row_group(group).num_rows
 
 
-def _unreadable(path: Path, error: Exception) -> UserError:
-    return UserError(
-        f"{path} cannot be read: {error}\nRemove it and any later parts, to draw them again."
-    )
+def _sound_rows(path: Path) -> int:
+    """Count a file's rows, or return 0 if it is absent or any of it is damaged."""
+    sound = sum(len(rows) for _, rows in _sound_groups(path))
+    return sound if sound and sound == pq.read_metadata(path).num_rows else 0

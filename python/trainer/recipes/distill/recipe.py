@@ -12,6 +12,7 @@ import tokenstream
 from trainer.data.streams import training_stream
 from trainer.draws import Draws
 from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.engine.checkpoints import saved_steps
 from trainer.engine.engine import Engine
 from trainer.engine.forecast import forecast_on
 from trainer.engine.plan import Cluster, Workload
@@ -105,6 +106,8 @@ class Distill(Recipe[DistillSettings]):
             elif settings.distill.reuse:
                 log.info("The run has its target already, so distill.reuse is not read.")
             self._open_target()
+            if stages.is_resumed and stages.world.on_leader(lambda: _still_reads_pool(settings)):
+                self._target.complete_pool(settings, self._teacher, stages, forecast)
         if settings.evaluation.every:
             record = student_record(settings.distill, self._teacher)
             self._evaluation = Evaluation(
@@ -283,3 +286,10 @@ class Distill(Recipe[DistillSettings]):
                 f"{entropy:.3g}, down from {self._first_entropy:.3g} (distill.collapse_warn_frac). "
                 f"{_AGAINST_COLLAPSE}"
             )
+
+
+def _still_reads_pool(settings: DistillSettings) -> bool:
+    """Return whether a run that is being resumed has updates ahead that take rows of the pool."""
+    experiment, dimo = settings.experiment, settings.distill
+    newest = max(saved_steps(RunFolder(experiment.folder).checkpoints))
+    return dimo.image_to_video or (experiment.resume_iter or newest) < dimo.pairing_steps

@@ -133,12 +133,27 @@ class Target:
     ) -> None:
         world = stages.world
         world.on_leader(lambda: self._begin(settings, teacher, stages))
-        if not world.on_leader(self.pool.file.exists):
-            self.pool.complete(settings, teacher, stages, forecast.work_left_in("pool"))
+        self.complete_pool(settings, teacher, stages, forecast)
         if not world.on_leader(lambda: self.is_fitted):
             log.info("Stage 2 of 3: fitting the target to them.")
             stages.train(*self.fitting(settings), forecast.work_left_in("target"))
         log.info("Stage 3 of 3: distilling the target.")
+
+    def complete_pool(
+        self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages, forecast: Forecast
+    ) -> None:
+        """Draw whatever the pool lacks, whether it was never drawn or has been lost since."""
+        world, size = stages.world, settings.distill.target_samples
+        if world.on_leader(lambda: self.pool.is_complete(size)):
+            return
+        if stages.is_resumed and self.is_begun:
+            # The prompts are the stream's concern by now, but the teacher must run as it did.
+            world.on_leader(
+                lambda: self._refuse_changes(
+                    _Origin.read(self._origin), _Origin.of(settings, teacher), allow_other_rows=True
+                )
+            )
+        self.pool.complete(settings, teacher, stages, forecast.work_left_in("pool"))
 
     def fitting(self, settings: DistillSettings) -> tuple[type[Recipe[Any]], Settings]:
         """The `denoise` run, on the same machines and at the same batch size as distillation."""
@@ -238,11 +253,8 @@ class Target:
     def _take_from(self, other: "Target", wanted: _Origin) -> None:
         """Copies, so that this run outlives the other."""
         theirs = _Origin.read(other._origin)
-        self.pool.start_from(other.pool, wanted.fit[_SIZE])
-        log.info(
-            f"Took {self.pool.rows_so_far():,} samples, with their prompts, "
-            f"from the pool of {other._run}."
-        )
+        taken = self.pool.start_from(other.pool, wanted.fit[_SIZE])
+        log.info(f"Took {taken:,} samples, with their prompts, from the pool of {other._run}.")
         if changes := _changes(theirs.fit, wanted.fit):
             log.info(f"Its target does not apply: {changes}.")
         elif other.is_fitted:
