@@ -240,7 +240,8 @@ class Target:
         else:
             return
         raise UserError(
-            f"The pool and target of {self._run} were begun with other settings: {changes}. {advice}"
+            f"The pool and target of {self._run} were begun with other settings: {changes}. "
+            + advice
         )
 
     def _refuse_other_pool(self, wanted: _Origin) -> None:

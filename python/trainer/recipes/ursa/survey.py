@@ -100,7 +100,7 @@ def _once(
     loader: LoaderSettings,
     scan: Callable[[tokenstream.Stream], T],
 ) -> T:
-    key = [subject, rows_identity(stream), loader.decimal_comma]
+    key = [subject, rows_identity(stream), dataclasses.asdict(loader)]
     return remembered(key, lambda: scan(stream), loader.cache_dir)
 
 
