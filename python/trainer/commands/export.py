@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +14,13 @@ def export_model(name: str, overrides: Sequence[str], choice: Choice, output: Pa
     found, ema = find_model(name, overrides, choice), "-ema" * choice.ema
     if isinstance(found, Path):
         recipe, run = open_run(found, overrides, choice)
-        write = partial(recipe.export, run)
+        write: Callable[[Path], None] = partial(recipe.export, run)
         output = output or found / "export" / (run.checkpoint.folder.name + ema)
     else:
-        if found.arguments:
-            raise UserError(f"{found.arguments[0]} does not apply to exporting {found.model.name}.")
-        write = partial(found.recipe.export_pretrained, found.model)
+
+        def write(draft: Path) -> None:
+            found.recipe.export_pretrained(found.model, draft, *found.arguments)
+
         if found.run:
             output = output or found.run.path / "export" / (found.run.final.name + ema)
     if output is None:

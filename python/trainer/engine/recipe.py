@@ -165,7 +165,8 @@ class Recipe(ABC, Generic[S]):
         return StandaloneModel(str(final))
 
     @classmethod
-    def export_pretrained(cls, model: StandaloneModel, folder: Path) -> None:
+    def export_pretrained(cls, model: StandaloneModel, folder: Path, *arguments: str) -> None:
+        """`arguments` are `a.b=value`, and say what the weights do not record."""
         raise UserError(f"{model.name} can be exported only from a run's step-N checkpoint.")
 
     @classmethod
