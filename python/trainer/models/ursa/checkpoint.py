@@ -197,6 +197,15 @@ class URSACheckpoint(PretrainedFolder):
         beside = [self._other.sampling_file] if self._other else []
         return next(filter(Path.exists, [*beside, self.folder / SAMPLING_FILE]), None)
 
+    @property
+    def has_bare_weights(self) -> bool:
+        """Whether the weights are a file with no record beside it, and so may be any student.
+
+        URSA's trainer saves folders, whose weights are sampled as their base model is.
+        """
+        other = self._other
+        return bool(other and other.file_name and not other.sampling_file.exists())
+
     @cached_property
     def sampling(self) -> SamplingRecord:
         """What `sampling_file` records, or else URSA's defaults for this kind of model."""

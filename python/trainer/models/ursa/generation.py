@@ -23,7 +23,6 @@ from trainer.models.ursa.prompts import has_motion_prefix, motion_prefix, with_m
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import URSA
 from trainer.sampling_request import Batch, SampleRequest
-from trainer.terminal import log
 
 _FINGERPRINTED_PER_TENSOR = 4096
 
@@ -109,12 +108,11 @@ class Generation:
                 f"transformer knows only {checkpoint.config.lm_head_size}. They do not match."
             )
         warn_of_settings(model.recorded, record, 0 if self._given is None else len(self._given))
-        is_own_record = checkpoint.sampling_file in (None, checkpoint.folder / SAMPLING_FILE)
-        if request.weights and is_own_record and not (request.steps and request.guidance):
-            log.warning(
-                f"{request.weights} has no {SAMPLING_FILE} beside it, so it is run like its base, "
-                f"for {record.num_inference_steps} steps at guidance {record.guidance_scale:g}. "
-                "For a student, put that file back, or give --steps and --guidance."
+        is_guess = checkpoint.has_bare_weights and model.recorded is checkpoint.sampling
+        if is_guess and not (request.steps and request.guidance):
+            raise UserError(
+                f"{request.weights} has no {SAMPLING_FILE} beside it to say how it is sampled. "
+                "Put that file back, or give num_inference_steps and guidance_scale."
             )
         self.prompts = _prefixed(request.prompts, record.motion_score)
         length = record.max_prompt_length

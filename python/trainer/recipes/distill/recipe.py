@@ -21,7 +21,6 @@ from trainer.engine.run_folder import RunFolder
 from trainer.engine.stages import Stages
 from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
-from trainer.errors import UserError
 from trainer.models.lora import WholeReader
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint, is_checkpoint
 from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, write_samples
@@ -225,22 +224,15 @@ class Distill(Recipe[DistillSettings]):
     def sample_pretrained(
         cls, model: str, arguments: Sequence[str], request: SampleRequest
     ) -> None:
-        if arguments:
-            raise UserError(
-                f"Settings apply to a run's folder, which {model} is not. "
-                "A prompt is given as --prompt TEXT."
-            )
-        device = World.from_environment(request.device).device
-        checkpoint = URSACheckpoint(model, device, weights=request.weights)
-        write_samples(checkpoint, checkpoint.sampling, request)
+        standalone.sample(StandaloneModel(model, request.weights), arguments, request)
 
     @classmethod
     def final_model(cls, settings: DistillSettings, final: Path, ema: bool) -> StandaloneModel:
         return standalone.final_model(settings, final, ema)
 
     @classmethod
-    def export_pretrained(cls, model: StandaloneModel, folder: Path) -> None:
-        standalone.export(model, folder)
+    def export_pretrained(cls, model: StandaloneModel, folder: Path, *arguments: str) -> None:
+        standalone.export(model, folder, arguments)
 
     @classmethod
     def settings_to_evaluate(
