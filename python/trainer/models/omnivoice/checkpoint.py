@@ -42,16 +42,16 @@ class Origin(PretrainedFolder):
         self, name: str | Path, audio: AudioConfig | None = None, split_special_tokens: bool = True
     ) -> None:
         super().__init__(name)
-        self._is_fresh, self._splits = audio is not None, split_special_tokens
+        self.is_fresh, self._splits = audio is not None, split_special_tokens
         content = self.stored_config
-        if is_checkpoint(self.folder) == self._is_fresh:
+        if is_checkpoint(self.folder) == self.is_fresh:
             raise UserError(
                 f"{name} is an OmniVoice checkpoint: give it as init_from_checkpoint."
-                if self._is_fresh
+                if self.is_fresh
                 else f"{name} is not an OmniVoice checkpoint. A backbone is llm_name_or_path."
             )
         self.audio = audio or read_config(AudioConfig, self.config_path)
-        self._llm_config = content if self._is_fresh else content.get("llm_config")
+        self._llm_config = content if self.is_fresh else content.get("llm_config")
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:
@@ -70,7 +70,7 @@ class Origin(PretrainedFolder):
         """The network on the meta device, which takes no weights to make."""
         llm = self._backbone()
         rows, needed = llm.get_input_embeddings().num_embeddings, len(self.tokenizer)
-        if self._is_fresh:
+        if self.is_fresh:
             _resize_embedding(llm, needed)
         elif rows < needed:
             raise UserError(f"{self.name}: its tokenizer has {needed} ids, but its model {rows}.")
@@ -78,7 +78,7 @@ class Origin(PretrainedFolder):
 
     def reader(self, network: LibraryNetwork, seed: int) -> Reader:
         """The starting weights of an `outline`."""
-        if not self._is_fresh:
+        if not self.is_fresh:
             return network.reader(self.weights)
         original = self._backbone()
         stored = LibraryNetwork(original).reader(self.weights, leftovers=["lm_head"])

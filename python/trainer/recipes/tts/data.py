@@ -19,6 +19,7 @@ from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.inputs import Codes, Inputs, collate
 from trainer.models.omnivoice.processor import Conditions, Processor, Utterance
 from trainer.recipes.tts.data_config import Repeats, read_data_config
+from trainer.recipes.tts.provenance import DataCodec
 from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
 from trainer.terminal import log
 
@@ -90,6 +91,9 @@ class SpeechData:
         self._root, self._splits = folder_of(_data_config(settings)), read_splits(settings)
         self._notices = Notices(_FAULTS_TO_NAME)
         self.has_dev = bool(self._splits["dev"])
+        self.codec = DataCodec.beside(_data_config(settings))
+        #: Of the training windows planned so far. The planner's thread replaces the whole set.
+        self.languages = frozenset[str]()
         self._processor = Processor(
             settings.processor, origin.tokenizer, origin.audio.audio_mask_id
         )
@@ -110,9 +114,13 @@ class SpeechData:
             f"{rounds * world.size} × {batching.batch_tokens_per_gpu:,} tokens per step, "
             f"on {world.size} × {world.device.type}."
         )
-        return PlannedStream(
-            source, lambda rows: self._window(rows, training.seed, rows.positions), world, rounds
-        )
+
+        def plan(rows: tokenstream.CodeBatch) -> Window:
+            named = (label.get("language_id") for label in rows.labels)
+            self.languages |= {name for name in named if isinstance(name, str)}
+            return self._window(rows, training.seed, rows.positions)
+
+        return PlannedStream(source, plan, world, rounds)
 
     def dev_windows(self) -> Iterator[Window]:
         """A sample's draws depend on its id alone, so any two evaluations can be compared."""

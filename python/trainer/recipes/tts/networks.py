@@ -19,9 +19,9 @@ from trainer.models.document_attention import Kernel, fastest_kernel
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora import library as peft_lora
 from trainer.models.omnivoice.checkpoint import Origin, copy_codec, is_checkpoint
-from trainer.models.omnivoice.codec import locate_codec
 from trainer.models.omnivoice.settings import AudioConfig
 from trainer.recipes.tts.omnivoice_json import training_config
+from trainer.recipes.tts.provenance import Provenance
 from trainer.recipes.tts.settings import ModelSettings, TTSSettings
 from trainer.terminal import log
 
@@ -56,8 +56,8 @@ def saved_origin(run: SavedRun[TTSSettings], split_special_tokens: bool = True) 
     return origin
 
 
-def codec_folder(model: ModelSettings, origin: Origin) -> Path | None:
-    return locate_codec(model.codec) if model.codec else origin.codec
+def saved_provenance(run: SavedRun[TTSSettings]) -> Provenance:
+    return Provenance.saved_in(run.checkpoint.within("recipe"))
 
 
 def add_adapter(network: LibraryNetwork, model: ModelSettings) -> None:
@@ -112,5 +112,7 @@ def write_checkpoint(run: SavedRun[TTSSettings], folder: Path) -> None:
     network = load_network(origin, exact, torch.device("cpu"), run.weights(LEARNER))
     origin.write(folder, network.model.llm.config, peft_lora.merged_state(network))
     write_json(folder / "train_config.json", training_config(settings))
-    if codec := codec_folder(settings.model, origin):
+    provenance = saved_provenance(run)
+    provenance.languages.write(folder)
+    if codec := provenance.codec_folder(settings.model.codec, origin):
         copy_codec(codec, folder)

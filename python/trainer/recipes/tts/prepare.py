@@ -12,6 +12,7 @@ from trainer.errors import UserError
 from trainer.io.files import require_unused
 from trainer.models.omnivoice.codec import Codec, locate_codec
 from trainer.models.omnivoice.processor import Utterance
+from trainer.recipes.tts.provenance import DataCodec
 from trainer.recipes.tts.shards import DATA_CONFIG, Record, write_shards
 from trainer.terminal import log, progress_bar
 
@@ -53,7 +54,7 @@ def prepare(
                     advance()
 
         splits = {"train": records(False)} | ({"dev": records(True)} if dev else {})
-        write_shards(output, splits, shard_size)
+        write_shards(output, splits, shard_size, DataCodec.of(codec))
     log.info(f"Wrote {len(clips):,} samples. Their data config is {output / DATA_CONFIG}")
 
 

@@ -1,5 +1,6 @@
 """Mask some of an utterance's codes, and predict them from its text and the rest."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from trainer.data.planned_stream import Step
+from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
@@ -22,6 +24,7 @@ from trainer.models.omnivoice.sampler import Sampler
 from trainer.models.pretrained import digest
 from trainer.recipes.tts import evaluation, networks, speech
 from trainer.recipes.tts.data import SpeechData, read_splits
+from trainer.recipes.tts.provenance import Provenance
 from trainer.recipes.tts.settings import TTSSettings
 from trainer.recipes.tts.workload import Footprint, make_workload
 from trainer.sampling_request import SampleRequest
@@ -49,10 +52,14 @@ class TTS(Recipe[TTSSettings]):
             self.validation_schedule = ValidationSchedule(every=settings.evaluation.every)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = origin.inputs(networks.MODEL_SETTING)
+        self._provenance = provenance = Provenance.of_origin(origin, data.codec)
         # Now, so that a wrong path does not come to light only at the end.
-        networks.codec_folder(settings.model, origin)
+        codec = provenance.codec_folder(settings.model.codec, origin)
+        if codec and data.codec and not data.codec.made(codec):
+            log.warning(f"model.codec is not {data.codec.name}, which encoded the data.")
         previews = settings.experiment.sample_every != 0 and world.is_leader
-        self._codec = speech.open_codec(settings, origin, torch.device("cpu")) if previews else None
+        cpu = torch.device("cpu")
+        self._codec = speech.open_codec(provenance, settings, origin, cpu) if previews else None
 
     def build(self, engine: Engine) -> None:
         settings, training = self._settings, self._settings.training
@@ -111,6 +118,14 @@ class TTS(Recipe[TTSSettings]):
     def inputs(self) -> dict[str, str]:
         return self._inputs
 
+    def state(self) -> State:
+        languages = self._provenance.languages.including(self._data.languages)
+        return State(values=dataclasses.asdict(Provenance(self._provenance.codec, languages)))
+
+    def restore(self, saved: Checkpoint) -> None:
+        earlier = Provenance.saved_in(saved)
+        self._provenance = Provenance(self._data.codec or earlier.codec, earlier.languages)
+
     def preview(self, stem: Path) -> None:
         sampler = Sampler(self._network, self._origin.tokenizer, self._settings.sampler)
         for prompt in self._previews:
@@ -148,8 +163,8 @@ class TTS(Recipe[TTSSettings]):
 
     @classmethod
     def sample(cls, run: SavedRun[TTSSettings], request: SampleRequest) -> None:
-        origin = networks.saved_origin(run)
-        speech.speak(origin, run.settings, request, run.weights(networks.LEARNER))
+        origin, provenance = networks.saved_origin(run), networks.saved_provenance(run)
+        speech.speak(origin, provenance, run.settings, request, run.weights(networks.LEARNER))
 
     @classmethod
     def recognises(cls, folder: Path) -> bool:

@@ -54,7 +54,8 @@ class ModelSettings(PeftSettings, AudioConfig):
     init_from_checkpoint: Location | None = None
     """Start from an OmniVoice checkpoint, whose audio settings then apply."""
     codec: Location | None = None
-    """The codec that makes WAV files, and is copied into the result. Null is the checkpoint's."""
+    """The codec that makes WAV files, and is copied into the result. Null is the one that
+    `data tts` encoded the data with, or else the checkpoint's."""
 
     def __post_init__(self) -> None:
         AudioConfig.__post_init__(self)
@@ -116,7 +117,8 @@ class SpeechSettings:
     """How `sample` speaks its prompts."""
 
     language: Text | None = None
-    """For `sample`, spelt as `language_id` is in the labels: `en`, not `English`."""
+    """For `sample`, spelt as `language_id` is in the labels: `en`, not `English`. One that
+    no label had is refused."""
     instruct: Text | None = None
     """An instruction, as in the labels."""
     seconds: Positive | None = None

@@ -5,7 +5,7 @@ import itertools
 import json
 import tarfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from trainer.io.files import atomically, require_unused, write_json
 from trainer.models.omnivoice.inputs import Codes
+from trainer.recipes.tts.provenance import CODEC_FILE, DataCodec
 
 DATA_CONFIG = "data_config.json"
 
@@ -25,7 +26,12 @@ class Record:
     seconds: float
 
 
-def write_shards(output: Path, splits: Mapping[str, Iterable[Record]], shard_size: int) -> None:
+def write_shards(
+    output: Path,
+    splits: Mapping[str, Iterable[Record]],
+    shard_size: int,
+    codec: DataCodec | None = None,
+) -> None:
     """The folder appears only once it is whole."""
     require_unused(output)
     output = output.resolve()
@@ -46,6 +52,8 @@ def write_shards(output: Path, splits: Mapping[str, Iterable[Record]], shard_siz
             (draft / f"{split}.lst").write_text("".join(lines), encoding="utf-8")
         manifests = {split: [{"manifest_path": [str(home / f"{split}.lst")]}] for split in splits}
         write_json(draft / DATA_CONFIG, manifests)
+        if codec:
+            write_json(draft / CODEC_FILE, asdict(codec))
 
 
 def _write_shard(tar_path: Path, labels_path: Path, records: list[Record]) -> None:

@@ -20,6 +20,7 @@ from trainer.models.omnivoice.inputs import Codes
 from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler
 from trainer.models.omnivoice.settings import AudioConfig
 from trainer.recipes.tts import networks
+from trainer.recipes.tts.provenance import Provenance
 from trainer.recipes.tts.settings import SpeechSettings, TTSSettings
 from trainer.sampling_request import SampleRequest
 from trainer.terminal import log, progress_bar
@@ -32,11 +33,16 @@ def speak_from_checkpoint(name: str, arguments: Sequence[str], request: SampleRe
     model = {"model.init_from_checkpoint": name}
     asked = request_for_sampling(Path(name), model, arguments, _FOR_CHECKPOINTS, request.compiled)
     settings = asked.settings(TTSSettings, recipe="tts")
-    speak(networks.open_origin(settings.model), settings, request)
+    origin = networks.open_origin(settings.model)
+    speak(origin, Provenance.of_origin(origin), settings, request)
 
 
 def speak(
-    origin: Origin, settings: TTSSettings, request: SampleRequest, trained: Checkpoint | None = None
+    origin: Origin,
+    provenance: Provenance,
+    settings: TTSSettings,
+    request: SampleRequest,
+    trained: Checkpoint | None = None,
 ) -> None:
     request.refuse_all_but("steps", "guidance", "frames", "samples_per_prompt", making="speech")
     device, options = World.from_environment(request.device).device, settings.sampler
@@ -44,7 +50,8 @@ def speak(
         options = dataclasses.replace(options, num_step=request.steps)
     if request.guidance:  # The option counts from 1, and OmniVoice's scale from 0.
         options = dataclasses.replace(options, guidance_scale=request.guidance - 1)
-    codec = open_codec(settings, origin, device)
+    provenance.languages.check(settings.speech.language)
+    codec = open_codec(provenance, settings, origin, device)
     prompts = _prompts(request, settings.speech, origin.audio, codec)
     network = networks.load_network(origin, settings, device, trained)
     sampler = Sampler(network, origin.tokenizer, options)
@@ -63,8 +70,10 @@ def speak(
         log.info("They are codes without sound. For WAV files, give the codec as model.codec=...")
 
 
-def open_codec(settings: TTSSettings, origin: Origin, device: torch.device) -> Codec | None:
-    folder = networks.codec_folder(settings.model, origin)
+def open_codec(
+    provenance: Provenance, settings: TTSSettings, origin: Origin, device: torch.device
+) -> Codec | None:
+    folder = provenance.codec_folder(settings.model.codec, origin)
     if folder is None:
         return None
     if not settings.model.codec and not can_run_codec():

@@ -1,0 +1,132 @@
+"""What a model's codes and languages mean: the codec that made its data, and its labels."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from trainer.data.locations import is_url
+from trainer.engine.checkpoint_format import Checkpoint
+from trainer.errors import UserError
+from trainer.io.files import read_json, write_json
+from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
+from trainer.models.config_file import read_config
+from trainer.models.omnivoice.checkpoint import Origin
+from trainer.models.omnivoice.codec import locate_codec
+from trainer.models.pretrained import content_digest
+from trainer.terminal import log
+
+CODEC_FILE, LANGUAGES_FILE = "codec.json", "languages.json"
+_FORMAT_VERSION = 1
+# OmniVoice's own language ids are those of ISO 639.
+_LANGUAGE_CODE = re.compile("[a-z]{2,3}")
+_LANGUAGES_SHOWN = 20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataCodec:
+    """The codec that made a folder of shards. It is kept beside their data config."""
+
+    format_version: int = _FORMAT_VERSION
+    #: A hub id, or an absolute path.
+    name: str
+    digest: str
+
+    @classmethod
+    def of(cls, name: str) -> Self:
+        path = Path(name).expanduser()
+        name = str(path.resolve()) if path.is_dir() else name
+        return cls(name=name, digest=_digest_of(locate_codec(name)))
+
+    @classmethod
+    def beside(cls, data_config: str) -> Self | None:
+        path = Path(data_config).expanduser().with_name(CODEC_FILE)
+        return None if is_url(data_config) or not path.exists() else _read(cls, path)
+
+    def made(self, codec: Path) -> bool:
+        return _digest_of(codec) == self.digest
+
+    def locate(self) -> Path:
+        advice = "Give the codec that made the data as model.codec=FOLDER."
+        try:
+            folder = locate_codec(self.name)
+        except UserError as error:
+            raise UserError(f"The data's codec is not there: {error} {advice}") from None
+        if not self.made(folder):
+            raise UserError(f"{self.name} has changed since it encoded the data. {advice}")
+        return folder
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Languages:
+    """The `language_id`s that a model is known to have been trained on."""
+
+    format_version: int = _FORMAT_VERSION
+    known: list[str]
+    #: False if some of its training left no record, as that of a published model.
+    are_all: bool
+
+    @classmethod
+    def of_checkpoint(cls, folder: Path) -> Self:
+        path = folder / LANGUAGES_FILE
+        return _read(cls, path) if path.exists() else cls(known=[], are_all=False)
+
+    def including(self, more: frozenset[str]) -> Self:
+        return dataclasses.replace(self, known=sorted(more.union(self.known)))
+
+    def check(self, language: str | None) -> None:
+        if language is None or language in self.known:
+            return
+        shown = ", ".join(self.known[:_LANGUAGES_SHOWN]) or "none"
+        shown += ", ..." * (len(self.known) > _LANGUAGES_SHOWN)
+        problem = f"speech.language is {language!r}, which no label had. The labels had: {shown}."
+        if self.are_all:
+            raise UserError(problem)
+        if not _LANGUAGE_CODE.fullmatch(language):
+            raise UserError(f"{problem} OmniVoice's own languages are codes such as en.")
+        if self.known:
+            log.warning(f"{problem} Only the model that the run started from may know it.")
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / LANGUAGES_FILE, dataclasses.asdict(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """Both, as a run's checkpoints keep them, so that sampling needs no data."""
+
+    codec: DataCodec | None
+    languages: Languages
+
+    @classmethod
+    def of_origin(cls, origin: Origin, codec: DataCodec | None = None) -> Self:
+        if origin.is_fresh:
+            return cls(codec, Languages(known=[], are_all=True))
+        return cls(codec, Languages.of_checkpoint(origin.folder))
+
+    @classmethod
+    def saved_in(cls, recipe: Checkpoint) -> Self:
+        """A checkpoint of an earlier release has neither."""
+        codec, languages = recipe.values.get("codec"), recipe.values.get("languages")
+        return cls(
+            DataCodec(**codec) if codec else None,
+            Languages(**languages) if languages else Languages(known=[], are_all=False),
+        )
+
+    def codec_folder(self, given: str | None, origin: Origin) -> Path | None:
+        """Return the codec that the user gave, or else the data's, or else the checkpoint's."""
+        if given:
+            return locate_codec(given)
+        if not self.codec or (origin.codec and self.codec.made(origin.codec)):
+            return origin.codec
+        return self.codec.locate()
+
+
+def _digest_of(codec: Path) -> str:
+    return content_digest(StoredWeights(codec, TRANSFORMERS_FILE))
+
+
+def _read(kind: type, path: Path) -> Any:
+    if read_json(path).get("format_version") != _FORMAT_VERSION:
+        raise UserError(f"{path} is damaged or from a newer release.")
+    return read_config(kind, path)
