@@ -37,10 +37,8 @@ def test_bare_weights_score_as_their_run_once_they_are_described(trained, tmp_pa
     weights = shutil.copy(trained / "checkpoints/final/student.pt", tmp_path)
     described = "num_frames=2 height=4 width=6 max_prompt_length=8 motion_score=9 student_steps=2"
     described = [f"distill.{pair}" for pair in (*described.split(), "teacher_cfg_scale=3")]
-    output = command(
-        "eval", TEACHER, "--weights", weights, *ARGUMENTS, *described, "--output", tmp_path
-    )
-    assert "no student's sampling.json" in output
+    described.append("distill.student_mode=guided")
+    command("eval", TEACHER, "--weights", weights, *ARGUMENTS, *described, "--output", tmp_path)
     assert scores(tmp_path) == scores(trained)
 
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.training.support import PROMPTS, TEACHER, assert_identical, student
+from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.pipeline import URSAPipeline
 
@@ -52,12 +53,38 @@ def test_every_form_of_a_student_samples_and_scores_alike(baseline, pruned, tmp_
     assert others == [first] * 3
 
 
-def test_weights_without_their_record_get_a_warning(baseline, tmp_path, said):
+def test_weights_without_their_record_are_never_guessed_at(baseline, tmp_path, command):
     weights = shutil.copy(baseline / "checkpoints/final/student.pt", tmp_path)
-    URSAPipeline.from_pretrained(TEACHER, weights=weights)(
-        "a", height=4, width=4, max_prompt_length=4, num_inference_steps=1
-    )
-    assert "has no sampling.json beside it" in said()
+    with pytest.raises(UserError, match="give num_inference_steps and guidance_scale"):
+        URSAPipeline.from_pretrained(TEACHER, weights=weights)("a", height=4, width=4)
+    bare = [TEACHER, "--weights", weights, "--output", tmp_path / "out"]
+    for asked in (
+        ["export", *bare],
+        ["export", *bare, "distill.student_steps=1", "distill.student_mode=guided"],
+        ["eval", *bare, *SCORING],
+        ["sample", *bare, "--prompt=a"],
+        ["sample", *bare, "--prompt=a", "--steps=2", "--guidance=1"],
+    ):
+        assert "say how it was trained" in command(*asked, status=2)
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_described_weights_export_and_sample_as_their_run(baseline, tmp_path, command):
+    final = baseline / "checkpoints/final"
+    bare = [TEACHER, "--weights", shutil.copy(final / "student.pt", tmp_path)]
+    size = "num_frames=2 height=4 width=6 max_prompt_length=8 teacher_cfg_scale=3"
+    size = [f"distill.{pair}" for pair in size.split()]
+    described = [*size, "distill.student_steps=1", "distill.student_mode=guided"]
+    command("export", *bare, *described, "--output", tmp_path / "export")
+    assert (tmp_path / "export/sampling.json").read_text() == (final / "sampling.json").read_text()
+    for model in ([baseline], [*bare, *described]):
+        command("sample", *model, "--prompt=a fox", "--format=png", "--output", tmp_path / "out")
+    first, second = (path.read_bytes() for path in tmp_path.glob("out/*.png"))
+    assert first == second
+
+    command("export", *bare, *size, "distill.teacher_steps=9", "--output", tmp_path / "tuned")
+    record = json.loads((tmp_path / "tuned/sampling.json").read_text())
+    assert (record["num_inference_steps"], record["student_mode"]) == (9, None)
 
 
 @pytest.mark.parametrize(

@@ -58,10 +58,10 @@ def test_from_recordings_to_speech(tmp_path, command, codec):
     assert len(wanted.unique()) > 8
     assert batch.codes(batch.ids.index("a.1")).tolist() == wanted.tolist()
 
-    changes = {"data_config": data / "data_config.json", "steps": 1, "model.codec": codec}
+    changes = {"data_config": data / "data_config.json", "steps": 1}
     command(*arguments(tmp_path / "run", changes | {"experiment.sample_every": 1}, SMALL))
     assert (tmp_path / "run/samples/step-000001.wav").is_file()
-    # The result carries its codec, for the reference and for the sound.
+    # The result carries the codec that made the data, for the reference and for the sound.
     reference = (f"speech.reference_audio={tmp_path / 'a.wav'}", "speech.reference_text=One, two.")
     final, out = tmp_path / "run/checkpoints/final", tmp_path / "out"
     command("sample", final, "--prompt", "Hi.", "--output", out, "speech.seconds=0.8", *reference)

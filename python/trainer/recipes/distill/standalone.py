@@ -118,7 +118,7 @@ def _described(
     if not checkpoint.has_bare_weights:
         if given:
             raise UserError(
-                f"{next(iter(given))} does not apply to {model.weights or model.name}. Settings "
+                f"{arguments[0]} does not apply to {model.weights or model.name}. Settings "
                 f"apply to a run's folder, and to a file of weights that has no {SAMPLING_FILE}."
             )
         return None
