@@ -68,15 +68,17 @@ def test_a_document_may_be_cut_short_while_it_is_being_read(tmp_path):
 
 
 def test_a_trained_record_is_not_held_out_afterwards(tmp_path):
-    base = text_diffusion(tmp_path / "model") | {"evaluation.holdout": 2}
-    with stream_of(base) as stream:
-        saved = stream.state_dict()
+    base = text_diffusion(tmp_path / "model")
+    finished = run(tmp_path / "run", {"training.max_train_steps": 1}, base)
+    saved = finished.checkpoint.within("stream").values
     path = tmp_path / "train.jsonl"
     path.write_text(path.read_text().split("\n", 1)[1])
     with stream_of(base) as stream, pytest.raises(tokenstream.DataChangedError) as refusal:
         stream.load_state_dict(saved, allow_changed_data=True)
     assert "other prompts would be held out" in str(refusal.value)
     assert refusal.value.option is None
+    with pytest.raises(UserError, match="no longer begins with the 3 prompts"):
+        load("unused", None, base)[0].evaluate(finished, World())
 
 
 def test_a_student_is_evaluated_after_its_prompts_were_mended(tmp_path):

@@ -92,9 +92,10 @@ def test_pairing_needs_the_pool(paired, tmp_path):
     with pytest.raises(UserError, match=r"pairing_steps applies only with distill\.target_samples"):
         run(tmp_path, {"distill.pairing_steps": 1})
     run(tmp_path, paired | {"training.max_train_steps": 1})
+    drawn = (tmp_path / "pool.parquet").read_bytes()
     (tmp_path / "pool.parquet").unlink()
-    with pytest.raises(UserError, match=r"pool\.parquet cannot be read, and pairing needs it"):
-        run(tmp_path, paired)
+    run(tmp_path, paired)
+    assert (tmp_path / "pool.parquet").read_bytes() == drawn
 
 
 def test_collapse_is_measured_from_the_first_update_after_pairing(

@@ -62,7 +62,12 @@ def test_it_changes_no_result_and_leaves_no_file(tmp_path, monkeypatch, said):
     assert pool(rehearsed) == pool(plain)
     assert repeatable_metrics(rehearsed) == repeatable_metrics(plain)
     assert_identical(student(rehearsed), student(plain))
-    assert len(files(rehearsed.parent)) == len(files(plain.parent))
+    # The cache keeps a digest, of a few bytes, of the rehearsal's target.
+    left, usual = (
+        [path for path in files(folder.parent) if "scans" not in path.parts]
+        for folder in (rehearsed, plain)
+    )
+    assert len(left) == len(usual)
 
 
 def test_a_long_run_is_rehearsed_once(slow_machine, tmp_path, monkeypatch, said):

@@ -89,7 +89,7 @@ def test_upstreams_lora_fields(tmp_path, said):
     content |= {"lora_dropout": 0.05, "lora_modules_to_save": ["audio_heads", "audio_embeddings"]}
     model = loaded(tmp_path, content, "use_lora=true").model
     assert (model.lora_rank, model.lora_scale, model.lora_targets) == (4, 3, ["q_proj"])
-    assert "lora_dropout has no effect" in said()
+    assert "lora_dropout=0.05 has no effect" in said()
     assert loaded(tmp_path, content).model.lora_rank == 0
     assert "without use_lora=true: lora_r, lora_alpha" in said()
 

@@ -1,5 +1,6 @@
 """Results of a long scan, kept in the cache so that one process makes each of them once."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from typing import TypeVar
 
 from filelock import FileLock
 
+import tokenstream
+from trainer.config.settings import LoaderSettings
+from trainer.data.held_out import rows_identity
 from trainer.data.tokenstream_private import cache_folder
 from trainer.errors import UserError
 from trainer.io.files import read_json, write_json
@@ -34,3 +38,14 @@ def remembered(key: object, scan: Callable[[], T], cache_dir: str | None = None)
         with suppress(UserError, OSError):
             write_json(path, {"result": result})
         return result
+
+
+def scanned(
+    subject: str,
+    stream: tokenstream.Stream,
+    loader: LoaderSettings,
+    scan: Callable[[tokenstream.Stream], T],
+) -> T:
+    """Return `scan(stream)`, which runs again only once the rows or their options have changed."""
+    key = [subject, rows_identity(stream), dataclasses.asdict(loader)]
+    return remembered(key, lambda: scan(stream), loader.cache_dir)

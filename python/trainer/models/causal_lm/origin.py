@@ -40,7 +40,9 @@ class Origin(PretrainedFolder):
         try:
             return super().weights
         except UserError as error:
-            raise UserError(f"{error} For random weights, set model.from_scratch=true.") from None
+            raise UserError(
+                f"{error} To train from random weights, set model.from_scratch=true."
+            ) from None
 
     def fingerprint(self) -> str:
         weights = None if self._from_scratch else self.weights.fingerprint()

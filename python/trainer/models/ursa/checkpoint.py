@@ -37,8 +37,8 @@ SAMPLING_FILE = "sampling.json"
 _NEWEST_SAMPLING_FORMAT = 3
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 _ONLY_WEIGHTS = (
-    " If it holds only a transformer, name its base model instead, and give it as "
-    "distill.teacher_weights, denoise.weights or --weights."
+    " If it holds only a transformer, name its base model instead, and give this folder as the "
+    "weights to use in place of that model's."
 )
 _FILES_THAT_SHAPE_TRAINING = (
     "transformer/config.json",

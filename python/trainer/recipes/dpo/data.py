@@ -3,6 +3,7 @@
 from typing import Any
 
 import tokenstream
+from trainer.data.memo import scanned
 from trainer.data.rows import blaming, rows_of
 from trainer.data.streams import open_stream, training_stream
 from trainer.engine.world import World
@@ -68,7 +69,11 @@ class PairData:
                     f"out, {empty:,} in all. To keep them, set dataloader.caption_field to a text "
                     "column that every row has, such as data_source."
                 )
-            for batch in stream:
-                for row_id, row in zip(batch.row_ids, rows_of(batch), strict=True):
-                    with blaming(stream, row_id):
-                        checked_scores(row)
+            scanned("scores", stream, self._settings.dataloader, _check_each_score)
+
+
+def _check_each_score(stream: tokenstream.Stream) -> None:
+    for batch in stream:
+        for row_id, row in zip(batch.row_ids, rows_of(batch), strict=True):
+            with blaming(stream, row_id):
+                checked_scores(row)

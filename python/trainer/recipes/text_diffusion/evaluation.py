@@ -120,7 +120,7 @@ class Examiner:
 
 
 def evaluate(run: SavedRun[TextDiffusionSettings], world: World) -> dict[str, Any]:
-    settings, splits = run.settings, _splits(run.settings)
+    settings, splits = run.settings, _splits(run)
     base, trained = networks.saved_base(run), run.weights(networks.LEARNER)
     network = networks.frozen_network(base, settings, trained, *_layout(settings.parallel, world))
     examiner = Examiner(network, base.tokenizer, settings, world)
@@ -143,7 +143,8 @@ def evaluate(run: SavedRun[TextDiffusionSettings], world: World) -> dict[str, An
     return scores
 
 
-def _splits(settings: TextDiffusionSettings) -> dict[str, tuple[Records, list[Record]]]:
+def _splits(run: SavedRun[TextDiffusionSettings]) -> dict[str, tuple[Records, list[Record]]]:
+    settings = run.settings
     objective, options = settings.text_diffusion, settings.evaluation
     limit, splits = options.batches and options.batches * options.batch_size, {}
     if options.data:
@@ -151,6 +152,11 @@ def _splits(settings: TextDiffusionSettings) -> dict[str, tuple[Records, list[Re
         splits["test"] = test, test.first(limit)
     if options.holdout:
         training = Records(objective.data, settings, options.holdout)
+        if not training.holds_out_as_in(run.checkpoint.within("stream").values):
+            raise UserError(
+                f"text_diffusion.data no longer begins with the {options.holdout:,} prompts that "
+                "the run held out. Put the data back."
+            )
         splits["holdout"] = training, training.held_out[:limit]
     if not splits:
         raise UserError("There is nothing to evaluate on. Give evaluation.data=FILE.")

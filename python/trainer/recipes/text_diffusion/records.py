@@ -18,6 +18,7 @@ from trainer.terminal import log
 
 _ROWS_A_SWEEP = 4096
 _EXPLANATION = "long_response"
+_HELD_OUT = "held_out_prompts"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ class Records:
         self.held_out = self.first(holdout)
         self._left_out |= {record.row_id for record in self.held_out}
         self.count -= holdout
+        self.held_out_digest = digest([record.prompt for record in self.held_out])
+
+    def holds_out_as_in(self, state: Mapping[str, Any]) -> bool:
+        """Return whether a stream's state, if it says, had the same prompts held out."""
+        return bool(state.get(_HELD_OUT, self.held_out_digest) == self.held_out_digest)
 
     def first(self, count: int | None) -> list[Record]:
         """In the files' order, without those that are held out. None is all."""
@@ -144,7 +150,6 @@ class TrainingStream:
         self, records: Records, rows: tokenstream.Stream, batch_size: int, world: World
     ) -> None:
         self._records, self._rows, self._batch_size = records, rows, batch_size
-        self._held_out = digest([record.prompt for record in records.held_out])
         share = batch_size // world.size
         self._own = slice(world.rank * share, (world.rank + 1) * share)
 
@@ -162,7 +167,7 @@ class TrainingStream:
         self._rows.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._rows.state_dict() | {"held_out_prompts": self._held_out}
+        return self._rows.state_dict() | {_HELD_OUT: self._records.held_out_digest}
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, allow_changed_data: bool = False
@@ -171,8 +176,8 @@ class TrainingStream:
         try:
             self._rows.load_state_dict(state)
         except tokenstream.DataChangedError as error:
-            held = len(self._records.held_out)
-            if held and state.get("held_out_prompts", self._held_out) != self._held_out:
+            if not self._records.holds_out_as_in(state):
+                held = len(self._records.held_out)
                 raise tokenstream.DataChangedError(
                     f"{error}, and other prompts would be held out. "
                     f"Keep those of the first {held:,} usable records as they were"

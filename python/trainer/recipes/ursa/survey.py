@@ -4,14 +4,13 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 import tokenstream
 from trainer.config.settings import LoaderSettings
-from trainer.data.held_out import rows_identity
-from trainer.data.memo import remembered
+from trainer.data.memo import scanned
 from trainer.data.rows import blaming
 from trainer.data.streams import open_stream
 from trainer.errors import UserError
@@ -19,8 +18,6 @@ from trainer.models.ursa.config import Grid
 from trainer.models.ursa.grids import grid_of
 
 _ROWS_A_SWEEP = 4096
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +60,7 @@ def survey_grids(source: Any, loader: LoaderSettings) -> Grids:
         return {"rows": list(rows.items()), "first_other": first_other}
 
     with _open(source, loader, "shape") as stream:
-        found = _once("grids", stream, loader, scan)
+        found = scanned("grids", stream, loader, scan)
         other = found["first_other"]
         rows = {tuple(grid): count for grid, count in found["rows"]}
         return Grids(rows, None if other is None else stream.locate(other))
@@ -86,22 +83,12 @@ def check_motion_scores(
                     read(cells.item(row), column)
 
     with _open(source, loader, column) as stream:
-        _once(f"motion for {read.__module__}", stream, loader, scan)
+        scanned(f"motion for {read.__module__}", stream, loader, scan)
 
 
 def _open(source: Any, loader: LoaderSettings, column: str) -> tokenstream.Stream:
     files = list(source) if isinstance(source, dict) else source
     return open_stream(files, loader, batch_size=_ROWS_A_SWEEP, columns=[column], shuffle=False)
-
-
-def _once(
-    subject: str,
-    stream: tokenstream.Stream,
-    loader: LoaderSettings,
-    scan: Callable[[tokenstream.Stream], T],
-) -> T:
-    key = [subject, rows_identity(stream), dataclasses.asdict(loader)]
-    return remembered(key, lambda: scan(stream), loader.cache_dir)
 
 
 def _distinct(cells: np.ndarray) -> Iterator[tuple[int, int]]:
