@@ -37,8 +37,8 @@ SAMPLING_FILE = "sampling.json"
 _NEWEST_SAMPLING_FORMAT = 3
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 _ONLY_WEIGHTS = (
-    " If it holds only a transformer, name its base model instead, and give it as "
-    "distill.teacher_weights, denoise.weights or --weights."
+    " If it holds only a transformer, name its base model instead, and give this folder as the "
+    "weights to use in place of that model's."
 )
 _FILES_THAT_SHAPE_TRAINING = (
     "transformer/config.json",
@@ -197,6 +197,15 @@ class URSACheckpoint(PretrainedFolder):
         beside = [self._other.sampling_file] if self._other else []
         return next(filter(Path.exists, [*beside, self.folder / SAMPLING_FILE]), None)
 
+    @property
+    def has_bare_weights(self) -> bool:
+        """Whether the weights are a file with no record beside it, and so may be any student.
+
+        URSA's trainer saves folders, whose weights are sampled as their base model is.
+        """
+        other = self._other
+        return bool(other and other.file_name and not other.sampling_file.exists())
+
     @cached_property
     def sampling(self) -> SamplingRecord:
         """What `sampling_file` records, or else URSA's defaults for this kind of model."""
@@ -225,13 +234,10 @@ class URSACheckpoint(PretrainedFolder):
     def sampling_like(
         self, grid: tuple[int, int, int], prompt_length: int, motion_score: float | None
     ) -> SamplingRecord:
-        """How to sample this model once it is tuned on grids like the data's first."""
+        """How to sample this model once it is tuned on grids like `grid`."""
         usual, (frames, height, width) = self.sampling, self.decoder.config.size(grid)
         if frames == 1 < usual.num_frames:
-            log.warning(
-                "The first row is a picture, so the result is recorded and sampled as an image "
-                "model. To keep it a video model, list videos first, or filter the pictures out."
-            )
+            log.info("The data has only pictures, so the result is sampled as an image model.")
         return dataclasses.replace(
             usual,
             num_frames=frames,

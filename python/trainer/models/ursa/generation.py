@@ -12,16 +12,17 @@ from torch import Tensor
 from trainer.config.settings import Backend
 from trainer.draws import Draws
 from trainer.errors import UserError
+from trainer.io.weights import tensor_digest
+from trainer.models.pretrained import digest
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, URSACheckpoint
 from trainer.models.ursa.conditioning import given_clip, given_noise
 from trainer.models.ursa.decoders.blocks import Decoder, Encoder
 from trainer.models.ursa.departures import warn_of_prompts, warn_of_settings
 from trainer.models.ursa.path import MetricPath
-from trainer.models.ursa.prompts import has_motion_prefix, motion_prefix
+from trainer.models.ursa.prompts import has_motion_prefix, motion_prefix, with_motion
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import URSA
 from trainer.sampling_request import Batch, SampleRequest
-from trainer.terminal import log
 
 _FINGERPRINTED_PER_TENSOR = 4096
 
@@ -75,11 +76,18 @@ class Model:
         """The same for a run and its export, and on any device."""
         checkpoint = self.checkpoint
         parts = (checkpoint.decoder.fingerprint(), checkpoint.tokenizer.fingerprint())
-        digest = hashlib.sha256(repr((*parts, checkpoint.path.config)).encode())
+        sampled = hashlib.sha256(repr((*parts, checkpoint.path.config)).encode())
         for _, weight in sorted(self.network.state_dict().items()):
             stride = weight.numel() // _FINGERPRINTED_PER_TENSOR | 1
-            digest.update(weight.flatten()[::stride].bfloat16().float().cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]
+            sampled.update(weight.flatten()[::stride].bfloat16().float().cpu().numpy().tobytes())
+        return sampled.hexdigest()[:16]
+
+    def content_digest(self) -> str:
+        """Like `fingerprint`, but of every weight, as bf16 holds it, and of the codebook."""
+        weights = self.network.state_dict()
+        network = {name: tensor_digest(weight.bfloat16()) for name, weight in weights.items()}
+        codebook = tensor_digest(self.checkpoint.path.vectors)
+        return digest([network, codebook, self.checkpoint.decoder.content_digest()])[:16]
 
 
 class Generation:
@@ -100,12 +108,11 @@ class Generation:
                 f"transformer knows only {checkpoint.config.lm_head_size}. They do not match."
             )
         warn_of_settings(model.recorded, record, 0 if self._given is None else len(self._given))
-        is_own_record = checkpoint.sampling_file in (None, checkpoint.folder / SAMPLING_FILE)
-        if request.weights and is_own_record and not (request.steps and request.guidance):
-            log.warning(
-                f"{request.weights} has no {SAMPLING_FILE} beside it, so it is run like its base, "
-                f"for {record.num_inference_steps} steps at guidance {record.guidance_scale:g}. "
-                "For a student, put that file back, or give --steps and --guidance."
+        is_guess = checkpoint.has_bare_weights and model.recorded is checkpoint.sampling
+        if is_guess and not (request.steps and request.guidance):
+            raise UserError(
+                f"{request.weights} has no {SAMPLING_FILE} beside it to say how it is sampled. "
+                "Put that file back, or give num_inference_steps and guidance_scale."
             )
         self.prompts = _prefixed(request.prompts, record.motion_score)
         length = record.max_prompt_length
@@ -143,7 +150,7 @@ def _prefixed(prompts: list[str], score: float | None) -> list[str]:
         return prompts
     have_own = list(map(has_motion_prefix, prompts))
     warn_of_prompts(have_own, f"already have a motion prefix, and keep it in place of {prefix!r}.")
-    return [text if own else prefix + text for text, own in zip(prompts, have_own, strict=True)]
+    return [with_motion(prompt, score) for prompt in prompts]
 
 
 def _as_requested(

@@ -16,14 +16,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import tokenstream
+from trainer.data.held_out import way_to_evaluate
 from trainer.draws import Draws
 from trainer.engine.recipe import SavedRun
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.io.files import atomically
+from trainer.io.files import atomically, read_text, write_text
 from trainer.io.weights import write_safetensors
 from trainer.models.lora import WholeReader
+from trainer.models.pretrained import content_digest
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.generate import make_sampler
 from trainer.models.ursa.sampler import Sampler
@@ -80,7 +82,7 @@ class Evaluation:
         basis += [self.prompt_ids.tolist(), options.samples_per_prompt]
         basis += ["image to video"] * student_record.given_frames
         self.basis = hashlib.sha256(json.dumps(basis).encode()).hexdigest()[:16]
-        self._kept = folder.evaluations / f"teacher-{self.basis}"
+        self._folder = folder
         # By name: "reference", "many_steps" and "one_step".
         self.teacher_sets: dict[str, Tensor] = {}
 
@@ -97,13 +99,14 @@ class Evaluation:
     ) -> None:
         """Draw what is missing of the teacher's sets, saving each round. The teacher then goes."""
         training, samples, many = self._settings.training, len(self.groups), self.teacher_steps
+        self.basis = self._world.on_leader(self._claim_basis)
         load = cache(partial(self.teacher.load, compiled=training.compile))
         for name, steps, noise, left in [
             ("reference", many, 1, work_left and (lambda count: work_left(count + samples))),
             ("many_steps", many, 0, work_left),
             ("one_step", 1, 0, None),
         ]:
-            path = self._kept / f"{name}.safetensors"
+            path = self._kept(self.basis) / f"{name}.safetensors"
             codes = self._world.on_leader(partial(_read_codes, path))
             if len(codes) < samples:
                 record = replace(self._record, num_inference_steps=steps)
@@ -140,6 +143,23 @@ class Evaluation:
             title: grids.unflatten(0, (len(self.prompt_ids), -1))[:_PROMPTS_SHOWN, :_SAMPLES_SHOWN]
             for title, grids in sides.items()
         }
+
+    def _kept(self, basis: str) -> Path:
+        return self._folder.evaluations / f"teacher-{basis}"
+
+    def _claim_basis(self) -> str:
+        """Return the basis, or a longer one if its samples are those of a look-alike teacher.
+
+        The basis is stored, and covers only some of the weights. The first teacher to use it
+        therefore leaves a digest of them all beside its samples.
+        """
+        content, claim = (
+            content_digest(self.teacher.weights),
+            self._kept(self.basis) / "weights.txt",
+        )
+        if not claim.exists():
+            write_text(claim, content)
+        return self.basis if read_text(claim) == content else f"{self.basis}-{content[:16]}"
 
     def _rounds(
         self, sampler: Sampler, noise: int, title: str, done: int = 0, left: WorkLeft | None = None
@@ -219,16 +239,19 @@ def evaluate(
 
 def is_held_out(settings: DistillSettings, folder: RunFolder, teacher: URSACheckpoint) -> bool:
     """Return whether the evaluation's prompts were kept out of training, and warn if not."""
-    pool = Pool(folder.path)
+    pool, advice = Pool(folder.path), "Give others with evaluation.data=FILE."
     if not settings.has_unseen_prompts:
-        doubt = "No prompts were held out, so the scores are on training prompts."
+        doubt = f"No prompts were held out, so the scores are on training prompts. {advice}"
     elif settings.distill.target_samples and (
         shared := pool.first_kept_for_evaluation(settings, teacher)
     ):
-        doubt = f"{pool.file}, {shared} was trained on, and is a prompt for evaluation too."
+        doubt = f"{pool.file}, {shared} was trained on, and is a prompt for evaluation too. "
+        doubt += advice
+    elif pool.file.exists() and len(pool.captions()) < settings.distill.target_samples:
+        doubt = f"{pool.file} is short or damaged, so what was trained on is not known."
     else:
         return True
-    log.warning(f"{doubt} Give others with evaluation.data=FILE.")
+    log.warning(doubt)
     return False
 
 
@@ -259,13 +282,17 @@ def _sample(
 
 def _check_same_holdout(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> None:
     """Other data or another filter would hold out rows that the student was trained on."""
+    state, allowed = (
+        run.checkpoint.within("stream").values,
+        run.settings.experiment.allow_changed_data,
+    )
     with open_training_prompts(run.settings, teacher) as stream:
         try:
-            stream.load_state_dict(run.checkpoint.within("stream").values)
+            stream.load_state_dict(state, allow_changed_data=allowed)
         except tokenstream.Error as error:
             raise UserError(
                 f"The prompts that {run.folder.path} held out cannot be found: {error}\n"
-                "Put the data back, or give other prompts with evaluation.data=FILE."
+                + way_to_evaluate(error)
             ) from None
 
 

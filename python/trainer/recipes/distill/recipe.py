@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 import tokenstream
-from trainer.data.streams import token_ids, training_stream
+from trainer.data.streams import training_stream
 from trainer.draws import Draws
 from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.engine.checkpoints import saved_steps
 from trainer.engine.engine import Engine
 from trainer.engine.forecast import forecast_on
 from trainer.engine.plan import Cluster, Workload
@@ -20,16 +21,20 @@ from trainer.engine.run_folder import RunFolder
 from trainer.engine.stages import Stages
 from trainer.engine.validation import Report, Standing, ValidationSchedule
 from trainer.engine.world import World
-from trainer.errors import UserError
 from trainer.models.lora import WholeReader
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint, is_checkpoint
 from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, write_samples
 from trainer.recipes.distill import standalone, student
-from trainer.recipes.distill.advice import advise
+from trainer.recipes.distill.advice import advise, refuse_double_guidance
 from trainer.recipes.distill.evaluation import TEACHER_STAGE, Evaluation, evaluate_saved
 from trainer.recipes.distill.frames import open_image_model
 from trainer.recipes.distill.pool import PoolByPrompt
-from trainer.recipes.distill.prompts import evaluation_ids, scored_prompts, training_options
+from trainer.recipes.distill.prompts import (
+    check_motion_column,
+    evaluation_ids,
+    scored_prompts,
+    training_options,
+)
 from trainer.recipes.distill.rehearsal import is_worth_rehearsing, miniature
 from trainer.recipes.distill.sampling import student_record
 from trainer.recipes.distill.scores import code_entropy
@@ -72,6 +77,7 @@ class Distill(Recipe[DistillSettings]):
             dimo.batch_size_per_gpu,
             **training_options(settings, teacher),
         )
+        check_motion_column(settings)
         self._preview_ids = evaluation_ids(settings, teacher, PREVIEW_PROMPTS)
         self._first_entropy: float | None = None
         self._is_collapsed = False
@@ -87,6 +93,8 @@ class Distill(Recipe[DistillSettings]):
 
     def run_stages(self, stages: Stages) -> None:
         settings = self._settings
+        if not stages.is_begun:  # A run that has begun can no longer change its scale.
+            refuse_double_guidance(settings.distill, self._teacher)
         forecast = forecast_on(stages.world, settings, self.workload)
         self.work_left = forecast.work_left_in_steps
         if stages.world.on_leader(lambda: is_worth_rehearsing(settings, forecast, stages)):
@@ -97,6 +105,8 @@ class Distill(Recipe[DistillSettings]):
             elif settings.distill.reuse:
                 log.info("The run has its target already, so distill.reuse is not read.")
             self._open_target()
+            if stages.is_resumed and stages.world.on_leader(lambda: _still_reads_pool(settings)):
+                self._target.complete_pool(settings, self._teacher, stages, forecast)
         if settings.evaluation.every:
             record = student_record(settings.distill, self._teacher)
             self._evaluation = Evaluation(
@@ -125,7 +135,7 @@ class Distill(Recipe[DistillSettings]):
         """The prompts' ids."""
         batch, dimo = next(stream), self._settings.distill
         if not dimo.motion_column:
-            return token_ids(batch)
+            return self._teacher.tokenizer.ids_of(batch)
         prompts = scored_prompts(dimo, self.stream, batch)
         return self._teacher.tokenizer.encode(prompts, dimo.max_prompt_length)
 
@@ -214,22 +224,15 @@ class Distill(Recipe[DistillSettings]):
     def sample_pretrained(
         cls, model: str, arguments: Sequence[str], request: SampleRequest
     ) -> None:
-        if arguments:
-            raise UserError(
-                f"Settings apply to a run's folder, which {model} is not. "
-                "A prompt is given as --prompt TEXT."
-            )
-        device = World.from_environment(request.device).device
-        checkpoint = URSACheckpoint(model, device, weights=request.weights)
-        write_samples(checkpoint, checkpoint.sampling, request)
+        standalone.sample(StandaloneModel(model, request.weights), arguments, request)
 
     @classmethod
     def final_model(cls, settings: DistillSettings, final: Path, ema: bool) -> StandaloneModel:
         return standalone.final_model(settings, final, ema)
 
     @classmethod
-    def export_pretrained(cls, model: StandaloneModel, folder: Path) -> None:
-        standalone.export(model, folder)
+    def export_pretrained(cls, model: StandaloneModel, folder: Path, *arguments: str) -> None:
+        standalone.export(model, folder, arguments)
 
     @classmethod
     def settings_to_evaluate(
@@ -275,3 +278,10 @@ class Distill(Recipe[DistillSettings]):
                 f"{entropy:.3g}, down from {self._first_entropy:.3g} (distill.collapse_warn_frac). "
                 f"{_AGAINST_COLLAPSE}"
             )
+
+
+def _still_reads_pool(settings: DistillSettings) -> bool:
+    """Return whether a run that is being resumed has updates ahead that take rows of the pool."""
+    experiment, dimo = settings.experiment, settings.distill
+    newest = max(saved_steps(RunFolder(experiment.folder).checkpoints))
+    return dimo.image_to_video or (experiment.resume_iter or newest) < dimo.pairing_steps

@@ -42,7 +42,11 @@ _SHAPE_THE_POOL = (
     "teacher_cfg_scale",
     "teacher_cfg_trunc",
 )
-_FINGERPRINTS = {"teacher_ckpt": "other weights or configs", "tokenizer": "another tokenizer"}
+_FINGERPRINTS = {
+    "teacher_ckpt": "other weights or configs",
+    "teacher_content": "other weights",
+    "tokenizer": "another tokenizer",
+}
 _SIZE = "target_samples"
 _SHAPE_THE_FIT = (_SIZE, "target_steps", "target_lr", "lora_rank", "lora_alpha", "image_to_video")
 # What a `target.json` without these keys was made with.
@@ -69,6 +73,7 @@ class _Origin:
         pool = {name: getattr(dimo, name) for name in _SHAPE_THE_POOL}
         pool |= {
             "teacher_ckpt": teacher.fingerprint(),
+            "teacher_content": teacher.content_digest(),
             "tokenizer": teacher.tokenizer.fingerprint(),
             "teacher_steps": teacher_steps(dimo, teacher),
         }
@@ -128,12 +133,27 @@ class Target:
     ) -> None:
         world = stages.world
         world.on_leader(lambda: self._begin(settings, teacher, stages))
-        if not world.on_leader(self.pool.file.exists):
-            self.pool.complete(settings, teacher, stages, forecast.work_left_in("pool"))
+        self.complete_pool(settings, teacher, stages, forecast)
         if not world.on_leader(lambda: self.is_fitted):
             log.info("Stage 2 of 3: fitting the target to them.")
             stages.train(*self.fitting(settings), forecast.work_left_in("target"))
         log.info("Stage 3 of 3: distilling the target.")
+
+    def complete_pool(
+        self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages, forecast: Forecast
+    ) -> None:
+        """Draw whatever the pool lacks, whether it was never drawn or has been lost since."""
+        world, size = stages.world, settings.distill.target_samples
+        if world.on_leader(lambda: self.pool.is_complete(size)):
+            return
+        if stages.is_resumed and self.is_begun:
+            # The prompts are the stream's concern by now, but the teacher must run as it did.
+            world.on_leader(
+                lambda: self._refuse_changes(
+                    _Origin.read(self._origin), _Origin.of(settings, teacher), allow_other_rows=True
+                )
+            )
+        self.pool.complete(settings, teacher, stages, forecast.work_left_in("pool"))
 
     def fitting(self, settings: DistillSettings) -> tuple[type[Recipe[Any]], Settings]:
         """The `denoise` run, on the same machines and at the same batch size as distillation."""
@@ -167,6 +187,8 @@ class Target:
             "experiment.name": f"{experiment.name} target",
             "experiment.output_dir": str(run.path / self._fit.path.name),
             "experiment.tensorboard_dir": str(run.within(experiment.tensorboard_dir) / "target"),
+            # Samples that were lost and drawn again need not be the same to the bit.
+            "experiment.allow_changed_data": True,
             "experiment.keep_last": 1,
             "experiment.sample_every": 0,
         }
@@ -187,7 +209,7 @@ class Target:
         if settings.experiment.resume and self.is_begun:
             earlier = _Origin.read(self._origin)
             if wanted.reuse in (None, earlier.reuse):
-                self._refuse_changes(earlier, wanted)
+                self._refuse_changes(earlier, wanted, settings.experiment.allow_changed_data)
                 self._refuse_unseen_prompts(settings, teacher)
                 stages.prepare_folder()
                 dataclasses.replace(wanted, reuse=earlier.reuse).write(self._origin)
@@ -207,16 +229,20 @@ class Target:
             self._take_from(other, wanted)
         wanted.write(self._origin)
 
-    def _refuse_changes(self, earlier: _Origin, wanted: _Origin) -> None:
+    def _refuse_changes(self, earlier: _Origin, wanted: _Origin, allow_other_rows: bool) -> None:
         """The fit's own settings are free until it starts."""
         fit = earlier.fit if self._fit.path.exists() else {_SIZE: earlier.fit[_SIZE]}
-        changes = _changes(earlier.pool | fit, wanted.pool | wanted.fit)
-        if changes or earlier.rows != wanted.rows:
-            raise UserError(
-                f"The pool and target of {self._run} were begun with other settings: "
-                f"{changes or 'the prompts, those held out, or training.seed differed'}. "
-                "Put that back, or start afresh with experiment.resume=false."
-            )
+        if changes := _changes(earlier.pool | fit, wanted.pool | wanted.fit):
+            advice = "Put that back, or start afresh with experiment.resume=false."
+        elif earlier.rows != wanted.rows and not allow_other_rows:
+            changes = "the prompts, those held out, or training.seed differed"
+            advice = "Put that back, or keep what is drawn with experiment.allow_changed_data=true."
+        else:
+            return
+        raise UserError(
+            f"The pool and target of {self._run} were begun with other settings: {changes}. "
+            + advice
+        )
 
     def _refuse_other_pool(self, wanted: _Origin) -> None:
         self.check_reusable()
@@ -228,11 +254,8 @@ class Target:
     def _take_from(self, other: "Target", wanted: _Origin) -> None:
         """Copies, so that this run outlives the other."""
         theirs = _Origin.read(other._origin)
-        self.pool.start_from(other.pool, wanted.fit[_SIZE])
-        log.info(
-            f"Took {self.pool.rows_so_far():,} samples, with their prompts, "
-            f"from the pool of {other._run}."
-        )
+        taken = self.pool.start_from(other.pool, wanted.fit[_SIZE])
+        log.info(f"Took {taken:,} samples, with their prompts, from the pool of {other._run}.")
         if changes := _changes(theirs.fit, wanted.fit):
             log.info(f"Its target does not apply: {changes}.")
         elif other.is_fitted:

@@ -11,12 +11,14 @@ import tokenstream
 from trainer.data.streams import open_stream
 from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.models.pretrained import digest
 from trainer.recipes.text_diffusion.pubmedqa import DECISIONS, MARKER, stated_decision
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 from trainer.terminal import log
 
 _ROWS_A_SWEEP = 4096
 _EXPLANATION = "long_response"
+_HELD_OUT = "held_out_prompts"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class Records:
         self.held_out = self.first(holdout)
         self._left_out |= {record.row_id for record in self.held_out}
         self.count -= holdout
+        self.held_out_digest = digest([record.prompt for record in self.held_out])
+
+    def holds_out_as_in(self, state: Mapping[str, Any]) -> bool:
+        """Return whether a stream's state, if it says, had the same prompts held out."""
+        return bool(state.get(_HELD_OUT, self.held_out_digest) == self.held_out_digest)
 
     def first(self, count: int | None) -> list[Record]:
         """In the files' order, without those that are held out. None is all."""
@@ -160,7 +167,19 @@ class TrainingStream:
         self._rows.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._rows.state_dict()
+        return self._rows.state_dict() | {_HELD_OUT: self._records.held_out_digest}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._rows.load_state_dict(state)
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+    ) -> None:
+        """Move to a saved position. Changed data must still hold out the same prompts."""
+        try:
+            self._rows.load_state_dict(state)
+        except tokenstream.DataChangedError as error:
+            if not self._records.holds_out_as_in(state):
+                held = len(self._records.held_out)
+                raise tokenstream.DataChangedError(
+                    f"{error}, and other prompts would be held out. "
+                    f"Keep those of the first {held:,} usable records as they were"
+                ) from None
+            self._rows.load_state_dict(state, allow_changed_data=allow_changed_data)

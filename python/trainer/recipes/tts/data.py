@@ -1,5 +1,6 @@
 """Shards as batches, for training and for evaluation."""
 
+import dataclasses
 import hashlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import tokenstream
 from trainer.data.batching import group_by_length, pack
+from trainer.data.held_out import rows_identity
 from trainer.data.locations import folder_of
 from trainer.data.notices import Notices
 from trainer.data.planned_stream import PlannedStream
@@ -17,6 +19,7 @@ from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.inputs import Codes, Inputs, collate
 from trainer.models.omnivoice.processor import Conditions, Processor, Utterance
 from trainer.recipes.tts.data_config import Repeats, read_data_config
+from trainer.recipes.tts.provenance import DataCodec
 from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
 from trainer.terminal import log
 
@@ -88,6 +91,9 @@ class SpeechData:
         self._root, self._splits = folder_of(_data_config(settings)), read_splits(settings)
         self._notices = Notices(_FAULTS_TO_NAME)
         self.has_dev = bool(self._splits["dev"])
+        self.codec = DataCodec.beside(_data_config(settings))
+        #: Of the training windows planned so far. The planner's thread replaces the whole set.
+        self.languages = frozenset[str]()
         self._processor = Processor(
             settings.processor, origin.tokenizer, origin.audio.audio_mask_id
         )
@@ -108,15 +114,24 @@ class SpeechData:
             f"{rounds * world.size} × {batching.batch_tokens_per_gpu:,} tokens per step, "
             f"on {world.size} × {world.device.type}."
         )
-        return PlannedStream(
-            source, lambda rows: self._window(rows, training.seed, rows.positions), world, rounds
-        )
+
+        def plan(rows: tokenstream.CodeBatch) -> Window:
+            named = (label.get("language_id") for label in rows.labels)
+            self.languages |= {name for name in named if isinstance(name, str)}
+            return self._window(rows, training.seed, rows.positions)
+
+        return PlannedStream(source, plan, world, rounds)
 
     def dev_windows(self) -> Iterator[Window]:
         """A sample's draws depend on its id alone, so any two evaluations can be compared."""
         for rows in self._open("dev", batch_size=self._settings.batching.window, shuffle=False):
             digests = (hashlib.sha256(name.encode()).digest() for name in rows.ids)
             yield self._window(rows, 0, [int.from_bytes(digest[:8]) for digest in digests])
+
+    def dev_identity(self) -> list[object]:
+        """Return JSON values that change whenever the dev samples or their masks may."""
+        rows = self._open("dev", batch_size=1, shuffle=False)
+        return [rows_identity(rows), dataclasses.asdict(self._settings.processor)]
 
     def check_dev(self) -> None:
         """Before training, which the first evaluation would otherwise end unsaved."""
@@ -154,7 +169,7 @@ class SpeechData:
         return Window(rows, conditions, self._processor, self._settings.batching, pad_id)
 
     def _usable(self, rows: tokenstream.CodeBatch) -> dict[int, Utterance]:
-        """A bad label does not stop a run: mending it would change the data, and bar a resume."""
+        """Read the labels. A bad one drops its sample, and does not stop a run."""
         utterances = {}
         for row, (label, frames) in enumerate(zip(rows.labels, rows.lengths.tolist(), strict=True)):
             try:
