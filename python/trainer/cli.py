@@ -17,6 +17,7 @@ import tokenstream
 from trainer.commands.configs import show_configs
 from trainer.commands.launch import (
     launched_ranks,
+    let_the_first_rank_speak,
     prefer_expandable_segments,
     start_ranks,
     take_gpus,
@@ -311,8 +312,7 @@ def _run(arguments: list[str]) -> None:
         command.append(f"--gpus={gpus}")
     elif gpus and not {*_HELP_OPTIONS} & {*command}:
         _check_ranks_can_start(command)
-        if gpus > 1:
-            start_ranks(others, gpus)
+        start_ranks(others, gpus)
     application()(command, prog_name="python -m trainer")
 
 
@@ -351,5 +351,6 @@ def _full_folder(error: OSError) -> Path:
 
 
 def _fail(message: str) -> NoReturn:
+    let_the_first_rank_speak()
     print(f"error: {shown(message)}", file=sys.stderr)
     sys.exit(2)

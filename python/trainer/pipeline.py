@@ -43,8 +43,11 @@ class URSAOutput:
 class URSAPipeline:
     """Turns prompts into the videos or pictures that `python -m trainer sample` would write."""
 
-    def __init__(self, open_on: Callable[[torch.device], Model], weights: str | None) -> None:
+    def __init__(
+        self, open_on: Callable[[torch.device], Model], weights: str | None, held: ExitStack
+    ) -> None:
         """Use `from_pretrained`."""
+        weakref.finalize(self, held.close)  # Weights are read at the first call on each device.
         self._open_on, self._weights = open_on, weights
         self._model = open_on(torch.device("cpu"))
 
@@ -65,14 +68,13 @@ class URSAPipeline:
         its checkpoint, and change its settings, as in `["distill.teacher_ckpt=/new/place"]`.
         """
         choice = Choice(step, best, ema, None if weights is None else str(weights))
-        found = find_model(str(model), overrides, choice)
+        held = ExitStack()
+        found = find_model(str(model), overrides, choice, held)
         if isinstance(found, Path):
-            held = ExitStack()
             recipe, run = open_run(found, overrides, choice, held)
-            weakref.finalize(run, held.close)  # Weights are read at the first call, on each device.
             if not (read := getattr(recipe, "ursa_weights", None)):
                 raise UserError(f"{model} is a {run.settings.recipe} run, and has no URSA model.")
-            return cls(lambda device: Model(*read(run, device)), None)
+            return cls(lambda device: Model(*read(run, device)), None, held)
         if found.arguments:
             raise UserError(f"{found.arguments[0]} does not apply to {found.model.name}.")
 
@@ -80,7 +82,7 @@ class URSAPipeline:
             checkpoint = URSACheckpoint(found.model.name, device, weights=found.model.weights)
             return Model(checkpoint, checkpoint.sampling)
 
-        return cls(open_on, found.model.weights)
+        return cls(open_on, found.model.weights, held)
 
     @property
     def device(self) -> torch.device:

@@ -1,11 +1,13 @@
 """The terminal: one console shared by log lines, progress bars and tables."""
 
+import errno
 import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from typing import IO, Any
 
 from rich import box, progress
 from rich.console import Console
@@ -14,8 +16,38 @@ from rich.table import Table
 from tokenstream import printable
 from trainer.quiet import quiet_libraries
 
+
+class _Unfailing:
+    """A stream that drops what it cannot write."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # Or Python's last flush would fail too.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def flush(self) -> None:
+        pass
+
+
+class _Console(Console):
+    """Ctrl-C ends a `tee` too, and terminals close. Neither may keep a run from its save."""
+
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        return _Unfailing(super().file)
+
+
 # Paths and prompts may hold brackets and colons, which rich would take for markup.
-console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 log = logging.getLogger("trainer")
 
 # The work left in a whole run, in any unit, given the items left in a progress bar.
@@ -51,13 +83,20 @@ def start_logging() -> None:
 
 
 @contextmanager
-def muted() -> Iterator[list[str]]:
-    """Print nothing. Yield a list that gathers the errors which are logged and survived."""
+def muted(but_for: str) -> Iterator[list[str]]:
+    """Print only log lines that start with `but_for`, indented.
+
+    Yield a list that gathers the errors which are logged and survived.
+    """
     survived: list[str] = []
 
     def drop(record: logging.LogRecord) -> bool:
         if record.exc_info:
             survived.append(str(record.exc_info[1]))
+        if record.getMessage().startswith(but_for):
+            console.quiet = was_quiet
+            console.print(f"  {shown(record.getMessage())}")
+            console.quiet = True
         return False
 
     was_quiet, console.quiet = console.quiet, True

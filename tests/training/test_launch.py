@@ -1,14 +1,16 @@
 """`--gpus N`, the choice of a device, and the allocator's settings."""
 
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from tests.training.support import TEACHER, arguments
+from tests.training.support import arguments, metrics
 from trainer.commands import launch
+from trainer.engine.checkpoints import saved_steps
 from trainer.engine.meter import Meter
 from trainer.engine.stop import warn_of_short_grace
 from trainer.engine.world import World
@@ -66,20 +68,31 @@ def test_ranks_do_not_start_ranks(started, command, monkeypatch):
     assert "started 2 already" in command("--gpus", 2, "config=demo", status=2)
 
 
-def test_one_gpu_and_a_plan_start_no_ranks(started, command, tmp_path):
-    assert "Finished" in command("--gpus", 1, *arguments(tmp_path))
+def test_a_plan_starts_no_ranks(started, command, tmp_path):
     assert "each of 5 GPUs" in command("--gpus", 5, "plan", *arguments(tmp_path))
     assert not started
 
 
-def test_a_failed_rank_gives_its_message_and_status(tmp_path):
-    typed = ["--gpus", "2", "sample", str(TEACHER), "--prompt", "a", "--height", "0"]
+def test_an_error_of_every_rank_is_printed_once_as_typed(tmp_path):
+    typed = ["--gpus", "2", "config=demo", "$$5 ${local_rank}"]
     done = subprocess.run(
         [sys.executable, "-m", "trainer", *typed], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 2
-    assert "--height" in done.stderr
-    assert "Traceback" not in done.stderr
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("error: '$$5 ${local_rank}' is neither")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_run_saves_although_its_output_is_gone(number, tmp_path):
+    """As when Ctrl-C ends `tee` too, or the terminal closes."""
+    typed = arguments(tmp_path, {"training.max_train_steps": 10**6})
+    with subprocess.Popen([sys.executable, "-m", "trainer", *typed], stdout=subprocess.PIPE) as job:
+        next(line for line in job.stdout if b" left " in line)
+        job.stdout.close()
+        job.send_signal(number)
+    assert job.returncode == 0
+    assert list(saved_steps(tmp_path / "checkpoints")) == [metrics(tmp_path)[-1]["step"]]
 
 
 @pytest.mark.parametrize(

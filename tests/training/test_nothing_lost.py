@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import stat
 import threading
@@ -18,11 +19,14 @@ from tests.training.support import (
     TEACHER,
     arguments,
     assert_same_training,
+    load,
     run,
 )
 from tests.training.test_target import STAGED
 from trainer.commands.runs import Choice, open_run
 from trainer.engine.checkpoints import saved_steps
+from trainer.engine.global_batch import GlobalBatch
+from trainer.engine.run_folder import RunFolder
 from trainer.engine.validation import Report, Standing
 from trainer.errors import UserError
 from trainer.io.files import new_folder
@@ -74,9 +78,10 @@ def test_a_checkpoint_stays_while_it_is_read(tmp_path):
     assert steps(tmp_path) == [6]
 
 
-def test_a_pipeline_holds_its_checkpoint(tmp_path):
-    run(tmp_path, PRUNED)
-    pipeline = URSAPipeline.from_pretrained(tmp_path)
+@pytest.mark.parametrize("model", ["", "checkpoints/step-000003/export"])
+def test_a_pipeline_holds_its_checkpoint(model, tmp_path):
+    run(tmp_path, PRUNED | {"experiment.export_checkpoints": True})
+    pipeline = URSAPipeline.from_pretrained(tmp_path / model)
     run(tmp_path, PRUNED | until(4))
     assert pipeline("a fox").codes.shape == (1, 2, 2, 3)
     del pipeline
@@ -121,6 +126,8 @@ def test_going_back_happens_once_unless_the_course_changes(tmp_path, said):
         run(tmp_path, back | until(last))
     assert [path.name for path in tmp_path.glob("set-aside-*")] == ["set-aside-1"]
     assert said().count("step-000001\n") == 2  # Saved once, and resumed from once.
+    run(tmp_path, back | until(4) | {"distill.rehearse": False, "prompt_dataloader.num_workers": 1})
+    assert not (tmp_path / "set-aside-2").exists()
     run(tmp_path, back | until(2) | {"optimizer_student.params.lr": 0.001})
     assert steps(tmp_path) == [1, 2]
     assert (tmp_path / "set-aside-2/step-000004").exists()
@@ -133,7 +140,7 @@ def test_fewer_ranks_keep_the_global_batch(staged, tmp_path, said):
     assert "Stopped by" in Ranks(arguments(tmp_path / "moved", first), 2).succeed()
     for last in (2, 3):
         run(tmp_path / "moved", halves | until(last))
-    assert "gradient_accumulation_steps=2 keeps the global batch" in said()
+    assert "gradient_accumulation_steps=2 keeps the global batch on 1 rank" in said()
     run(tmp_path / "whole", staged)
     assert_same_training(tmp_path / "moved", tmp_path / "whole")
 
@@ -147,6 +154,24 @@ def test_a_stored_batch_holds_until_the_user_changes_it(ranks, changes, rounds, 
     run(tmp_path, until(1))
     (tmp_path / "batch.json").write_text(json.dumps(stored))
     assert run(tmp_path, until(2) | changes).settings.training.gradient_accumulation_steps == rounds
+
+
+def test_the_batch_follows_the_last_start_and_not_the_first(tmp_path, said):
+    settings, rounds = load(tmp_path)[1], []
+    for ranks in (1, 8, 4, 3, 9, 1):
+        batch = GlobalBatch.of(settings, ranks)
+        batch.write(RunFolder(tmp_path))
+        rounds.append(batch.rounds)
+    assert rounds == [1, 1, 2, 3, 1, 9]
+    assert re.findall(r"is (\S+) times", said()) == ["8", "1.12"]
+
+
+def test_a_resume_from_the_runs_own_config_keeps_the_batch(tmp_path):
+    run(tmp_path, until(1))
+    (tmp_path / "batch.json").write_text((DATA / "training/batch-v1.json").read_text())
+    run(tmp_path, until(2))
+    settings = load(tmp_path, base={"config": tmp_path / "config.yaml"})[1]
+    assert GlobalBatch.of(settings, 4).rounds == 1
 
 
 def test_a_run_without_a_stored_batch_takes_its_checkpoints(tmp_path):
@@ -258,3 +283,25 @@ def test_advice_names_the_commands_own_options(tmp_path, monkeypatch, command):
     monkeypatch.setattr(Decoder, "clip", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "Lower --batch-size" in command(*sample, status=2)
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "limit"),
+    [
+        ("sample --frames 100001", "4096"),
+        ("sample --prompt-length 1000000000", "32768"),
+        ("sample --samples-per-prompt 1000000000", "1,000,000"),
+        ("sample --frames 999 --height 1024 --width 1024", "1,048,576 codes"),
+        ("train distill.target_samples=1000000000", "1,000,000"),
+        ("train distill.height=100000", "8,192"),
+        ("train evaluation.samples_per_prompt=1000000000", "1,000,000"),
+    ],
+)
+def test_a_size_past_its_limit_is_refused(typed, limit, tmp_path, command):
+    name, *size = typed.split()
+    rest = (
+        [TEACHER, "--prompt", "a", "--output", tmp_path]
+        if name == "sample"
+        else arguments(tmp_path)
+    )
+    assert limit in command(name, *rest, *size, status=2)

@@ -108,7 +108,16 @@ def test_a_later_fault_shows_before_the_pool(
     output = command(*arguments(tmp_path, REHEARSED), status=2)
     for fact in ("The rehearsal failed", cause, remedy):
         assert fact in output
+    assert ("  Stage 2 of 3" in output) == (owner is not shutil)
     assert files(tmp_path) == {Path(".lock")}
+
+
+def test_a_mistaken_reuse_is_refused_before_it(tmp_path, command):
+    command(*arguments(tmp_path / "first", WHOLE))
+    other = {"distill.reuse": tmp_path / "first", "distill.teacher_steps": 9}
+    output = command(*arguments(tmp_path / "second", REHEARSED | other), status=2)
+    assert "drawn with other settings" in output
+    assert "Rehearsing" not in output
 
 
 def test_fp16_has_time_to_find_its_scale(tmp_path, monkeypatch, said):

@@ -3,7 +3,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from trainer.commands.advice import advising
-from trainer.commands.runs import Choice, changed_settings, find_model, open_run, read_settings
+from trainer.commands.runs import (
+    Choice,
+    Standalone,
+    changed_settings,
+    find_model,
+    open_run,
+    read_settings,
+)
 from trainer.config.load import parse_overrides
 from trainer.config.settings import Settings
 from trainer.engine.placement import attention_of
@@ -16,12 +23,20 @@ from trainer.terminal import log
 def evaluate_model(
     name: str, overrides: Sequence[str], choice: Choice, output: Path | None
 ) -> None:
-    found = find_model(name, overrides, choice)
-    if output and (isinstance(found, Path) or found.run):
-        raise UserError(f"--output does not apply to a run: its scores go to {name}.")
-    if isinstance(found, Path):
-        _evaluate_run(found, overrides, choice)
-        return
+    with ExitStack() as held:
+        found = find_model(name, overrides, choice, held)
+        if output and (isinstance(found, Path) or found.run):
+            raise UserError(f"--output does not apply to a run: its scores go to {name}.")
+        if isinstance(found, Path):
+            written = _evaluate_run(found, overrides, choice, held)
+        else:
+            written = _evaluate_standalone(name, found, overrides, choice, output)
+    log.info(f"Wrote {written}")
+
+
+def _evaluate_standalone(
+    name: str, found: Standalone, overrides: Sequence[str], choice: Choice, output: Path | None
+) -> Path:
     if found.run:
         folder = found.run
         recipe, settings = read_settings(folder.path, overrides)
@@ -41,16 +56,14 @@ def evaluate_model(
             weights = found.model.weights or found.model.name
             name, changes = "model", {"weights": weights, **parse_overrides(overrides)}
         own = folder.evaluations / f"{name}.json"
-        written = world.on_leader(lambda: folder.write_scores(own, scores, changes))
-    log.info(f"Wrote {written}")
+        return world.on_leader(lambda: folder.write_scores(own, scores, changes))
 
 
-def _evaluate_run(path: Path, overrides: Sequence[str], choice: Choice) -> None:
-    with ExitStack() as held, _ranks(read_settings(path, overrides)[1]) as world:
+def _evaluate_run(path: Path, overrides: Sequence[str], choice: Choice, held: ExitStack) -> Path:
+    with _ranks(read_settings(path, overrides)[1]) as world:
         recipe, run = open_run(path, overrides, choice, held, world)
         scores = recipe.evaluate(run, world)
-        written = world.on_leader(lambda: run.write_scores(scores))
-    log.info(f"Wrote {written}")
+        return world.on_leader(lambda: run.write_scores(scores))
 
 
 @contextmanager

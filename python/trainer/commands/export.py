@@ -22,7 +22,9 @@ def export_model(name: str, overrides: Sequence[str], choice: Choice, output: Pa
         elif found.run:
             output = output or found.run.path / "export" / (found.run.final.name + ema)
         if output is None:
-            raise UserError(f"{name} is not a run's folder, so say where to write it: --output DIR.")
+            raise UserError(
+                f"{name} is not a run's folder, so say where to write it: --output DIR."
+            )
         require_unused(output)
         with new_folder(output.resolve()) as draft:
             if isinstance(found, Path):

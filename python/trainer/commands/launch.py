@@ -1,9 +1,11 @@
 """Starting a command's processes: `--gpus N`, and the environment that each of them needs."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
@@ -12,6 +14,7 @@ from typing import NoReturn
 import psutil
 
 from trainer.errors import UserError
+from trainer.terminal import log
 
 _ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -32,6 +35,15 @@ def launched_ranks() -> int | None:
     return int(os.environ.get("WORLD_SIZE") or 0) or None
 
 
+def let_the_first_rank_speak() -> None:
+    """Wait a moment before printing an error that every rank may have.
+
+    If the first rank has it too, the launcher ends this one meanwhile, and it is printed once.
+    """
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK") != "0":
+        time.sleep(5)
+
+
 def take_gpus(arguments: Sequence[str]) -> tuple[int | None, list[str]]:
     """Split `--gpus N` from the other arguments, wherever it stands."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -50,11 +62,14 @@ def start_ranks(arguments: Sequence[str], count: int) -> NoReturn:
     torchrun kills its ranks 30 seconds after a signal, and torch 2.11 cannot be told to wait
     longer. So it is left only SIGQUIT, and the other signals go to the ranks with no deadline.
     """
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
+    import torch
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
+    # A rank that fails says why itself.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     status = 0
 
     def pass_on(number: int, _: FrameType | None) -> None:
@@ -64,20 +79,23 @@ def start_ranks(arguments: Sequence[str], count: int) -> NoReturn:
             sys.exit(status)
         for rank in ranks:
             with suppress(psutil.NoSuchProcess):
-                rank.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
+                rank.send_signal(number)
 
     for number in _PASSED_ON:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
             signal.signal(number, pass_on)
     options = ["--standalone", "--local-addr=127.0.0.1", "--signals-to-handle=SIGQUIT"]
+    literal = [word.replace("$", "$$") for word in arguments]  # torchrun fills in templates.
     try:
-        run.run(
-            run.parse_args([*options, f"--nproc-per-node={count}", "-m", "trainer", *arguments])
-        )
+        run.run(run.parse_args([*options, f"--nproc-per-node={count}", "-m", "trainer", *literal]))
     except SignalException as quit_signal:
         status = 128 + quit_signal.sigval
     except ChildFailedError as failed:
         # After one rank's failure, the launcher ends the others with a signal.
         worst = max(failure.exitcode for failure in failed.failures.values())
         status = worst if worst > 0 else 128 - worst
+        if signal.SIGKILL in (-failure.exitcode for failure in failed.failures.values()):
+            log.warning("A rank was killed. The system does that when host memory runs out.")
+        elif worst < 0:
+            log.warning(f"A rank was ended by {signal.Signals(-worst).name}.")
     sys.exit(status)

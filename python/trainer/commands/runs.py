@@ -10,7 +10,7 @@ from trainer.config import schema
 from trainer.config.load import parse_overrides, read_request
 from trainer.config.settings import Settings
 from trainer.engine import resume
-from trainer.engine.checkpoints import find_checkpoint, saved_steps
+from trainer.engine.checkpoints import find_checkpoint, hold, saved_steps
 from trainer.engine.recipe import Recipe, SavedRun, StandaloneModel
 from trainer.engine.run_folder import RunFolder
 from trainer.engine.validation import Standing
@@ -52,7 +52,9 @@ class Standalone:
     run: RunFolder | None = None
 
 
-def find_model(name: str | Path, overrides: Sequence[str], choice: Choice) -> Path | Standalone:
+def find_model(
+    name: str | Path, overrides: Sequence[str], choice: Choice, held: ExitStack
+) -> Path | Standalone:
     """The folder of a run that `open_run` can read, or else a model that stands alone."""
     path = Path(name).expanduser()
     if path.parent.name == "checkpoints" and path.name.startswith("step-"):
@@ -61,6 +63,8 @@ def find_model(name: str | Path, overrides: Sequence[str], choice: Choice) -> Pa
         raise UserError(f"{name} names settings, not a run. Give the run's experiment.output_dir.")
     if path.is_file():
         raise UserError(f"{name} is a file. {_FOR_BARE_WEIGHTS}")
+    if path.resolve().parent.name.startswith("step-"):  # A checkpoint's own export.
+        hold(path.resolve().parent, held)
     run = RunFolder(path)
     # Some pipelines have a config.yaml of their own.
     if not run.config.is_file() or (path / "transformer").is_dir():
@@ -148,7 +152,8 @@ def open_run(
     run = SavedRun(folder, settings, checkpoint, choice.ema, changed_settings(path, overrides))
     resume.refuse_changes_to_fixed_settings(run)
     log.info(f"Using {checkpoint.folder}")
-    if idle := [key for key in parse_overrides(overrides) if key.startswith(_FOR_TRAINING)]:
+    given = parse_overrides(overrides).keys() - {"experiment.allow_changed_data"}
+    if idle := sorted(key for key in given if key.startswith(_FOR_TRAINING)):
         log.warning(f"These have no effect outside training: {', '.join(idle)}.")
     elif overrides:
         log.info("The given settings apply to this command. The weights stay as they were trained.")

@@ -31,9 +31,10 @@ _NEEDS_SHARING = (
 def sample_from(
     model: str, overrides: Sequence[str], choice: Choice, request: SampleRequest
 ) -> None:
-    found, world = find_model(model, overrides, choice), World.from_environment(request.device)
+    world = World.from_environment(request.device)
     sample: Callable[[SampleRequest], None]
     with ExitStack() as held, world.connected(_PATIENCE):
+        found = find_model(model, overrides, choice, held)
         if isinstance(found, Path):
             recipe, run = open_run(found, overrides, choice, held, world)
             training, sample = run.settings.training, partial(recipe.sample, run)

@@ -39,6 +39,10 @@ class Rule:
     wording: str
 
 
+def up_to(most: int, least: int = 1) -> Rule:
+    return Rule(lambda value: least <= value <= most, f"at least {least} and at most {most:,}")
+
+
 class Mark(enum.Enum):
     FIXED = "A run cannot be resumed with another value."
     PATH = "Local paths are made absolute, so that a run can be opened from anywhere."

@@ -20,8 +20,10 @@ from trainer.config.schema import (
     Rule,
     Text,
     Whole,
+    up_to,
 )
 from trainer.errors import SettingError
+from trainer.limits import MAX_PROMPT_TOKENS, MAX_SAMPLER_STEPS
 
 Precision = Literal["no", "fp32", "bf16", "fp16"]
 Sharding = Literal["replicated", "zero2", "zero3", "hybrid"]
@@ -30,6 +32,8 @@ Backend = Literal["auto", "triton", "torch"]
 Attention = Literal["cudnn", "flash4", "flash3", "flash", "efficient", "math"]
 Optimizer = Literal["torch.optim.AdamW", "torch.optim.Adam", "torch.optim.SGD", "torch.optim.Muon"]
 Schedule = Literal["cosine", "constant", "CosineLR", "diffnext.engine.lr_scheduler.CosineLR"]
+PromptLength = Annotated[int, up_to(MAX_PROMPT_TOKENS)]
+SamplerSteps = Annotated[int, up_to(MAX_SAMPLER_STEPS)]
 Seed = Annotated[int, Rule(lambda value: 0 <= value < 2**63, "from 0 to 2^63 - 1")]
 
 
@@ -63,7 +67,7 @@ class ExperimentSettings:
     """Continue from a checkpoint if there is one. False starts afresh, and moves the earlier
     results to `set-aside-N/`."""
     resume_iter: Whole = 0
-    """The step to resume from; 0 is the newest."""
+    """The step to go back to, once; 0 is the newest."""
     allow_changed_data: bool = False
     """Continue although the data's rows have changed, such as after mending one."""
     sample_every: Whole | None = None
@@ -347,3 +351,8 @@ class Settings:
     experiment: ExperimentSettings
     training: TrainingSettings
     parallel: ParallelSettings
+
+    @property
+    def states_global_batch(self) -> bool:
+        """Whether the batch is given for all ranks together, so that their number leaves it be."""
+        return False

@@ -2,12 +2,11 @@
 
 import hashlib
 import os
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from trainer.data.tokenstream_private import cache_folder
+from trainer.data.memo import remembered
 from trainer.errors import UserError
 from trainer.io.files import read_json, read_text
 
@@ -80,15 +79,8 @@ def _flaw(folder: Path, cache_dir: str | None) -> str | None:
 
 def _holds(path: Path, digest: str, cache_dir: str | None) -> bool:
     """Read a part that was touched or copied, unless the cache says that it was found whole."""
-    version = ascii((str(path.resolve()), change_stamp(path), digest)).encode()
-    mark = cache_folder(cache_dir) / "checked" / hashlib.sha256(version).hexdigest()[:32]
-    if os.path.exists(mark):  # noqa: PTH110
-        return True
-    if is_whole := digest_if_there(path) == digest:
-        with suppress(OSError):
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
-    return is_whole
+    key = ["part", str(path.resolve()), change_stamp(path), digest]
+    return remembered(key, lambda: digest_if_there(path) == digest, cache_dir)
 
 
 def _flaw_in_format_1(folder: Path, rows_per_part: int) -> str | None:

@@ -67,6 +67,12 @@ def find_checkpoint(
     return None
 
 
+def hold(checkpoint: Path, held: ExitStack) -> None:
+    """Keep a run from removing or moving a checkpoint until `held` closes."""
+    with suppress(OSError):  # Reading it gives the better message.
+        lock(checkpoint / MANIFEST, held, shared=True, wait=True)
+
+
 def claim(checkpoint: Path, held: ExitStack) -> bool:
     """Keep readers out of a checkpoint until `held` closes. Return False if one is reading it."""
     try:
@@ -78,8 +84,7 @@ def claim(checkpoint: Path, held: ExitStack) -> bool:
 def _open_verified(path: Path, world: World, held: ExitStack | None) -> Checkpoint:
     def verify() -> None:
         if held is not None:
-            with suppress(OSError):  # Opening it gives the better message.
-                lock(path / MANIFEST, held, shared=True, wait=True)
+            hold(path, held)
         Checkpoint.open(path).verify(world.rank, world.size)
 
     world.together(verify)

@@ -74,10 +74,9 @@ class Forecast:
         workload, interval = self.plan.workload, min(experiment.save_every or steps, steps)
         gap = self.seconds(interval * self.gpus * workload.flops)
         has_interim = 0 < experiment.seconds_between_saves < gap
-        if not experiment.keep_last:
-            return math.ceil(steps / interval) + has_interim
         # The oldest goes only once the newest is whole.
-        return experiment.keep_last + 1 + workload.keeps_best + has_interim
+        kept = experiment.keep_last + 1 if experiment.keep_last else steps
+        return min(kept, math.ceil(steps / interval)) + workload.keeps_best + has_interim
 
 
 def forecast_on(world: World, settings: Settings, workload_of: WorkloadOf) -> Forecast:

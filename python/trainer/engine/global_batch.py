@@ -18,17 +18,27 @@ _ROUNDS = "training.gradient_accumulation_steps"
 
 @dataclasses.dataclass(frozen=True)
 class GlobalBatch:
-    """The batch as the user last gave it: its settings, and the ranks that they were meant for."""
-
+    # The batch sizes and the accumulation, as the user gave them.
+    asked: dict[str, Any]
+    # The ranks, and the rounds of accumulation that they really run.
     ranks: int
-    settings: dict[str, Any]
+    rounds: int
 
     @classmethod
     def of(cls, settings: Settings, ranks: int) -> "GlobalBatch":
-        """Return the run's earlier one, unless the run starts afresh or the user has changed it."""
-        now = cls(ranks, _batch_settings(schema.flatten(settings)))
-        earlier = cls._stored(settings) if settings.experiment.resume else None
-        return earlier if earlier and earlier.settings == now.settings else now
+        """Return the run's earlier batch on these ranks, unless the user asks for another."""
+        asked = _batch_settings(schema.flatten(settings))
+        may_keep = settings.experiment.resume and not settings.states_global_batch
+        earlier = cls._stored(settings) if may_keep else None
+        if earlier and earlier.asked == asked:
+            return earlier._on(ranks)
+        return cls(asked, ranks, asked[_ROUNDS])
+
+    def applied_to(self, settings: Settings) -> Settings:
+        return schema.changed(settings, {_ROUNDS: self.rounds})
+
+    def write(self, folder: RunFolder) -> None:
+        write_json(folder.global_batch, {"format_version": _FORMAT_VERSION, **vars(self)})
 
     @classmethod
     def _stored(cls, settings: Settings) -> "GlobalBatch | None":
@@ -39,29 +49,24 @@ class GlobalBatch:
                 raise UserError(
                     f"{folder.global_batch} is from a newer release. Upgrade tokenstream-trainer."
                 )
-            return cls(content["ranks"], content["settings"])
+            return cls(content["asked"], content["ranks"], content["rounds"])
         if record := newest_record(folder.checkpoints):
             then = schema.recorded(type(settings), record["settings"])
-            return cls(record["world_size"], _batch_settings(then))
+            return cls(_batch_settings(then), record["world_size"], then[_ROUNDS])
         return None
 
-    def kept(self, settings: Settings, ranks: int) -> Settings:
-        """Return settings whose accumulation gives this batch on `ranks`, if any does."""
-        if ranks == self.ranks:
-            return settings
-        rounds, remainder = divmod(self.ranks * self.settings[_ROUNDS], ranks)
-        change = f"The run's batch was set for {self.ranks} ranks, and it now has {ranks}."
-        if remainder:
+    def _on(self, ranks: int) -> "GlobalBatch":
+        wanted = self.ranks * self.rounds
+        rounds = max(1, round(wanted / ranks))
+        change = f"The run had {self.ranks} rank(s) and now has {ranks}."
+        if ranks * rounds != wanted:
             log.warning(
-                f"{change} No accumulation makes up for that, so the global batch is "
-                f"{ranks / self.ranks:.3g} times what it was."
+                f"{change} No accumulation makes up for that exactly: with {_ROUNDS}={rounds}, "
+                f"the global batch is {ranks * rounds / wanted:.3g} times what it was."
             )
-            return settings
-        log.info(f"{change} {_ROUNDS}={rounds} keeps the global batch.")
-        return schema.changed(settings, {_ROUNDS: rounds})
-
-    def write(self, folder: RunFolder) -> None:
-        write_json(folder.global_batch, {"format_version": _FORMAT_VERSION, **vars(self)})
+        elif rounds != self.asked[_ROUNDS]:
+            log.info(f"{_ROUNDS}={rounds} keeps the global batch on {ranks} rank(s).")
+        return GlobalBatch(self.asked, ranks, rounds)
 
 
 def _batch_settings(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -74,13 +74,12 @@ def _train(
     connect: Callable[[], None] | None = None,
 ) -> SavedRun[Any]:
     """Run the stages and the steps. A run that is a stage of another needs no `connect`."""
-    batch = GlobalBatch.of(settings, world.size)
-    settings = batch.kept(settings, world.size)
+    folder, batch = RunFolder(settings.experiment.folder), GlobalBatch.of(settings, world.size)
+    # config.yaml gets the user's own accumulation, so that a resume from it changes nothing.
+    prepare_folder = partial(_prepare_folder, folder, settings, batch)
+    settings = batch.applied_to(settings)
     # Before connecting, because an index can take longer to build than a collective may wait.
     recipe = recipe_type(settings, world)
-    folder = RunFolder(settings.experiment.folder)
-
-    prepare_folder = partial(_prepare_folder, folder, settings, batch)
 
     def stop_if_asked() -> None:
         if reason := stop.reason(save_failed=False):

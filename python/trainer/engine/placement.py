@@ -72,7 +72,7 @@ class Placement:
         self._recomputation = recomputation or Recomputation.plain(training)
         self._world, self._parallel, self._training = world, parallel, training
         self._dtype = COMPUTE_DTYPES[training.mixed_precision]
-        self._mesh = self._make_mesh() if world.size > 1 or parallel.cpu_offload else None
+        self._mesh = self._shared_mesh() if world.size > 1 or parallel.cpu_offload else None
 
     def place(self, network: N, weights: Weights) -> N:
         """Parameters that train stay fp32; frozen ones take the compute type.
@@ -135,9 +135,15 @@ class Placement:
             ),
         )
 
-    def _make_mesh(self) -> DeviceMesh:
+    def _shared_mesh(self) -> DeviceMesh:
         world = self._world
         shards = ranks_per_shard_group(self._parallel, world.size, world.ranks_per_node)
+        if shards not in world.meshes:
+            world.meshes[shards] = self._make_mesh(shards)
+        return world.meshes[shards]
+
+    def _make_mesh(self, shards: int) -> DeviceMesh:
+        world = self._world
         if shards == world.size:
             return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
         # By hand, because the groups of `init_device_mesh` would not get our timeout.

@@ -43,7 +43,7 @@ def rehearse(
     try:
         world.on_leader(lambda: _check_room(place, disk))
         _check_collective(world)
-        with muted() as survived:
+        with muted(but_for="Stage ") as survived:
             train(schema.changed(miniature, _IN_SCRATCH | {"experiment.output_dir": str(scratch)}))
         # A real run goes on without its previews, but should not set out to.
         if failure := world.on_leader(lambda: next(iter(survived), None)):
@@ -92,6 +92,8 @@ def _check_collective(world: World) -> None:
 
     def reduce() -> None:
         try:
+            if world.device.type == "cuda":  # A new thread starts on GPU 0.
+                torch.cuda.set_device(world.device)
             total.set_result(world.sum(torch.ones(2**20).to(world.device)).min().item())
         except RuntimeError as error:
             total.set_exception(error)

@@ -16,7 +16,7 @@ from trainer.engine.validation import BestSteps
 from trainer.errors import UserError
 from trainer.terminal import log
 
-_KEEP_THE_COURSE = ("experiment.", "parallel.", "training.", "evaluation.")
+_BESIDE_THE_COURSE = ("experiment.", "parallel.", "training.", "evaluation.", "loader.", "batch")
 _START_AFRESH = "or start afresh in another experiment.output_dir"
 
 
@@ -54,7 +54,8 @@ def step_to_resume(settings: Settings, checkpoints: Path) -> int:
     step, record = settings.experiment.resume_iter, newest_record(checkpoints)
     if not (step and record and record["settings"].get("experiment.resume_iter") == step):
         return step
-    if any(not key.startswith(_KEEP_THE_COURSE) for key in _changes(record, settings)):
+    values = schema.flatten(settings)
+    if any(_sets_the_course(key, values[key]) for key in _changes(record, settings)):
         return step
     log.info(f"The run has gone back to step {step} already, and continues from where it got to.")
     return 0
@@ -104,7 +105,14 @@ def restore(saved: Checkpoint, engine: Engine, recipe: Recipe[Any]) -> None:
     recipe.restore(saved.within("recipe"))
 
 
+def _sets_the_course(key: str, value: object) -> bool:
+    """Tell a rate, a loss weight or the like from a path, a switch or a matter of the machine."""
+    is_numeric = isinstance(value, int | float | tuple) and not isinstance(value, bool)
+    return is_numeric and not any(word in key for word in _BESIDE_THE_COURSE)
+
+
 def _seek(recipe: Recipe[Any], position: dict[str, Any], allows_changes: bool) -> None:
+    """A recipe's own stream need take the keyword only if its users give the setting."""
     options = {"allow_changed_data": True} if allows_changes else {}
     recipe.stream.load_state_dict(position, **options)
 

@@ -14,7 +14,12 @@ from torch.distributed.launcher import LaunchConfig
 from trainer.engine.world import World
 from trainer.terminal import log
 
-_SIGNALS = {signal.SIGTERM: "SIGTERM", signal.SIGUSR1: "SIGUSR1", signal.SIGINT: "Ctrl-C"}
+_SIGNALS = {
+    signal.SIGTERM: "SIGTERM",
+    signal.SIGUSR1: "SIGUSR1",
+    signal.SIGINT: "Ctrl-C",
+    signal.SIGHUP: "SIGHUP",
+}
 _OUT_OF_TIME = "experiment.time_limit_minutes"
 _SAVE_FAILED = "a failed save"
 _REASONS = [*_SIGNALS.values(), _OUT_OF_TIME, _SAVE_FAILED]
@@ -53,6 +58,8 @@ class StopVote:
         with ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
                 for number in _SIGNALS:
+                    if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                        continue  # As under nohup.
                     restore.callback(signal.signal, number, signal.signal(number, self._hear))
             yield
 

@@ -1,14 +1,16 @@
 """This process among the ranks of a run."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 import tokenstream
 from trainer.config.settings import TrainingSettings
@@ -26,6 +28,8 @@ class World:
     ranks_per_node: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     group: dist.ProcessGroup | None = None
+    # By the ranks that share a copy. Every stage takes the same, since NCCL's groups hold memory.
+    meshes: dict[int, DeviceMesh] = field(default_factory=dict, compare=False)
 
     @classmethod
     def from_environment(cls, device: str = "auto", option: str = "--device ") -> "World":
@@ -77,8 +81,14 @@ class World:
                     "Run the same command to continue from the newest checkpoint."
                 ) from None
             raise
+        except (UserError, tokenstream.Error) as error:
+            if self.size > 1 and self.all_raised(error):
+                # At exit, since a save may still be running. gloo may abort if it is left open.
+                atexit.register(dist.destroy_process_group)
+            raise
         # Not on errors: a clean shutdown would wait for ranks that may be gone.
         dist.barrier()
+        self.meshes.clear()
         dist.destroy_process_group()
 
     def side_channel(self, timeout: timedelta) -> "World":

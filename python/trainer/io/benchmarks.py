@@ -178,7 +178,9 @@ class BenchmarkFolder:
         is_whole = [type(record.get(key)) for key in ("settings", "prompts")] == [dict, list]
         if record.get("format_version") != _FORMAT_VERSION or not is_whole:
             raise UserError(f"{self._record} is damaged, or from a newer release. {advice}")
-        before, earlier = record["settings"], record["prompts"]
+        # The first records have no digest of all the weights.
+        before = {"model_content": settings.get("model_content")} | record["settings"]
+        earlier = record["prompts"]
         changes = [
             f"{key} was {before.get(key)!r} and is now {settings.get(key)!r}"
             for key in settings | before

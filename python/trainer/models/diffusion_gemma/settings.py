@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from trainer.config.schema import Count, NonNegative, Positive, Rule
+from trainer.config.settings import PromptLength
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lengths:
-    prompt_length: Count = 1024
+    prompt_length: PromptLength = 1024
     """The most tokens per prompt, including instructions and turn markers."""
     canvas_length: Count = 128
     """Tokens per canvas."""

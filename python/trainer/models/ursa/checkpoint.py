@@ -34,6 +34,7 @@ from trainer.recomputation import compile_block
 from trainer.terminal import log
 
 SAMPLING_FILE = "sampling.json"
+CODEBOOK_FILE = "scheduler/scheduler_model.pth"
 _NEWEST_SAMPLING_FORMAT = 3
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 _ONLY_WEIGHTS = (
@@ -43,7 +44,7 @@ _ONLY_WEIGHTS = (
 _FILES_THAT_SHAPE_TRAINING = (
     "transformer/config.json",
     "scheduler/scheduler_config.json",
-    "scheduler/scheduler_model.pth",
+    CODEBOOK_FILE,
 )
 
 

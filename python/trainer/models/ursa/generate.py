@@ -65,7 +65,11 @@ def write_samples(
                 f"--layout {benchmark.name} takes {benchmark.format} files, not {suffix}. "
                 "Check the model, and --frames."
             )
-        settings |= {"model": model.fingerprint(), "fps": request.fps}
+        settings |= {
+            "model": model.fingerprint(),
+            "model_content": model.content_digest(),
+            "fps": request.fps,
+        }
         with BenchmarkFolder(request, benchmark).missing(settings) as files:
             write(files)
     else:

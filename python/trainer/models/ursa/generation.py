@@ -14,7 +14,12 @@ from trainer.draws import Draws
 from trainer.errors import UserError
 from trainer.io.weights import tensor_digest
 from trainer.models.pretrained import digest
-from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, URSACheckpoint
+from trainer.models.ursa.checkpoint import (
+    CODEBOOK_FILE,
+    SAMPLING_FILE,
+    SamplingRecord,
+    URSACheckpoint,
+)
 from trainer.models.ursa.conditioning import given_clip, given_noise
 from trainer.models.ursa.decoders.blocks import Decoder, Encoder
 from trainer.models.ursa.departures import warn_of_prompts, warn_of_settings
@@ -86,7 +91,7 @@ class Model:
         """Like `fingerprint`, but of every weight, as bf16 holds it, and of the codebook."""
         weights = self.network.state_dict()
         network = {name: tensor_digest(weight.bfloat16()) for name, weight in weights.items()}
-        codebook = tensor_digest(self.checkpoint.path.vectors)
+        codebook = hashlib.sha256((self.checkpoint.folder / CODEBOOK_FILE).read_bytes()).hexdigest()
         return digest([network, codebook, self.checkpoint.decoder.content_digest()])[:16]
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from trainer.draws import Draws
+from trainer.engine.run_folder import RunFolder
 from trainer.engine.stages import Stages
 from trainer.errors import UserError
 from trainer.io.files import atomically, discard
@@ -107,8 +108,12 @@ class Pool:
         """Leave only sound parts that do not overlap, and return the rows that they lack."""
         if self.file.exists():
             kept = self.start_from(self, size)
-            log.warning(f"{self.file} is short or damaged: {kept:,} of {size:,} samples are kept.")
-            self.file.unlink()
+            # Not removed: a read that failed today may work tomorrow.
+            aside = RunFolder(self.file.parent).set_aside(self.file)
+            log.warning(
+                f"{self.file} is short or damaged: {kept:,} of {size:,} samples are kept. "
+                f"The file has been moved to {aside}."
+            )
         gaps, reached = [], 0
         for path in self._part_files():
             first, rows = int(path.stem.removeprefix("from-")), _sound_rows(path)

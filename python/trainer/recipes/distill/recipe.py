@@ -98,12 +98,15 @@ class Distill(Recipe[DistillSettings]):
         forecast = forecast_on(stages.world, settings, self.workload)
         self.work_left = forecast.work_left_in_steps
         if stages.world.on_leader(lambda: is_worth_rehearsing(settings, forecast, stages)):
+            stages.world.on_leader(
+                partial(self._target.refuse_unsuitable_reuse, settings, self._teacher)
+            )
             stages.rehearse(miniature(settings, stages.world.size), forecast.disk)
         if settings.distill.target_samples:
             if not stages.is_resumed:
                 self._target.make(settings, self._teacher, stages, forecast)
             elif settings.distill.reuse:
-                log.info("The run has its target already, so distill.reuse is not read.")
+                log.info("The run has its target already, so distill.reuse has no effect.")
             self._open_target()
             if stages.is_resumed and stages.world.on_leader(lambda: _still_reads_pool(settings)):
                 self._target.complete_pool(settings, self._teacher, stages, forecast)

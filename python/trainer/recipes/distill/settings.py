@@ -15,18 +15,23 @@ from trainer.config.schema import (
     Rule,
     Text,
     Whole,
+    up_to,
 )
 from trainer.config.settings import (
     AdapterSettings,
     HeldOutSettings,
     LoaderSettings,
     OptimizerSettings,
+    PromptLength,
+    SamplerSteps,
     ScheduleSettings,
     Settings,
 )
 from trainer.errors import SettingError
+from trainer.limits import MAX_FRAMES, MAX_SAMPLES, MAX_SIDE
 
 Guidance = Annotated[float, Rule(lambda value: value >= 1, "at least 1")]
+Side = Annotated[int, up_to(MAX_SIDE)]
 # Of the steps of the fit, and of pairing.
 WARMUP_SHARE = 0.05
 
@@ -41,13 +46,13 @@ class DiMOSettings(AdapterSettings):
     prompt_source: DataSource
     """The prompts: a file, folder, glob, URL, list or prepared shards; or a weighted mixture, such
     as `{a.csv: 3, b.txt: 1}`."""
-    num_frames: Fixed[Count] = 49
+    num_frames: Fixed[Annotated[int, up_to(MAX_FRAMES)]] = 49
     """Frames per video; 1 for pictures."""
-    height: Fixed[Count] = 320
+    height: Fixed[Side] = 320
     """A frame's height in pixels."""
-    width: Fixed[Count] = 512
+    width: Fixed[Side] = 512
     """A frame's width in pixels."""
-    max_prompt_length: Fixed[Count] = 320
+    max_prompt_length: Fixed[PromptLength] = 320
     """Prompts are cut to this many tokens, and padded on the left. The model attends to the
     padding."""
     negative_prompt: Fixed[str] = ""
@@ -67,11 +72,11 @@ class DiMOSettings(AdapterSettings):
     student of a target always does."""
     student_temperature: Fixed[Positive] = 1.0
     """The temperature to sample the student at. It is folded into the saved weights."""
-    teacher_steps: Count | None = None
+    teacher_steps: SamplerSteps | None = None
     """The teacher's sampling steps, for the pool and evaluation. Null is those of its
     `sampling.json`, or else 50 for video and 25 for images."""
 
-    target_samples: Fixed[Whole] = 0
+    target_samples: Fixed[Annotated[int, up_to(MAX_SAMPLES, least=0)]] = 0
     """The size of the pool: teacher samples on which a copy of it, the target, is fine-tuned and
     then distilled. 0 distils the teacher directly."""
     target_steps: Fixed[Count] = 1000
@@ -215,13 +220,19 @@ class EvaluationSettings(HeldOutSettings):
     """The largest number of prompts to evaluate on."""
     samples_per_prompt: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 2
     """Samples to draw per prompt. The variance needs at least 2."""
-    teacher_steps: Count | None = None
+    teacher_steps: SamplerSteps | None = None
     """The teacher's sampling steps in evaluation. Null is `distill.teacher_steps`."""
     batch_size: Count = 1
     """Samples that a GPU draws at once."""
     image_model: Location | None = None
     """A folder or Hugging Face id, such as `facebook/dinov2-small`, that also scores the decoded
     frames. Only `eval` and the end of a run use it."""
+
+    def __post_init__(self) -> None:
+        if self.max_prompts * self.samples_per_prompt > MAX_SAMPLES:
+            raise SettingError(
+                "samples_per_prompt", f"times max_prompts must be at most {MAX_SAMPLES:,}."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -204,6 +204,15 @@ class Target:
             own["experiment.checkpoint_dir"] = str(run.checkpoints.resolve() / _ELSEWHERE)
         return load_recipe(Request(run.config, nested(literal(shared | optimizer | own)), {}))
 
+    def refuse_unsuitable_reuse(self, settings: DistillSettings, teacher: URSACheckpoint) -> None:
+        if not settings.distill.reuse:
+            return
+        other = Target(Path(settings.distill.reuse))
+        if other._run.resolve() == self._run.resolve():
+            raise UserError("distill.reuse must name another run than experiment.output_dir.")
+        other._refuse_other_pool(_Origin.of(settings, teacher))
+        other._refuse_unseen_prompts(settings, teacher)
+
     def _begin(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
         wanted, folder = _Origin.of(settings, teacher), stages.folder
         if settings.experiment.resume and self.is_begun:
@@ -215,11 +224,7 @@ class Target:
                 dataclasses.replace(wanted, reuse=earlier.reuse).write(self._origin)
                 return
         other = Target(Path(wanted.reuse)) if wanted.reuse else None
-        if other:
-            if other._run.resolve() == self._run.resolve():
-                raise UserError("distill.reuse must name another run than experiment.output_dir.")
-            other._refuse_other_pool(wanted)
-            other._refuse_unseen_prompts(settings, teacher)
+        self.refuse_unsuitable_reuse(settings, teacher)
         stages.prepare_folder()
         made = [self.pool.file, self.pool.parts, self._fit.path, folder.checkpoints / _ELSEWHERE]
         if any(map(Path.exists, made)):

@@ -16,6 +16,7 @@ from trainer.config.settings import (
     LoaderSettings,
     OptimizerSettings,
     PeriodicEvaluationSettings,
+    PromptLength,
     ScheduleSettings,
     Settings,
 )
@@ -39,7 +40,7 @@ class TuningSettings(AdapterSettings):
     falling."""
     batch_size_per_gpu: Count = 1
     """Pairs per micro-batch."""
-    max_prompt_length: Fixed[Count] = 320
+    max_prompt_length: Fixed[PromptLength] = 320
     """Captions are cut to this many tokens, and padded on the left. The model's `sampling.json`
     replaces this default."""
     motion_score: Fixed[NonNegative | None] = None

@@ -14,6 +14,7 @@ from sacrebleu.metrics import BLEU
 
 from trainer.config.settings import ParallelSettings
 from trainer.engine.recipe import SavedRun
+from trainer.engine.run_folder import tag_of
 from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import write_text
@@ -131,7 +132,7 @@ def evaluate(run: SavedRun[TextDiffusionSettings], world: World) -> dict[str, An
             example = examiner.encode(record.prompt, record.response)
             truncations.add(source.locate(record), example.cuts)
         answers = examiner.answers(records)
-        path = run.folder.samples / f"eval-{name}.jsonl"
+        path = run.folder.samples / f"eval-{name}{tag_of(run.changes)}.jsonl"
         world.on_leader(functools.partial(write_answers, path, answers))
         scores[name] = figures = summary(answers) | truncations.counts
         log.info(

@@ -113,6 +113,10 @@ class TextDiffusionSettings(Settings):
                 "does not apply: each layer is called in more ways than torch.compile keeps.",
             )
 
+    @property
+    def states_global_batch(self) -> bool:
+        return bool(self.text_diffusion.global_batch_size)
+
     def global_batch(self, ranks: int) -> int:
         own, rounds = self.text_diffusion, self.training.gradient_accumulation_steps
         return own.global_batch_size or (own.batch_size_per_gpu or 0) * ranks * rounds

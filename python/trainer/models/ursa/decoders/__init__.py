@@ -1,5 +1,6 @@
 """From a grid of codes to pixels, and back. Training needs only the strides."""
 
+import math
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ import torch
 from trainer.errors import UserError
 from trainer.io.files import read_json
 from trainer.io.weights import StoredWeights, materialize
+from trainer.limits import MAX_CLIP_PIXELS, MAX_CODES
 from trainer.models.config_file import read_config
 from trainer.models.pretrained import content_digest, digest
 from trainer.models.ursa.decoders.blocks import Decoder, DecoderConfig, Encoder
@@ -50,6 +52,12 @@ class DecoderFolder:
             raise UserError(
                 f"The height and width must be at least {self.config.spatial_stride}, the "
                 f"spatial_stride of {self._folder}; they are {height} and {width}."
+            )
+        if math.prod(grid) > MAX_CODES or frames * height * width > MAX_CLIP_PIXELS:
+            raise UserError(
+                f"{frames}×{height}×{width} is {math.prod(grid):,} codes and "
+                f"{frames * height * width:,} pixels. A clip may have at most {MAX_CODES:,} codes "
+                f"and {MAX_CLIP_PIXELS:,} pixels."
             )
         if (actual := self.config.size(grid)) != (frames, height, width):
             log.warning(
