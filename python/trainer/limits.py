@@ -7,7 +7,7 @@ MAX_SIDE = 8192
 MAX_CLIP_PIXELS = 2**29
 MAX_FPS = 1000
 # Of one grid. URSA's videos have 33,280, and attention's cost grows with the square.
-MAX_CODES = 2**20
+MAX_CODES = 2**21
 
 MAX_PROMPT_TOKENS = 2**15
 MAX_SAMPLER_STEPS = 10_000

@@ -185,9 +185,10 @@ def test_eval_counts_each_pair_once_however_they_are_divided(baseline, tmp_path)
     folder = shutil.copytree(baseline, tmp_path / "run")
     three = f"dpo.validation_data={write_rows(tmp_path / 'three.parquet', golden_rows()[:3])}"
     assert command("eval", folder, three, "dpo.batch_size_per_gpu=1") == 0
-    alone = json.loads((folder / "eval.json").read_text())
     Ranks(["eval", folder, three, "dpo.batch_size_per_gpu=4"], 2).succeed()
-    assert json.loads((folder / "eval.json").read_text()) == pytest.approx(alone, abs=1e-4)
+    alone, shared = (json.loads(path.read_text()) for path in folder.glob("evaluations/step-*-*"))
+    assert alone.pop("changed_settings") != shared.pop("changed_settings")
+    assert shared == pytest.approx(alone, abs=1e-4)
     assert alone["pairs"] == 3
 
 

@@ -14,6 +14,7 @@ from tests.dpo.support import tensor
 from tests.training.support import TIMINGS
 
 _OF_PATHS_AND_CHECKSUMS = ("manifest.json", "data_config.json", "train_config.json")
+_OF_THIS_COPY = {"index", "_receipts", "_encoding.json"}
 
 
 def assert_same_outputs(folder, reference):
@@ -25,6 +26,7 @@ def assert_same_outputs(folder, reference):
 def _results(folder):
     files = [path for path in folder.rglob("*.*") if path.suffix in _READERS]
     files = [path for path in files if path.name not in _OF_PATHS_AND_CHECKSUMS]
+    files = [path for path in files if not _OF_THIS_COPY & set(path.relative_to(folder).parts)]
     return {str(path.relative_to(folder)): _READERS[path.suffix](path) for path in files}
 
 

@@ -64,7 +64,9 @@ def test_from_recordings_to_speech(on_both, codec, tmp_path):
     assert list(folder.glob("samples/*.wav"))
 
 
-@pytest.mark.parametrize("given", [["--image=../b.png"], ["--video=../a.mp4", "--video-frames=5"]])
+@pytest.mark.parametrize(
+    "given", [["--image=../b.png"], ["--video=../a.mp4", "--video-frames=5", "--fps=24"]]
+)
 def test_a_teacher_continues_given_frames(given, on_both, media, video_teacher):  # noqa: F811
     sizes = ("--steps=2", "--frames=9", "--height=16", "--width=24", "--prompt-length=8")
     options = (*given, *sizes, "--condition-noise=0.2", "--format=png")

@@ -140,7 +140,11 @@ def test_weights_are_scored_without_their_run(on_both):
     described = ("num_frames=2", "height=4", "width=6", "max_prompt_length=8")
     settings = [f"distill.{pair}" for pair in described]
     settings += [f"evaluation.data={PROMPTS}", "evaluation.teacher_steps=2"]
-    settings += ["evaluation.max_prompts=2"]
+    settings += [
+        "evaluation.max_prompts=2",
+        "distill.student_steps=1",
+        "distill.student_mode=baked",
+    ]
     weights = TEACHER / "transformer/diffusion_pytorch_model.safetensors"
     folder = on_both("eval", TEACHER, "--weights", weights, *settings, "--output=scores")
     assert (folder / "scores/eval.json").exists()

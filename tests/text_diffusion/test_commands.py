@@ -33,11 +33,14 @@ def test_eval_takes_a_test_set_and_a_number_of_batches(command, baseline, tmp_pa
     run = shutil.copytree(baseline, tmp_path / "run")
     test = f"text_diffusion.test_data={write_lines(tmp_path / 'test.jsonl', RECORDS[4:9])}"
     command("eval", run, test, "--step", 2, "evaluation.batch_size=3")
-    whole = read_lines(run / "samples/eval-test.jsonl")
+    (first,) = run.glob("samples/eval-test-*.jsonl")
+    whole = read_lines(first)
     assert [answer["prompt"] for answer in whole] == [r["prompt"] for r in RECORDS[4:9]]
     command("eval", run, test, "--step", 2, "evaluation.batches=2")
-    assert read_lines(run / "samples/eval-test.jsonl") == whole[:4]
-    scores = json.loads((run / "eval.json").read_text())
+    (second,) = set(run.glob("samples/eval-test-*.jsonl")) - {first}
+    assert read_lines(second) == whole[:4]
+    (written,) = run.glob(f"evaluations/step-000002-{second.stem[-8:]}.json")
+    scores = json.loads(written.read_text())
     assert (scores["step"], scores["test"]["examples"], scores["holdout"]["examples"]) == (2, 4, 3)
 
 

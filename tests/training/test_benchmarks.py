@@ -56,7 +56,8 @@ def test_vbench_survives_a_kill_and_goes_on_with_more_ranks(tmp_path, command):
 
     assert Ranks(vbench(folder), prepare=_die_in_the_fourth_file).wait() == [-signal.SIGKILL]
     done = {path: path.stat().st_ino for path in folder.glob("*.mp4")}
-    assert (len(done), len(contents(folder))) == (3, 4)
+    assert len(done) == 3
+    assert list(folder.glob(".*.mp4.partial"))
     assert "12 samples are new" in Ranks(vbench(folder, "--batch-size=3"), 2).succeed()
     assert contents(folder) == contents(whole)
     assert done == {path: path.stat().st_ino for path in done}

@@ -291,7 +291,7 @@ def test_advice_names_the_commands_own_options(tmp_path, monkeypatch, command):
         ("sample --frames 100001", "4096"),
         ("sample --prompt-length 1000000000", "32768"),
         ("sample --samples-per-prompt 1000000000", "1,000,000"),
-        ("sample --frames 999 --height 1024 --width 1024", "1,048,576 codes"),
+        ("sample --frames 999 --height 1024 --width 1024", "2,097,152 codes"),
         ("train distill.target_samples=1000000000", "1,000,000"),
         ("train distill.height=100000", "8,192"),
         ("train evaluation.samples_per_prompt=1000000000", "1,000,000"),

@@ -3,10 +3,11 @@
 import json
 import shutil
 
-from tests.training.support import run
+from tests.training.support import DATA, run
 from tests.training.test_pretrained import spoil
 from tests.tts.support import CHECKPOINT, SMALL, golden_samples
 from tests.tts.test_commands import write_sound
+from trainer.recipes.tts.provenance import DataCodec, Languages
 
 
 def test_another_codec_is_not_taken_for_the_datas(tmp_path, command, codec):
@@ -50,3 +51,13 @@ def test_a_fresh_model_knows_only_its_labels(tmp_path, command):
     run(tmp_path / "run", base=fresh | {"model.llm_name_or_path": task / "backbone"})
     refusal = command("sample", tmp_path / "run", "--prompt=ab", "speech.language=en", status=2)
     assert "The labels had: none" in refusal
+
+
+def test_the_first_records_open_and_so_does_one_without_languages(tmp_path):
+    stored = DATA / "tts-records"
+    assert DataCodec.beside(str(stored / "data.json")) == DataCodec(
+        name="owner/codec", digest="0123"
+    )
+    assert Languages.of_checkpoint(stored) == Languages(known=["en", "sw"], are_all=True)
+    Languages(are_all=True).write(tmp_path)
+    assert Languages.of_checkpoint(tmp_path) == Languages(known=[], are_all=True)

@@ -76,7 +76,8 @@ class Forecast:
         has_interim = 0 < experiment.seconds_between_saves < gap
         # The oldest goes only once the newest is whole.
         kept = experiment.keep_last + 1 if experiment.keep_last else steps
-        return min(kept, math.ceil(steps / interval)) + workload.keeps_best + has_interim
+        regular = min(kept, math.ceil(steps / interval))
+        return min(regular + workload.keeps_best + has_interim, steps)
 
 
 def forecast_on(world: World, settings: Settings, workload_of: WorkloadOf) -> Forecast:

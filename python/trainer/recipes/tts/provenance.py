@@ -62,7 +62,7 @@ class Languages:
     """The `language_id`s that a model is known to have been trained on."""
 
     format_version: int = _FORMAT_VERSION
-    known: list[str]
+    known: list[str] = dataclasses.field(default_factory=list)
     #: False if some of its training left no record, as that of a published model.
     are_all: bool
 
@@ -88,7 +88,8 @@ class Languages:
             log.warning(f"{problem} Only the model that the run started from may know it.")
 
     def write(self, folder: Path) -> None:
-        write_json(folder / LANGUAGES_FILE, dataclasses.asdict(self))
+        content = {key: value for key, value in vars(self).items() if value != []}
+        write_json(folder / LANGUAGES_FILE, content)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,7 +55,7 @@ class DecoderFolder:
             )
         if math.prod(grid) > MAX_CODES or frames * height * width > MAX_CLIP_PIXELS:
             raise UserError(
-                f"{frames}×{height}×{width} is {math.prod(grid):,} codes and "
+                f"{frames}×{height}×{width} is too large: {math.prod(grid):,} codes and "
                 f"{frames * height * width:,} pixels. A clip may have at most {MAX_CODES:,} codes "
                 f"and {MAX_CLIP_PIXELS:,} pixels."
             )
