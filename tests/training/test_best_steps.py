@@ -15,17 +15,19 @@ def pairs(model):
 @pytest.mark.parametrize(
     ("make", "changes", "loss", "other_basis"),
     [
-        (pairs, {"evaluation.every": 1}, "val/loss", {"preference.beta": 1}),
-        (preferences, {"dpo.validate_every": 1, "dpo.holdout": 2}, "val/loss", {"dpo.beta": 1}),
-        (speech, {"eval_steps": 1}, "eval/loss", {"language_ratio": 0}),
-        (science_lm, {"eval_interval": 1}, "eval/loss", {"loss_weights.lm_loss": 0.5}),
+        (pairs, {"evaluation.every": 2}, "val/loss", {"preference.beta": 1}),
+        (preferences, {"dpo.validate_every": 2, "dpo.holdout": 2}, "val/loss", {"dpo.beta": 1}),
+        (speech, {"eval_steps": 2}, "eval/loss", {"language_ratio": 0}),
+        (science_lm, {"eval_interval": 2}, "eval/loss", {"loss_weights.lm_loss": 0.5}),
     ],
     ids=["preference", "dpo", "tts", "science_lm"],
 )
 def test_the_lowest_loss_is_kept(make, changes, loss, other_basis, tmp_path):
     base, folder = make(tmp_path / "model") | changes, tmp_path / "run"
     finished = run(folder, {"training.max_train_steps": 3}, base)
-    lowest = min((line[loss], line["step"]) for line in metrics(folder) if line["step"])
+    scored = {line["step"]: line[loss] for line in metrics(folder) if line["step"] and loss in line}
+    assert list(scored) == [2, 3]
+    lowest = min((value, step) for step, value in scored.items())
     best = Standing.best_as_of(finished.checkpoint)
     assert (best.distance, best.step) == lowest
     assert (folder / f"checkpoints/step-{best.step:06d}").is_dir()

@@ -7,7 +7,9 @@ from tests.training.support import DATA, run
 from tests.training.test_pretrained import spoil
 from tests.tts.support import CHECKPOINT, SMALL, golden_samples
 from tests.tts.test_commands import write_sound
+from trainer.engine.recipe import Recipe
 from trainer.recipes.tts.provenance import DataCodec, Languages
+from trainer.recipes.tts.recipe import TTS
 
 
 def test_another_codec_is_not_taken_for_the_datas(tmp_path, command, codec):
@@ -33,15 +35,34 @@ def test_a_language_that_no_label_had_is_refused(tmp_path, command, baseline):
     labelled = {label.get("language_id") for label, _ in golden_samples().values()} - {None}
     final = baseline / "checkpoints/final"
     record = json.loads((final / "languages.json").read_text())
-    assert record == {"format_version": 1, "known": sorted(labelled), "are_all": False}
+    assert record == {
+        "format_version": 1,
+        "known": sorted(labelled),
+        "are_all": False,
+        "has_unknown_labels": False,
+    }
 
     options = ("--prompt=Hi.", "--steps=1", "--output", tmp_path)
-    for model in (baseline, final):
+    for model in (CHECKPOINT, baseline, final):
         assert "no label had" in command(
             "sample", model, *options, "speech.language=English", status=2
         )
     assert "no label had" not in command("sample", final, *options, "speech.language=en")
     assert "started from may know it" in command("sample", final, *options, "speech.language=sw")
+
+
+def test_a_run_that_kept_no_languages_takes_any_spelling(tmp_path, command, monkeypatch):
+    """As a run of the first release, whose labels may have said `en-US`."""
+    folder, options = tmp_path / "run", ("--prompt=Hi.", "--steps=1", "speech.language=en-US")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(TTS, "state", Recipe.state)
+        earlier.setattr(Languages, "write", lambda *_: None)
+        run(folder, {"steps": 1}, SMALL)
+    result = shutil.copytree(folder / "checkpoints/final", tmp_path / "result")
+    run(folder, {"steps": 2}, SMALL)
+    for model in ([result], [folder, "--step=1"], [folder], [folder / "checkpoints/final"]):
+        said = command("sample", *model, *options, "--output", tmp_path / "samples")
+        assert "does not list all its labels" in said
 
 
 def test_a_fresh_model_knows_only_its_labels(tmp_path, command):

@@ -1,7 +1,7 @@
 """Scores on held-out data while a run trains. A recipe says when and how to take them."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,10 @@ class ValidationSchedule:
     def throughout(cls, every: int) -> "ValidationSchedule":
         """With both ends of the run, unless `every` is zero."""
         return cls(every=every, at_start=every > 0, at_end=every > 0)
+
+    def ranking_the_last(self, total: int) -> "ValidationSchedule":
+        """Add the last step if earlier ones are scored, since it may be better than them all."""
+        return replace(self, at_end=0 < self.every < total)
 
     def count(self, total: int) -> int:
         """In a run of so many steps that is never resumed."""

@@ -67,9 +67,10 @@ class DPO(Recipe[DPOSettings]):
         self._first_sizes = footprint_of(first_pairs[0], base.config)
         self._previewer = Previewer(settings, base, world, first_pairs)
         every, at_start = settings.evaluation.every, settings.evaluation.at_start
-        self.validation_schedule = ValidationSchedule(
-            every=every, at_start=at_start, at_resume=at_start
-        )
+        schedule = ValidationSchedule(every=every, at_start=at_start, at_resume=at_start)
+        if settings.evaluation.at_end:
+            schedule = schedule.ranking_the_last(settings.training.max_train_steps)
+        self.validation_schedule = schedule
         if at_start or every or self.evaluates_when_finished(settings):
             self._held_out = Validation(settings, data, world)
 

@@ -56,7 +56,8 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._before_training: dict[str, Any] | None = None
         self._stage: int | None = None
         if settings.evaluation.has_data and (every := settings.evaluation.every):
-            self.validation_schedule = ValidationSchedule(every=every, at_start=True)
+            schedule = ValidationSchedule(every=every, at_start=True)
+            self.validation_schedule = schedule.ranking_the_last(settings.training.max_train_steps)
             weights = dataclasses.astuple(settings.loss_weights)
             self._basis = digest([self._data.held_out_identity(), weights])
         self._describe(outline)

@@ -21,7 +21,7 @@ from trainer.models.lora import library as peft_lora
 from trainer.models.omnivoice.checkpoint import Origin, copy_codec, is_checkpoint
 from trainer.models.omnivoice.settings import AudioConfig
 from trainer.recipes.tts.omnivoice_json import training_config
-from trainer.recipes.tts.provenance import Provenance
+from trainer.recipes.tts.provenance import TRAIN_CONFIG_FILE, Provenance
 from trainer.recipes.tts.settings import ModelSettings, TTSSettings
 from trainer.terminal import log
 
@@ -111,7 +111,7 @@ def write_checkpoint(run: SavedRun[TTSSettings], folder: Path) -> None:
     exact = schema.changed(settings, {"training.mixed_precision": "no"})
     network = load_network(origin, exact, torch.device("cpu"), run.weights(LEARNER))
     origin.write(folder, network.model.llm.config, peft_lora.merged_state(network))
-    write_json(folder / "train_config.json", training_config(settings))
+    write_json(folder / TRAIN_CONFIG_FILE, training_config(settings))
     provenance = saved_provenance(run)
     provenance.languages.write(folder)
     if codec := provenance.codec_folder(settings.model.codec, origin):

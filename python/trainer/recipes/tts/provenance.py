@@ -17,6 +17,8 @@ from trainer.models.pretrained import content_digest
 from trainer.terminal import log
 
 CODEC_FILE, LANGUAGES_FILE = "codec.json", "languages.json"
+# Our trainer and OmniVoice's both leave this in what they save.
+TRAIN_CONFIG_FILE = "train_config.json"
 _FORMAT_VERSION = 1
 # OmniVoice's own language ids are those of ISO 639.
 _LANGUAGE_CODE = re.compile("[a-z]{2,3}")
@@ -65,11 +67,14 @@ class Languages:
     known: list[str] = dataclasses.field(default_factory=list)
     #: False if some of its training left no record, as that of a published model.
     are_all: bool
+    #: True if that training was on a user's labels, which may spell a language in any way.
+    has_unknown_labels: bool = False
 
     @classmethod
     def of_checkpoint(cls, folder: Path) -> Self:
-        path = folder / LANGUAGES_FILE
-        return _read(cls, path) if path.exists() else cls(known=[], are_all=False)
+        path, is_tuned = folder / LANGUAGES_FILE, (folder / TRAIN_CONFIG_FILE).exists()
+        unrecorded = cls(are_all=False, has_unknown_labels=is_tuned)
+        return _read(cls, path) if path.exists() else unrecorded
 
     def including(self, more: frozenset[str]) -> Self:
         return dataclasses.replace(self, known=sorted(more.union(self.known)))
@@ -77,12 +82,20 @@ class Languages:
     def check(self, language: str | None) -> None:
         if language is None or language in self.known:
             return
+        is_code = _LANGUAGE_CODE.fullmatch(language)
+        if self.has_unknown_labels:
+            if not is_code:
+                log.warning(
+                    f"speech.language is {language!r}, and the model does not list all its labels. "
+                    "Unless one was spelt so, give a code such as en."
+                )
+            return
         shown = ", ".join(self.known[:_LANGUAGES_SHOWN]) or "none"
         shown += ", ..." * (len(self.known) > _LANGUAGES_SHOWN)
         problem = f"speech.language is {language!r}, which no label had. The labels had: {shown}."
         if self.are_all:
             raise UserError(problem)
-        if not _LANGUAGE_CODE.fullmatch(language):
+        if not is_code:
             raise UserError(f"{problem} OmniVoice's own languages are codes such as en.")
         if self.known:
             log.warning(f"{problem} Only the model that the run started from may know it.")
@@ -111,7 +124,7 @@ class Provenance:
         codec, languages = recipe.values.get("codec"), recipe.values.get("languages")
         return cls(
             DataCodec(**codec) if codec else None,
-            Languages(**languages) if languages else Languages(known=[], are_all=False),
+            Languages(**languages or {"are_all": False, "has_unknown_labels": True}),
         )
 
     def codec_folder(self, given: str | None, origin: Origin) -> Path | None:

@@ -49,7 +49,8 @@ class TTS(Recipe[TTSSettings]):
         if data.has_dev:
             data.check_dev()
             self._dev_identity = data.dev_identity()
-            self.validation_schedule = ValidationSchedule(every=settings.evaluation.every)
+            schedule = ValidationSchedule(every=settings.evaluation.every)
+            self.validation_schedule = schedule.ranking_the_last(settings.training.max_train_steps)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
         self._inputs = origin.inputs(networks.MODEL_SETTING)
         self._provenance = provenance = Provenance.of_origin(origin, data.codec)
