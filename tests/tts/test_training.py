@@ -140,7 +140,7 @@ def test_an_evaluation_is_logged_even_between_logging_steps(tmp_path):
     )
     assert [(line["step"], "eval/loss" in line) for line in metrics(tmp_path)] == [
         (3, True),
-        (4, False),
+        (4, True),
     ]
     assert len(list(tmp_path.glob("checkpoints/step-*"))) == 2
 
