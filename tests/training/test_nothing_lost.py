@@ -174,6 +174,14 @@ def test_a_resume_from_the_runs_own_config_keeps_the_batch(tmp_path):
     assert GlobalBatch.of(settings, 4).rounds == 1
 
 
+def test_a_start_that_kept_nothing_binds_no_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(Distill, "update", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(tmp_path, {"training.gradient_accumulation_steps": 4})
+    settings = load(tmp_path, {"training.gradient_accumulation_steps": 4})[1]
+    assert GlobalBatch.of(settings, 8).rounds == 4
+
+
 def test_a_run_without_a_stored_batch_takes_its_checkpoints(tmp_path):
     halves = {"distill.batch_size_per_gpu": 2}
     Ranks(arguments(tmp_path, halves | until(1)), 2).succeed()

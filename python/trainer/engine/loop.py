@@ -6,7 +6,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -76,12 +76,18 @@ def _train(
     """Run the stages and the steps. A run that is a stage of another needs no `connect`."""
     folder, batch = RunFolder(settings.experiment.folder), GlobalBatch.of(settings, world.size)
     # config.yaml gets the user's own accumulation, so that a resume from it changes nothing.
-    prepare_folder = partial(_prepare_folder, folder, settings, batch)
+    prepare_folder = partial(_prepare_folder, folder, settings)
     settings = batch.applied_to(settings)
     # Before connecting, because an index can take longer to build than a collective may wait.
     recipe = recipe_type(settings, world)
 
+    @cache
+    def keep_batch() -> None:
+        """Record the batch with the first work that is kept. A false start must not bind it."""
+        world.on_leader(partial(batch.write, folder))
+
     def stop_if_asked() -> None:
+        keep_batch()
         if reason := stop.reason(save_failed=False):
             raise Stopped(reason)
 
@@ -110,7 +116,7 @@ def _train(
         )
         recipe.run_stages(stages)
         gc.collect()  # A stage's compiled networks are held in cycles.
-        steps = _Run(settings, world, recipe, folder, saved, prepare_folder)
+        steps = _Run(settings, world, recipe, folder, saved, prepare_folder, keep_batch)
         steps.train(stop, work_left or recipe.work_left)
         # What follows needs the networks' memory, and FSDP's hooks hold them in cycles.
         del recipe, steps
@@ -146,12 +152,13 @@ class _Run:
         folder: RunFolder,
         saved: Checkpoint | None,
         prepare_folder: Callable[[int], None],
+        keep_batch: Callable[[], None],
     ) -> None:
         self._settings, self._world, self._recipe, self._folder = settings, world, recipe, folder
         self._engine = budgeted_engine(settings, world, recipe.workload)
         recipe.build(self._engine)
         self._step = self._saved_step = saved.step if saved else 0
-        self._best = BestSteps()
+        self._best, self._keep_batch = BestSteps(), keep_batch
         # The stream's as of `_step`. A read that fails may leave the stream itself further on.
         self._position: dict[str, Any] = {}
         if saved:
@@ -258,6 +265,7 @@ class _Run:
     def _save(self, is_interim: bool = False) -> None:
         if self._step > self._saved_step:
             self._engine.meter.settle()
+            self._keep_batch()
             parts = resume.capture(
                 self._settings, self._engine, self._recipe, self._position, self._best
             )
@@ -277,7 +285,7 @@ class _Run:
             log.warning(f"Step {run.checkpoint.step} was saved but not exported: {error}")
 
 
-def _prepare_folder(folder: RunFolder, settings: Settings, batch: GlobalBatch, step: int) -> None:
+def _prepare_folder(folder: RunFolder, settings: Settings, step: int) -> None:
     is_done = step == settings.training.max_train_steps
     if is_done:
         log.warning(
@@ -286,7 +294,8 @@ def _prepare_folder(folder: RunFolder, settings: Settings, batch: GlobalBatch, s
         )
     if not (is_done and folder.config.exists()):
         folder.write_config(to_yaml(settings))
-        batch.write(folder)
+    if not settings.experiment.resume:
+        folder.global_batch.unlink(missing_ok=True)
     folder.rewind(step)
 
 
