@@ -15,7 +15,7 @@ RECIPES = [path.parent.name for path in ROOT.glob("python/trainer/recipes/*/reci
 WITH_DEMOS = ["denoise", "distill", "preference"]
 ABOVE_RECIPES = ["trainer.api", "trainer.cli", "trainer.commands", "trainer.demo"]
 ABOVE_CONFIG = ["trainer.engine", "trainer.models", "trainer.recipes", *ABOVE_RECIPES]
-SHARED = ["draws", "sampling_request", "terminal", "transfer"]
+SHARED = ["draws", "sampling_request", "signals", "terminal", "transfer"]
 FORBIDDEN = {
     "python/tokenstream": ["trainer", "fusedloss"],
     "python/trainer/config": [*ABOVE_CONFIG, "torch"],

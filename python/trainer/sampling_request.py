@@ -128,11 +128,15 @@ class SampleRequest:
             if value is not None and not (least <= value <= most and math.isfinite(value)):
                 allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
                 raise UserError(f"{_flag(name)} must be {allowed}, not {value}.")
-        if (count := len(self.prompts) * self.samples_per_prompt) > MAX_SAMPLES:
+        if self.count > MAX_SAMPLES:
             raise UserError(
-                f"That is {count:,} samples, and one command makes at most {MAX_SAMPLES:,}. "
+                f"That is {self.count:,} samples, and one command makes at most {MAX_SAMPLES:,}. "
                 "Lower --samples-per-prompt, or give fewer prompts."
             )
+
+    @property
+    def count(self) -> int:
+        return len(self.prompts) * self.samples_per_prompt
 
     def refuse_all_but(self, *used: str, making: str = "text") -> None:
         """Refuse the options that a recipe would otherwise ignore."""

@@ -51,11 +51,11 @@ def _evaluate_standalone(
     with _ranks(settings) as world:
         scores = recipe.evaluate_pretrained(found.model, settings, folder, world)
         if found.run:
-            name, changes = f"final{'-ema' * choice.ema}", changed_settings(folder.path, overrides)
+            stem, changes = f"final{'-ema' * choice.ema}", changed_settings(folder.path, overrides)
         else:
             weights = found.model.weights or found.model.name
-            name, changes = "model", {"weights": weights, **parse_overrides(overrides)}
-        own = folder.evaluations / f"{name}.json"
+            stem, changes = "model", {"weights": weights, **parse_overrides(overrides)}
+        own = folder.evaluations / f"{stem}.json"
         return world.on_leader(lambda: folder.write_scores(own, scores, changes))
 
 

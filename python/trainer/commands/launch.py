@@ -14,10 +14,10 @@ from typing import NoReturn
 import psutil
 
 from trainer.errors import UserError
+from trainer.signals import signals_to_handle
 from trainer.terminal import log
 
 _ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def prefer_expandable_segments() -> None:
@@ -81,9 +81,8 @@ def start_ranks(arguments: Sequence[str], count: int) -> NoReturn:
             with suppress(psutil.NoSuchProcess):
                 rank.send_signal(number)
 
-    for number in _PASSED_ON:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
-            signal.signal(number, pass_on)
+    for number in signals_to_handle():
+        signal.signal(number, pass_on)
     options = ["--standalone", "--local-addr=127.0.0.1", "--signals-to-handle=SIGQUIT"]
     literal = [word.replace("$", "$$") for word in arguments]  # torchrun fills in templates.
     try:

@@ -65,7 +65,7 @@ def _on_ranks(
     held: ExitStack,
 ) -> None:
     if recipe.shares_sampling:
-        numbers = reserved_numbers(request.output, len(request.samples()))
+        numbers = reserved_numbers(request.output, request.count)
         first = None if request.layout else world.on_leader(lambda: held.enter_context(numbers))
         sample(replace(request, ranks=world, first_number=first))
     else:

@@ -104,6 +104,10 @@ class ClipSource:
                 names = self._output_names(kept.column_names)
                 yield Part(number, rows, kept.rename_columns(names), media)
 
+    def share(self, size: int, rank: int, ranks: int) -> Iterator[Part]:
+        """Yield the parts that fall to one rank, when all are dealt out in turn."""
+        return self.parts(size, range(rank, self.rows, ranks))
+
     def _output_names(self, columns: list[str]) -> list[str]:
         """A column whose name the result needs gets `source_` before it, until the name is free."""
         needed = {"caption", "shape", *self.code_columns}

@@ -1,14 +1,14 @@
 """The record of an encoded folder, by which training knows that the folder is complete."""
 
-import hashlib
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from trainer.data.memo import remembered
+from trainer.data.tokenstream_private import file_sha256
 from trainer.errors import UserError
-from trainer.io.files import read_json, read_text
+from trainer.io.files import change_stamp, read_json, read_text
 
 # Readers of a folder of parquet pass over names that begin with an underscore.
 RECORD, SKIPPED = "_encoding.json", "_skipped.log"
@@ -98,12 +98,6 @@ def _flaw_in_format_1(folder: Path, rows_per_part: int) -> str | None:
     return "a part is missing" if counted < expected else None
 
 
-def change_stamp(path: Path) -> tuple[int, int, int]:
-    """Return a file's size and dates. A writer can put the first date back, but not the second."""
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def digest_if_there(path: Path) -> str | None:
     try:
         return file_digest(path)
@@ -114,5 +108,4 @@ def digest_if_there(path: Path) -> str | None:
 
 
 def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return file_sha256(path)[:32]

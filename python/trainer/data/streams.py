@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, Self
 
-import torch
-
 import tokenstream
 from trainer.config.settings import LoaderSettings, Settings
 from trainer.data.encoded_record import require_complete
@@ -86,11 +84,6 @@ def open_stream(source: Any, loader: LoaderSettings, **options: Any) -> tokenstr
             **{name: value for name, value in same_name.items() if value is not None},
             **options,
         )
-
-
-def token_ids(batch: tokenstream.Batch) -> torch.Tensor:
-    assert batch.input_ids is not None, "the stream has no tokenizer"
-    return torch.from_numpy(batch.input_ids)
 
 
 def training_stream(

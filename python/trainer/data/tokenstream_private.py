@@ -4,6 +4,7 @@ from typing import Any
 
 from tokenstream._cache import SOURCES
 from tokenstream._data import Data, Request, cache_folder
+from tokenstream._manifest import file_sha256
 from tokenstream._options import ReadOptions
 from tokenstream._usage import PrintableUsage
 
@@ -14,6 +15,7 @@ __all__ = [
     "ReadOptions",
     "Request",
     "cache_folder",
+    "file_sha256",
     "uniform_tables",
 ]
 

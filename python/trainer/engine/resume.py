@@ -51,8 +51,9 @@ def step_to_resume(settings: Settings, checkpoints: Path) -> int:
 
     It goes back again only to train differently, such as at another learning rate.
     """
-    step, record = settings.experiment.resume_iter, newest_record(checkpoints)
-    if not (step and record and record["settings"].get("experiment.resume_iter") == step):
+    step = settings.experiment.resume_iter
+    record = newest_record(checkpoints) if step else None
+    if not (record and record["settings"].get("experiment.resume_iter") == step):
         return step
     values = schema.flatten(settings)
     if any(_sets_the_course(key, values[key]) for key in _changes(record, settings)):

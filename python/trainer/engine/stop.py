@@ -12,17 +12,12 @@ import torch
 from torch.distributed.launcher import LaunchConfig
 
 from trainer.engine.world import World
+from trainer.signals import STOP_SIGNALS, signals_to_handle
 from trainer.terminal import log
 
-_SIGNALS = {
-    signal.SIGTERM: "SIGTERM",
-    signal.SIGUSR1: "SIGUSR1",
-    signal.SIGINT: "Ctrl-C",
-    signal.SIGHUP: "SIGHUP",
-}
 _OUT_OF_TIME = "experiment.time_limit_minutes"
 _SAVE_FAILED = "a failed save"
-_REASONS = [*_SIGNALS.values(), _OUT_OF_TIME, _SAVE_FAILED]
+_REASONS = [*STOP_SIGNALS.values(), _OUT_OF_TIME, _SAVE_FAILED]
 # A launcher may pass on a Ctrl-C that the terminal has just delivered.
 _ECHO_SECONDS = 1.0
 _GRACE_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -57,9 +52,7 @@ class StopVote:
     def listening(self) -> Iterator[None]:
         with ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
-                for number in _SIGNALS:
-                    if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-                        continue  # As under nohup.
+                for number in signals_to_handle():
                     restore.callback(signal.signal, number, signal.signal(number, self._hear))
             yield
 
@@ -72,6 +65,6 @@ class StopVote:
 
     def _hear(self, number: int, _: FrameType | None) -> None:
         now = time.monotonic()
-        first = self._first_heard.setdefault(_SIGNALS[signal.Signals(number)], now)
+        first = self._first_heard.setdefault(STOP_SIGNALS[signal.Signals(number)], now)
         if number == signal.SIGINT and now - first > _ECHO_SECONDS:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.

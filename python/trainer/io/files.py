@@ -108,6 +108,12 @@ def require_unused(folder: Path) -> None:
         raise UserError(f"{folder} exists and is not empty. Choose another --output.")
 
 
+def change_stamp(path: Path) -> tuple[int, int, int]:
+    """Return a file's size and dates. A writer can put the first date back, but not the second."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def set_permissions(path: Path, mode: int) -> None:
     """Give a file the read and write bits of `mode`. safetensors, for one, ignores the umask."""
     with suppress(OSError):  # Some file systems have no permissions to set.

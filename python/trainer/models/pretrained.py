@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from trainer.data.memo import remembered
 from trainer.errors import UserError
-from trainer.io.files import read_json
+from trainer.io.files import change_stamp, read_json
 from trainer.io.hub import locate_model
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 
@@ -82,8 +82,8 @@ def content_digest(weights: StoredWeights) -> str:
 
     The files are read once, and again only after the file system says that one was written to.
     """
-    stats = {str(path.resolve()): path.stat() for path in set(weights.files.values())}
-    key = {name: [s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in stats.items()}
+    files = set(weights.files.values())
+    key = {str(path.resolve()): [path.stat().st_ino, *change_stamp(path)] for path in files}
     return remembered(["weights", key], lambda: digest(weights.tensor_digests()))
 
 

@@ -20,7 +20,6 @@ from trainer.data.encoded_record import (
     RECORD,
     SKIPPED,
     Record,
-    change_stamp,
     digest_if_there,
     file_digest,
     read_record,
@@ -28,6 +27,7 @@ from trainer.data.encoded_record import (
 from trainer.errors import UserError
 from trainer.io.files import (
     atomically,
+    change_stamp,
     draft_of,
     flush,
     read_json,

@@ -29,8 +29,7 @@ def add_receipts(
     source = world.each(lambda: _as_listed_then(source))
 
     def share() -> Iterable[Part]:
-        every = range(world.rank, source.rows, world.size)
-        return source.parts(stored["rows_per_part"], every)
+        return source.share(stored["rows_per_part"], world.rank, world.size)
 
     def digest(missing: Container[str]) -> str:
         shares = world.together(

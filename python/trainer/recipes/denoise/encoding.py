@@ -182,10 +182,6 @@ class _CaptionLengths:
         return self._cut
 
 
-def _share(source: ClipSource, record: Record, world: World) -> Iterable[Part]:
-    return source.parts(record.rows_per_part, range(world.rank, source.rows, world.size))
-
-
 def _current_parts(
     folder: EncodedFolder,
     source: ClipSource,
@@ -199,7 +195,7 @@ def _current_parts(
     def check_share() -> list[int]:
         current = []
         with progress_if_slow("checking the source") as progress:
-            for part in _share(source, record, world):
+            for part in source.share(record.rows_per_part, world.rank, world.size):
                 captions.add(part.table["caption"].to_pylist())
                 if is_begun and folder.is_current(part):
                     current.append(part.number)
@@ -221,7 +217,8 @@ def _check_loss(
     if not world.on_leader(lambda: bool(outdated or folder.stock())):
         return
     stock = world.each(lambda: folder.stock([*current, *outdated]))
-    rows = (row for part in _share(source, record, world) for row in rows_of(part))
+    parts = source.share(record.rows_per_part, world.rank, world.size)
+    rows = (row for part in parts for row in rows_of(part))
     kept = set[str]().union(*world.together(lambda: {row.name for row in rows if stock.has(row)}))
     stored = world.on_leader(lambda: len(stock))
     lost = f"{stored - len(kept):,} of its {stored:,} clips"

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer.data.clips import Medium, Part
-from trainer.data.encoded_record import change_stamp, file_digest
+from trainer.data.encoded_record import file_digest
+from trainer.io.files import change_stamp
 
 
 class Receipt(NamedTuple):

@@ -15,10 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from trainer.data.encoded_record import change_stamp
 from trainer.data.tokenstream_private import SOURCES, cache_folder
 from trainer.errors import UserError
-from trainer.io.files import atomically, read_json, read_text, write_text
+from trainer.io.files import atomically, change_stamp, read_json, read_text, write_text
 from trainer.terminal import progress_if_slow
 
 _MESSAGES = """

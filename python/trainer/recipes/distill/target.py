@@ -205,13 +205,21 @@ class Target:
         return load_recipe(Request(run.config, nested(literal(shared | optimizer | own)), {}))
 
     def refuse_unsuitable_reuse(self, settings: DistillSettings, teacher: URSACheckpoint) -> None:
-        if not settings.distill.reuse:
-            return
-        other = Target(Path(settings.distill.reuse))
+        if settings.distill.reuse:
+            self._open_reused(_Origin.of(settings, teacher), settings, teacher)
+
+    def _open_reused(
+        self, wanted: _Origin, settings: DistillSettings, teacher: URSACheckpoint
+    ) -> "Target | None":
+        """Return the run that `distill.reuse` names, if any. Refuse one that does not suit."""
+        if not wanted.reuse:
+            return None
+        other = Target(Path(wanted.reuse))
         if other._run.resolve() == self._run.resolve():
             raise UserError("distill.reuse must name another run than experiment.output_dir.")
-        other._refuse_other_pool(_Origin.of(settings, teacher))
+        other._refuse_other_pool(wanted)
         other._refuse_unseen_prompts(settings, teacher)
+        return other
 
     def _begin(self, settings: DistillSettings, teacher: URSACheckpoint, stages: Stages) -> None:
         wanted, folder = _Origin.of(settings, teacher), stages.folder
@@ -223,8 +231,7 @@ class Target:
                 stages.prepare_folder()
                 dataclasses.replace(wanted, reuse=earlier.reuse).write(self._origin)
                 return
-        other = Target(Path(wanted.reuse)) if wanted.reuse else None
-        self.refuse_unsuitable_reuse(settings, teacher)
+        other = self._open_reused(wanted, settings, teacher)
         stages.prepare_folder()
         made = [self.pool.file, self.pool.parts, self._fit.path, folder.checkpoints / _ELSEWHERE]
         if any(map(Path.exists, made)):
