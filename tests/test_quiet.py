@@ -8,7 +8,7 @@ import sys
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from trainer import quiet
+from trainer.io import quiet
 from trainer.models.sd3.tiny import write_tiny_pipeline
 
 

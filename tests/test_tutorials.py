@@ -29,10 +29,10 @@ from tests.gpu.check import TRIAL
 from tests.training.conftest import command  # noqa: F401
 from tests.training.ranks import Ranks
 from tests.training.support import ROOT, metrics, student
-from trainer.demo import shapes
 from trainer.models.ursa import URSA
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.pipeline import URSAPipeline
+from trainer.recipes.ursa.toys import shapes
 
 README, TUTORIAL, OWN_CLIPS = PAGES = "README.md", "docs/tutorial.md", "docs/tutorial-own-clips.md"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from trainer.recipes.distill.scores import gap_closed
+from trainer.models.ursa.scoring.scores import gap_closed
 
 _PLOTTED = ("Gap closed", "Variance", "Motion")
 

@@ -13,8 +13,8 @@ import torch
 from torch.nn import functional as F
 
 import tokenstream
+from trainer.compute.world import World
 from trainer.config.load import read_request
-from trainer.engine.world import World
 from trainer.models.document_attention import attention_within
 from trainer.models.omnivoice.inputs import Inputs
 from trainer.recipes import load_recipe

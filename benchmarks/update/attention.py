@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.benchmark import Timer
 
-from trainer.attention import tried
+from trainer.compute.attention import tried
 from trainer.config.settings import Attention
+from trainer.io.terminal import print_table
 from trainer.models.ursa.config import HEAD_WIDTH, TransformerConfig
-from trainer.terminal import print_table
 
 _BACKENDS: list[Attention] = ["cudnn", "flash4", "flash3", "flash", "efficient"]
 # Only so many queries are compared with fp64, since all scores would not fit.

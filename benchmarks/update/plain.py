@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.io.weights import materialize
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.distill.noise_levels import NoiseLevels, draw_times
-from trainer.recipes.distill.settings import DistillSettings
-from trainer.recipes.distill.update import Teacher
+from trainer.recipes.ursa.distill.noise_levels import NoiseLevels, draw_times
+from trainer.recipes.ursa.distill.settings import DistillSettings
+from trainer.recipes.ursa.distill.update import Teacher
 
 # Draws one code from each row of logits, given the step's draws and what the codes are for.
 Draw = Callable[[Tensor, Draws, str], Tensor]

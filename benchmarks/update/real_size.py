@@ -19,20 +19,20 @@ from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
+from trainer.compute.placement import attention_of
+from trainer.compute.world import World
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import request_from_arguments
 from trainer.engine.budget import budgeted_plan, cluster_of
 from trainer.engine.engine import Engine
-from trainer.engine.placement import attention_of
 from trainer.engine.plan import GIB
-from trainer.engine.world import World
+from trainer.io.terminal import print_table, start_logging
 from trainer.models.ursa.path import MetricPath, PathConfig
 from trainer.models.ursa.sizes import read_sizes
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes import load_recipe
-from trainer.recipes.distill.settings import DiMOSettings
-from trainer.recipes.distill.update import Distiller, Teacher
-from trainer.terminal import print_table, start_logging
+from trainer.recipes.ursa.distill.settings import DiMOSettings
+from trainer.recipes.ursa.distill.update import Distiller, Teacher
 
 # The first update compiles, and has no optimiser state yet.
 _UPDATES, _KERNELS_SHOWN = 5, 25

@@ -13,16 +13,16 @@ from plain import Draw, PlainDistiller, multinomial
 from torch import Tensor
 
 from fusedloss import guided_sample
+from trainer.compute.draws import Draws
+from trainer.compute.world import World
 from trainer.config.load import Request
-from trainer.draws import Draws
 from trainer.engine.engine import Engine
-from trainer.engine.world import World
+from trainer.io.terminal import print_table
 from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.path import MetricPath, PathConfig
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.distill.settings import DistillSettings
-from trainer.recipes.distill.update import Distiller, Teacher
-from trainer.terminal import print_table
+from trainer.recipes.ursa.distill.settings import DistillSettings
+from trainer.recipes.ursa.distill.update import Distiller, Teacher
 
 VOCABULARY, GRID = 64_000, (2, 32, 32)
 _PROMPT_IDS = torch.arange(2, 18)[None]

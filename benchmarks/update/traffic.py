@@ -17,9 +17,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from trainer.io.terminal import print_table
 from trainer.models.ursa.config import HEAD_WIDTH, TransformerConfig
 from trainer.models.ursa.transformer import URSA
-from trainer.terminal import print_table
 
 _NOT_COUNTED = ("aten::mm", "aten::_scaled_dot_product", "aten::_unsafe_view", "prim::")
 

@@ -18,13 +18,13 @@ import torch
 import trainer
 from trainer.config.load import request_from_arguments
 from trainer.io.files import write_json
+from trainer.io.terminal import print_table
 from trainer.io.weights import WEIGHTS_FILE, write_safetensors
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.decoders.cosmos import CosmosConfig, CosmosDecoder, fsq_vectors
 from trainer.models.ursa.sizes import read_sizes
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes import load_recipe
-from trainer.terminal import print_table
 
 _DEMO = Path(trainer.__file__).parent / "demo"
 

@@ -17,35 +17,33 @@ from trainer.config.settings import (
     ScheduleSettings,
     Settings,
 )
-from trainer.declaration import CommandLine, Declaration, Translator
 from trainer.errors import SettingError, UserError
-from trainer.sampling_request import SampleRequest
+from trainer.models.family import SampleRequest
+from trainer.recipes.declaration import CommandLine, Declaration, Translator
 
 if TYPE_CHECKING:
+    from trainer.compute.draws import normal_rows
+    from trainer.compute.world import World
     from trainer.data.streams import open_stream, training_stream
-    from trainer.draws import normal_rows
-    from trainer.engine.checkpoint_format import Checkpoint, State
     from trainer.engine.engine import Engine
     from trainer.engine.learner import LearnerSpec
     from trainer.engine.plan import Cluster, Workload, network_size
-    from trainer.engine.recipe import Recipe, SavedRun, StandaloneModel
-    from trainer.engine.stages import Stages
+    from trainer.engine.recipe import Recipe, SavedRun, Stages, StandaloneModel
     from trainer.engine.validation import Report, Standing, ValidationSchedule
-    from trainer.engine.world import World
-    from trainer.io.completions import write_completions
+    from trainer.models.completions import write_completions
+    from trainer.runs.checkpoint_format import Checkpoint, State
 
 _LATER = {
     "data.streams": ("open_stream", "training_stream"),
-    "draws": ("normal_rows",),
-    "engine.checkpoint_format": ("Checkpoint", "State"),
+    "compute.draws": ("normal_rows",),
+    "runs.checkpoint_format": ("Checkpoint", "State"),
     "engine.engine": ("Engine",),
     "engine.learner": ("LearnerSpec",),
     "engine.plan": ("Cluster", "Workload", "network_size"),
-    "engine.recipe": ("Recipe", "SavedRun", "StandaloneModel"),
-    "engine.stages": ("Stages",),
+    "engine.recipe": ("Recipe", "SavedRun", "Stages", "StandaloneModel"),
     "engine.validation": ("Report", "Standing", "ValidationSchedule"),
-    "engine.world": ("World",),
-    "io.completions": ("write_completions",),
+    "compute.world": ("World",),
+    "models.completions": ("write_completions",),
 }
 
 __all__ = [

@@ -24,14 +24,14 @@ from trainer.commands.launch import (
 )
 from trainer.commands.request import check_for_run, request_to_plan
 from trainer.commands.train import print_settings, train_as_asked
+from trainer.compute.gpus import GPUS, gpu_called
 from trainer.config.load import shipped_configs
 from trainer.data.tokenstream_private import PrintableUsage
-from trainer.declaration import Device
 from trainer.errors import UserError
-from trainer.gpus import GPUS, gpu_called
+from trainer.io.terminal import console, shown, start_logging
+from trainer.models.family import SampleRequest
 from trainer.recipes import declarations, load_recipe
-from trainer.sampling_request import SampleRequest
-from trainer.terminal import console, shown, start_logging
+from trainer.recipes.declaration import Device
 
 _HELP = """Post-train generative models.
 

@@ -16,9 +16,9 @@ from PIL.Image import Image
 
 from trainer.commands.runs import Choice, find_model, open_run
 from trainer.errors import UserError
+from trainer.models.family import SampleRequest
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generation import Generation, Model
-from trainer.sampling_request import SampleRequest
 
 __all__ = ["URSAOutput", "URSAPipeline"]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import trainer
-from trainer.demo import shapes
+from trainer.recipes.ursa.toys import shapes
 
 CPU = torch.device("cpu")
 GOLDEN = Path(__file__).parents[1] / "data/ursa-media"

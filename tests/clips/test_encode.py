@@ -21,7 +21,7 @@ from tests.training.support import metrics
 from trainer.io.media import write_clip
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.blocks import Encoder
-from trainer.recipes.denoise import encoding
+from trainer.recipes.ursa.encode import encoding
 
 # Its 17 codes are evenly spaced greys, one pixel each.
 GREYS = DEMO / "teacher"

@@ -25,8 +25,8 @@ from trainer.data import encoded_record
 from trainer.data.encoded_record import require_complete
 from trainer.errors import UserError
 from trainer.models.ursa.decoders.blocks import Encoder
-from trainer.recipes.denoise import encoded_folder
-from trainer.recipes.denoise.encoded_folder import EncodedFolder
+from trainer.recipes.ursa.encode import folder as encoded_folder
+from trainer.recipes.ursa.encode.folder import EncodedFolder
 
 
 @pytest.fixture

@@ -15,11 +15,11 @@ import pytest
 import tokenstream
 from tests.clips.support import GOLDEN
 from tokenstream._cache import prune
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.errors import UserError
 from trainer.models.ursa.grids import COLUMNS, read_grids
-from trainer.recipes.denoise.captions import Caption, draw_prompts
-from trainer.recipes.denoise.ursa_cache import with_caches_as_parquet
+from trainer.recipes.ursa.denoise.captions import Caption, draw_prompts
+from trainer.recipes.ursa.ursa_cache import with_caches_as_parquet
 
 RECORDS = json.loads((GOLDEN / "cache.json").read_text(encoding="utf-8"))
 STORED = ("caption", "codes", "shape", "text", "flow")

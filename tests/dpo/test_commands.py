@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 from tests.dpo.support import PAIRS, command, small, tensor
 from tests.training.support import load, run
-from trainer.draws import Draws
-from trainer.engine.world import World
+from trainer.compute.draws import Draws
+from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora.library import add_lora

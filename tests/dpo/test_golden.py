@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from tests.dpo.support import PAIRS
 from tests.training.support import assert_identical
 from tokenstream import Stream
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.models.sd3.flow import add_noise, guide, training_levels
 from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo.objective import preference_scores

@@ -26,11 +26,11 @@ from tests.dpo.support import (
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, metrics, repeatable_metrics, run
 from trainer.commands.runs import Choice, open_run
-from trainer.draws import Draws, normal_rows
-from trainer.engine.checkpoint_format import Checkpoint
+from trainer.compute.draws import Draws, normal_rows
 from trainer.errors import UserError
 from trainer.models.sd3.flow import Prompts
 from trainer.recipes.dpo.networks import load_networks, saved_base
+from trainer.runs.checkpoint_format import Checkpoint
 
 VALIDATED = {"dpo.validation_data": PAIRS, "dpo.validate_every": 1}
 FULL_WEIGHTS = "checkpoints/final/transformer/diffusion_pytorch_model.safetensors"

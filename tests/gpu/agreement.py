@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from tests.training.support import metrics
-from trainer.engine.checkpoint_format import Checkpoint
+from trainer.runs.checkpoint_format import Checkpoint
 
 EVERY_STEP = {"experiment.save_every": 1, "experiment.keep_last": 0}
 

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from tests.clips.support import CPU, DEMO, VIDEO_TEACHER
-from trainer.demo import shade_report, shades, shapes
 from trainer.models.ursa.decoders import DecoderFolder
+from trainer.recipes.ursa.preference import shade_report
+from trainer.recipes.ursa.toys import shades, shapes
 
 
 def test_the_shipped_pairs_are_those_that_the_code_draws(tmp_path):

@@ -7,13 +7,13 @@ import torch
 
 from tests.preference.support import PAIRS, small
 from tests.training.support import TEACHER, load, metrics, run
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.transformer import _Backbone
-from trainer.recipes.preference.data import Pairs
-from trainer.recipes.preference.networks import Networks
-from trainer.recipes.preference.objective import Objective
+from trainer.recipes.ursa.preference.data import Pairs
+from trainer.recipes.ursa.preference.networks import Networks
+from trainer.recipes.ursa.preference.objective import Objective
 
 DRAWS = Draws(0, 0, range(3))
 

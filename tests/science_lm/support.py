@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.training.support import ROOT, load
-from trainer.engine.world import World
+from trainer.compute.world import World
 from trainer.models.causal_lm.origin import Origin
 from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.documents import Document

@@ -12,7 +12,7 @@ import pytest
 import tokenstream
 from tests.science_lm.support import records, settings_with, write_records
 from tests.training.support import DATA
-from trainer.engine.world import World
+from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.models.causal_lm.origin import Origin
 from trainer.recipes.science_lm.curriculum import Curriculum

@@ -16,9 +16,9 @@ from tests.science_lm.support import (
 )
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, metrics, repeatable_metrics, run
-from trainer.engine.run_folder import RunFolder
 from trainer.errors import UserError
 from trainer.recipes.science_lm.objective import TERMS
+from trainer.runs.folder import RunFolder
 
 AS_BASELINE = {"save_interval": 2, "eval_interval": 2}
 ONLY_LM = {f"loss_weights.{term}": 0 for term in TERMS[1:]}

@@ -15,7 +15,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import DeviceType
 from torch.utils import backend_registration
 
-from trainer.engine import world
+from trainer.compute import world
 
 NAME = "second"
 MIXED = "Expected all tensors to be on the same device"

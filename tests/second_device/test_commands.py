@@ -76,8 +76,8 @@ def test_a_teacher_continues_given_frames(given, on_both, media, video_teacher):
 @contextmanager
 def short_reports():
     with (
-        patch("trainer.demo.digit_report._SAMPLES", 80),
-        patch("trainer.demo.shade_report._CLIPS_PER_CAPTION", 1),
+        patch("trainer.recipes.ursa.distill.digit_report._SAMPLES", 80),
+        patch("trainer.recipes.ursa.preference.shade_report._CLIPS_PER_CAPTION", 1),
     ):
         yield
 

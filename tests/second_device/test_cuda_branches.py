@@ -20,9 +20,10 @@ from tests.gpu import recipes
 from tests.losses.test_gpu_paths import fake_gpu, real_operators  # noqa: F401
 from tests.training.support import TEACHER, load
 from tests.tts.test_model import backbone
-from trainer import attention
-from trainer.engine import placement
-from trainer.engine.world import World
+from trainer.compute import attention, placement
+from trainer.compute.recomputation import Recomputation
+from trainer.compute.tensors import send
+from trainer.compute.world import World
 from trainer.models import document_attention
 from trainer.models.causal_lm.origin import Origin
 from trainer.models.sd3.encoders import PromptEncoder
@@ -33,10 +34,8 @@ from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.rotary import rotation_table
 from trainer.models.ursa.transformer import _attend, _Norm
-from trainer.recipes.preference.networks import place_networks
 from trainer.recipes.science_lm.data import ScienceData
-from trainer.recomputation import Recomputation
-from trainer.transfer import send
+from trainer.recipes.ursa.preference.networks import place_networks
 
 # ruff: noqa: F811
 aten = torch.ops.aten

@@ -6,9 +6,9 @@ import torch
 from transformers import DiffusionGemmaForBlockDiffusion
 
 from tests.training.support import load
+from trainer.compute.placement import Placement
+from trainer.compute.world import World
 from trainer.config.settings import ParallelSettings
-from trainer.engine.placement import Placement
-from trainer.engine.world import World
 from trainer.models.diffusion_gemma.checkpoint import Pretrained
 from trainer.recipes.text_diffusion import networks
 from trainer.recipes.text_diffusion.tiny import write_model

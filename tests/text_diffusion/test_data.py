@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from tests.text_diffusion.support import RECORDS, read_lines, write_lines
 from tests.training.support import load
-from trainer.engine.world import World
+from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.models.diffusion_gemma.checkpoint import Pretrained
 from trainer.models.diffusion_gemma.sampler import Generation

@@ -10,7 +10,7 @@ from fusedloss import _chunks
 from tests.text_diffusion import reference
 from tests.text_diffusion.support import in_transformers, placed
 from tests.training.support import load
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.models.diffusion_gemma import readout
 from trainer.recipes.text_diffusion.examples import Example
 from trainer.recipes.text_diffusion.objective import IGNORED, losses, make_inputs

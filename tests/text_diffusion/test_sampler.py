@@ -8,7 +8,7 @@ import torch
 
 from tests.text_diffusion import reference
 from tests.text_diffusion.support import in_transformers, placed
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.models.diffusion_gemma import readout, sampler
 from trainer.models.diffusion_gemma.sampler import Sampler
 from trainer.models.diffusion_gemma.settings import SamplerSettings

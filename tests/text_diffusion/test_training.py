@@ -20,9 +20,9 @@ from tests.training.support import (
     run,
 )
 from trainer.commands.runs import Choice, open_run
+from trainer.compute.draws import Draws
+from trainer.compute.world import World
 from trainer.config.settings import ParallelSettings
-from trainer.draws import Draws
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io import weights
 from trainer.recipes.text_diffusion import networks, tiny

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.training.support import GOLDEN, TEACHER, run
 from trainer import cli
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -18,9 +18,9 @@ _CONTEXT.set_forkserver_preload(
     [
         __name__,
         "trainer.commands.train",
-        "trainer.recipes.distill.recipe",
+        "trainer.recipes.ursa.distill.recipe",
         "trainer.recipes.dpo.recipe",
-        "trainer.recipes.preference.recipe",
+        "trainer.recipes.ursa.preference.recipe",
         "trainer.recipes.tts.recipe",
         "trainer.recipes.science_lm.recipe",
         "trainer.recipes.text_diffusion.recipe",

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import tokenstream
 from fusedloss import guided_sample
-from trainer.draws import Draws, normal_rows
+from trainer.compute.draws import Draws, normal_rows
 from trainer.models.ursa import URSA
 
 ALPHA, C, SHIFT, PAD = 1.0, 5.0, 3.0, 25

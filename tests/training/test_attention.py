@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend
 from torch.profiler import profile
 
 from tests.training.support import assert_same_training, run
-from trainer import attention
+from trainer.compute import attention
 from trainer.errors import UserError
 
 CPU = torch.device("cpu")

@@ -17,8 +17,8 @@ from trainer.config.load import PACKAGE
 from trainer.errors import UserError
 from trainer.io import media
 from trainer.io.benchmarks import BenchmarkFolder, VBench
+from trainer.models.family import Sample, SampleRequest
 from trainer.pipeline import URSAPipeline
-from trainer.sampling_request import Sample, SampleRequest
 
 SHAPES = PACKAGE / "demo/video_teacher"
 # A repeat, and names that a shell, a glob, a suffix or FFmpeg might trip over.

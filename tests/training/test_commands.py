@@ -13,7 +13,7 @@ from PIL import Image
 from tests.training.ranks import Ranks
 from tests.training.support import PROMPTS, TEACHER, assert_identical, run, student
 from trainer.models.ursa import URSA
-from trainer.recipes.distill.scores import frechet_distance
+from trainer.models.ursa.scoring.scores import frechet_distance
 
 
 def command(*arguments):

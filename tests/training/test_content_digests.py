@@ -7,15 +7,15 @@ import torch
 
 from tests.training.support import PROMPTS, TEACHER, load, run
 from tests.training.test_pretrained import WITH_TOKENIZERS, preferences, spoil
+from trainer.compute.world import World
 from trainer.data.memo import remembered
-from trainer.engine.run_folder import RunFolder
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
 from trainer.models.pretrained import content_digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.generation import Model
-from trainer.recipes.distill.evaluation import Evaluation
+from trainer.models.ursa.scoring.evaluation import Evaluation
+from trainer.runs.folder import RunFolder
 
 CPU = torch.device("cpu")
 

@@ -25,10 +25,10 @@ from tests.training.support import (
     run,
     student,
 )
-from trainer.engine.placement import Placement
-from trainer.engine.world import World
+from trainer.compute.placement import Placement
+from trainer.compute.world import World
 from trainer.errors import UserError
-from trainer.recipes.distill.update import Distiller
+from trainer.recipes.ursa.distill.update import Distiller
 
 
 def test_the_smoke_run_of_upstreams_file(tmp_path, video_teacher):

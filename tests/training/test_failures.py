@@ -27,18 +27,18 @@ from tests.training.support import (
     run,
     student,
 )
-from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.checkpoints import saved_steps
 from trainer.engine.learner import Learner
 from trainer.engine.validation import ValidationSchedule
 from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
-from trainer.recipes.denoise.recipe import Denoise
-from trainer.recipes.distill.recipe import Distill
 from trainer.recipes.dpo.pairs import PairReader
 from trainer.recipes.science_lm.data import ScienceData
 from trainer.recipes.text_diffusion.records import TrainingStream
 from trainer.recipes.tts.data import Window
+from trainer.recipes.ursa.denoise.recipe import Denoise
+from trainer.recipes.ursa.distill.recipe import Distill
+from trainer.runs.checkpoint_format import Checkpoint
+from trainer.runs.checkpoints import saved_steps
 
 PAIR = {"distill.batch_size_per_gpu": 2}
 ENDLESS = PAIR | {"training.max_train_steps": 100_000, "experiment.save_every": 0}

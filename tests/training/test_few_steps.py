@@ -17,10 +17,10 @@ from tests.training.support import (
     assert_same_training,
     run,
 )
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generate import make_sampler
+from trainer.models.ursa.generation import make_sampler
 from trainer.models.ursa.transformer import _Backbone
 
 FOUR = {"distill.student_steps": 4, "distill.student_mode": "baked"}

@@ -19,7 +19,7 @@ from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.prompts import PromptTokenizer
 from trainer.models.ursa.transformer import _Backbone
-from trainer.recipes.denoise import recipe, validation
+from trainer.recipes.ursa.denoise import recipe, validation
 
 CACHE = DATA / "ursa-media/cache"
 UPSTREAM = {

@@ -11,16 +11,16 @@ from torch.profiler import profile
 
 from tests.training.support import GOLDEN, arguments, load
 from tests.training.test_target import STAGED
-from trainer import terminal
+from trainer.compute.gpus import gpu_called
 from trainer.engine.budget import budgeted_plan
 from trainer.engine.meter import Meter
 from trainer.engine.plan import GIB, Cluster
-from trainer.gpus import gpu_called
+from trainer.io import terminal
 from trainer.models.ursa.decoders import DecoderFolder, outline_decoder
 from trainer.models.ursa.decoders.cost import decoding_cost
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.distill.target import Target
+from trainer.recipes.ursa.distill.target import Target
 
 REAL = {"config": "ursa_1.7b_video_1step"}
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from transformers import Dinov2Config, Dinov2Model
 
 from tests.training.support import PROMPTS, TEACHER, run
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generate import make_sampler
+from trainer.models.ursa.generation import make_sampler
 
 DINO = "facebook/dinov2-small"
 CPU = torch.device("cpu")

@@ -10,19 +10,19 @@ from torch.nn import functional as F
 
 from tests.training.reference import Reference
 from tests.training.support import DATA, TEACHER, metrics, run, student
+from trainer.compute.draws import Draws
 from trainer.config import schema
 from trainer.config.load import read_request
-from trainer.demo.video_report import _not_in_pool
-from trainer.draws import Draws
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generate import make_sampler
+from trainer.models.ursa.generation import make_sampler
 from trainer.models.ursa.grids import write_grids
 from trainer.recipes import load_recipe
-from trainer.recipes.distill.pool import Pool
-from trainer.recipes.distill.prompts import evaluation_ids
-from trainer.recipes.distill.sampling import teacher_record
+from trainer.recipes.ursa.distill.pool import Pool
+from trainer.recipes.ursa.distill.prompts import evaluation_ids
+from trainer.recipes.ursa.distill.sampling import teacher_record
+from trainer.recipes.ursa.distill.video_report import _not_in_pool
 
 CPU = torch.device("cpu")
 GIVEN = {

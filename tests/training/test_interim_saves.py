@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.training.support import assert_identical, run, student
-from trainer.engine import checkpoints
-from trainer.engine.checkpoints import saved_steps
 from trainer.engine.stop import StopVote
 from trainer.models.ursa.sampler import Sampler
-from trainer.recipes.distill.recipe import Distill
+from trainer.recipes.ursa.distill.recipe import Distill
+from trainer.runs import checkpoints
+from trainer.runs.checkpoints import saved_steps
 
 TEN_STEPS = {"training.max_train_steps": 10, "distill.batch_size_per_gpu": 1}
 

@@ -10,11 +10,11 @@ import torch
 
 from tests.training.support import arguments, metrics
 from trainer.commands import launch
-from trainer.engine.checkpoints import saved_steps
+from trainer.compute.world import World
 from trainer.engine.meter import Meter
 from trainer.engine.stop import warn_of_short_grace
-from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.runs.checkpoints import saved_steps
 
 GPU = torch.device("cuda", 0)
 

@@ -20,9 +20,9 @@ from transformers import (
 )
 
 from tests.training.ranks import Ranks
+from trainer.compute.placement import Placement
+from trainer.compute.world import World
 from trainer.config.settings import ParallelSettings, TrainingSettings
-from trainer.engine.placement import Placement
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 from trainer.models.library import LibraryNetwork, blueprint

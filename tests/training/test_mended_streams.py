@@ -10,7 +10,7 @@ import tokenstream
 from tests.training.support import PROMPTS, load, run
 from tests.training.test_pretrained import science_lm, speech, text_diffusion
 from tests.tts.support import golden_samples, write_data
-from trainer.engine.world import World
+from trainer.compute.world import World
 from trainer.errors import UserError
 
 

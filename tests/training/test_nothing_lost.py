@@ -24,16 +24,16 @@ from tests.training.support import (
 )
 from tests.training.test_target import STAGED
 from trainer.commands.runs import Choice, open_run
-from trainer.engine.checkpoints import saved_steps
 from trainer.engine.global_batch import GlobalBatch
-from trainer.engine.run_folder import RunFolder
 from trainer.engine.validation import Report, Standing
 from trainer.errors import UserError
 from trainer.io.files import new_folder
 from trainer.io.numbering import reserved_numbers
 from trainer.models.ursa.decoders.blocks import Decoder
 from trainer.pipeline import URSAPipeline
-from trainer.recipes.distill.recipe import Distill
+from trainer.recipes.ursa.distill.recipe import Distill
+from trainer.runs.checkpoints import saved_steps
+from trainer.runs.folder import RunFolder
 
 SCORED = {"evaluation.holdout": 2, "distill.teacher_steps": 2}
 PRUNED = {"experiment.save_every": 1, "experiment.keep_last": 1}

@@ -19,7 +19,7 @@ from tests.training.support import (
     run,
     student,
 )
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
@@ -102,7 +102,9 @@ def test_collapse_is_measured_from_the_first_update_after_pairing(
     paired, tmp_path, monkeypatch, said
 ):
     entropies = iter(torch.tensor([1.0, 1.0, 5.0, 2.0]))
-    monkeypatch.setattr("trainer.recipes.distill.recipe.code_entropy", lambda *_: next(entropies))
+    monkeypatch.setattr(
+        "trainer.recipes.ursa.distill.recipe.code_entropy", lambda *_: next(entropies)
+    )
     run(tmp_path, paired | {"training.max_train_steps": 4, "distill.collapse_warn_frac": 0.5})
     assert "The entropy of its codes is 2, down from 5" in said()
 

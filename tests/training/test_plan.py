@@ -13,10 +13,10 @@ from tests.training.ranks import Ranks
 from tests.training.support import TEACHER, arguments, metrics
 from trainer.commands.plan import Machines, print_plan
 from trainer.config.load import request_from_arguments
+from trainer.io.terminal import console
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes import load_recipe
-from trainer.terminal import console
 
 EVERY_PASS = {
     "distill.kd_min_t": 0,

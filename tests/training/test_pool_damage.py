@@ -11,7 +11,7 @@ from tests.training.test_pretrained import spoil
 from tests.training.test_target import STAGED, pool, sampled, staged  # noqa: F401
 from trainer.engine.stop import StopVote
 from trainer.errors import UserError
-from trainer.recipes.distill import pool as pools
+from trainer.recipes.ursa.distill import pool as pools
 
 # ruff: noqa: F811
 

@@ -17,10 +17,10 @@ from tests.training.test_denoise import settings as denoise_settings
 from tests.tts import support as tts
 from tests.tts.conftest import codec  # noqa: F401
 from trainer.errors import UserError
-from trainer.io.completions import write_completions
 from trainer.io.files import read_json
 from trainer.io.weights import finite
 from trainer.models.causal_lm.origin import Origin
+from trainer.models.completions import write_completions
 from trainer.models.omnivoice.checkpoint import Origin as SpeechOrigin
 from trainer.models.omnivoice.codec import Codec
 from trainer.models.omnivoice.settings import AudioConfig

@@ -15,14 +15,14 @@ from torch.utils._pytree import tree_leaves
 
 from tests.training.support import load
 from tests.training.test_plan import EVERY_PASS
+from trainer.compute.world import World
 from trainer.engine.budget import budgeted_plan, recomputed_flops
 from trainer.engine.engine import Engine
 from trainer.engine.plan import GIB, Cluster
-from trainer.engine.world import World
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.path import MetricPath, PathConfig
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.distill.update import Distiller, Teacher
+from trainer.recipes.ursa.distill.update import Distiller, Teacher
 
 LAYERS, TOKENS = 28, 33_601
 # Of one sequence through all layers, forward.

@@ -13,7 +13,7 @@ from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_same_training, run
 from trainer.engine import budget
 from trainer.engine.plan import Cluster
-from trainer.recipes.distill.update import Distiller
+from trainer.recipes.ursa.distill.update import Distiller
 
 CHECKPOINTED = {"training.activation_checkpointing": True}
 AMPLE = CHECKPOINTED | {"training.memory_budget_gib": 8}

@@ -18,13 +18,13 @@ from tests.training.support import (
     student,
 )
 from tests.training.test_target import STAGED, pool
+from trainer.compute.world import World
 from trainer.engine import forecast, rehearsal
 from trainer.engine.stop import StopVote
-from trainer.engine.world import World
 from trainer.models.ursa.decoders.blocks import Decoder
-from trainer.recipes.denoise.recipe import Denoise
-from trainer.recipes.distill.pairing import Pairing
-from trainer.recipes.distill.update import Distiller
+from trainer.recipes.ursa.denoise.recipe import Denoise
+from trainer.recipes.ursa.distill.pairing import Pairing
+from trainer.recipes.ursa.distill.update import Distiller
 
 WHOLE = STAGED | {
     "distill.pairing_steps": 1,
@@ -121,7 +121,7 @@ def test_a_mistaken_reuse_is_refused_before_it(tmp_path, command):
 
 
 def test_fp16_has_time_to_find_its_scale(tmp_path, monkeypatch, said):
-    monkeypatch.setattr("trainer.recipes.distill.update.Distiller._fit_aux", overflowing())
+    monkeypatch.setattr("trainer.recipes.ursa.distill.update.Distiller._fit_aux", overflowing())
     changes = {"distill.rehearse": True, "training.mixed_precision": "fp16"}
     run(tmp_path, changes | {"training.max_train_steps": 6, "distill.fake_rounds": 1})
     assert "The rehearsal passed." in said()

@@ -20,11 +20,11 @@ from tests.training.support import (
     run,
     student,
 )
-from trainer.engine.checkpoint_format import Checkpoint, State
-from trainer.engine.checkpoints import CheckpointWriter
-from trainer.engine.world import World
+from trainer.compute.world import World
 from trainer.errors import UserError
-from trainer.recipes.distill.recipe import Distill
+from trainer.recipes.ursa.distill.recipe import Distill
+from trainer.runs.checkpoint_format import Checkpoint, State
+from trainer.runs.checkpoints import CheckpointWriter
 
 
 @pytest.fixture

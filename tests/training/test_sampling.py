@@ -12,17 +12,17 @@ from safetensors.torch import save_file
 
 from tests.training.ranks import Ranks
 from tests.training.support import DATA, PROMPTS, TEACHER, assert_identical
+from trainer.compute.draws import Draws
 from trainer.config.load import PACKAGE
-from trainer.draws import Draws
 from trainer.errors import UserError
 from trainer.io.files import write_json
 from trainer.io.media import write_clip
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generate import make_sampler
+from trainer.models.ursa.generation import make_sampler
 from trainer.models.ursa.sampler import Sampler
 from trainer.pipeline import URSAPipeline
-from trainer.recipes.distill.recipe import Distill
+from trainer.recipes.ursa.distill.recipe import Distill
 
 SHAPES = PACKAGE / "demo/video_teacher"
 CPU = torch.device("cpu")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.training.support import ROOT
-from trainer.demo import shapes
-from trainer.demo.judge import read_clip
 from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.recipes.ursa.toys import shapes
+from trainer.recipes.ursa.toys.judge import read_clip
 
 DEMO = ROOT / "python/trainer/demo"
 

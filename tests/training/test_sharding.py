@@ -18,10 +18,10 @@ from tests.training.support import (
     run,
     student,
 )
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.io.weights import StoredWeights
 from trainer.models.ursa.path import MetricPath
-from trainer.recipes.distill.noise_levels import NoiseLevels
+from trainer.recipes.ursa.distill.noise_levels import NoiseLevels
 
 
 def split(ranks, accumulation=1):

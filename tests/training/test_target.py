@@ -23,16 +23,16 @@ from tests.training.support import (
     run,
     student,
 )
-from trainer.draws import Draws
-from trainer.engine.checkpoint_format import Checkpoint
+from trainer.compute.draws import Draws
 from trainer.engine.stop import StopVote
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.sampler import Sampler
-from trainer.recipes.denoise.recipe import Denoise
-from trainer.recipes.distill.update import Distiller
+from trainer.recipes.ursa.denoise.recipe import Denoise
+from trainer.recipes.ursa.distill.update import Distiller
+from trainer.runs.checkpoint_format import Checkpoint
 
 STAGED = {
     "distill.target_samples": 11,

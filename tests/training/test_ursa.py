@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from fusedloss import NoiseKey
 from tests.training.support import GOLDEN, TEACHER, assert_identical
+from trainer.compute.draws import Draws
 from trainer.config.settings import ScheduleParameters
-from trainer.draws import Draws
-from trainer.engine.schedule import cosine_rate
+from trainer.engine.optimizers import cosine_rate
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint

@@ -12,11 +12,11 @@ from tests.preference.support import small as pair_settings
 from tests.training.support import DATA, TEACHER, load, run
 from tests.training.test_denoise import FOX
 from tests.training.test_denoise import settings as grid_settings
+from trainer.compute.world import World
 from trainer.engine.plan import Cluster
-from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.recipes.denoise.captions import Caption
-from trainer.recipes.distill.prompts import evaluation_ids
+from trainer.recipes.ursa.denoise.captions import Caption
+from trainer.recipes.ursa.distill.prompts import evaluation_ids
 
 
 def settings_for(name, folder, rows):

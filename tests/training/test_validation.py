@@ -24,9 +24,9 @@ from tests.training.support import (
 )
 from trainer.engine.validation import ValidationSchedule
 from trainer.models.ursa.sampler import Sampler
-from trainer.recipes.distill.comparison import Comparison, Scores
-from trainer.recipes.distill.evaluation import Evaluation
-from trainer.recipes.distill.recipe import Distill
+from trainer.models.ursa.scoring.comparison import Comparison, Scores
+from trainer.models.ursa.scoring.evaluation import Evaluation
+from trainer.recipes.ursa.distill.recipe import Distill
 
 WATCHED = {
     "evaluation.prompts": PROMPTS,

@@ -12,8 +12,8 @@ from transformers import HiggsAudioV2TokenizerModel
 from tests.training.support import arguments
 from tests.tts.support import CHECKPOINT, RECORD, SMALL, golden_samples
 from tokenstream import CodeStream
+from trainer.io.terminal import console
 from trainer.models.omnivoice.codec import read_audio
-from trainer.terminal import console
 
 
 def write_sound(path, seconds, rate=24000, channels=1):

@@ -15,14 +15,8 @@ from trainer.models.omnivoice.duration import estimate_frames
 from trainer.models.omnivoice.inputs import Sample, collate
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.processor import Processor, Utterance
-from trainer.models.omnivoice.sampler import (
-    Prompt,
-    Reference,
-    Sampler,
-    SamplerSettings,
-    reveal_counts,
-)
-from trainer.models.omnivoice.settings import ProcessorSettings
+from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler, reveal_counts
+from trainer.models.omnivoice.settings import ProcessorSettings, SamplerSettings
 from trainer.models.omnivoice.text import MARKERS, TextTokenizer, spoken_text
 from trainer.recipes.tts import networks
 from trainer.recipes.tts.workload import Footprint

@@ -24,7 +24,7 @@ from tests.tts.support import (
     write_shard,
 )
 from trainer.commands.runs import Choice, open_run
-from trainer.engine.world import World
+from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.recipes.tts import networks

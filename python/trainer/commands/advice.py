@@ -38,7 +38,7 @@ def advising(settings: Settings, less_memory: str = _LESS_MEMORY_IN_TRAINING) ->
 @contextmanager
 def advising_on_machine(less_memory: str) -> Iterator[None]:
     """Turn a lack of memory or of a compiler into a message. `less_memory` is the remedy."""
-    from trainer.torch_private import is_compiler_failure, is_out_of_memory
+    from trainer.compute.torch_private import is_compiler_failure, is_out_of_memory
 
     try:
         yield

@@ -11,13 +11,13 @@ from trainer.commands.runs import (
     open_run,
     read_settings,
 )
+from trainer.compute.placement import attention_of
+from trainer.compute.world import World
 from trainer.config.load import parse_overrides
 from trainer.config.settings import Settings
-from trainer.engine.placement import attention_of
-from trainer.engine.run_folder import RunFolder
-from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.terminal import log
+from trainer.io.terminal import log
+from trainer.runs.folder import RunFolder
 
 
 def evaluate_model(

@@ -7,7 +7,7 @@ from pathlib import Path
 from trainer.commands.runs import Choice, find_model, open_run
 from trainer.errors import UserError
 from trainer.io.files import new_folder, require_unused
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 
 def export_model(name: str, overrides: Sequence[str], choice: Choice, output: Path | None) -> None:

@@ -13,9 +13,9 @@ from typing import NoReturn
 
 import psutil
 
+from trainer.compute.signals import signals_to_handle
 from trainer.errors import UserError
-from trainer.signals import signals_to_handle
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 _ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}
 

@@ -5,16 +5,16 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from trainer.compute.gpus import ASSUMED_UTILISATION, GPU, GPUS
+from trainer.compute.placement import COMPUTE_DTYPES
+from trainer.compute.recomputation import Recomputation
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.settings import Settings
 from trainer.engine.budget import budgeted_plan, recomputed_flops
 from trainer.engine.forecast import Forecast
-from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, alternatives
 from trainer.engine.recipe import Recipe
-from trainer.gpus import ASSUMED_UTILISATION, GPU, GPUS
-from trainer.recomputation import Recomputation
-from trainer.terminal import console, print_table
+from trainer.io.terminal import console, print_table
 
 _HOUR = 3600
 

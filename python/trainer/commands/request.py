@@ -6,8 +6,8 @@ from pathlib import Path
 
 from trainer.commands.configs import declared_configs
 from trainer.config.load import Request, parse_overrides, read_request, request_from_arguments
-from trainer.declaration import CommandLine
 from trainer.recipes import declarations, load_recipe
+from trainer.recipes.declaration import CommandLine
 
 
 def foreign_command(

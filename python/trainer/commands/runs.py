@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.compute.world import World
 from trainer.config import schema
 from trainer.config.load import parse_overrides, read_request
 from trainer.config.settings import Settings
 from trainer.engine import resume
-from trainer.engine.checkpoints import find_checkpoint, hold, saved_steps
 from trainer.engine.recipe import Recipe, SavedRun, StandaloneModel
-from trainer.engine.run_folder import RunFolder
 from trainer.engine.validation import Standing
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.hub import locate_model
+from trainer.io.terminal import log
 from trainer.recipes import load_recipe, recipe_that_recognises
-from trainer.terminal import log
+from trainer.runs.checkpoints import find_checkpoint, hold, saved_steps
+from trainer.runs.folder import RunFolder
 
 _FOR_TRAINING = ("experiment.", "optimizer", "lr_scheduler.", "training.max_", "training.gradient_")
 _FOR_THE_MACHINE = ("parallel.", "training.device", "training.compile", "training.attention")

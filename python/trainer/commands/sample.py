@@ -8,13 +8,13 @@ from typing import Any
 
 from trainer.commands.advice import advising_on_machine
 from trainer.commands.runs import Choice, Standalone, find_model, open_run, read_settings
+from trainer.compute.placement import attention_of
+from trainer.compute.world import World
 from trainer.config.load import Request, parse_overrides
 from trainer.config.settings import Settings, TrainingSettings
-from trainer.engine.placement import attention_of
 from trainer.engine.recipe import Recipe
-from trainer.engine.world import World
 from trainer.io.numbering import reserved_numbers
-from trainer.sampling_request import SampleRequest
+from trainer.models.family import SampleRequest
 
 # Ranks work alone, and wait only at the end, for as long as the slowest takes.
 _PATIENCE = timedelta(days=7)

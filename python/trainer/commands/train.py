@@ -7,8 +7,8 @@ from trainer.commands.launch import launched_ranks, start_ranks
 from trainer.commands.request import foreign_command, own_request
 from trainer.config.load import Request, parse_overrides
 from trainer.config.manual import entries
+from trainer.io.terminal import log
 from trainer.recipes import declaration_of, declarations, load_recipe, recipe_name
-from trainer.terminal import log
 
 
 def train_as_asked(arguments: Sequence[str]) -> None:

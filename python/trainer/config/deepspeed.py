@@ -8,7 +8,7 @@ from typing import Any
 from trainer.config.files import read_mapping
 from trainer.config.settings import ParallelSettings, Settings, Sharding
 from trainer.errors import UserError
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 # Stage 1 shards only the optimiser; FSDP2's nearest mode shards the gradients too.
 _STAGES: dict[str, Sharding] = {"0": "replicated", "1": "zero2", "2": "zero2", "3": "zero3"}

@@ -23,7 +23,7 @@ from trainer.config.schema import (
     up_to,
 )
 from trainer.errors import SettingError
-from trainer.limits import MAX_PROMPT_TOKENS, MAX_SAMPLER_STEPS
+from trainer.io.limits import MAX_PROMPT_TOKENS, MAX_SAMPLER_STEPS
 
 Precision = Literal["no", "fp32", "bf16", "fp16"]
 Sharding = Literal["replicated", "zero2", "zero3", "hybrid"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from trainer.errors import UserError
 from trainer.io.files import read_text
 from trainer.io.footage import is_footage
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 # Such a file is listed even without a caption. Its content, not its name, says how it is read.
 USUAL_SUFFIXES = (

@@ -22,7 +22,7 @@ from trainer.data.tables import WholeTable
 from trainer.data.verdicts import PAIR_COLUMNS, PairLayout, checked_score, pair_layout
 from trainer.errors import UserError
 from trainer.io.footage import Span
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 _CAPTION_COLUMNS = ("caption", "text", "prompt")
 # A table with one of the first is of single clips, whatever else it has.

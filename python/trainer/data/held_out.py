@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import tokenstream
-from trainer.engine.world import World
+from trainer.compute.world import World
 
 Row = TypeVar("Row")
 Score = TypeVar("Score")

@@ -2,7 +2,7 @@
 
 import math
 
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 
 class Notices:

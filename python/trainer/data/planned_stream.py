@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import tokenstream
+from trainer.compute.world import World
 from trainer.data.batching import Batches
 from trainer.data.notices import Notices
 from trainer.data.prefetch import PrefetchingStream
-from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 VERSION = 1
 

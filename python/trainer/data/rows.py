@@ -12,7 +12,7 @@ import tokenstream
 from trainer.data.locations import folder_of, url_within
 from trainer.data.streams import opening
 from trainer.errors import UserError
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 
 @dataclass(frozen=True)

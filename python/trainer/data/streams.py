@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, Self
 
 import tokenstream
+from trainer.compute.world import World
 from trainer.config.settings import LoaderSettings, Settings
 from trainer.data.encoded_record import require_complete
 from trainer.data.locations import is_url
 from trainer.data.notices import Notices
-from trainer.engine.world import World
-from trainer.terminal import log, progress_if_slow
+from trainer.io.terminal import log, progress_if_slow
 
 _STREAM_OPTIONS = (
     "filter",

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 import tokenstream
 from trainer.data.tokenstream_private import Data, ReadOptions, Request, uniform_tables
-from trainer.terminal import progress_if_slow
+from trainer.io.terminal import progress_if_slow
 
 
 class WholeTable:

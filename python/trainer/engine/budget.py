@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from trainer.compute.recomputation import Recomputation
+from trainer.compute.world import World
 from trainer.config import schema
 from trainer.config.settings import Settings
 from trainer.engine.engine import Engine
 from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, Workload, make_plan
-from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.recomputation import Recomputation
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 WorkloadOf = Callable[[Any, Cluster], Workload]
 

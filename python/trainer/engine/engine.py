@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from trainer.compute.draws import Draws
+from trainer.compute.placement import COMPUTE_DTYPES, Placement
+from trainer.compute.recomputation import Recomputation
+from trainer.compute.world import World
 from trainer.config.settings import ScheduleSettings, Settings
-from trainer.draws import Draws
 from trainer.engine.learner import Learner, LearnerSpec
 from trainer.engine.meter import Meter
-from trainer.engine.placement import COMPUTE_DTYPES, Placement
-from trainer.engine.schedule import share_of_peak
-from trainer.engine.world import World
-from trainer.recomputation import Recomputation
-from trainer.terminal import log
+from trainer.engine.optimizers import share_of_peak
+from trainer.io.terminal import log
 
 
 @dataclass(frozen=True)

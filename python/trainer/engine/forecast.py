@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from trainer.compute.gpus import ASSUMED_UTILISATION
+from trainer.compute.hardware import peak_flops
+from trainer.compute.placement import COMPUTE_DTYPES
+from trainer.compute.world import World
 from trainer.config.settings import Settings
 from trainer.engine.budget import WorkloadOf, budgeted_plan, cluster_of
-from trainer.engine.hardware import peak_flops
-from trainer.engine.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Plan, Stage
-from trainer.engine.world import World
-from trainer.gpus import ASSUMED_UTILISATION
-from trainer.terminal import WorkLeft
+from trainer.io.terminal import WorkLeft
 
 
 @dataclass(frozen=True)

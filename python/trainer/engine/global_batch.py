@@ -6,11 +6,11 @@ from typing import Any
 
 from trainer.config import schema
 from trainer.config.settings import Settings
-from trainer.engine.checkpoints import newest_record
-from trainer.engine.run_folder import RunFolder
 from trainer.errors import UserError
 from trainer.io.files import read_json, write_json
-from trainer.terminal import log
+from trainer.io.terminal import log
+from trainer.runs.checkpoints import newest_record
+from trainer.runs.folder import RunFolder
 
 _FORMAT_VERSION = 1
 _ROUNDS = "training.gradient_accumulation_steps"

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.compute.placement import reduce_in_backward, release_gathered
+from trainer.compute.tensors import is_first_copy, local
+from trainer.compute.torch_private import multiply_all_, skip_step_if
+from trainer.compute.world import World
 from trainer.config.settings import OptimizerSettings, TrainingSettings
-from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.meter import Meter
 from trainer.engine.optimizers import make_optimizers
-from trainer.engine.placement import reduce_in_backward, release_gathered
-from trainer.engine.shards import is_first_copy, local
-from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.terminal import log
-from trainer.torch_private import multiply_all_, skip_step_if
+from trainer.io.terminal import log
+from trainer.runs.checkpoint_format import Checkpoint, State
 
 _FIRST_FP16_SCALE = 2.0**16
 _UPDATES_BEFORE_SCALE_GROWS = 2000

@@ -13,27 +13,26 @@ from typing import Any
 import torch
 
 from fusedloss import NoiseKey, guided_sample
+from trainer.compute.placement import attention_of, ranks_per_shard_group
+from trainer.compute.torch_private import check_skipping
+from trainer.compute.world import World
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import to_yaml
 from trainer.config.settings import Backend, Settings
 from trainer.engine import rehearsal, resume
 from trainer.engine.budget import budgeted_engine
-from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.checkpoints import CheckpointWriter, SaveClock, find_checkpoint, saved_steps
-from trainer.engine.control_tokens import with_settled_splitting
 from trainer.engine.global_batch import GlobalBatch
 from trainer.engine.metrics import Sink, check_sinks, metrics_log
-from trainer.engine.placement import attention_of, ranks_per_shard_group
-from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.run_folder import RunFolder
-from trainer.engine.stages import Stages, Stopped
+from trainer.engine.recipe import Recipe, SavedRun, Stages, Stopped
+from trainer.engine.resume import with_settled_splitting
 from trainer.engine.stop import StopVote, warn_of_short_grace
 from trainer.engine.validation import BestSteps, Report, Standing
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import new_folder, write_text
-from trainer.terminal import WorkLeft, log, progress_bar
-from trainer.torch_private import check_skipping
+from trainer.io.terminal import WorkLeft, log, progress_bar
+from trainer.runs.checkpoint_format import Checkpoint
+from trainer.runs.checkpoints import CheckpointWriter, SaveClock, find_checkpoint, saved_steps
+from trainer.runs.folder import RunFolder
 
 
 def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] | None:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from trainer.engine.hardware import peak_flops
-from trainer.engine.world import World
+from trainer.compute.hardware import peak_flops
+from trainer.compute.world import World
 
 
 class Meter:

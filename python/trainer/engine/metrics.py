@@ -13,9 +13,9 @@ from typing import Any
 from PIL import Image
 
 from trainer.config.settings import Settings
-from trainer.engine.run_folder import RunFolder
 from trainer.errors import UserError
-from trainer.terminal import log
+from trainer.io.terminal import log
+from trainer.runs.folder import RunFolder
 
 # Takes a step, its metrics, and its pictures by title.
 Sink = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from trainer.compute.placement import COMPUTE_DTYPES, Network, ranks_per_shard_group
+from trainer.compute.recomputation import Moment, Recomputable, Recomputation
 from trainer.config import schema
 from trainer.config.settings import OptimizerSettings, Settings
-from trainer.engine.placement import COMPUTE_DTYPES, Network, ranks_per_shard_group
-from trainer.recomputation import Moment, Recomputable, Recomputation
 
 GIB = 2**30
 # The rest goes to the CUDA context, NCCL's buffers and the allocator's fragmentation.

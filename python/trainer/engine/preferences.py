@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import tokenstream
-from trainer.draws import Draws
-from trainer.engine.world import World
+from trainer.compute.draws import Draws
+from trainer.compute.world import World
 
 Pairs = TypeVar("Pairs")
 

@@ -1,23 +1,22 @@
 """The seam between the engine and a recipe."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+from trainer.compute.world import World
 from trainer.config.settings import Settings
 from trainer.data.streams import ResumableStream
-from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
-from trainer.engine.run_folder import RunFolder
-from trainer.engine.stages import Stages
 from trainer.engine.validation import Report, ValidationSchedule
-from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.sampling_request import SampleRequest
-from trainer.terminal import WorkLeft
+from trainer.io.terminal import WorkLeft
+from trainer.models.family import SampleRequest
+from trainer.runs.checkpoint_format import Checkpoint, State
+from trainer.runs.folder import RunFolder
 
 S = TypeVar("S", bound=Settings)
 
@@ -62,6 +61,33 @@ class StandaloneModel:
     name: str
     # In place of its own.
     weights: str | None = None
+
+
+class Stopped(Exception):
+    """Raised on every rank at once, when a stage has kept what it can and the run is to stop."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stages:
+    """What the engine lends a recipe for that work."""
+
+    world: World
+    folder: RunFolder
+    # Whether the run itself has a checkpoint, so that all of its stages were once finished.
+    is_resumed: bool
+    # Whether this start continues an earlier one, even from within a stage.
+    is_begun: bool
+    # Records the settings and sets an earlier run aside, unless this one is resumed. The leader
+    # calls it after a stage's last refusal and before its first write.
+    prepare_folder: Callable[[], None]
+    # Raises `Stopped` after a signal or at the time limit. All ranks must call it together.
+    stop_if_asked: Callable[[], None]
+    # Trains or resumes another run on the same ranks, given its recipe and settings, and perhaps
+    # the `WorkLeft` of this one.
+    train: Callable[..., object]
+    # Trains a miniature of this run and throws it away, given its settings and the bytes of disk
+    # that the real run needs.
+    rehearse: Callable[[Settings, int], None]
 
 
 class Recipe(ABC, Generic[S]):

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
+from trainer.compute.world import World
 from trainer.config import schema
 from trainer.config.settings import Settings
-from trainer.engine.run_folder import RunFolder
-from trainer.engine.stages import Stopped
-from trainer.engine.world import World
+from trainer.engine.recipe import Stopped
 from trainer.errors import UserError
 from trainer.io.files import draft_of, remove
-from trainer.terminal import log, muted
+from trainer.io.terminal import log, muted
+from trainer.runs.folder import RunFolder
 
 _COLLECTIVE_SECONDS = 180
 _IN_SCRATCH = {

@@ -7,14 +7,16 @@ from typing import Any
 
 import tokenstream
 from trainer.config import schema
+from trainer.config.files import read_mapping
 from trainer.config.settings import Settings
-from trainer.engine.checkpoint_format import Checkpoint, State
-from trainer.engine.checkpoints import newest_record
 from trainer.engine.engine import Engine
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.validation import BestSteps
 from trainer.errors import UserError
-from trainer.terminal import log
+from trainer.io.terminal import log
+from trainer.runs.checkpoint_format import Checkpoint, State
+from trainer.runs.checkpoints import newest_record, saved_steps
+from trainer.runs.folder import RunFolder
 
 _BESIDE_THE_COURSE = ("experiment.", "parallel.", "training.", "evaluation.", "loader.", "batch")
 _START_AFRESH = "or start afresh in another experiment.output_dir"
@@ -127,3 +129,26 @@ def _changes(record: dict[str, Any], settings: Settings) -> dict[str, str]:
         for key, value in now.items()
         if then.get(key, value) != value
     }
+
+
+_KEY = "training.split_special_tokens"
+
+
+def with_settled_splitting(settings: Settings) -> Settings:
+    """The setting stays null only in a run that is older than it, where typed tokens are tokens."""
+    if settings.training.split_special_tokens is not None:
+        return settings
+    folder = RunFolder(settings.experiment.folder)
+    return schema.changed(settings, {_KEY: not settings.experiment.resume or _recorded(folder)})
+
+
+def _recorded(folder: RunFolder) -> bool | None:
+    """config.yaml comes first, since a run's stages begin before it has a checkpoint."""
+    checkpoints = list(saved_steps(folder.checkpoints).values())
+    if not checkpoints:
+        folder.refuse_foreign_files()
+    if folder.config.is_file():
+        return read_mapping(folder.config).get("training", {}).get("split_special_tokens")
+    if checkpoints:
+        return Checkpoint.open(checkpoints[0]).within("run").values["settings"].get(_KEY)
+    return True

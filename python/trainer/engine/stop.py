@@ -11,9 +11,9 @@ from types import FrameType
 import torch
 from torch.distributed.launcher import LaunchConfig
 
-from trainer.engine.world import World
-from trainer.signals import STOP_SIGNALS, signals_to_handle
-from trainer.terminal import log
+from trainer.compute.signals import STOP_SIGNALS, signals_to_handle
+from trainer.compute.world import World
+from trainer.io.terminal import log
 
 _OUT_OF_TIME = "experiment.time_limit_minutes"
 _SAVE_FAILED = "a failed save"

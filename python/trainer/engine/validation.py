@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainer.engine.checkpoint_format import Checkpoint
+from trainer.runs.checkpoint_format import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)

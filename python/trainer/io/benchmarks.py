@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 from trainer.errors import UserError
 from trainer.io.files import draft_of, read_json, read_text, remove, write_json, write_text
-from trainer.sampling_request import Sample, SampleRequest
-from trainer.terminal import log
+from trainer.io.terminal import log
+from trainer.models.family import Sample, SampleRequest
 
 _FORMAT_VERSION = 1
 _LONGEST_FILE_NAME = 255

@@ -16,6 +16,7 @@ from PIL import Image
 
 from trainer.errors import UserError
 from trainer.io import colour
+from trainer.io.limits import MAX_CLIP_PIXELS, MAX_FRAMES, MAX_SIDE
 from trainer.io.media import FPS, Clip
 from trainer.io.pictures import (
     UnusableError,
@@ -27,7 +28,6 @@ from trainer.io.pictures import (
     opened_picture,
 )
 from trainer.io.videos import Frame, Timed, Video, opened_video
-from trainer.limits import MAX_CLIP_PIXELS, MAX_FRAMES, MAX_SIDE
 
 # Without the last two, in FFmpeg's numbering ACCURATE_RND and FULL_CHR_H_INT, colours drift.
 _SCALING = int(Interpolation.BICUBIC) | 0x40000 | 0x2000

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.quiet import download_bar
+from trainer.io.quiet import download_bar
 
 
 def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
 
 from trainer.io import colour
-from trainer.limits import MAX_PICTURE_PIXELS
+from trainer.io.limits import MAX_PICTURE_PIXELS
 
 # Pillow knows more, but would hand PostScript to an interpreter.
 _FORMATS = {"JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF"}

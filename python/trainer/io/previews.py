@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from trainer.errors import UserError
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 
 def can_preview(sample_every: int | None, find_decoder: Callable[[], object]) -> bool:

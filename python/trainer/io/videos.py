@@ -12,8 +12,8 @@ import av
 import numpy as np
 from av.container import InputContainer
 
+from trainer.io.limits import MAX_VIDEO_FRAME_PIXELS
 from trainer.io.pictures import UnusableError
-from trainer.limits import MAX_VIDEO_FRAME_PIXELS
 
 Frame = TypeVar("Frame")
 

@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from trainer.errors import UserError
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 IMPLEMENTATION = "within_documents"
 PADDING = -1

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from trainer.io.terminal import log
 from trainer.io.weights import StoredWeights
 from trainer.models import internals
-from trainer.terminal import log
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")

@@ -9,15 +9,23 @@ from typing import TYPE_CHECKING, Any
 from trainer.config.load import Request
 from trainer.config.schema import flatten
 from trainer.config.settings import Settings
-from trainer.declaration import Declaration
 from trainer.errors import UserError
-from trainer.terminal import log
+from trainer.io.terminal import log
+from trainer.recipes.declaration import Declaration
 
 if TYPE_CHECKING:
     from trainer.engine.recipe import Recipe
 
 # The first that recognises a model samples it, so the least particular comes last.
-BUILT_IN = ("distill", "denoise", "preference", "tts", "dpo", "text_diffusion", "science_lm")
+BUILT_IN = {
+    "distill": "ursa.distill",
+    "denoise": "ursa.denoise",
+    "preference": "ursa.preference",
+    "tts": "tts",
+    "dpo": "dpo",
+    "text_diffusion": "text_diffusion",
+    "science_lm": "science_lm",
+}
 _GROUP = "trainer.recipes"
 
 
@@ -83,6 +91,8 @@ def _declared(point: EntryPoint) -> Declaration:
 
 def _entry_points() -> dict[str, EntryPoint]:
     """Only installed packages can add recipes: a settings file never names code to run."""
-    built_in = {name: EntryPoint(name, f"{__name__}.{name}", _GROUP) for name in BUILT_IN}
+    built_in = {
+        n: EntryPoint(n, f"{__name__}.{package}", _GROUP) for n, package in BUILT_IN.items()
+    }
     added = [point for point in entry_points(group=_GROUP) if point.name not in built_in]
     return built_in | {point.name: point for point in added}

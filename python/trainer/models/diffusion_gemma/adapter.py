@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora import library, merge
 

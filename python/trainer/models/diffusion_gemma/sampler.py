@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.models.diffusion_gemma import readout
 from trainer.models.diffusion_gemma.model import Context, DiffusionGemma
 from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings

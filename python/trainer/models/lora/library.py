@@ -17,7 +17,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainer.draws import normal_rows
+from trainer.compute.draws import normal_rows
 from trainer.errors import UserError
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora.merge import merge_into

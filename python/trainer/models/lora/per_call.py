@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from trainer.draws import normal_rows
+from trainer.compute.draws import normal_rows
 
 
 class _Adapter(nn.Module):

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 
-from trainer.draws import normal_rows
+from trainer.compute.draws import normal_rows
 from trainer.errors import UserError
 from trainer.io.files import write_json
 from trainer.io.weights import TRANSFORMERS_FILE, write_safetensors

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.models.omnivoice.inputs import NO_LABEL, Codes, Sample
 from trainer.models.omnivoice.settings import ProcessorSettings
 from trainer.models.omnivoice.text import Marked, TextTokenizer, marked_style, marked_text

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.models.library import LibraryNetwork
 from trainer.models.omnivoice.inputs import Codes, Sample, collate
 from trainer.models.omnivoice.model import OmniVoice

@@ -11,10 +11,12 @@ from typing import Any, Literal
 
 import torch
 
+from trainer.compute.recomputation import compile_block
 from trainer.config.schema import Count, Decay, NonNegative, Positive, Whole
 from trainer.errors import SettingError, UserError
 from trainer.io.files import write_json
 from trainer.io.hub import locate_model
+from trainer.io.terminal import log
 from trainer.io.weights import (
     INDEX_FILE,
     PICKLE_SUFFIXES,
@@ -30,8 +32,6 @@ from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.prompts import PromptTokenizer
 from trainer.models.ursa.transformer import URSA
-from trainer.recomputation import compile_block
-from trainer.terminal import log
 
 SAMPLING_FILE = "sampling.json"
 CODEBOOK_FILE = "scheduler/scheduler_model.pth"

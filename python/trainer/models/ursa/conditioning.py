@@ -10,9 +10,9 @@ from PIL import Image
 from trainer.errors import UserError
 from trainer.io.media import Clip
 from trainer.io.pictures import UnusableError, as_shown
+from trainer.models.family import SampleRequest
 from trainer.models.ursa.checkpoint import SamplingRecord
 from trainer.models.ursa.decoders.blocks import DecoderConfig
-from trainer.sampling_request import SampleRequest
 
 # URSA's code continues a video from so many latent frames, with this much noise.
 _CONTINUED_FRAMES, _CONTINUATION_NOISE = 4, 0.1

@@ -4,8 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from fusedloss import cross_entropy
+from trainer.compute.draws import Draws
 from trainer.config.settings import Backend
-from trainer.draws import Draws
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.transformer import URSA
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from trainer.io.terminal import log
 from trainer.models.ursa.checkpoint import SamplingRecord
-from trainer.terminal import log
 
 
 def warn_of_settings(recorded: SamplingRecord, used: SamplingRecord, given_frames: int) -> None:

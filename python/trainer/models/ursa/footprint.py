@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from fusedloss import logits_bytes
+from trainer.compute.recomputation import Moment, Recomputable, Recomputation
 from trainer.models.ursa.config import TransformerConfig
-from trainer.recomputation import Moment, Recomputable, Recomputation
 
 _FP32 = 4
 

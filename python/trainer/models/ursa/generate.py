@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.errors import UserError
 from trainer.io.benchmarks import BenchmarkFolder
 from trainer.io.files import write_json
 from trainer.io.media import write_clip, write_panels, write_preview
 from trainer.io.previews import can_preview, forgiving
+from trainer.io.terminal import progress_bar
+from trainer.models.family import Sample, SampleRequest
 from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
 from trainer.models.ursa.generation import Generation, Model, make_sampler
 from trainer.models.ursa.sampler import Sampler
-from trainer.sampling_request import Sample, SampleRequest
-from trainer.terminal import progress_bar
 
 __all__ = ["Previewer", "make_sampler", "sample_in_batches", "write_samples"]
 

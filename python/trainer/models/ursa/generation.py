@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from trainer.compute.draws import Draws
 from trainer.config.settings import Backend
-from trainer.draws import Draws
 from trainer.errors import UserError
 from trainer.io.weights import tensor_digest
+from trainer.models.family import Batch, SampleRequest
 from trainer.models.pretrained import digest
 from trainer.models.ursa.checkpoint import (
     CODEBOOK_FILE,
@@ -27,7 +28,6 @@ from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.prompts import has_motion_prefix, motion_prefix, with_motion
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import URSA
-from trainer.sampling_request import Batch, SampleRequest
 
 _FINGERPRINTED_PER_TENSOR = 4096
 

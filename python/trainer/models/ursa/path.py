@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedloss import NoiseKey, guided_sample, metric_jump
+from trainer.compute.tensors import send
 from trainer.config.schema import Positive
 from trainer.config.settings import Backend
 from trainer.errors import SettingError, UserError
 from trainer.io.weights import finite, unpickle
 from trainer.models.config_file import read_config
-from trainer.transfer import send
 
 Time = TypeVar("Time", float, NDArray[np.float64])
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fusedloss import guided_sample
+from trainer.compute.draws import Draws
+from trainer.compute.tensors import send
 from trainer.config.settings import Backend
-from trainer.draws import Draws
 from trainer.models.ursa.config import Grid
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.transformer import URSA
-from trainer.transfer import send
 
 
 @dataclass(frozen=True, kw_only=True)

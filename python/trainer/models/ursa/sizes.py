@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainer.errors import UserError
 from trainer.io.hub import locate_model
+from trainer.io.terminal import log
 from trainer.models.config_file import read_config
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, usual_steps
 from trainer.models.ursa.config import Grid, TransformerConfig
@@ -14,7 +15,6 @@ from trainer.models.ursa.decoders.blocks import DecoderConfig
 from trainer.models.ursa.decoders.cosmos import CosmosConfig, CosmosDecoder
 from trainer.models.ursa.decoders.cost import DecodingCost, decoding_cost
 from trainer.models.ursa.decoders.ibq import IBQConfig, IBQDecoder
-from trainer.terminal import log
 
 _SMALL = {"hidden_size": 1024, "intermediate_size": 3072}
 _IBQ = {"lm_head_size": 131072, "vocab_size": 282741}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trainer import attention
+from trainer.compute import attention
 from trainer.io.hub import locate_model
 from trainer.io.weights import StoredWeights, materialize
 from trainer.models.config_file import read_config

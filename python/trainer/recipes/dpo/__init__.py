@@ -1,7 +1,7 @@
 """Offline Diffusion-DPO: move SD3 towards the winners of stored pairs of pictures."""
 
 from trainer.config.load import PACKAGE
-from trainer.declaration import Declaration
+from trainer.recipes.declaration import Declaration
 from trainer.recipes.dpo import commands
 from trainer.recipes.dpo.settings import DPOSettings
 from trainer.recipes.dpo.verl import VerlCommand

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from trainer.declaration import Device
+from trainer.recipes.declaration import Device
 
 
 def dpo_pairs(

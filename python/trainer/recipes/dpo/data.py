@@ -3,13 +3,13 @@
 from typing import Any
 
 import tokenstream
+from trainer.compute.world import World
 from trainer.data.memo import scanned
 from trainer.data.rows import blaming, rows_of
 from trainer.data.streams import open_stream, training_stream
-from trainer.engine.world import World
+from trainer.io.terminal import log
 from trainer.recipes.dpo.pairs import SCORES, PairReader, Pairs, checked_scores
 from trainer.recipes.dpo.settings import DPOSettings
-from trainer.terminal import log
 
 _ROWS_A_SWEEP = 256
 

@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from trainer.io.files import atomically
+from trainer.io.terminal import log
 from trainer.models.sd3.tiny import write_tiny_pipeline
 from trainer.recipes.dpo.prepare import Encoding, Preference, write_pairs
-from trainer.terminal import log
 
 _SOURCE = "tokenstream-trainer dummy pairs"
 _THINGS = ("wall", "sky", "door", "flag", "field", "curtain", "kite")

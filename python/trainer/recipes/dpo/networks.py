@@ -8,15 +8,15 @@ import torch
 from peft import LoraConfig
 from torch import Tensor
 
-from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.placement import for_inference, overlaid
+from trainer.compute.placement import for_inference, overlaid
+from trainer.compute.world import World
 from trainer.engine.recipe import SavedRun
-from trainer.engine.world import World
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora import library as peft_lora
 from trainer.models.sd3.flow import Prompts, predict
 from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
 from trainer.recipes.dpo.settings import DPOSettings, PreferenceSettings
+from trainer.runs.checkpoint_format import Checkpoint
 
 LEARNER = "actor"
 MODEL_SETTING = "dpo.model"

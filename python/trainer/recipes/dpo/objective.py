@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
 from trainer.engine.preferences import pair_scores
 from trainer.models.sd3.flow import add_noise, training_levels
 from trainer.recipes.dpo.networks import Networks

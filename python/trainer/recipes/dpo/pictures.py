@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.draws import Draws
+from trainer.compute.draws import Draws
+from trainer.compute.world import World
 from trainer.engine.recipe import SavedRun
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import atomically, write_json
 from trainer.io.media import tile
 from trainer.io.previews import can_preview, forgiving
+from trainer.io.terminal import log, progress_bar
+from trainer.models.family import Batch, SampleRequest
 from trainer.models.sd3.encoders import CLIP_POSITIONS, Autoencoder, PromptEncoder
 from trainer.models.sd3.flow import Prompts, denoise
 from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo.networks import Networks, load_networks, saved_base
 from trainer.recipes.dpo.pairs import Pairs
 from trainer.recipes.dpo.settings import DPOSettings
-from trainer.sampling_request import Batch, SampleRequest
-from trainer.terminal import log, progress_bar
 
 # What verl-omni's data is prepared with.
 _NEGATIVE_PROMPT = " "

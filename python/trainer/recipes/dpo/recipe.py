@@ -8,14 +8,15 @@ from typing import Any
 from diffusers.loaders.lora_pipeline import SD3LoraLoaderMixin
 
 import tokenstream
-from trainer.engine.checkpoint_format import State
+from trainer.compute.world import World
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.validation import Report, Standing, ValidationSchedule
-from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.io.terminal import log
+from trainer.models.family import SampleRequest
 from trainer.models.lora.library import adapter_state
 from trainer.models.pretrained import config_in
 from trainer.models.sd3.folder import SD3Folder
@@ -27,8 +28,7 @@ from trainer.recipes.dpo.pictures import Previewer, write_samples
 from trainer.recipes.dpo.settings import DPOSettings
 from trainer.recipes.dpo.validation import Validation
 from trainer.recipes.dpo.workload import footprint_of, make_workload, pair_flops
-from trainer.sampling_request import SampleRequest
-from trainer.terminal import log
+from trainer.runs.checkpoint_format import State
 
 _PREVIEW_PAIRS = 2
 # verl-omni's names, so that its dashboards carry over.

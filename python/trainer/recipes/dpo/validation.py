@@ -2,9 +2,9 @@
 
 from functools import partial
 
+from trainer.compute.world import World
 from trainer.data.held_out import rows_identity
 from trainer.engine.preferences import HeldOutPairs
-from trainer.engine.world import World
 from trainer.models.pretrained import digest
 from trainer.recipes.dpo.data import PairData
 from trainer.recipes.dpo.objective import Objective

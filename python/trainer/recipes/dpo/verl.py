@@ -13,9 +13,9 @@ from tokenstream import FileError
 from trainer.config import schema
 from trainer.config.load import Request
 from trainer.errors import UserError
+from trainer.io.terminal import log
 from trainer.recipes.dpo.settings import DPOSettings
 from trainer.recipes.dpo.verl_keys import ACTOR, FIXED, MODEL, RENAMED, WITHOUT_EFFECT
-from trainer.terminal import log
 
 _OUR_GROUPS = {field.name for field in dataclasses.fields(DPOSettings)} - {"recipe"}
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}

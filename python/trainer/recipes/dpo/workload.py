@@ -3,8 +3,9 @@
 from typing import Any
 
 from tokenstream import FileError
-from trainer.engine.placement import COMPUTE_DTYPES
+from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Workload, more_rounds, network_size
+from trainer.io.terminal import log
 from trainer.models.lora.library import add_lora
 from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
 from trainer.models.sd3.footprint import PUBLISHED_CONFIGS, Footprint
@@ -12,7 +13,6 @@ from trainer.recipes.dpo.data import PairData
 from trainer.recipes.dpo.networks import LEARNER, lora_config
 from trainer.recipes.dpo.pairs import Pairs
 from trainer.recipes.dpo.settings import DPOSettings, PreferenceSettings
-from trainer.terminal import log
 
 
 def footprint_of(pairs: Pairs, config: Any) -> Footprint:

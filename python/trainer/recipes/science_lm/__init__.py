@@ -1,7 +1,7 @@
 """A causal language model on scientific text, with a curriculum and four auxiliary losses."""
 
 from trainer.config.load import PACKAGE
-from trainer.declaration import Declaration
+from trainer.recipes.declaration import Declaration
 from trainer.recipes.science_lm import vortex
 from trainer.recipes.science_lm.settings import ScienceSettings
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from trainer.errors import UserError
+from trainer.io.terminal import log
 from trainer.recipes.science_lm.groups import Stage
-from trainer.terminal import log
 
 _USUAL_MIXTURES = {
     "foundation": {"general": 0.6, "science": 0.3, "reasoning": 0.1},

@@ -8,19 +8,20 @@ from typing import Any
 import torch
 
 import tokenstream
+from trainer.compute.world import World
+from trainer.config.schema import Files
 from trainer.data.batching import pack
 from trainer.data.held_out import rows_identity, way_to_evaluate
 from trainer.data.streams import open_stream
-from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.io.terminal import log
 from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.recipes.science_lm.curriculum import Curriculum
 from trainer.recipes.science_lm.documents import ANNOTATIONS, Document, DocumentReader, Piece
-from trainer.recipes.science_lm.groups import Corpus, Files
+from trainer.recipes.science_lm.groups import Corpus
 from trainer.recipes.science_lm.inputs import Inputs, collate
 from trainer.recipes.science_lm.settings import ScienceSettings
 from trainer.recipes.science_lm.stream import CurriculumStream, Layout, Source
-from trainer.terminal import log
 
 _WINDOW = 256
 _OPEN_PACKS = 16

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.engine.world import World
+from trainer.compute.world import World
 from trainer.recipes.science_lm.data import ScienceData
 from trainer.recipes.science_lm.documents import Document
 from trainer.recipes.science_lm.networks import ScienceNetwork

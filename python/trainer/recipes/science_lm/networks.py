@@ -10,13 +10,13 @@ from peft import LoraConfig
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from trainer.compute.placement import COMPUTE_DTYPES, for_inference, overlaid, release_gathered
+from trainer.compute.world import World
 from trainer.config import schema
-from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.placement import COMPUTE_DTYPES, for_inference, overlaid, release_gathered
 from trainer.engine.recipe import SavedRun
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import write_json
+from trainer.io.terminal import log
 from trainer.io.weights import write_safetensors
 from trainer.models.causal_lm.generate import position_limit
 from trainer.models.causal_lm.origin import Origin
@@ -26,7 +26,7 @@ from trainer.models.lora import library as peft_lora
 from trainer.models.quantized import QuantizedLinear, linear_layers, load_quantized, quantize
 from trainer.recipes.science_lm.objective import Heads
 from trainer.recipes.science_lm.settings import ModelSettings, ScienceSettings
-from trainer.terminal import log
+from trainer.runs.checkpoint_format import Checkpoint
 
 LEARNER = "model"
 MODEL_SETTING = "model.name_or_path"

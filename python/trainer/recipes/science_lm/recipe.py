@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
-from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.compute.world import World
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import GIB, Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.validation import Report, Standing, ValidationSchedule
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import write_json
+from trainer.io.terminal import log
 from trainer.models.causal_lm.generate import continuations, position_limit
 from trainer.models.causal_lm.origin import Origin, is_causal_lm
+from trainer.models.family import SampleRequest
 from trainer.models.pretrained import digest
 from trainer.models.quantized import require_bitsandbytes
 from trainer.recipes.science_lm import networks, sampling
@@ -31,8 +32,7 @@ from trainer.recipes.science_lm.objective import COUNT_NAMES, TERMS, Objective
 from trainer.recipes.science_lm.settings import ScienceSettings
 from trainer.recipes.science_lm.stream import Step
 from trainer.recipes.science_lm.workload import Footprint, make_workload
-from trainer.sampling_request import SampleRequest
-from trainer.terminal import log
+from trainer.runs.checkpoint_format import Checkpoint, State
 
 _DOCUMENTS_TO_SURVEY = 64
 _PREVIEW_PROMPT_TOKENS = 16

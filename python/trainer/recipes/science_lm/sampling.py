@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainer.compute.world import World
 from trainer.config.load import request_for_sampling
-from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.io.completions import share_completions
 from trainer.models.causal_lm.generate import continuations
 from trainer.models.causal_lm.origin import Origin
+from trainer.models.completions import share_completions
+from trainer.models.family import Batch, SampleRequest, derived_seed
 from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.settings import ScienceSettings
-from trainer.sampling_request import Batch, SampleRequest, derived_seed
+from trainer.runs.checkpoint_format import Checkpoint
 
 _FOR_MODELS = ("sampler.", "training.mixed_precision")
 

@@ -19,9 +19,9 @@ from trainer.config.schema import (
     Whole,
 )
 from trainer.config.settings import Device
+from trainer.io.terminal import log
 from trainer.recipes.science_lm.groups import Corpus, LossWeights, Stage, check_stages, usual_stages
 from trainer.recipes.science_lm.settings import ScienceSettings
-from trainer.terminal import log
 
 _PRECISIONS = {
     **dict.fromkeys(("bfloat16", "bf16"), "bf16"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trainer.engine.placement import COMPUTE_DTYPES
+from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Workload, more_rounds, network_size
 from trainer.models.internals import is_eager
 from trainer.recipes.science_lm import networks

@@ -1,6 +1,6 @@
 """Supervised fine-tuning of DiffusionGemma on prompts and responses."""
 
-from trainer.declaration import Declaration
+from trainer.recipes.declaration import Declaration
 from trainer.recipes.text_diffusion import commands
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 

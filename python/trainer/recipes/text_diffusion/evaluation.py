@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from sacrebleu.metrics import BLEU
 
+from trainer.compute.world import World
 from trainer.config.settings import ParallelSettings
 from trainer.engine.recipe import SavedRun
-from trainer.engine.run_folder import tag_of
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import write_text
+from trainer.io.terminal import log, progress_if_slow
 from trainer.models.diffusion_gemma.sampler import Generation, Sampler
 from trainer.models.diffusion_gemma.text import ChatTokenizer
 from trainer.models.library import LibraryNetwork
@@ -26,7 +26,7 @@ from trainer.recipes.text_diffusion.examples import Encoder, Truncations
 from trainer.recipes.text_diffusion.pubmedqa import stated_decision
 from trainer.recipes.text_diffusion.records import Record, Records
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
-from trainer.terminal import log, progress_if_slow
+from trainer.runs.folder import tag_of
 
 _BLEU = BLEU(tokenize="13a", smooth_method="floor", smooth_value=0.1, effective_order=True)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trainer.errors import UserError
+from trainer.io.terminal import log
 from trainer.models.diffusion_gemma.settings import Lengths
 from trainer.models.diffusion_gemma.text import ChatTokenizer
-from trainer.terminal import log
 
 _PROMPTS, _RESPONSES = "truncated_prompts", "truncated_responses"
 _REMEDIES = {

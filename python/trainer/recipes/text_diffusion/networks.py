@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
+from trainer.compute.placement import for_inference, overlaid
+from trainer.compute.world import World
 from trainer.config.settings import ParallelSettings
-from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.placement import for_inference, overlaid
 from trainer.engine.recipe import SavedRun
-from trainer.engine.world import World
 from trainer.models.diffusion_gemma import adapter
 from trainer.models.diffusion_gemma.checkpoint import Pretrained
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
+from trainer.runs.checkpoint_format import Checkpoint
 
 LEARNER = "model"
 MODEL_SETTING = "text_diffusion.model"

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fusedloss import cross_entropy
+from trainer.compute.draws import Draws
 from trainer.config.settings import Backend
-from trainer.draws import Draws
 from trainer.models.diffusion_gemma import readout
 from trainer.models.diffusion_gemma.model import DiffusionGemma
 from trainer.recipes.text_diffusion.examples import Example

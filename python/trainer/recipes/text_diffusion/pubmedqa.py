@@ -8,7 +8,7 @@ from typing import Any
 import tokenstream
 from trainer.errors import UserError
 from trainer.io.files import atomically, read_json
-from trainer.terminal import log
+from trainer.io.terminal import log
 
 DECISIONS = ("yes", "no", "maybe")
 MARKER = "The answer is: "

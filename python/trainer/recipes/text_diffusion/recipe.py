@@ -4,22 +4,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.engine.checkpoint_format import Checkpoint, State
+from trainer.compute.world import World
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.world import World
+from trainer.io.terminal import log
 from trainer.models.diffusion_gemma.checkpoint import Pretrained, is_checkpoint
 from trainer.models.diffusion_gemma.footprint import Footprint
+from trainer.models.family import SampleRequest
 from trainer.recipes.text_diffusion import evaluation, networks, sampling
 from trainer.recipes.text_diffusion.examples import Encoder, Example, Truncations
 from trainer.recipes.text_diffusion.objective import Inputs, losses, make_inputs, self_conditioned
 from trainer.recipes.text_diffusion.records import Record, Records
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 from trainer.recipes.text_diffusion.workload import make_workload
-from trainer.sampling_request import SampleRequest
-from trainer.terminal import log
+from trainer.runs.checkpoint_format import Checkpoint, State
 
 Run = SavedRun[TextDiffusionSettings]
 

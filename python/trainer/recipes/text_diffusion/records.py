@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import tokenstream
+from trainer.compute.world import World
 from trainer.data.streams import open_stream
-from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.io.terminal import log
 from trainer.models.pretrained import digest
 from trainer.recipes.text_diffusion.pubmedqa import DECISIONS, MARKER, stated_decision
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
-from trainer.terminal import log
 
 _ROWS_A_SWEEP = 4096
 _EXPLANATION = "long_response"

@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainer.compute.world import World
 from trainer.config import schema
 from trainer.config.load import request_for_sampling
 from trainer.config.settings import ParallelSettings
-from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.world import World
 from trainer.errors import UserError
-from trainer.io.completions import share_completions
 from trainer.io.files import read_json, write_json
+from trainer.io.terminal import log
+from trainer.models.completions import share_completions
 from trainer.models.diffusion_gemma.checkpoint import Pretrained
 from trainer.models.diffusion_gemma.sampler import Sampler
 from trainer.models.diffusion_gemma.settings import SamplerSettings
+from trainer.models.family import Batch, SampleRequest
 from trainer.recipes.text_diffusion import networks
 from trainer.recipes.text_diffusion.examples import Encoder
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
-from trainer.sampling_request import Batch, SampleRequest
-from trainer.terminal import log
+from trainer.runs.checkpoint_format import Checkpoint
 
 # How an export was trained to be asked, which transformers' files have no place for.
 RECORD = "sampling.json"

@@ -18,9 +18,9 @@ from transformers import (
 )
 
 from trainer.io.files import new_folder, require_unused
+from trainer.io.terminal import log
 from trainer.models.diffusion_gemma.text import BOS, END_OF_TURN, EOS, TURN
 from trainer.recipes.text_diffusion.pubmedqa import MARKER
-from trainer.terminal import log
 
 _PAD = "<pad>"
 _NUMBERS = range(10, 100)

@@ -1,14 +1,14 @@
 """The sizes of a step, for `plan`."""
 
-from trainer.engine.placement import COMPUTE_DTYPES
+from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
 from trainer.errors import UserError
+from trainer.io.terminal import log
 from trainer.models.diffusion_gemma.adapter import add_adapter
 from trainer.models.diffusion_gemma.checkpoint import Pretrained, outline, text_config
 from trainer.models.diffusion_gemma.footprint import PUBLISHED_CONFIGS, Footprint
 from trainer.recipes.text_diffusion.networks import LEARNER
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
-from trainer.terminal import log
 
 
 def make_workload(settings: TextDiffusionSettings, cluster: Cluster) -> Workload:

@@ -1,7 +1,7 @@
 """Masked multi-codebook text to speech, compatible with OmniVoice."""
 
 from trainer.config.load import PACKAGE
-from trainer.declaration import Declaration
+from trainer.recipes.declaration import Declaration
 from trainer.recipes.tts import commands, omnivoice_json
 from trainer.recipes.tts.settings import TTSSettings
 

@@ -7,21 +7,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tokenstream
+from trainer.compute.world import World
 from trainer.data.batching import group_by_length, pack
 from trainer.data.held_out import rows_identity
 from trainer.data.locations import folder_of
 from trainer.data.notices import Notices
 from trainer.data.planned_stream import PlannedStream
 from trainer.data.streams import opening, reader_threads
-from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.io.terminal import log
 from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.inputs import Codes, Inputs, collate
 from trainer.models.omnivoice.processor import Conditions, Processor, Utterance
 from trainer.recipes.tts.data_config import Repeats, read_data_config
 from trainer.recipes.tts.provenance import DataCodec
 from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
-from trainer.terminal import log
 
 _FAULTS_TO_NAME = 100
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainer.engine.world import World
+from trainer.compute.world import World
 from trainer.models.document_attention import Kernel
 from trainer.models.library import LibraryNetwork
 from trainer.models.omnivoice.model import OmniVoice

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
+from trainer.compute.placement import COMPUTE_DTYPES, for_inference, overlaid
+from trainer.compute.world import World
 from trainer.config import schema
-from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.placement import COMPUTE_DTYPES, for_inference, overlaid
 from trainer.engine.recipe import SavedRun
-from trainer.engine.run_folder import RunFolder
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import write_json
+from trainer.io.terminal import log
 from trainer.models.document_attention import Kernel, fastest_kernel
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora import library as peft_lora
@@ -23,7 +22,8 @@ from trainer.models.omnivoice.settings import AudioConfig
 from trainer.recipes.tts.omnivoice_json import training_config
 from trainer.recipes.tts.provenance import TRAIN_CONFIG_FILE, Provenance
 from trainer.recipes.tts.settings import ModelSettings, TTSSettings
-from trainer.terminal import log
+from trainer.runs.checkpoint_format import Checkpoint
+from trainer.runs.folder import RunFolder
 
 LEARNER = "model"
 MODEL_SETTING = "model.init_from_checkpoint or llm_name_or_path"

@@ -20,8 +20,8 @@ from trainer.config.schema import (
 )
 from trainer.config.settings import Precision, Seed
 from trainer.errors import SettingError, UserError
+from trainer.io.terminal import log
 from trainer.recipes.tts.settings import TTSSettings
-from trainer.terminal import log
 
 _WHOLE = ["audio_embeddings", "audio_heads"]
 

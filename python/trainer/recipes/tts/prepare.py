@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.compute.world import World
 from trainer.data.rows import Row, blaming_place, read_table
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import require_unused
+from trainer.io.terminal import log, progress_bar
 from trainer.models.omnivoice.codec import Codec, locate_codec
 from trainer.models.omnivoice.processor import Utterance
 from trainer.recipes.tts.provenance import DataCodec
 from trainer.recipes.tts.shards import DATA_CONFIG, Record, write_shards
-from trainer.terminal import log, progress_bar
 
 _AUDIO_COLUMNS = ("audio_path", "audio", "path", "file_name", "wav")
 _TEXT_FIELDS = ("language_id", "instruct", "text_pinyin")

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainer.data.locations import is_url
-from trainer.engine.checkpoint_format import Checkpoint
 from trainer.errors import UserError
 from trainer.io.files import read_json, write_json
+from trainer.io.terminal import log
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 from trainer.models.config_file import read_config
 from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.codec import locate_codec
 from trainer.models.pretrained import content_digest
-from trainer.terminal import log
+from trainer.runs.checkpoint_format import Checkpoint
 
 CODEC_FILE, LANGUAGES_FILE = "codec.json", "languages.json"
 # Our trainer and OmniVoice's both leave this in what they save.

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
+from trainer.compute.world import World
 from trainer.data.planned_stream import Step
-from trainer.engine.checkpoint_format import Checkpoint, State
 from trainer.engine.engine import Engine
 from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun
 from trainer.engine.validation import Report, Standing, ValidationSchedule
-from trainer.engine.world import World
 from trainer.errors import UserError
+from trainer.io.terminal import log
+from trainer.models.family import SampleRequest
 from trainer.models.omnivoice.checkpoint import is_checkpoint
 from trainer.models.omnivoice.inputs import Inputs
 from trainer.models.omnivoice.model import OmniVoice
@@ -27,8 +28,7 @@ from trainer.recipes.tts.data import SpeechData, read_splits
 from trainer.recipes.tts.provenance import Provenance
 from trainer.recipes.tts.settings import TTSSettings
 from trainer.recipes.tts.workload import Footprint, make_workload
-from trainer.sampling_request import SampleRequest
-from trainer.terminal import log
+from trainer.runs.checkpoint_format import Checkpoint, State
 
 _NO_DEV = "needs a dev split, which the data config does not have."
 

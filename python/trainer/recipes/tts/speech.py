@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 import tokenstream
+from trainer.compute.world import World
 from trainer.config.load import request_for_sampling
-from trainer.engine.checkpoint_format import Checkpoint
-from trainer.engine.world import World
 from trainer.errors import UserError
 from trainer.io.files import atomically, write_text
+from trainer.io.terminal import log, progress_bar
+from trainer.models.family import SampleRequest
 from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.codec import Codec, can_run_codec, write_wav
 from trainer.models.omnivoice.duration import estimate_frames
@@ -22,8 +23,7 @@ from trainer.models.omnivoice.settings import AudioConfig
 from trainer.recipes.tts import networks
 from trainer.recipes.tts.provenance import Provenance
 from trainer.recipes.tts.settings import SpeechSettings, TTSSettings
-from trainer.sampling_request import SampleRequest
-from trainer.terminal import log, progress_bar
+from trainer.runs.checkpoint_format import Checkpoint
 
 _USUAL_FRAME_RATE = 25
 _FOR_CHECKPOINTS = ("speech.", "sampler.", "model.codec", "training.mixed_precision")

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3Model
 
 from trainer.io.files import atomically, require_unused
+from trainer.io.terminal import log
 from trainer.recipes.tts.shards import DATA_CONFIG, Record, write_shards
-from trainer.terminal import log
 
 LETTERS = "abcdefghijklmnop"
 _CODEBOOKS = 4

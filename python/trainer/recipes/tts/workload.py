@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trainer.engine.placement import COMPUTE_DTYPES
+from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
 from trainer.models.library import LibraryNetwork
 from trainer.recipes.tts import networks

@@ -8,12 +8,12 @@ import torch
 from trainer.config import schema
 from trainer.config.load import read_request
 from trainer.config.settings import Settings
-from trainer.engine.checkpoints import saved_steps
-from trainer.engine.run_folder import RunFolder
 from trainer.errors import UserError
 from trainer.io.hub import locate_model
 from trainer.models.config_file import read_config
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, URSACheckpoint
+from trainer.runs.checkpoints import saved_steps
+from trainer.runs.folder import RunFolder
 
 
 def stored_record(model: str, weights: str | None) -> SamplingRecord | None:

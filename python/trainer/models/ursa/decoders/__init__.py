@@ -8,15 +8,15 @@ import torch
 
 from trainer.errors import UserError
 from trainer.io.files import read_json
+from trainer.io.limits import MAX_CLIP_PIXELS, MAX_CODES
+from trainer.io.terminal import log
 from trainer.io.weights import StoredWeights, materialize
-from trainer.limits import MAX_CLIP_PIXELS, MAX_CODES
 from trainer.models.config_file import read_config
 from trainer.models.pretrained import content_digest, digest
 from trainer.models.ursa.decoders.blocks import Decoder, DecoderConfig, Encoder
 from trainer.models.ursa.decoders.cosmos import CosmosDecoder, CosmosEncoder
 from trainer.models.ursa.decoders.ibq import IBQDecoder, IBQEncoder
 from trainer.models.ursa.decoders.palette import PaletteDecoder, PaletteEncoder
-from trainer.terminal import log
 
 _KINDS: dict[str, tuple[type[Encoder], type[Decoder]]] = {
     "AutoencoderVQCosmos3D": (CosmosEncoder, CosmosDecoder),

@@ -1,0 +1,1 @@
+"""The devices and ranks of a job: sharding, precision, attention and random draws."""

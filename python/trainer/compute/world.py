@@ -1,0 +1,172 @@
+"""This process among the ranks of a run."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import tokenstream
+from trainer.compute.hardware import claim_gpu, default_kind
+from trainer.config.settings import TrainingSettings
+from trainer.errors import UserError
+
+T = TypeVar("T")
+_ON_EVERY_RANK = "on_every_rank"
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    ranks_per_node: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    group: dist.ProcessGroup | None = None
+    # By the ranks that share a copy. Every stage takes the same, since NCCL's groups hold memory.
+    meshes: dict[int, DeviceMesh] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def from_environment(cls, device: str = "auto", option: str = "--device ") -> "World":
+        """Read what the launcher set. Nothing connects yet. `option` is how users name a device."""
+        size = int(os.environ.get("WORLD_SIZE", 1))
+        if device == "mps" and size > 1:
+            raise UserError(f"The mps device takes one process, not {size}. Leave out --gpus.")
+        try:
+            own = _pick_device(device, int(os.environ.get("LOCAL_RANK", 0)))
+        except UserError as error:
+            raise UserError(f"{error}\nTo run on the CPU instead, give {option}cpu.") from None
+        return cls(
+            rank=int(os.environ.get("RANK", 0)),
+            size=size,
+            ranks_per_node=int(os.environ.get("LOCAL_WORLD_SIZE", size)),
+            device=own,
+        )
+
+    @classmethod
+    def for_run(cls, training: TrainingSettings) -> "World":
+        return cls.from_environment(training.device, "training.device=")
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    @contextmanager
+    def connected(self, timeout: timedelta, *, even_alone: bool = False) -> Iterator[None]:
+        if self.size == 1 and not even_alone:
+            yield
+            return
+        if self.size > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise UserError(
+                f"WORLD_SIZE is {self.size}, but MASTER_ADDR or MASTER_PORT is not set. Start the "
+                f"ranks with torchrun, or unset WORLD_SIZE and give --gpus {self.size}."
+            )
+        # Flags and Python objects travel over gloo, so they never wait for the GPU.
+        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+        store = dist.HashStore() if self.size == 1 else None
+        dist.init_process_group(
+            backend, timeout=timeout, rank=self.rank, world_size=self.size, store=store
+        )
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+                raise UserError(
+                    f"Rank {self.rank} lost contact with another rank ({error}). "
+                    "Run the same command to continue from the newest checkpoint."
+                ) from None
+            raise
+        except (UserError, tokenstream.Error) as error:
+            if self.size > 1 and self.all_raised(error):
+                # At exit, since a save may still be running. gloo may abort if it is left open.
+                atexit.register(dist.destroy_process_group)
+            raise
+        # Not on errors: a clean shutdown would wait for ranks that may be gone.
+        dist.barrier()
+        self.meshes.clear()
+        dist.destroy_process_group()
+
+    def side_channel(self, timeout: timedelta) -> "World":
+        """The same ranks on a group of their own, for use from another thread."""
+        if self.size == 1:
+            return self
+        group = dist.new_group(backend="gloo", timeout=timeout)
+        assert isinstance(group, dist.ProcessGroup)
+        return replace(self, group=group)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def each(self, action: Callable[[], T]) -> T:
+        """This rank's result of `action`, which must not wait for other ranks.
+
+        An error on any rank is raised on all. Asking them does not wait for the GPU.
+        """
+        try:
+            result = action()
+        except Exception as error:
+            self._hear_failures(error)
+            raise
+        if failure := self._hear_failures(None):
+            raise failure
+        return result
+
+    def all_raised(self, error: Exception) -> bool:
+        """Whether the ranks are still in step, as they are after an error from `each`."""
+        return self.size == 1 or _ON_EVERY_RANK in vars(error)
+
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result of `action`, as for `each`."""
+        return self.gather(self.each(action))
+
+    def on_leader(self, action: Callable[[], T]) -> T:
+        """Run `action` on the first rank, and give all ranks its result or its error."""
+        results: list[Any] = self.together(action if self.is_leader else lambda: None)
+        return results[0]
+
+    def _hear_failures(self, own: Exception | None) -> Exception | None:
+        if self.size == 1 or not self.any(own is not None):
+            return None
+        told = own
+        if own and not isinstance(own, UserError | tokenstream.Error):  # It may not pickle.
+            told = UserError(f"Rank {self.rank} failed with {own!r}.")
+        first = next(filter(None, self.gather(told)))
+        vars(own or first)[_ON_EVERY_RANK] = True
+        return first
+
+    def any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on some rank, without waiting for the GPU."""
+        return bool(self.sum(torch.tensor(int(flag), device="cpu")))
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def concatenate(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Equal-sized tensors of all ranks, joined along the first dimension."""
+        if self.size == 1:
+            return tensor
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor.contiguous(), self.group)
+        return torch.cat(parts)
+
+
+def _pick_device(kind: str, local_rank: int) -> torch.device:
+    if kind == "auto":
+        kind = default_kind()
+    if kind == "cuda":
+        return claim_gpu(local_rank)
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise UserError("This machine has no mps device.")
+    return torch.device(kind)

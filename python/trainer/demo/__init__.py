@@ -1,1 +1,0 @@
-"""The built-in demo: a tiny URSA teacher for handwritten digits, distilled as a real one is."""

@@ -1,0 +1,200 @@
+"""The terminal: one console shared by log lines, progress bars and tables."""
+
+import errno
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import IO, Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from tokenstream import printable
+from trainer.io.quiet import quiet_libraries
+
+
+class _Unfailing:
+    """A stream that drops what it cannot write."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # Or Python's last flush would fail too.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def flush(self) -> None:
+        pass
+
+
+class _Console(Console):
+    """Ctrl-C ends a `tee` too, and terminals close. Neither may keep a run from its save."""
+
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        return _Unfailing(super().file)
+
+
+# Paths and prompts may hold brackets and colons, which rich would take for markup.
+console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+log = logging.getLogger("trainer")
+
+# The work left in a whole run, in any unit, given the items left in a progress bar.
+WorkLeft = Callable[[int], float]
+
+_PLAIN_LINE_SECONDS = 30
+
+
+def shown(message: str) -> str:
+    """Return a message without credentials or control characters, and with later lines indented.
+
+    A line end in a name that it quotes then cannot pass for the start of another message.
+    """
+    return "\n  ".join(map(printable, message.split("\n")))
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message = shown(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            console.print(f"warning: {message}", style="yellow")
+        else:
+            console.print(message)
+
+
+def start_logging() -> None:
+    """Print the log, on the first rank only: the others would say the same."""
+    console.quiet = os.environ.get("RANK", "0") != "0"
+    log.handlers = [_ConsoleHandler()]
+    log.propagate = False
+    log.setLevel(logging.INFO)
+    quiet_libraries()
+
+
+@contextmanager
+def muted(but_for: str) -> Iterator[list[str]]:
+    """Print only log lines that start with `but_for`, indented.
+
+    Yield a list that gathers the errors which are logged and survived.
+    """
+    survived: list[str] = []
+
+    def drop(record: logging.LogRecord) -> bool:
+        if record.exc_info:
+            survived.append(str(record.exc_info[1]))
+        if record.getMessage().startswith(but_for):
+            console.quiet = was_quiet
+            console.print(f"  {shown(record.getMessage())}")
+            console.quiet = True
+        return False
+
+    was_quiet, console.quiet = console.quiet, True
+    log.addFilter(drop)
+    try:
+        yield survived
+    finally:
+        log.removeFilter(drop)
+        console.quiet = was_quiet
+
+
+@contextmanager
+def progress_bar(
+    title: str, total: int, done: int = 0, work_left: WorkLeft | None = None
+) -> Iterator[Callable[..., None]]:
+    """Yield `advance(note="", count=1)`. Off a terminal, notes become plain lines."""
+    pace = _Pace(total, done, work_left or float)
+    if not console.is_terminal:
+        yield _PlainProgress(title, pace).advance
+        return
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[left]}", style="progress.remaining"),
+        progress.TextColumn("{task.fields[note]}", markup=False),
+    )
+    with progress.Progress(*columns, console=console, refresh_per_second=2) as bar:
+        task = bar.add_task(printable(title), total=total, completed=done, left="", note="")
+
+        def advance(note: str = "", count: int = 1) -> None:
+            bar.update(task, advance=count, left=pace.advance(count))
+            if note:
+                bar.update(task, note=printable(note))
+
+        yield advance
+
+
+@contextmanager
+def progress_if_slow(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield `report(done, total)`, for work that is usually over before anyone wonders."""
+    started, shown = time.monotonic(), 0
+    with ExitStack() as opened:
+        advance = None
+
+        def report(done: int, total: int) -> None:
+            nonlocal advance, shown
+            percent = 100 * done // max(total, 1)
+            if advance is None and time.monotonic() - started > 2:
+                advance, shown = opened.enter_context(progress_bar(title, 100, percent)), percent
+            if advance and shown < percent:
+                advance(count=percent - shown)
+                shown = percent
+
+        yield report
+
+
+class _Pace:
+    """Works out the time left from the rate at which work has been done."""
+
+    def __init__(self, total: int, done: int, work_left: WorkLeft) -> None:
+        self.total, self.done, self._work_left = total, done, work_left
+        self._since = time.monotonic(), work_left(total - done)
+        self._is_warm = False
+
+    def advance(self, count: int) -> str:
+        """Count so many items as done, and return the time left in words."""
+        self.done += count
+        now, work = time.monotonic(), self._work_left(self.total - self.done)
+        then, work_then = self._since
+        if not self._is_warm:  # The first items include compiling, so the rate starts after them.
+            self._since, self._is_warm = (now, work), True
+        seconds_per_unit = (now - then) / (work_then - work) if work < work_then else 0
+        later = self._work_left(0)
+        here, in_all = (
+            timedelta(seconds=round(seconds_per_unit * w)) for w in (work - later, work)
+        )
+        return f"{here} left ({in_all} in the whole run)" if later else f"{here} left"
+
+
+class _PlainProgress:
+    def __init__(self, title: str, pace: _Pace) -> None:
+        self._title, self._pace, self._printed = title, pace, time.monotonic()
+
+    def advance(self, note: str = "", count: int = 1) -> None:
+        pace, now = self._pace, time.monotonic()
+        left = pace.advance(count)
+        if note or now - self._printed > _PLAIN_LINE_SECONDS:
+            line = f"{self._title} {pace.done}/{pace.total}  {left}  {note}"
+            console.print(printable(line.rstrip(" ")))
+            self._printed = now
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a column of names, then columns of figures."""
+    table = Table(box=box.SIMPLE_HEAD)
+    for position, title in enumerate(header):
+        table.add_column(title, justify="right" if position else "left")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print(table)

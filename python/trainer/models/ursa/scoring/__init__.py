@@ -1,0 +1,1 @@
+"""Scoring a student against its teacher."""

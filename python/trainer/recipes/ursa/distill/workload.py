@@ -1,0 +1,279 @@
+"""The sizes of a distillation run's updates and stages, for `plan`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from trainer.compute.placement import COMPUTE_DTYPES
+from trainer.compute.recomputation import Moment, Recomputable, Recomputation
+from trainer.config import schema
+from trainer.config.settings import Settings
+from trainer.engine.budget import budgeted_plan
+from trainer.engine.plan import (
+    Cluster,
+    Stage,
+    Workload,
+    beside_the_networks,
+    more_rounds,
+    network_size,
+    saving,
+)
+from trainer.engine.validation import ValidationSchedule
+from trainer.models import lora
+from trainer.models.ursa.config import Grid
+from trainer.models.ursa.footprint import Footprint, Loss
+from trainer.models.ursa.scoring.evaluation import TEACHER_STAGE, clips_compared
+from trainer.models.ursa.sizes import (
+    read_decoding_cost,
+    read_default_steps,
+    read_sizes,
+    teacher_predictions,
+)
+from trainer.models.ursa.transformer import URSA
+from trainer.recipes.ursa.distill.networks import blueprints
+from trainer.recipes.ursa.distill.noise_levels import NoiseLevels
+from trainer.recipes.ursa.distill.pairing import most_grids
+from trainer.recipes.ursa.distill.settings import DiMOSettings, DistillSettings
+from trainer.recipes.ursa.distill.target import spared_by_reuse
+from trainer.recipes.ursa.workload import preview_stages
+
+_BYTES_PER_STORED_CODE = 4
+
+
+def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Workload:
+    dimo, training = settings.distill.of_updates(), settings.training
+    config, strides = read_sizes(dimo.teacher_ckpt)
+    grid = strides.grid(dimo.num_frames, dimo.height, dimo.width)
+    codes = math.prod(grid)
+    footprint = Footprint(
+        config=config,
+        length=dimo.max_prompt_length + 1 + codes,
+        codes=codes,
+        width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
+        device=cluster.device,
+    )
+    batch, rounds = dimo.batch_size_per_gpu, training.gradient_accumulation_steps
+    # A sample that is guided and has the KL terms.
+    costliest = NoiseLevels(np.ones(1), np.array([dimo.teacher_scale]), anchored=np.array([True]))
+    passes = costliest.passes(dimo, slots=[0])
+    generator, anchors = _generator_branches(dimo), passes.kd + passes.student_uncond
+    bridge, gradients = dimo.bridge_weight > 0, 1 if dimo.lora_rank else 2
+    backward = anchors + bridge * (dimo.fake_rounds + generator)
+    forward = generator + passes.teacher_cond + passes.teacher_uncond + anchors
+    forward += bridge * (dimo.fake_rounds + 1 + (rounds > 1) * generator)
+    head_products = 1 + (bridge + passes.kd + passes.kd_uncond) * (2 + gradients)
+    head_products += bridge * dimo.fake_rounds * (1 + gradients)
+
+    networks = [
+        network_size(
+            "shared" if dimo.lora_rank else role,
+            network,
+            settings.optimizer_student,
+            ema_share=(0.5 if dimo.lora_rank else role == "student") * bool(training.ema_decay),
+        )
+        for role, network in blueprints(config, dimo).items()
+    ]
+    aux = Loss(
+        batch=batch,
+        sequences=batch,
+        # The shared network has two adapters.
+        trained=networks[-1].trained // (2 if dimo.lora_rank else 1),
+        trains_all=not dimo.lora_rank,
+        accumulates=rounds > 1,
+    )
+    losses = []
+    if bridge:
+        # The generator's graph waits while the aux trains, unless accumulation has it recomputed.
+        losses += [replace(aux, waiting=batch * generator * (rounds == 1))]
+        losses += [replace(aux, sequences=batch * generator, heads=3)]
+    if anchors:
+        follows = rounds > 1 or bridge
+        losses += [replace(aux, sequences=batch * anchors, heads=2, accumulates=follows)]
+
+    def moments(recomputation: Recomputation) -> Iterator[Moment]:
+        for loss in losses:
+            yield from footprint.around_a_loss(loss, recomputation)
+
+    samples = batch * rounds
+    backbone = config.backbone_flops(footprint.length)
+    backward_flops = config.backward_flops(footprint.length, not dimo.lora_rank)
+    # A student's earlier steps: all of them at most, and half on average.
+    earlier = dimo.student_steps - 1
+    earlier_flops = earlier / 2 * (generator * backbone + config.head_flops(codes))
+    return Workload(
+        networks=networks,
+        forward_passes=samples * (forward + earlier * generator),
+        backward_passes=samples * backward,
+        flops=samples * (forward * backbone + backward * backward_flops)
+        + samples * head_products * config.head_flops(codes)
+        + samples * earlier_flops,
+        savings=_savings(settings),
+        name="bridge" if bridge else "training",
+        stages=[
+            *_target_stages(settings, cluster, footprint, aux),
+            *_pairing_stages(settings, cluster, footprint, aux),
+            *_evaluation_stages(settings, footprint),
+            *preview_stages(
+                settings,
+                cluster,
+                dimo.teacher_ckpt,
+                grid,
+                footprint,
+                predictions=dimo.student_steps,
+                branches=generator,
+                compared=_validations(settings) * clips_compared(_evaluated_prompts(settings)),
+            ),
+        ],
+        sample_flops=_sample_flops(settings.distill, footprint, grid),
+        keeps_best=settings.evaluation.every > 0,
+        recomputable=Recomputable(
+            flops=samples * backward * backbone,
+            attention_flops=samples * backward * config.attention_flops(footprint.length),
+            moments=moments,
+        ),
+    )
+
+
+def _target_stages(
+    settings: DistillSettings, cluster: Cluster, footprint: Footprint, aux: Loss
+) -> Iterator[Stage]:
+    """The pool and the fit, less what `distill.reuse` spares. What is copied takes disk too."""
+    dimo = settings.distill
+    if not dimo.target_samples:
+        return
+    spared_samples, spares_fit = spared_by_reuse(dimo)
+    samples = dimo.target_samples - spared_samples
+    yield Stage(
+        name="pool",
+        flops=samples * _teacher_flops(dimo, footprint),
+        memory=_teacher_memory(dimo, footprint, dimo.batch_size_per_gpu) if samples else 0,
+        disk=dimo.target_samples * footprint.codes * _BYTES_PER_STORED_CODE,
+        items=samples or dimo.target_samples,
+    )
+    fit = _fitting(settings, footprint, aux)
+    unexported = schema.changed(settings, {"experiment.export_checkpoints": False})
+    plan, _ = budgeted_plan(unexported, cluster, lambda *_: fit)
+    fits = not spares_fit
+    yield Stage(
+        name="target",
+        flops=fits * dimo.target_steps * cluster.gpus * fit.flops,
+        memory=fits * plan.total,
+        disk=fits * plan.checkpoint + fit.export_bytes,
+        items=dimo.target_steps,
+    )
+
+
+def _pairing_stages(
+    settings: DistillSettings, cluster: Cluster, footprint: Footprint, aux: Loss
+) -> Iterator[Stage]:
+    """Planned as if each prompt had as many samples in the pool as an update takes."""
+    dimo, training, config = settings.distill, settings.training, footprint.config
+    if not dimo.pairing_steps:
+        return
+    rounds, length = training.gradient_accumulation_steps, footprint.length
+    noises = cluster.gpus * rounds * dimo.batch_size_per_gpu
+    grids = most_grids(noises, footprint.codes)
+    learnt = cluster.gpus * rounds * grids + noises * (dimo.pairing_pull > 0)
+    heads = noises * (grids + 1) + learnt * (2 if dimo.lora_rank else 3)
+    passes = (1 + (rounds > 1)) * config.backbone_flops(length)
+    passes += config.backward_flops(length, not dimo.lora_rank)
+    steps = min(dimo.pairing_steps, training.max_train_steps)
+
+    def moments(recomputation: Recomputation) -> Iterator[Moment]:
+        for moment in footprint.around_a_loss(replace(aux, batch=grids), recomputation):
+            yield replace(moment, untrained=("aux",))
+
+    flops = steps * (noises * passes + heads * config.head_flops(footprint.codes))
+    yield Stage(name="pairing", flops=flops, moments=moments, steps=steps)
+
+
+def _evaluation_stages(settings: DistillSettings, footprint: Footprint) -> Iterator[Stage]:
+    dimo, options = settings.distill, settings.evaluation
+    if not settings.evaluates:
+        return
+    samples = _evaluated_prompts(settings) * options.samples_per_prompt
+    many_steps = _teacher_flops(dimo, footprint, options.teacher_steps)
+    alone = _teacher_memory(dimo, footprint, options.batch_size)
+    yield Stage(
+        name=TEACHER_STAGE,
+        flops=samples * (2 * many_steps + _teacher_flops(dimo, footprint, 1)),
+        memory=alone,
+        disk=3 * samples * footprint.codes * _BYTES_PER_STORED_CODE,
+        items=2 * samples if options.every else 0,
+    )
+    sequences = _generator_branches(dimo) * options.batch_size
+    # The finished run is scored once more, from its saved weights.
+    yield Stage(
+        name="evaluation",
+        flops=(_validations(settings) + 1) * samples * _student_flops(dimo, footprint),
+        memory=alone,
+        moments=beside_the_networks(sampling=footprint.in_sampling(sequences))
+        if options.every
+        else None,
+    )
+
+
+def _evaluated_prompts(settings: DistillSettings) -> int:
+    options = settings.evaluation
+    held_out = 0 if options.data else options.holdout
+    return min(options.max_prompts, held_out or options.max_prompts)
+
+
+def _validations(settings: DistillSettings) -> int:
+    schedule = ValidationSchedule.throughout(settings.evaluation.every)
+    return schedule.count(settings.training.max_train_steps)
+
+
+def _sample_flops(dimo: DiMOSettings, footprint: Footprint, grid: Grid) -> dict[str, float]:
+    decoding = read_decoding_cost(dimo.teacher_ckpt, grid)
+    pixels = decoding.flops if decoding else 0
+    return {
+        "teacher": _teacher_flops(dimo, footprint) + pixels,
+        "student": _student_flops(dimo, footprint) + pixels,
+    }
+
+
+def _teacher_flops(dimo: DiMOSettings, footprint: Footprint, steps: int | None = None) -> int:
+    """Count the work of one sample, as if every step were guided."""
+    steps = steps or dimo.teacher_steps or read_default_steps(dimo.teacher_ckpt)
+    return footprint.sampling_flops(teacher_predictions(steps), 1 + (dimo.teacher_scale > 1))
+
+
+def _student_flops(dimo: DiMOSettings, footprint: Footprint) -> int:
+    return footprint.sampling_flops(dimo.student_steps, _generator_branches(dimo))
+
+
+def _teacher_memory(dimo: DiMOSettings, footprint: Footprint, batch: int) -> int:
+    """Each GPU samples with a whole teacher, in bf16."""
+    width = 2 if footprint.device == "cuda" else 4
+    weights = sum(parameter.numel() for parameter in URSA(footprint.config).parameters())
+    sequences = batch * (1 + (dimo.teacher_scale > 1))
+    return width * weights + replace(footprint, width=width).in_sampling(sequences)
+
+
+def _fitting(settings: DistillSettings, footprint: Footprint, aux: Loss) -> Workload:
+    """A step of the target's fit is a round of the aux, with no other network beside it."""
+    dimo, config, network = settings.distill, footprint.config, URSA(footprint.config)
+    if dimo.lora_rank:
+        lora.add_adapter(network.requires_grad_(False), "target", dimo.lora_rank, 1.0)
+    samples = dimo.batch_size_per_gpu * settings.training.gradient_accumulation_steps
+    return Workload(
+        networks=[network_size("target", network, settings.optimizer_aux, ema_share=0)],
+        recomputable=footprint.in_denoising(aux, samples),
+        forward_passes=samples,
+        backward_passes=samples,
+        flops=samples
+        * config.denoising_flops(footprint.length, footprint.codes, not dimo.lora_rank),
+    )
+
+
+def _generator_branches(dimo: DiMOSettings) -> int:
+    return 1 + (dimo.of_updates().student_scale != 1)
+
+
+def _savings(settings: DistillSettings) -> dict[str, Settings]:
+    dimo = settings.distill
+    with_lora = {} if dimo.lora_rank else saving(settings, {"distill.lora_rank": 64})
+    return more_rounds(settings, dimo.batch_size_per_gpu, "distill.batch_size_per_gpu") | with_lora

@@ -1,0 +1,1 @@
+"""The `data encode` command, which turns videos and pictures into URSA's codes."""

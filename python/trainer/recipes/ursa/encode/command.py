@@ -1,0 +1,92 @@
+"""The arguments of `data encode`. Help must be quick, so nothing here imports torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from trainer.errors import UserError
+from trainer.io.limits import MAX_FPS, MAX_FRAMES, MAX_SIDE
+from trainer.recipes.declaration import Device
+
+
+def encode(
+    source: Annotated[str, Argument(help="A table of clips or of pairs, or a folder.")],
+    model: Annotated[str, Option(help="An URSA model's folder or hub id.")],
+    output: Annotated[Path, Option(help="A new folder.")],
+    frames: Annotated[
+        int | None, Option(min=1, max=MAX_FRAMES, help="Per video. Default: the model's.")
+    ] = None,
+    height: Annotated[
+        int | None, Option(min=1, max=MAX_SIDE, help="In pixels. Default: the model's.")
+    ] = None,
+    width: Annotated[
+        int | None, Option(min=1, max=MAX_SIDE, help="In pixels. Default: the model's.")
+    ] = None,
+    fps: Annotated[
+        float | None, Option(help="Frames to take per second of video. Default: URSA's 12.")
+    ] = None,
+    frame_stride: Annotated[
+        int | None, Option(min=1, max=MAX_FRAMES, help="Count frames instead: 2 takes every other.")
+    ] = None,
+    media: Annotated[
+        Path | None, Option(help="Where a table's paths start. Default: its folder.")
+    ] = None,
+    column: Annotated[
+        str | None, Option(help="Of the captions. Default: caption, text or prompt.")
+    ] = None,
+    file_column: Annotated[
+        str | None, Option(help="Of the files. Default: path, file_name, video, image or the like.")
+    ] = None,
+    filter: Annotated[str | None, Option(help="An SQL condition on a table's rows.")] = None,
+    encoding: Annotated[str | None, Option(help="Of the captions, if not UTF-8 or UTF-16.")] = None,
+    ignore_timestamps: Annotated[
+        bool, Option("--ignore-timestamps", help="The files are cut into clips already.")
+    ] = False,
+    label: Annotated[
+        str | None, Option(help="Of pairs, the verdict's column. Default: Overall or label_0.")
+    ] = None,
+    score: Annotated[
+        str | None, Option(help="Pair each caption's best and worst clips by this column.")
+    ] = None,
+    threads: Annotated[
+        int | None, Option(min=1, max=256, help="Files that each rank decodes at once.")
+    ] = None,
+    device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
+) -> None:
+    """Encode captioned videos and pictures as parquet for denoise, or pairs for preference.
+
+    With --gpus N, the GPUs share the work. The same command again continues a stopped one,
+    and encodes the files that were mended or added since.
+    """
+    if fps is not None and not 0 < fps <= MAX_FPS:
+        raise UserError(f"--fps must be above 0 and at most {MAX_FPS}, not {fps:g}.")
+    if fps and frame_stride:
+        raise UserError("Give --fps or --frame-stride, not both.")
+    from trainer.data.clips import TableOptions
+    from trainer.recipes.ursa.encode.encoding import EncodeRequest, encode_clips
+
+    table = TableOptions(
+        column=column,
+        file_column=file_column,
+        media=media,
+        filter=filter,
+        encoding=encoding,
+        ignore_timestamps=ignore_timestamps,
+        label=label,
+        score=score,
+    )
+    request = EncodeRequest(
+        source=source,
+        model=model,
+        output=output,
+        frames=frames,
+        height=height,
+        width=width,
+        fps=fps,
+        frame_stride=frame_stride,
+        table=table,
+        threads=threads,
+        device=device,
+    )
+    encode_clips(request)

@@ -1,0 +1,1 @@
+"""Toy tasks that URSA's recipes can learn on a CPU in minutes."""

@@ -1,0 +1,138 @@
+"""The video demo's data: a coloured shape that crosses a dark field in three frames.
+
+As with a real video tokenizer, a code stands for 8 × 8 pixels. A shape takes four of them, so
+twelve codes must agree on its place and shade, neither of which the caption gives.
+"""
+
+import itertools
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+from torch.nn import functional as F
+
+from trainer.models.ursa.checkpoint import SamplingRecord
+from trainer.recipes.ursa.toys.untrained import ToyModel, write_task
+
+COLOURS = {
+    "red": (1, 0, 0),
+    "green": (0, 1, 0),
+    "blue": (0, 0, 1),
+    "yellow": (1, 1, 0),
+    "cyan": (0, 1, 1),
+    "magenta": (1, 0, 1),
+}
+SHAPES = ("ring", "cross", "triangle")
+# Rows and columns per frame.
+DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
+SHADES = (0.6, 0.8, 1.0)
+FRAMES, CELLS, STRIDE = 3, 4, 8
+
+# A colour's first codes count through these: shade, shape, and quarter of the shape.
+_PARTS = (len(SHADES), len(SHAPES), 4)
+# The rest are its backdrop, one for each cell. They look alike, but a model that has to name them
+# soon learns where each token lies.
+_BACKDROP = math.prod(_PARTS) + torch.arange(CELLS**2).view(CELLS, CELLS)
+_CODES_PER_COLOUR = math.prod(_PARTS) + CELLS**2
+_TINT = 0.12
+_CLIPS = 50_000
+# Captions that are often wrong make a teacher that needs guidance, as real ones do.
+_REDRAWN = 0.5
+
+
+class Subject(NamedTuple):
+    """What a caption says."""
+
+    colour: str
+    shape: str
+    direction: str
+
+    @property
+    def caption(self) -> str:
+        return f"a {self.colour} {self.shape} moving {self.direction}"
+
+
+SUBJECTS = tuple(itertools.starmap(Subject, itertools.product(COLOURS, SHAPES, DIRECTIONS)))
+
+
+def outline(shape: str) -> np.ndarray:
+    """The pixels that a shape covers, [16, 16]."""
+    image = Image.new("1", (2 * STRIDE, 2 * STRIDE))
+    pen = ImageDraw.Draw(image)
+    if shape == "ring":
+        pen.ellipse((1, 1, 14, 14), outline=1, width=3)
+    elif shape == "cross":
+        pen.rectangle((6, 1, 9, 14), fill=1)
+        pen.rectangle((1, 6, 14, 9), fill=1)
+    else:
+        pen.polygon([(7, 1), (8, 1), (14, 14), (1, 14)], fill=1)
+    return np.array(image)
+
+
+def draw_clip(subject: Subject, random: np.random.Generator) -> Tensor:
+    """Codes [frames, rows, columns], with a shade and a starting place left to chance."""
+    colour, shape = list(COLOURS).index(subject.colour), SHAPES.index(subject.shape)
+    first = np.ravel_multi_index((random.integers(len(SHADES)), shape, 0), _PARTS)
+    travel = np.arange(FRAMES)[:, None] * DIRECTIONS[subject.direction]
+    start = random.integers(-travel.min(0), CELLS - 1 - travel.max(0))
+    codes = _BACKDROP.repeat(FRAMES, 1, 1)
+    for frame, (row, column) in zip(codes, start + travel, strict=True):
+        frame[row : row + 2, column : column + 2] = int(first) + torch.arange(4).view(2, 2)
+    return colour * _CODES_PER_COLOUR + codes
+
+
+def write_training_files(output: Path) -> None:
+    random = np.random.default_rng(0)
+    captions, clips = [], []
+    for shown, other in random.integers(len(SUBJECTS), size=(_CLIPS, 2)):
+        words = np.where(random.random(3) < _REDRAWN, SUBJECTS[other], SUBJECTS[shown])
+        captions.append(Subject(*words).caption)
+        clips.append(draw_clip(SUBJECTS[shown], random))
+    write_task(output, "shapes", _model(), captions, torch.stack(clips))
+
+
+def _model() -> ToyModel:
+    return ToyModel(
+        words=("a", "moving", *COLOURS, *SHAPES, *DIRECTIONS),
+        sizes={
+            "hidden_size": 64,
+            "intermediate_size": 192,
+            "num_hidden_layers": 4,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "rope_theta": 10.0,
+        },
+        codebook=_codebook(),
+        shift=3.0,
+        squares=_squares(),
+        sampling=SamplingRecord(
+            # Enough for the last step to be unguided, as a real teacher's is. It mends stray codes.
+            num_inference_steps=30,
+            num_frames=FRAMES,
+            height=CELLS * STRIDE,
+            width=CELLS * STRIDE,
+            max_prompt_length=5,
+        ),
+    )
+
+
+def _codebook() -> Tensor:
+    """Two codes are the further apart, the more of their parts differ."""
+    parts = torch.cartesian_prod(*map(torch.arange, _PARTS)).T
+    lit = torch.cat([F.one_hot(part) for part in parts], dim=1).float()
+    own = torch.block_diag(lit, torch.full((CELLS**2, 1), len(_PARTS) ** 0.5))
+    colours = torch.eye(len(COLOURS)).repeat_interleave(_CODES_PER_COLOUR, dim=0)
+    return torch.cat([colours, own.repeat(len(COLOURS), 1)], dim=1)
+
+
+def _squares() -> Tensor:
+    outlines = torch.from_numpy(np.stack([outline(shape) for shape in SHAPES])).float()
+    quarters = outlines.view(-1, 2, STRIDE, 2, STRIDE).transpose(2, 3).reshape(-1, STRIDE**2)
+    lit = torch.cat([shade * quarters for shade in SHADES])
+    brightness = F.pad(lit, (0, 0, 0, CELLS**2)).clamp(min=_TINT)
+    colours = torch.tensor(list(COLOURS.values())).float()
+    return 2 * torch.einsum("ck,bp->cbkp", colours, brightness).flatten(0, 1).flatten(1) - 1

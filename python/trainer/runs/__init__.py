@@ -1,0 +1,1 @@
+"""What a run stores: its folder, its checkpoints, and the migrations of older formats."""

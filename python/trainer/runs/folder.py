@@ -1,0 +1,241 @@
+"""A run's folder, which one run at a time may write to."""
+
+import fcntl
+import hashlib
+import itertools
+import json
+import os
+import re
+import shutil
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.compute.world import World
+from trainer.errors import UserError
+from trainer.io.files import read_json, read_text, remove, write_json, write_text
+from trainer.io.terminal import log
+from trainer.runs.checkpoints import claim, saved_steps
+
+_CONFIG_HEADING = "# The resolved settings of this run, written by the trainer.\n"
+_CHANGES = "changed_settings"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def final(self) -> Path:
+        return self.checkpoints / "final"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples"
+
+    @property
+    def evaluation(self) -> Path:
+        return self.path / "eval.json"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations"
+
+    @property
+    def global_batch(self) -> Path:
+        return self.path / "batch.json"
+
+    def evaluation_of(self, step: int, ema: bool = False) -> Path:
+        return self.evaluations / f"step-{step:06d}{'-ema' * ema}.json"
+
+    def write_scores(
+        self, own: Path, scores: dict[str, Any], changes: Mapping[str, Any] | None = None
+    ) -> Path:
+        """Write scores to a file in `evaluations`, which is returned, and a copy to `eval.json`.
+
+        Scores under `changes` to the run's settings get a name of their own, and replace only
+        other such scores in `eval.json`.
+        """
+        self.file_lone_evaluation()
+        if changes:
+            own, scores = own.with_stem(own.stem + tag_of(changes)), scores | {_CHANGES: changes}
+        write_json(own, scores)
+        if not (changes and self.evaluation.exists()) or _CHANGES in read_json(self.evaluation):
+            write_json(self.evaluation, scores)
+        return own
+
+    def file_lone_evaluation(self) -> None:
+        """An older run has its scores in `eval.json` alone, where the next would replace them."""
+        if self.evaluation.exists() and not any(self.evaluations.glob("*.json")):
+            scores = read_json(self.evaluation)
+            write_json(self.evaluation_of(scores.get("step", 0), scores.get("ema", False)), scores)
+
+    @property
+    def finished_marker(self) -> Path:
+        """Tells a job script that there is no need to requeue."""
+        return self.path / "finished"
+
+    def within(self, place: str) -> Path:
+        """A setting that is an absolute path, or one within this folder."""
+        return self.path / Path(place).expanduser()
+
+    @contextmanager
+    def claimed(self, world: World) -> Iterator[None]:
+        """Hold the folder's lock, which the system releases however the process ends."""
+        with ExitStack() as held:
+            world.on_leader(lambda: self._lock(held))
+            yield
+
+    def keep_checkpoints_in(self, place: str) -> None:
+        """Make `checkpoints` a link to another folder, so that every reader still finds them."""
+        link, target = self.checkpoints, self.within(place)
+        try:
+            if link.is_symlink() and not link.exists():
+                raise UserError(
+                    f"{link} links to {link.readlink()}, which is gone. If the checkpoints have "
+                    "moved, link to their new place. To start afresh, remove the link."
+                )
+            if target.resolve() != link.resolve():
+                self._link_checkpoints(place)
+            elif link.is_symlink():
+                self._own(link.resolve())
+        except OSError as error:
+            raise UserError(
+                f"experiment.checkpoint_dir: {target} cannot be used: {error.strerror}."
+            ) from None
+
+    def _link_checkpoints(self, place: str) -> None:
+        """Never to checkpoints that exist: only the user knows whose they are."""
+        link, target = self.checkpoints, self.within(place).resolve()
+        setting = f"experiment.checkpoint_dir: {target}"
+        if link.resolve() in target.parents:
+            raise UserError(f"{setting} lies within {link}, which is to link to it.")
+        if any(link.glob("[!.]*")):
+            raise UserError(
+                f"{setting} is not where the checkpoints of {self.path} are ({link.resolve()}). "
+                "For a new run, choose another experiment.output_dir too. "
+                "To continue this one, put the setting back."
+            )
+        if saved_steps(target) or (target / self.final.name).exists():
+            raise UserError(
+                f"{setting} holds checkpoints already. Each run needs a folder of its own. "
+                f"If they are this run's, make {link} a link to them."
+            )
+        self._own(target)
+        if link.is_symlink():
+            link.unlink()
+        remove(link)
+        link.symlink_to(Path(place).expanduser())
+
+    def _own(self, checkpoints: Path) -> None:
+        """Two runs that shared a folder would resume from, and prune, each other's checkpoints."""
+        mark = checkpoints / ".run"
+        if mark.is_file():
+            owner = RunFolder(Path(read_text(mark)))
+            if owner.checkpoints.resolve() == checkpoints and not owner.path.samefile(self.path):
+                raise UserError(
+                    f"experiment.checkpoint_dir: {checkpoints} belongs to the run {owner.path}. "
+                    "Each run needs a folder of its own."
+                )
+        write_text(mark, str(self.path.resolve()))
+
+    def refuse_foreign_files(self) -> None:
+        """For a run that starts afresh: it must not overwrite files that another program wrote."""
+        if self.config.is_file() and self.config.read_bytes().startswith(_CONFIG_HEADING.encode()):
+            return
+        for path in (self.config, self.metrics, self.evaluation, self.final):
+            if path.exists():
+                raise UserError(
+                    f"{path} is not from a run of this trainer, and would be overwritten. "
+                    "Move it, or choose another experiment.output_dir."
+                )
+
+    def refuse_to_go_back_under_a_reader(self, step: int) -> None:
+        for saved, path in saved_steps(self.checkpoints).items():
+            with ExitStack() as tried:
+                if saved > step and not claim(path, tried):
+                    raise UserError(
+                        f"Going back to step {step} would move {path}, which another command is "
+                        "reading. Let that finish first."
+                    )
+
+    def write_config(self, resolved: str) -> None:
+        write_text(self.config, _CONFIG_HEADING + resolved)
+
+    def rewind(self, step: int) -> None:
+        """Make `step` the folder's present. Whatever was saved after it is moved, not deleted."""
+        for draft in self.checkpoints.glob(".*.partial"):
+            remove(draft)
+        self.finished_marker.unlink(missing_ok=True)
+        lines = self.metrics.read_text(errors="replace") if self.metrics.exists() else ""
+        later = [path for saved, path in saved_steps(self.checkpoints).items() if saved > step]
+        if later or (step == 0 and self.final.exists()):
+            scores = [path for path in self.evaluations.glob("step-*") if _step_of(path) > step]
+            aside = self.set_aside(*reversed(later), self.final, self.evaluation, *scores)
+            write_text(aside / self.metrics.name, lines)
+            log.warning(f"What was saved after step {step} has been moved to {aside}.")
+        kept = (line for line in lines.splitlines(keepends=True) if _is_logged_by(line, step))
+        write_text(self.metrics, "".join(kept))
+
+    def set_aside(self, *paths: Path) -> Path:
+        """Move those of `paths` that exist to a new folder, and return that."""
+        places = (self.path / f"set-aside-{number}" for number in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
+        aside.mkdir()
+        for path in filter(Path.exists, paths):
+            shutil.move(path, aside / path.name)  # Checkpoints may be on another disk.
+        return aside
+
+    def _lock(self, held: ExitStack) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = held.enter_context((self.path / ".lock").open("ab+", buffering=0))
+        except OSError as error:
+            raise UserError(
+                f"experiment.output_dir: {self.path} cannot be written: {error.strerror}."
+            ) from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock.truncate(0)
+            lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+        except BlockingIOError:
+            lock.seek(0)
+            raise UserError(
+                f"{self.path} is in use by another run ({lock.read().decode()}). "
+                "Stop that run, or choose another experiment.output_dir."
+            ) from None
+        except OSError as error:
+            log.warning(f"{self.path} cannot be locked ({error.strerror}): keep other runs out.")
+
+
+def tag_of(changes: Mapping[str, Any]) -> str:
+    """Return what a file's name gets to tell it from those made with other settings."""
+    digest = hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()
+    return f"-{digest[:8]}" if changes else ""
+
+
+def _step_of(path: Path) -> int:
+    number = re.match(r"step-(\d+)", path.name)
+    return int(number[1]) if number else 0
+
+
+def _is_logged_by(line: str, step: int) -> bool:
+    try:
+        return line.endswith("\n") and json.loads(line)["step"] <= step
+    except (ValueError, KeyError, TypeError):  # A kill cut the line short.
+        return False
