@@ -29,12 +29,6 @@ SMALL = {
     "experiment.log_every": 1,
     "experiment.tensorboard": False,
 }
-AS_A_BARE_CLASS = """
-import next_byte.recipe
-
-class Bare(next_byte.recipe.NextByte):
-    settings_type = next_byte.NextByteSettings
-"""
 
 
 def find_the_installed_example():
@@ -49,10 +43,9 @@ def train(tmp_path, monkeypatch):
     record = tmp_path / "site/example-0.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text(f"Name: {project['name']}\n")
-    [(group, points)] = project["entry-points"].items()
-    points["bare"] = "bare:Bare"
-    (record.parent / "bare.py").write_text(AS_A_BARE_CLASS)
-    lines = [f"[{group}]", *(f"{name} = {target}" for name, target in points.items())]
+    lines = []
+    for group, points in project["entry-points"].items():
+        lines += [f"[{group}]", *(f"{name} = {target}" for name, target in points.items())]
     (record / "entry_points.txt").write_text("\n".join(lines))
     monkeypatch.setenv("EXAMPLE_SITE", str(record.parent))
     monkeypatch.setenv("TOKENSTREAM_CACHE", str(tmp_path / "cache"))
@@ -103,8 +96,22 @@ def test_it_makes_its_data_plans_and_samples(train, tmp_path):
     assert json.loads((tmp_path / "samples/0000.json").read_text())["text"].startswith("te")
 
 
-def test_an_entry_point_may_name_a_bare_class(train):
-    assert "Finished" in train("run", {"recipe": "bare", "training.max_train_steps": 1}).succeed()
+def test_its_export_opens_without_the_run(train, tmp_path):
+    train("run").succeed()
+    command("export", "run", "--output=exported").succeed()
+    for model in (["run"], ["exported"], ["exported", "length=3"]):
+        command("sample", *model, "--prompt=a").succeed()
+    of_run, of_export, short = (
+        json.loads(path.read_text())["text"] for path in sorted(tmp_path.glob("samples/*.json"))
+    )
+    assert of_run == of_export and short == of_run[:2] != of_run
+    assert "--steps does not apply" in command("sample", "run", "--prompt=a", "--steps=2").refuse()
+
+
+def test_an_entry_point_that_names_a_class_is_refused(train, tmp_path):
+    points = tmp_path / "site/example-0.dist-info/entry_points.txt"
+    points.write_text("[trainer.recipes]\nnext_byte = next_byte.recipe:NextByte\n")
+    assert "must name a module that has RECIPE" in train("run").refuse()
 
 
 def test_its_help_needs_no_torch(train):

@@ -305,9 +305,9 @@ def test_from_own_clips_to_a_student(follow):
     follow(OWN_CLIPS)
 
     tuning = metrics(Path("experiments/ursa_1.7b_video_finetune"))
-    assert tuning[-1]["val/loss"] < tuning[0]["val/loss"]
+    assert tuning[-1]["eval/loss"] < tuning[0]["eval/loss"]
     preferring = metrics(Path("experiments/ursa_1.7b_video_preference"))
-    assert {"val/accuracy", "val/winner_drift"} <= preferring[-1].keys()
+    assert {"eval/accuracy", "eval/winner_drift"} <= preferring[-1].keys()
 
     # Each model starts from the one before it, so the student is nearest to the last.
     name, weights = "model.layers.0.mlp.up_proj.weight", student(Path("experiments/my_student"))

@@ -19,7 +19,7 @@ from trainer.models.document_attention import attention_within
 from trainer.models.omnivoice.inputs import Inputs
 from trainer.recipes import load_recipe
 from trainer.recipes.tts.data import SpeechData
-from trainer.recipes.tts.networks import open_origin
+from trainer.recipes.tts.recipe import starting_model
 from trainer.recipes.tts.shards import DATA_CONFIG, Record, write_shards
 
 ROOT = Path(__file__).parents[2]
@@ -85,7 +85,7 @@ def measure_packing(data: Path, cache: Path, open_packs: int) -> Inputs:
         f"batching.open_packs={open_packs}",
     ]
     _, settings = load_recipe(read_request(ROOT / "configs/omnivoice_train.json", overrides))
-    with SpeechData(settings, open_origin(settings.model)).training(World()) as stream:
+    with SpeechData(settings, starting_model(settings).origin).training(World()) as stream:
         started, filled = time.perf_counter(), 0
         for _ in range(PACKS):
             [inputs] = next(stream).batches

@@ -1,4 +1,4 @@
-"""All that a recipe in another package may rely on. docs/architecture.md shows how to write one.
+"""What a recipe or a model family in another package may use. docs/architecture.md shows how.
 
 The names that need torch are imported when first used, so that a recipe's declaration is quick.
 """
@@ -6,19 +6,23 @@ The names that need torch are imported when first used, so that a recipe's decla
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trainer.config.load import Request
+from trainer.config.load import Request, model_settings
 from trainer.config.schema import Count, DataSource, Fixed, Location, NonNegative, Positive, Whole
 from trainer.config.settings import (
     AdapterSettings,
     Backend,
     HeldOutSettings,
+    InferenceSettings,
+    KernelSettings,
     LoaderSettings,
     OptimizerSettings,
     ScheduleSettings,
     Settings,
 )
 from trainer.errors import SettingError, UserError
-from trainer.models.family import SampleRequest
+from trainer.io.hub import locate_model
+from trainer.models.completions import write_completions
+from trainer.models.family import Batch, Model, SampleRequest
 from trainer.recipes.declaration import CommandLine, Declaration, Translator
 
 if TYPE_CHECKING:
@@ -26,34 +30,32 @@ if TYPE_CHECKING:
     from trainer.compute.world import World
     from trainer.data.streams import open_stream, training_stream
     from trainer.engine.engine import Engine
-    from trainer.engine.learner import LearnerSpec
     from trainer.engine.plan import Cluster, Workload, network_size
-    from trainer.engine.recipe import Recipe, SavedRun, Stages, StandaloneModel
-    from trainer.engine.validation import Report, Standing, ValidationSchedule
-    from trainer.models.completions import write_completions
+    from trainer.engine.recipe import Recipe, Stages
+    from trainer.engine.validation import Report, ValidationSchedule
     from trainer.runs.checkpoint_format import Checkpoint, State
+    from trainer.runs.saved import SavedRun, Standing
 
 _LATER = {
-    "data.streams": ("open_stream", "training_stream"),
     "compute.draws": ("normal_rows",),
-    "runs.checkpoint_format": ("Checkpoint", "State"),
-    "engine.engine": ("Engine",),
-    "engine.learner": ("LearnerSpec",),
-    "engine.plan": ("Cluster", "Workload", "network_size"),
-    "engine.recipe": ("Recipe", "SavedRun", "Stages", "StandaloneModel"),
-    "engine.validation": ("Report", "Standing", "ValidationSchedule"),
     "compute.world": ("World",),
-    "models.completions": ("write_completions",),
+    "data.streams": ("open_stream", "training_stream"),
+    "engine.engine": ("Engine",),
+    "engine.plan": ("Cluster", "Workload", "network_size"),
+    "engine.recipe": ("Recipe", "Stages"),
+    "engine.validation": ("Report", "ValidationSchedule"),
+    "runs.checkpoint_format": ("Checkpoint", "State"),
+    "runs.saved": ("SavedRun", "Standing"),
 }
 
 __all__ = [
-    "AdapterSettings", "Backend", "Checkpoint", "Cluster", "CommandLine", "Count", "DataSource",
-    "Declaration", "Engine", "Fixed", "HeldOutSettings", "LearnerSpec", "LoaderSettings",
-    "Location", "NonNegative", "OptimizerSettings", "Positive", "Recipe", "Report", "Request",
-    "SampleRequest", "SavedRun", "ScheduleSettings", "SettingError", "Settings", "Stages",
-    "StandaloneModel", "Standing", "State", "Translator", "UserError", "ValidationSchedule",
-    "Whole", "Workload", "World", "network_size", "normal_rows", "open_stream", "training_stream",
-    "write_completions",
+    "AdapterSettings", "Backend", "Batch", "Checkpoint", "Cluster", "CommandLine", "Count",
+    "DataSource", "Declaration", "Engine", "Fixed", "HeldOutSettings", "InferenceSettings",
+    "KernelSettings", "LoaderSettings", "Location", "Model", "NonNegative", "OptimizerSettings",
+    "Positive", "Recipe", "Report", "Request", "SampleRequest", "SavedRun", "ScheduleSettings",
+    "SettingError", "Settings", "Stages", "Standing", "State", "Translator", "UserError",
+    "ValidationSchedule", "Whole", "Workload", "World", "locate_model", "model_settings",
+    "network_size", "normal_rows", "open_stream", "training_stream", "write_completions",
 ]  # fmt: skip
 
 

@@ -1,6 +1,5 @@
 """`python -m trainer`. Whatever needs torch is imported when a command runs, so help is quick."""
 
-import enum
 import errno
 import shutil
 import sys
@@ -15,6 +14,8 @@ from typer import Argument, Option
 
 import tokenstream
 from trainer.commands.configs import show_configs
+from trainer.commands.evaluate import evaluate
+from trainer.commands.export import export
 from trainer.commands.launch import (
     launched_ranks,
     let_the_first_rank_speak,
@@ -22,16 +23,16 @@ from trainer.commands.launch import (
     start_ranks,
     take_gpus,
 )
-from trainer.commands.request import check_for_run, request_to_plan
+from trainer.commands.open_model import Overrides
+from trainer.commands.request import request_to_plan
+from trainer.commands.sample import sample
 from trainer.commands.train import print_settings, train_as_asked
 from trainer.compute.gpus import GPUS, gpu_called
 from trainer.config.load import shipped_configs
 from trainer.data.tokenstream_private import PrintableUsage
 from trainer.errors import UserError
 from trainer.io.terminal import console, shown, start_logging
-from trainer.models.family import SampleRequest
 from trainer.recipes import declarations, load_recipe
-from trainer.recipes.declaration import Device
 
 _HELP = """Post-train generative models.
 
@@ -48,25 +49,6 @@ _USAGES = [
     ("config=FILE --help", "list its settings, with their meanings"),
 ]
 _HELP_OPTIONS = ("-h", "--help")
-
-Model = Annotated[str, Argument(help="A run, or a model's folder or hub id.")]
-Weights = Annotated[str | None, Option(help="Weights, such as a student.pt, to put in the model.")]
-Overrides = Annotated[list[str] | None, Argument(help="Settings to change, as a.b=value.")]
-Step = Annotated[int | None, Option(min=1, help="Use this step's checkpoint, not the newest.")]
-Best = Annotated[bool, Option("--best", help="Use the step that scored best in training.")]
-Ema = Annotated[bool, Option("--ema", help="Use the moving average of the weights.")]
-
-
-class Format(enum.StrEnum):
-    mp4 = "mp4"
-    gif = "gif"
-    png = "png"
-
-
-class Layout(enum.StrEnum):
-    vbench = "vbench"
-    vbench2 = "vbench2"
-    geneval = "geneval"
 
 
 def _print_version(is_asked: bool) -> None:
@@ -97,128 +79,6 @@ def train(
         print_settings(overrides)
     else:
         print(context.get_help())
-
-
-def sample(
-    model: Model,
-    overrides: Overrides = None,
-    prompt: Annotated[list[str] | None, Option(help="A prompt. May be repeated.")] = None,
-    prompts: Annotated[str | None, Option(help="A text, CSV or parquet file of prompts.")] = None,
-    column: Annotated[str, Option(help="The column of --prompts to read.")] = "caption",
-    limit: Annotated[int | None, Option(min=1, help="Take only this many from --prompts.")] = None,
-    samples_per_prompt: Annotated[
-        int | None, Option(min=1, help="Default: 1, or the --layout's.")
-    ] = None,
-    layout: Annotated[Layout | None, Option(help="Write what this benchmark reads.")] = None,
-    rewritten: Annotated[
-        str | None, Option(help="With --layout, texts to sample in the prompts' place.")
-    ] = None,
-    rewritten_column: Annotated[str, Option(help="The column of --rewritten to read.")] = "caption",
-    image: Annotated[Path | None, Option(help="A picture to start each video from.")] = None,
-    video: Annotated[Path | None, Option(help="A video to continue.")] = None,
-    video_frames: Annotated[
-        int | None, Option(min=1, help="How many of its last frames to start from.")
-    ] = None,
-    condition_noise: Annotated[
-        float | None, Option(min=0, max=1, help="Noise to add to --image or --video.")
-    ] = None,
-    output: Annotated[Path, Option(help="The folder to add the files to.")] = Path("samples"),
-    format: Annotated[Format | None, Option(help="Default: mp4 for video, else png.")] = None,
-    steps: Annotated[int | None, Option(min=1, help="Sampler steps.")] = None,
-    guidance: Annotated[float | None, Option(min=1, help="Guidance scale; 1 is none.")] = None,
-    negative_prompt: Annotated[str | None, Option(help="What to guide away from.")] = None,
-    motion: Annotated[float | None, Option(min=0, help="A motion score to prefix.")] = None,
-    frames: Annotated[int | None, Option(min=1, help="Frames of video or speech.")] = None,
-    height: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
-    width: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
-    prompt_length: Annotated[int | None, Option(min=1, help="Tokens to pad prompts to.")] = None,
-    fps: Annotated[int, Option(min=1, help="Frames per second.")] = 12,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the noise.")] = 0,
-    batch_size: Annotated[int, Option(min=1, help="Prompts to sample at once.")] = 1,
-    device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
-    step: Step = None,
-    best: Best = False,
-    ema: Ema = False,
-    weights: Weights = None,
-) -> None:
-    """Turn prompts into videos, pictures, speech or text.
-
-    With --gpus N, the GPUs share the work.
-    Steps, guidance, prompt options and size default to what was recorded with the weights.
-    Some recipes take settings too; `train --help recipe=NAME` lists a recipe's.
-    """
-    check_for_run(Path(model).expanduser(), overrides or [])
-    from trainer.commands.prompts import PromptSources
-
-    sources = PromptSources(prompt or [], prompts, column, limit, rewritten, rewritten_column)
-    texts, benchmark, samples_per_prompt = sources.read(layout, samples_per_prompt)
-    if benchmark and format:
-        raise UserError(f"--format does not apply to --layout {layout}, which sets it.")
-    request = SampleRequest(
-        prompts=texts,
-        samples_per_prompt=samples_per_prompt,
-        layout=benchmark,
-        image=image,
-        video=video,
-        video_frames=video_frames,
-        condition_noise=condition_noise,
-        output=output,
-        format=format,
-        steps=steps,
-        guidance=guidance,
-        negative_prompt=negative_prompt,
-        motion=motion,
-        frames=frames,
-        height=height,
-        width=width,
-        prompt_length=prompt_length,
-        fps=fps,
-        seed=seed,
-        batch_size=batch_size,
-        device=device,
-    )
-    from trainer.commands.runs import Choice
-    from trainer.commands.sample import sample_from
-
-    sample_from(model, overrides or [], Choice(step, best, ema, weights), request)
-
-
-def evaluate(
-    model: Model,
-    overrides: Overrides = None,
-    output: Annotated[Path | None, Option(help="A folder for scores, if there is no run.")] = None,
-    step: Step = None,
-    best: Best = False,
-    ema: Ema = False,
-    weights: Weights = None,
-) -> None:
-    """Score a run or a model. With --gpus N, the GPUs share the work.
-
-    A run's scores go to evaluations/, and a copy to eval.json. Scores with changed settings get a
-    file of their own, and never replace the run's.
-    """
-    check_for_run(Path(model).expanduser(), overrides or [])
-    from trainer.commands.evaluate import evaluate_model
-    from trainer.commands.runs import Choice
-
-    evaluate_model(model, overrides or [], Choice(step, best, ema, weights), output)
-
-
-def export(
-    model: Model,
-    overrides: Overrides = None,
-    output: Annotated[Path | None, Option(help="A new folder. Default: RUN/export/STEP.")] = None,
-    step: Step = None,
-    best: Best = False,
-    ema: Ema = False,
-    weights: Weights = None,
-) -> None:
-    """Write a run's weights, or --weights, in the layout that the model's own library loads."""
-    check_for_run(Path(model).expanduser(), overrides or [])
-    from trainer.commands.export import export_model
-    from trainer.commands.runs import Choice
-
-    export_model(model, overrides or [], Choice(step, best, ema, weights), output)
 
 
 def plan(

@@ -1,24 +1,24 @@
 """URSA models from Python, in the manner of a diffusers pipeline. docs/sampling.md has examples."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from trainer.commands.runs import Choice, find_model, open_run
+from trainer.commands.open_model import Choice, open_model
+from trainer.compute.world import World
+from trainer.config.settings import KernelSettings
 from trainer.errors import UserError
 from trainer.models.family import SampleRequest
-from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generation import Generation, Model
+from trainer.models.ursa.family import Generation, URSAModel
 
 __all__ = ["URSAOutput", "URSAPipeline"]
 
@@ -29,27 +29,24 @@ _Frame = Image | NDArray[np.uint8]
 class URSAOutput:
     """Samples in the order of their prompts, with each prompt's together."""
 
-    def __init__(self, codes: torch.Tensor, model: Model) -> None:
+    def __init__(self, codes: torch.Tensor, model: URSAModel) -> None:
         # [samples, latent frames, rows, columns], on the pipeline's device.
         self.codes = codes
         self._model = model
 
     @cached_property
     def frames(self) -> NDArray[np.uint8]:
-        """[samples, frames, height, width, 3]. They are decoded when first asked for."""
+        """The pixels, [samples, frames, height, width, 3]. They are decoded when first read."""
         return np.stack([self._model.decoder.clip(grid) for grid in self.codes])
 
 
 class URSAPipeline:
     """Turns prompts into the videos or pictures that `python -m trainer sample` would write."""
 
-    def __init__(
-        self, open_on: Callable[[torch.device], Model], weights: str | None, held: ExitStack
-    ) -> None:
+    def __init__(self, model: URSAModel, held: ExitStack) -> None:
         """Use `from_pretrained`."""
         weakref.finalize(self, held.close)  # Weights are read at the first call on each device.
-        self._open_on, self._weights = open_on, weights
-        self._model = open_on(torch.device("cpu"))
+        self._model = replace(model, kernels=KernelSettings())
 
     @classmethod
     def from_pretrained(
@@ -62,43 +59,33 @@ class URSAPipeline:
         ema: bool = False,
         overrides: Sequence[str] = (),
     ) -> Self:
-        """A teacher or an export, by folder or hub id, or a run. It starts on the CPU.
+        """Open a run, or a teacher or an export by its folder or hub id. It starts on the CPU.
 
-        `weights`, such as a student.pt, replace a model's own. The rest apply to a run: they choose
-        its checkpoint, and change its settings, as in `["distill.teacher_ckpt=/new/place"]`.
+        `weights`, such as a student.pt, replace a model's own. `step`, `best` and `ema` choose a
+        run's weights. `overrides` are the command's settings, as in `["distill.teacher_ckpt=DIR"]`.
         """
-        choice = Choice(step, best, ema, None if weights is None else str(weights))
+        choice = Choice(step, best, ema, None if weights is None else str(weights), overrides)
         held = ExitStack()
-        found = find_model(str(model), overrides, choice, held)
-        if isinstance(found, Path):
-            recipe, run = open_run(found, overrides, choice, held)
-            if not (read := getattr(recipe, "ursa_weights", None)):
-                raise UserError(f"{model} is a {run.settings.recipe} run, and has no URSA model.")
-            return cls(lambda device: Model(*read(run, device)), None, held)
-        if found.arguments:
-            raise UserError(f"{found.arguments[0]} does not apply to {found.model.name}.")
-
-        def open_on(device: torch.device) -> Model:
-            checkpoint = URSACheckpoint(found.model.name, device, weights=found.model.weights)
-            return Model(checkpoint, checkpoint.sampling)
-
-        return cls(open_on, found.model.weights, held)
+        opened, run = open_model(str(model), choice, held)
+        if not isinstance(opened, URSAModel):
+            raise UserError(f"{model} has no URSA model.")
+        if not run and opened.kernels != KernelSettings():
+            raise UserError("The pipeline takes no training settings. To compile, call compile().")
+        return cls(opened, held)
 
     @property
     def device(self) -> torch.device:
         return self._model.checkpoint.device
 
     def to(self, device: str | torch.device) -> Self:
-        """Weights are read onto the device at the next call: in bf16 on a GPU that has it."""
+        """Move to a device. Weights are read at the next call, in bf16 on a GPU that has it."""
         if torch.device(device) != self.device:
-            self._model = self._open_on(torch.device(device))
+            self._model = self._model.on(torch.device(device))
         return self
 
     def compile(self) -> Self:
         """Run the transformer's blocks through `torch.compile`, from the next call on."""
-        open_on = self._open_on
-        self._open_on = lambda device: replace(open_on(device), compiled=True)
-        self._model = self._open_on(self.device)
+        self._model = replace(self._model, kernels=KernelSettings(compile=True))
         return self
 
     def __call__(
@@ -121,7 +108,7 @@ class URSAPipeline:
         seed: int = 0,
         batch_size: int = 1,
     ) -> URSAOutput:
-        """None leaves a choice to what was recorded with the weights.
+        """Sample the prompts. None leaves a choice to what was recorded with the weights.
 
         Every sample starts from `image`, or from the last `video_frames` of `video`, if given.
         """
@@ -129,10 +116,9 @@ class URSAPipeline:
             raise UserError("negative_prompt is one text, for all the prompts.")
         request = SampleRequest(
             prompts=[prompt] if isinstance(prompt, str) else list(prompt),
-            output=Path(),
-            weights=self._weights,
-            image=image,
-            video=video,
+            world=World(device=self.device),
+            image=cast(Any, image),
+            video=cast(Any, video),
             video_frames=video_frames,
             condition_noise=cond_noise_scale,
             negative_prompt=negative_prompt,

@@ -40,5 +40,5 @@ def model(tmp_path_factory, pipeline):
 @pytest.fixture(scope="package")
 def baseline(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("baseline")
-    run(folder, {"dpo.validation_data": PAIRS, "dpo.validate_every": 1}, small(model))
+    run(folder, {"evaluation.data": PAIRS, "evaluation.every": 1}, small(model))
     return folder

@@ -16,9 +16,8 @@ from trainer.compute.draws import Draws
 from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.models.library import LibraryNetwork
-from trainer.models.lora.library import add_lora
+from trainer.models.lora.library import add_lora, lora_config
 from trainer.models.sd3.footprint import Footprint
-from trainer.recipes.dpo.networks import lora_config
 
 
 @pytest.fixture

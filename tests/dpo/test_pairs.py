@@ -114,7 +114,7 @@ def test_pairs_without_a_path_are_reported_and_can_be_kept(model, baseline, tmp_
     rows = golden_rows()
     rows[1]["img_win"] = ""
     path = write_rows(tmp_path / "held.parquet", rows)
-    run(tmp_path / "fewer", {"dpo.validation_data": path}, small(model))
+    run(tmp_path / "fewer", {"evaluation.data": path}, small(model))
     assert "held.parquet: pairs whose img_win is empty are left out, 1 in all" in said()
     kept = {"dpo.data": path, "dataloader.caption_field": "data_source"}
     run(tmp_path / "all", kept, small(model))

@@ -25,14 +25,13 @@ from tests.dpo.support import (
 )
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, metrics, repeatable_metrics, run
-from trainer.commands.runs import Choice, open_run
+from trainer.commands.open_model import Choice, open_model
 from trainer.compute.draws import Draws, normal_rows
 from trainer.errors import UserError
 from trainer.models.sd3.flow import Prompts
-from trainer.recipes.dpo.networks import load_networks, saved_base
 from trainer.runs.checkpoint_format import Checkpoint
 
-VALIDATED = {"dpo.validation_data": PAIRS, "dpo.validate_every": 1}
+VALIDATED = {"evaluation.data": PAIRS, "evaluation.every": 1}
 FULL_WEIGHTS = "checkpoints/final/transformer/diffusion_pytorch_model.safetensors"
 
 
@@ -67,7 +66,7 @@ def plain_loss(policy, reference, row, draws, scale, purpose="training"):
 def test_a_run_equals_a_plain_loop(model, tmp_path, rank, scale):
     changes = {"dpo.lora_rank": rank, "dpo.guidance_scale": scale, "dpo.shuffle": False}
     changes |= {"dpo.batch_size_per_gpu": 1, "training.gradient_accumulation_steps": 2}
-    saved = run(tmp_path, changes | {"dpo.validation_data": PAIRS}, small(model))
+    saved = run(tmp_path, changes | {"evaluation.data": PAIRS}, small(model))
 
     policy, reference = transformer(model), transformer(model).requires_grad_(False)
     if rank:
@@ -139,8 +138,7 @@ def assert_diffusers_gives_the_trained_outputs(folder, model, export):
     )
     pipe = StableDiffusion3Pipeline(transformer(model), scheduler=None, vae=None, **parts)
     pipe.load_lora_weights(export)
-    _, saved = open_run(folder, [], Choice())
-    networks = load_networks(saved, saved_base(saved), torch.device("cpu"))
+    networks = open_model(str(folder), Choice()).model.load(torch.device("cpu"))
     noisy, tokens, pooled = torch.randn(1, 16, 4, 4), torch.randn(1, 3, 8), torch.randn(1, 16)
     inputs = (noisy, torch.tensor([700.0]), Prompts(tokens[None], pooled[None]))
     theirs = pipe.transformer(noisy, tokens, pooled, inputs[1]).sample
@@ -153,7 +151,7 @@ def test_two_ranks_match_one_and_export_for_diffusers(model, baseline, tmp_path,
     changes = VALIDATED | {"dpo.batch_size_per_gpu": 1, "parallel.sharding": sharding}
     Ranks(arguments(tmp_path, changes, small(model)), 2).succeed()
     assert_close(lora(tmp_path), lora(baseline), rtol=0, atol=5e-5)
-    for name in ("loss", "val/loss", "val/accuracy", "actor_grad_norm"):
+    for name in ("loss", "eval/loss", "eval/accuracy", "actor_grad_norm"):
         ours, wanted = ([line[name] for line in metrics(f)] for f in (tmp_path, baseline))
         assert ours == pytest.approx(wanted, abs=1e-3)
     assert command("export", tmp_path, "--output", tmp_path / "lora") == 0
@@ -183,7 +181,7 @@ def test_sharded_bf16_starts_at_ln_2(model, tmp_path, rank, sharding):
 
 def test_eval_counts_each_pair_once_however_they_are_divided(baseline, tmp_path):
     folder = shutil.copytree(baseline, tmp_path / "run")
-    three = f"dpo.validation_data={write_rows(tmp_path / 'three.parquet', golden_rows()[:3])}"
+    three = f"evaluation.data={write_rows(tmp_path / 'three.parquet', golden_rows()[:3])}"
     assert command("eval", folder, three, "dpo.batch_size_per_gpu=1") == 0
     Ranks(["eval", folder, three, "dpo.batch_size_per_gpu=4"], 2).succeed()
     alone, shared = (json.loads(path.read_text()) for path in folder.glob("evaluations/step-*-*"))
@@ -207,10 +205,15 @@ def test_red_is_learned_to_beat_blue(pipeline, tmp_path, ranks):
         )
         == 0
     )
-    changes = {"dpo.data": pairs, "dpo.holdout": 64, "dpo.lora_rank": 8, "dpo.lora_alpha": 16}
+    changes = {
+        "dpo.data": pairs,
+        "evaluation.holdout": 64,
+        "dpo.lora_rank": 8,
+        "dpo.lora_alpha": 16,
+    }
     changes |= {"dpo.batch_size_per_gpu": 4 // ranks, "dpo.updates_per_step": 1}
     changes |= {"training.max_train_steps": 20, "training.activation_checkpointing": False}
-    changes |= {"optimizer.params.eps": 1e-8, "dpo.validate_at_start": True}
+    changes |= {"optimizer.params.eps": 1e-8, "evaluation.at_start": True}
     output = Ranks(arguments(tmp_path / "run", changes, small(pipeline)), ranks).succeed()
     assert "Step 0, held out: loss 0.6931, accuracy 0.000" in output
     assert json.loads((tmp_path / "run/eval.json").read_text())["accuracy"] > 0.9

@@ -83,7 +83,7 @@ def test_the_three_batch_sizes(theirs, ours):
     ("more", "key", "value"),
     [
         ([f"{ACTOR}optim.lr=1", f"+{ACTOR}optim.lr=0.5"], "optimizer.params.lr", 0.5),
-        (["dpo.validate_every=7", "trainer.test_freq=5"], "evaluation.every", 7),
+        (["evaluation.every=7", "trainer.test_freq=5"], "evaluation.every", 7),
         (["experiment.output_dir=mine"], "experiment.output_dir", "mine"),
         (["~trainer.total_training_steps"], "training.max_train_steps", 30 * 50),
         (

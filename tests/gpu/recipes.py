@@ -63,7 +63,7 @@ def text_diffusion(folder):
     torch.manual_seed(0)
     write_uneven_model(folder / "model")
     base = small(folder / "model", write_lines(folder / "train.jsonl", RECORDS))
-    return base | {"text_diffusion.holdout": 0}
+    return base | {"evaluation.holdout": 0}
 
 
 def science_lm(folder):

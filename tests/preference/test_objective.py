@@ -11,9 +11,8 @@ from trainer.compute.draws import Draws
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.transformer import _Backbone
-from trainer.recipes.ursa.preference.data import Pairs
-from trainer.recipes.ursa.preference.networks import Networks
-from trainer.recipes.ursa.preference.objective import Objective
+from trainer.recipes.ursa.preference.recipe import Preferring
+from trainer.recipes.ursa.tuning import Networks, Rows
 
 DRAWS = Draws(0, 0, range(3))
 
@@ -31,14 +30,14 @@ def objective(tmp_path, backend="torch"):
     for weight in policy.requires_grad_().parameters():
         weight.data += 0.02 * torch.randn(weight.shape, generator=generator)
     networks = Networks(policy, URSA.from_pretrained(TEACHER), None)
-    path = URSACheckpoint(TEACHER, torch.device("cpu")).path
-    return Objective(networks, path, load(tmp_path, base=small(tmp_path))[1].preference, backend)
+    settings = load(tmp_path, {"training.loss_backend": backend}, small(tmp_path))[1]
+    return Preferring(settings, URSACheckpoint(TEACHER, torch.device("cpu"))), networks
 
 
 def three_pairs():
     grids = (torch.tensor([row[side] for row in PAIRS[:3]]) for side in ("codes_win", "codes_lose"))
-    return Pairs(
-        torch.tensor([[25, 7, 11], [25, 7, 3], [4, 5, 6]]), *(g.view(3, 2, 2, 3) for g in grids)
+    return Rows(
+        torch.tensor([[25, 7, 11], [25, 7, 3], [4, 5, 6]]), [g.view(3, 2, 2, 3) for g in grids]
     )
 
 
@@ -46,12 +45,13 @@ def three_pairs():
 def test_the_loss_and_gradient_are_the_plain_formula(backend, tmp_path, inputs):
     if backend == "triton":
         pytest.importorskip("triton")
-    ours, pairs = objective(tmp_path, backend), three_pairs()
-    scores = ours(pairs, DRAWS)
+    (task, networks), pairs = objective(tmp_path, backend), three_pairs()
+    winners, losers = pairs.codes
+    scores = task.scores(networks, pairs, DRAWS)
     scores["loss"].mean().backward()
 
     policy, reference = (URSA.from_pretrained(TEACHER, dtype=torch.float64) for _ in range(2))
-    policy.requires_grad_().load_state_dict(ours.networks.policy.state_dict())
+    policy.requires_grad_().load_state_dict(networks.policy.state_dict())
     noisy_winners, noisy_losers = inputs[0][1].chunk(2)
 
     def likelihood(network, noisy, clean):
@@ -60,12 +60,12 @@ def test_the_loss_and_gradient_are_the_plain_formula(backend, tmp_path, inputs):
 
     winner, loser = (
         likelihood(policy, *side) - likelihood(reference, *side)
-        for side in ((noisy_winners, pairs.winners), (noisy_losers, pairs.losers))
+        for side in ((noisy_winners, winners), (noisy_losers, losers))
     )
     margin = 3.0 * (winner - loser)
     preference = -margin.sigmoid().log()
     wanted = {
-        "loss": preference - 0.5 * likelihood(policy, noisy_winners, pairs.winners),
+        "loss": preference - 0.5 * likelihood(policy, noisy_winners, winners),
         "preference_loss": preference,
         "accuracy": (winner > loser).double(),
         "margin": margin,
@@ -75,14 +75,15 @@ def test_the_loss_and_gradient_are_the_plain_formula(backend, tmp_path, inputs):
     wanted["loss"].mean().backward()
     assert margin.abs().min() > 1e-3
     torch.testing.assert_close(scores, wanted, rtol=1e-4, atol=1e-5, check_dtype=False)
-    got, expected = ([p.grad for p in n.parameters()] for n in (ours.networks.policy, policy))
+    got, expected = ([p.grad for p in n.parameters()] for n in (networks.policy, policy))
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-5, check_dtype=False)
 
 
 def test_a_pair_shares_its_time_and_noise_and_the_next_has_others(tmp_path, inputs):
-    prompt_ids, winners, _ = three_pairs()
+    prompt_ids, (winners, _), _ = three_pairs()
     same = winners[:1].repeat(3, 1, 1, 1)
-    objective(tmp_path)(Pairs(prompt_ids, same, same), DRAWS)
+    task, networks = objective(tmp_path)
+    task.scores(networks, Rows(prompt_ids, [same, same]), DRAWS)
     (_, for_reference), (_, for_policy) = inputs
     assert for_reference.equal(for_policy) and for_policy[:3].equal(for_policy[3:])
     assert len(for_policy.unique(dim=0)) == 3

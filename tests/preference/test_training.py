@@ -20,16 +20,16 @@ def scores(folder):
 
 
 def validations(folder):
-    return [line for line in metrics(folder) if "val/loss" in line]
+    return [line for line in metrics(folder) if "eval/loss" in line]
 
 
 def test_held_out_winners_gain_on_their_losers(baseline):
     (last,) = validations(baseline[0])
-    assert last["val/accuracy"] > 0.5 and last["val/margin"] > 0
-    assert last["val/preference_loss"] < math.log(2)
+    assert last["eval/accuracy"] > 0.5 and last["eval/margin"] > 0
+    assert last["eval/preference_loss"] < math.log(2)
     # `eval` reads the checkpoint, and must still find the untuned reference.
-    saved = {f"val/{name}": value for name, value in scores(baseline[0]).items()}
-    assert (saved.pop("val/step"), saved.pop("val/pairs")) == (3, 5)
+    saved = {f"eval/{name}": value for name, value in scores(baseline[0]).items()}
+    assert (saved.pop("eval/step"), saved.pop("eval/pairs")) == (3, 5)
     assert saved == pytest.approx({name: last[name] for name in saved}, abs=1e-6)
 
 
@@ -63,7 +63,7 @@ def test_the_export_is_the_policy_and_distill_takes_it(baseline, tmp_path, comma
     changes = {"preference.model": tmp_path / "teacher", "training.max_train_steps": 1}
     run(tmp_path / "again", changes | {"optimizer.params.lr": 1e-12}, settings)
     before, after = (
-        line["val/loss"] - line["val/preference_loss"]
+        line["eval/loss"] - line["eval/preference_loss"]
         for line in (validations(folder)[-1], validations(tmp_path / "again")[0])
     )
     assert after == pytest.approx(before, abs=1e-5)

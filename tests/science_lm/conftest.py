@@ -26,7 +26,7 @@ def sources(tmp_path_factory):
 @pytest.fixture(scope="package")
 def small(llama, sources):
     """Four steps, which pass through three stages."""
-    return SMALL | {"model_name_or_path": llama, "train_files": sources, "science_lm.holdout": 5}
+    return SMALL | {"model_name_or_path": llama, "train_files": sources, "evaluation.holdout": 5}
 
 
 @pytest.fixture(scope="package")

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.training.support import ROOT, load
+from trainer.compute.placement import for_inference
 from trainer.compute.world import World
 from trainer.models.causal_lm.origin import Origin
 from trainer.recipes.science_lm import networks
@@ -110,7 +111,9 @@ class Bench:
         given = {"model_name_or_path": model, "train_files": "unused", **(changes or {})}
         settings, origin = settings_with(SMALL, given), Origin(model)
         self.tokenizer = origin.tokenizer
-        self.network = networks.load_network(origin, settings, World())
+        self.network = networks.ScienceModel(settings).with_heads(
+            for_inference(World(), settings.training).place, CPU
+        )
         self.behaviour = networks.behaviour_of(self.network, settings, World())
         rule, digits = self.behaviour.logits, self.tokenizer.digits
         self.objective = Objective(self.network.heads, rule, digits, "auto", CPU)

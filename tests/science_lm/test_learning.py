@@ -22,7 +22,7 @@ USUAL = {"optimizer.params.eps": None, "eval_interval": 1000, "log_interval": 10
 
 def test_a_model_from_random_weights_learns_all_five_terms(small, tmp_path):
     changes = {"model.from_scratch": True, "max_steps": 250, "warmup_steps": 10}
-    changes |= {"micro_batch_size": 4, "gradient_accumulation_steps": 1, "science_lm.holdout": 20}
+    changes |= {"micro_batch_size": 4, "gradient_accumulation_steps": 1, "evaluation.holdout": 20}
     run(tmp_path, USUAL | changes, small)
     after = json.loads((tmp_path / "eval.json").read_text())
     before = after["before_training"]
@@ -54,7 +54,7 @@ def test_smollm2_lowers_its_held_out_loss_on_pubmedqa(tmp_path, quantization, ra
         "micro_batch_size": 1,
         "gradient_accumulation_steps": 1,
         "save_optimizer_state": False,
-        "science_lm.holdout": 10,
+        "evaluation.holdout": 10,
     }
     run(tmp_path / "run", USUAL | changes, SMALL)
     after = json.loads((tmp_path / "run/eval.json").read_text())

@@ -143,7 +143,7 @@ def stages(*edges):
             "a draws from web, which is not among the sources",
         ),
         ({"train_files.web": "web.jsonl"}, "no stage draws from web"),
-        ({"science_lm.holdout": 300}, "holding out 300 of the 300 documents of general"),
+        ({"evaluation.holdout": 300}, "holding out 300 of the 300 documents of general"),
         ({"device": "cuda"}, "needs GPU 0"),
         ({"use_mps": True, "device": "cuda"}, "no mps device"),
     ],

@@ -125,7 +125,7 @@ def test_an_epoch_has_every_document_once_and_none_that_is_held_out(read, data, 
 def test_a_long_document_trains_whole_across_steps_and_a_resume(read, tmp_path, said):
     text = " ".join(map(str, range(100)))
     long = {"train_files": write_records(tmp_path / "long.jsonl", [{"text": text}])}
-    long |= {"science_lm.holdout": 0, "sequence_length": 30}
+    long |= {"evaluation.holdout": 0, "sequence_length": 30}
     first, state = read(long, 1)
     rest, end = read(long, 2, state)
     pieces = [piece for step in first + rest for piece in step][:10]
@@ -142,7 +142,7 @@ def test_bad_records_are_named_and_counted(data, tmp_path, said):
         {"text": "odd", "domain": "alchemy"},
         {"text": ""},
     ]
-    changes = {"train_files": write_records(tmp_path / "a.jsonl", rows), "science_lm.holdout": 0}
+    changes = {"train_files": write_records(tmp_path / "a.jsonl", rows), "evaluation.holdout": 0}
     with data(changes).training(World()) as stream:
         step = next(stream)
     counts, epochs = step.counts, step.counts["documents"] / 2
@@ -161,7 +161,7 @@ def test_bad_records_are_named_and_counted(data, tmp_path, said):
 def test_a_source_of_bad_records_stops_the_run(read, tmp_path):
     files = write_records(tmp_path / "a.jsonl", [{"text": "a", "equation_spans": [[1, 0]]}])
     with pytest.raises(UserError, match="Every record of a source"):
-        read({"train_files": files, "science_lm.holdout": 0}, 1)
+        read({"train_files": files, "evaluation.holdout": 0}, 1)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
@@ -177,7 +177,7 @@ def test_annotations_are_read_from_any_format(data, tmp_path, suffix):
     if suffix == "csv":
         with path.open("w", newline="") as file:
             csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
-    [(_, documents)] = data({"eval_files": path, "science_lm.holdout": None}).held_out()
+    [(_, documents)] = data({"eval_files": path, "evaluation.holdout": None}).held_out()
     found = [(d.domain, d.tokens.in_equation.nonzero()[0].tolist()) for d in documents]
     assert found == [(5, [0]), (-1, []), (-1, [2, 3, 4])]
 

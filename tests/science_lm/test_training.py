@@ -54,7 +54,7 @@ def test_the_loss_is_the_weighted_sum_of_five_logged_terms(baseline):
 def test_without_auxiliary_weights_a_run_is_transformers_with_adamw(small, llama, tmp_path, said):
     text = "It is $x=2$ [3]."
     files = write_records(tmp_path / "one.jsonl", [{"text": text, "domain": "physics"}])
-    changes = {"train_files": files, "science_lm.holdout": 0, "use_fused": False, **ONLY_LM}
+    changes = {"train_files": files, "evaluation.holdout": 0, "use_fused": False, **ONLY_LM}
     run(tmp_path / "run", changes, small)
     assert said().count("Source corpus is too small for a step") == 1
 
@@ -215,7 +215,7 @@ def test_a_quantised_backbone_is_bitsandbytes_own(kind, bits, tmp_path):
 def test_lora_exports_merged_and_as_an_adapter(small, llama, sources, tmp_path):
     text = "Held out: $y=3$ [2]."
     held = write_records(tmp_path / "held.jsonl", [{"text": text}])
-    changes = {"model.lora_rank": 2, "eval_files": held, "science_lm.holdout": None}
+    changes = {"model.lora_rank": 2, "eval_files": held, "evaluation.holdout": None}
     run(tmp_path / "run", changes | {"train_files": sources["science"]}, small)
     final, documents = tmp_path / "run/checkpoints/final", [Bench(llama).document(text)]
     base = AutoModelForCausalLM.from_pretrained(llama)

@@ -35,7 +35,7 @@ from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.rotary import rotation_table
 from trainer.models.ursa.transformer import _attend, _Norm
 from trainer.recipes.science_lm.data import ScienceData
-from trainer.recipes.ursa.preference.networks import place_networks
+from trainer.recipes.ursa.preference.recipe import Preferring
 
 # ruff: noqa: F811
 aten = torch.ops.aten
@@ -255,7 +255,7 @@ def test_a_backbone_with_layer_norms_keeps_an_fp32_stream_on_a_gpu(tmp_path):
 @pytest.mark.parametrize(("device", "is_frozen"), [(GPU, True), (CPU, False)])
 def test_the_preference_references_head_is_narrowed_only_on_a_gpu(device, is_frozen, tmp_path):
     settings = load("unused", {"preference.lora_rank": 0}, recipes.preference(tmp_path))[1]
-    networks = place_networks(lambda network, _: network, teacher_on(device), settings)
+    networks = Preferring(settings, teacher_on(device)).place(lambda network, _: network)
     assert networks.reference.lm_head.weight.requires_grad != is_frozen
 
 

@@ -78,7 +78,7 @@ def preference(folder):
 
 
 def dpo(folder):
-    changes = {"dpo.validation_data": PAIRS, "dpo.validate_every": 2, "dpo.guidance_scale": 2}
+    changes = {"evaluation.data": PAIRS, "evaluation.every": 2, "dpo.guidance_scale": 2}
     return recipes.dpo(folder) | changes
 
 
@@ -87,7 +87,7 @@ def tts(folder):
 
 
 def text_diffusion(folder):
-    return recipes.text_diffusion(folder) | {"text_diffusion.holdout": 2, "sampler.steps": 2}
+    return recipes.text_diffusion(folder) | {"evaluation.holdout": 2, "sampler.steps": 2}
 
 
 def science_lm(folder):
@@ -167,7 +167,7 @@ VARIANTS = {
     "fp16": (distill, UNSCORED | {"training.mixed_precision": "fp16"}),
     "baked adapter": (denoise, {"denoise.lora_rank": 2, "denoise.baked": True}),
     "whole preference": (preference, {"preference.lora_rank": 0}),
-    "whole dpo": (dpo, {"dpo.lora_rank": 0, "dpo.guidance_scale": 1, "dpo.validate_every": 0}),
+    "whole dpo": (dpo, {"dpo.lora_rank": 0, "dpo.guidance_scale": 1, "evaluation.every": 0}),
     "eager packs": (tts, {"tts.attention": "eager", "model.lora_rank": 2}),
     "grouped": (tts_from_a_language_model, {"batching.mode": "grouped"}),
     "text_diffusion": (text_diffusion, {}),

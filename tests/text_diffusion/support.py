@@ -7,10 +7,10 @@ from transformers import DiffusionGemmaForBlockDiffusion
 
 from tests.training.support import load
 from trainer.compute.placement import Placement
+from trainer.compute.recomputation import Recomputation
 from trainer.compute.world import World
 from trainer.config.settings import ParallelSettings
-from trainer.models.diffusion_gemma.checkpoint import Pretrained
-from trainer.recipes.text_diffusion import networks
+from trainer.recipes.text_diffusion.recipe import starting_model
 from trainer.recipes.text_diffusion.tiny import write_model
 
 WORDS = ["owl", "fox", "elk", "bee", "ant", "cod", "hen", "yak"]
@@ -33,12 +33,12 @@ def small(model, data):
         "config": "diffusiongemma_pubmedqa",
         "text_diffusion.model": model,
         "text_diffusion.data": data,
-        "text_diffusion.test_data": "null",
-        "text_diffusion.holdout": 3,
+        "evaluation.data": "null",
+        "evaluation.holdout": 3,
         "text_diffusion.answers": "plain",
         "text_diffusion.prompt_length": 16,
         "text_diffusion.canvas_length": 4,
-        "text_diffusion.batch_size": 4,
+        "text_diffusion.global_batch_size": 4,
         "sampler.steps": 4,
         "training.max_train_steps": 3,
         "training.mixed_precision": "no",
@@ -87,7 +87,8 @@ def in_transformers(folder):
 def placed(base, changes=None):
     """The network that a run would start with, its settings and its tokenizer."""
     settings = load("unused", changes, base)[1]
-    pretrained = Pretrained(settings.text_diffusion.model)
-    placement = Placement(World(), ParallelSettings(), settings.training)
-    network = placement.place(*networks.starting_network(pretrained, settings))
-    return network, settings, pretrained.tokenizer
+    model = starting_model(settings)
+    placement = Placement(
+        World(), ParallelSettings(), settings.training, Recomputation.plain(settings.training)
+    )
+    return model.place(placement.place, trains=True), settings, model.base.tokenizer

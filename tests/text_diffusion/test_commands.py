@@ -8,9 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.text_diffusion.support import RECORDS, read_lines, write_lines
 from tests.training.support import DATA, arguments, load
+from trainer.commands.open_model import Choice, open_model
 from trainer.errors import UserError
-from trainer.models.diffusion_gemma.checkpoint import Pretrained
-from trainer.recipes.text_diffusion import sampling
 
 
 def test_plan_takes_the_released_model_offline(command, monkeypatch):
@@ -31,7 +30,7 @@ def test_plan_takes_the_released_model_offline(command, monkeypatch):
 
 def test_eval_takes_a_test_set_and_a_number_of_batches(command, baseline, tmp_path):
     run = shutil.copytree(baseline, tmp_path / "run")
-    test = f"text_diffusion.test_data={write_lines(tmp_path / 'test.jsonl', RECORDS[4:9])}"
+    test = f"evaluation.data={write_lines(tmp_path / 'test.jsonl', RECORDS[4:9])}"
     command("eval", run, test, "--step", 2, "evaluation.batch_size=3")
     (first,) = run.glob("samples/eval-test-*.jsonl")
     whole = read_lines(first)
@@ -91,12 +90,12 @@ def test_sample_refuses(more, message, command, model):
 def test_the_first_version_of_an_exports_record_is_read(model, tmp_path):
     export = shutil.copytree(model, tmp_path / "export")
     shutil.copy(DATA / "text_diffusion/sampling-v1.json", export / "sampling.json")
-    settings = sampling.standalone_settings(Pretrained(export), [])
-    assert settings.text_diffusion.system_text == "Name ${one} animal."
-    assert (settings.text_diffusion.response_length, settings.sampler.steps) == (12, 5)
+    opened = open_model(str(export), Choice()).model
+    assert opened.instructions == "Name ${one} animal."
+    assert (opened.lengths.response_length, opened.sampler.steps) == (12, 5)
     (export / "sampling.json").write_text('{"version": 2}')
-    with pytest.raises(UserError, match="has version 2"):
-        sampling.standalone_settings(Pretrained(export), [])
+    with pytest.raises(UserError, match="has format 2, from a newer release"):
+        open_model(str(export), Choice())
 
 
 def edit(name, old, new):

@@ -89,7 +89,7 @@ def test_real_pubmedqa_runs_from_conversion_to_metrics(command, base, tmp_path):
         "config=diffusiongemma_pubmedqa",
         f"text_diffusion.model={base['text_diffusion.model']}",
         f"text_diffusion.data={train}",
-        f"text_diffusion.test_data={test}",
+        f"evaluation.data={test}",
         f"experiment.output_dir={tmp_path / 'run'}",
         "text_diffusion.prompt_length=400",
         "training.max_train_steps=1",

@@ -12,7 +12,7 @@ from tests.text_diffusion.support import in_transformers, placed
 from tests.training.support import load
 from trainer.compute.draws import Draws
 from trainer.models.diffusion_gemma import readout
-from trainer.recipes.text_diffusion.examples import Example
+from trainer.models.diffusion_gemma.examples import Example
 from trainer.recipes.text_diffusion.objective import IGNORED, losses, make_inputs
 
 EOS, VOCABULARY = 1, 280

@@ -19,18 +19,19 @@ from tests.training.support import (
     repeatable_metrics,
     run,
 )
-from trainer.commands.runs import Choice, open_run
+from trainer.commands.open_model import Choice, open_model
 from trainer.compute.draws import Draws
+from trainer.compute.placement import for_inference
 from trainer.compute.world import World
-from trainer.config.settings import ParallelSettings
 from trainer.errors import UserError
 from trainer.io import weights
-from trainer.recipes.text_diffusion import networks, tiny
-from trainer.recipes.text_diffusion.examples import Encoder, Example
+from trainer.models.diffusion_gemma.checkpoint import Pretrained
+from trainer.models.diffusion_gemma.examples import Encoder, Example
+from trainer.recipes.text_diffusion import tiny
 from trainer.recipes.text_diffusion.objective import losses, make_inputs
 
 FULL = {"text_diffusion.lora_rank": 0}
-QUICK = {"evaluation.when_finished": False}
+QUICK = {"evaluation.at_end": False}
 
 
 def final_weights(folder):
@@ -55,7 +56,7 @@ def test_a_run_is_plain_adamw_on_transformers_model(base, model, tmp_path):
     saved = run(tmp_path, FULL | QUICK | changes, base)
     recipe, settings = load(tmp_path, FULL | changes, base)
     objective, theirs = settings.text_diffusion, in_transformers(model)
-    encode = Encoder(networks.saved_base(saved).tokenizer, objective, None)
+    encode = Encoder(Pretrained(objective.model).tokenizer, objective, None)
     trained = list(theirs.model.decoder.parameters())
     optimizer = torch.optim.AdamW(trained, betas=(0.95, 0.99), eps=1e-3, weight_decay=1e-4)
     rates = [0, 0.005, 0.01, 1e-5 + (0.01 - 1e-5) * (1 + math.cos(math.pi / 8)) / 2]
@@ -86,7 +87,7 @@ def test_a_resume_is_exact(base, baseline, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"text_diffusion.holdout": 2}, "holdout was 3"),
+        ({"evaluation.holdout": 2}, "holdout was 3"),
         ({"text_diffusion.lora_alpha": 8}, "lora_alpha was null"),
         ({"text_diffusion.model": "{}/checkpoints/final"}, "now holds other weights"),
     ],
@@ -169,14 +170,8 @@ def test_the_last_exports_are_kept_and_give_the_adapters_outputs(
     assert [path.parent.name for path in exports] == [f"step-00000{n}" for n in range(2, 7)]
     assert len(list(exports[0].glob("model-*-of-*.safetensors"))) > 2
 
-    _, saved = open_run(tmp_path, [], Choice(step=2))
-    adapted = networks.frozen_network(
-        networks.saved_base(saved),
-        saved.settings,
-        saved.weights("model"),
-        World(),
-        ParallelSettings(),
-    )
+    tuned, saved = open_model(str(tmp_path), Choice(step=2))
+    adapted = tuned.place(for_inference(World(), tuned.kernels).place)
     objective, examples = saved.settings.text_diffusion, [Example([2, 9, 8], [*range(20, 27)])] * 4
     inputs = make_inputs(examples, Draws(0, 0, range(4)), objective, 1, 280)
     got = torch.stack(adapted(losses, inputs, objective, "auto", True))
@@ -218,8 +213,8 @@ def test_cut_records_are_named_and_counted(base, tmp_path, said):
     path = write_lines(tmp_path / "data.jsonl", [*data[:3], data[2]])
     changes = {
         "text_diffusion.data": path,
-        "text_diffusion.test_data": write_lines(tmp_path / "test.jsonl", data),
-        "text_diffusion.holdout": 0,
+        "evaluation.data": write_lines(tmp_path / "test.jsonl", data),
+        "evaluation.holdout": 0,
         "training.max_train_steps": 2,
     }
     run(tmp_path / "run", changes, base)

@@ -13,10 +13,12 @@ from PIL import Image
 from tests.training.ranks import Ranks
 from tests.training.support import DATA, REAL_PROMPTS, TEACHER
 from trainer.commands.prompts import PromptSources
+from trainer.compute.world import World
 from trainer.config.load import PACKAGE
 from trainer.errors import UserError
 from trainer.io import media
-from trainer.io.benchmarks import BenchmarkFolder, VBench
+from trainer.io.benchmarks import VBench
+from trainer.models.benchmark_folder import BenchmarkFolder
 from trainer.models.family import Sample, SampleRequest
 from trainer.pipeline import URSAPipeline
 
@@ -98,7 +100,7 @@ def test_a_stored_record_is_continued(tmp_path, command):
 
 
 def test_one_command_at_a_time_fills_a_folder(tmp_path, command):
-    request = SampleRequest(prompts=["red"], output=tmp_path / "videos")
+    request = SampleRequest(world=World(), prompts=["red"], output=tmp_path / "videos")
     with BenchmarkFolder(request, VBench(["red"], 1)).missing({}):
         assert "Another command" in command(*vbench(request.output), status=2)
 
@@ -162,7 +164,9 @@ def test_vbenchs_own_lists(tmp_path):
     sources = PromptSources([], str(short), "caption", None, str(longer), "caption")
     texts, layout, samples = sources.read("vbench", None)
     assert texts == longer.read_text().splitlines()
-    request = SampleRequest(prompts=texts, output=tmp_path / "out", samples_per_prompt=samples)
+    request = SampleRequest(
+        world=World(), prompts=texts, output=tmp_path / "out", samples_per_prompt=samples
+    )
     with BenchmarkFolder(request, layout).missing({}) as files:
         names = [path.name for path in files.values()]
     assert len(names) == 944 * 5

@@ -5,7 +5,7 @@ import pytest
 from tests.preference.support import small
 from tests.training.support import metrics, run
 from tests.training.test_pretrained import preferences, science_lm, speech
-from trainer.engine.validation import Standing
+from trainer.runs.saved import Standing
 
 
 def pairs(model):
@@ -13,18 +13,19 @@ def pairs(model):
 
 
 @pytest.mark.parametrize(
-    ("make", "changes", "loss", "other_basis"),
+    ("make", "changes", "other_basis"),
     [
-        (pairs, {"evaluation.every": 2}, "val/loss", {"preference.beta": 1}),
-        (preferences, {"dpo.validate_every": 2, "dpo.holdout": 2}, "val/loss", {"dpo.beta": 1}),
-        (speech, {"eval_steps": 2}, "eval/loss", {"language_ratio": 0}),
-        (science_lm, {"eval_interval": 2}, "eval/loss", {"loss_weights.lm_loss": 0.5}),
+        (pairs, {"evaluation.every": 2}, {"preference.beta": 1}),
+        (preferences, {"evaluation.every": 2, "evaluation.holdout": 2}, {"dpo.beta": 1}),
+        (speech, {"eval_steps": 2}, {"language_ratio": 0}),
+        (science_lm, {"eval_interval": 2}, {"loss_weights.lm_loss": 0.5}),
     ],
     ids=["preference", "dpo", "tts", "science_lm"],
 )
-def test_the_lowest_loss_is_kept(make, changes, loss, other_basis, tmp_path):
+def test_the_lowest_loss_is_kept(make, changes, other_basis, tmp_path):
     base, folder = make(tmp_path / "model") | changes, tmp_path / "run"
     finished = run(folder, {"training.max_train_steps": 3}, base)
+    loss = "eval/loss"
     scored = {line["step"]: line[loss] for line in metrics(folder) if line["step"] and loss in line}
     assert list(scored) == [2, 3]
     lowest = min((value, step) for step, value in scored.items())

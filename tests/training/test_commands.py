@@ -90,7 +90,7 @@ def test_an_earlier_step_and_the_average_can_be_exported(tmp_path):
 
 def test_eval_gives_the_same_scores_on_two_ranks(tmp_path, baseline):
     folder, scores = shutil.copytree(baseline, tmp_path / "run"), []
-    options = [f"evaluation.prompts={PROMPTS}", "evaluation.teacher_steps=4"]
+    options = [f"evaluation.data={PROMPTS}", "evaluation.teacher_steps=4"]
     options += ["evaluation.max_prompts=3", "evaluation.samples_per_prompt=3"]
     for size in (1, 2):
         Ranks(["eval", folder, *options, f"evaluation.batch_size={size}"], size).succeed()

@@ -11,9 +11,9 @@ from trainer.compute.world import World
 from trainer.data.memo import remembered
 from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
+from trainer.models.family import Model
 from trainer.models.pretrained import content_digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generation import Model
 from trainer.models.ursa.scoring.evaluation import Evaluation
 from trainer.runs.folder import RunFolder
 
@@ -24,9 +24,9 @@ CPU = torch.device("cpu")
 def test_every_recipe_notices_one_other_weight(make, tmp_path):
     base = make(model := tmp_path / "model")
     recipe, settings = load(tmp_path / "run", {"training.max_train_steps": 4}, base)
-    before = recipe(settings, World()).inputs()
+    before = recipe(settings, World()).inputs
     spoil(model / "transformer" if (model / "transformer").is_dir() else model, value=0.5)
-    after = recipe(settings, World()).inputs()
+    after = recipe(settings, World()).inputs
     assert any(before[key] != after[key] for key in before if key.endswith("'s network"))
 
 

@@ -109,7 +109,7 @@ def test_a_mixture(tmp_path, prompts_seen):
 
 def test_held_out_prompts_are_evaluated_and_never_trained_on(tmp_path, prompts_seen):
     (tmp_path / "words.txt").write_text("fox\nboat\nsnow\nlake\ndawn\nred\n")
-    changes = {"distill.prompt_source": tmp_path / "words.txt", "prompt_dataloader.holdout": 2}
+    changes = {"distill.prompt_source": tmp_path / "words.txt", "evaluation.holdout": 2}
     run(tmp_path / "run", changes | {"evaluation.teacher_steps": 3})
     with tokenstream.Stream(
         tmp_path / "words.txt", batch_size=9, holdout=2, split="holdout"

@@ -38,7 +38,7 @@ from trainer.recipes.tts.data import Window
 from trainer.recipes.ursa.denoise.recipe import Denoise
 from trainer.recipes.ursa.distill.recipe import Distill
 from trainer.runs.checkpoint_format import Checkpoint
-from trainer.runs.checkpoints import saved_steps
+from trainer.runs.folder import saved_steps
 
 PAIR = {"distill.batch_size_per_gpu": 2}
 ENDLESS = PAIR | {"training.max_train_steps": 100_000, "experiment.save_every": 0}

@@ -20,7 +20,7 @@ from tests.training.support import (
 from trainer.compute.draws import Draws
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generation import make_sampler
+from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import _Backbone
 
 FOUR = {"distill.student_steps": 4, "distill.student_mode": "baked"}
@@ -30,7 +30,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(scope="module")
 def four(tmp_path_factory):
     folder = tmp_path_factory.mktemp("four")
-    run(folder, FOUR | {"evaluation.prompts": PROMPTS, "evaluation.teacher_steps": 2})
+    run(folder, FOUR | {"evaluation.data": PROMPTS, "evaluation.teacher_steps": 2})
     return folder
 
 
@@ -57,7 +57,7 @@ def test_the_sampler_predicts_and_corrupts_afresh_at_the_recorded_times(tmp_path
     distance = torch.cdist(model.path.vectors, model.path.vectors).double().square()
     noisy = draw(-C * 0.4 / 0.6 * distance[first], draws.key("noise after step 0")).view_as(noise)
     wanted = draw(network.visual_logits(ids, noisy).double(), draws.key("prediction 1"))
-    got = make_sampler(model, network, model.sampling).sample(ids, draws)
+    got = Sampler.of(model, network, model.sampling).sample(ids, draws)
     assert_identical(got.flatten(1), wanted)
 
 

@@ -12,6 +12,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn import functional as F
 
+import fusedloss
 from tests.training.ranks import Ranks
 from tests.training.support import DATA, TEACHER, arguments, assert_identical, load, metrics, run
 from tests.training.test_denoise import BOAT, FOX, settings, weights
@@ -19,7 +20,7 @@ from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.prompts import PromptTokenizer
 from trainer.models.ursa.transformer import _Backbone
-from trainer.recipes.ursa.denoise import recipe, validation
+from trainer.recipes.ursa.denoise import recipe
 
 CACHE = DATA / "ursa-media/cache"
 UPSTREAM = {
@@ -39,7 +40,7 @@ def prompts(monkeypatch):
 
 
 def held_out_losses(folder):
-    return {line["step"]: line["val/loss"] for line in metrics(folder) if "val/loss" in line}
+    return {line["step"]: line["eval/loss"] for line in metrics(folder) if "eval/loss" in line}
 
 
 def write(path, rows):
@@ -132,9 +133,18 @@ def test_other_weights_train_like_a_model_that_holds_them(tmp_path, lora_rank):
 
 
 def test_the_held_out_loss_is_of_unseen_rows_under_fixed_noise(tmp_path, monkeypatch, said):
-    trained, scored, loss = [], [], validation.denoising_loss
-    monkeypatch.setattr(recipe, "denoising_loss", lambda *a: trained.append(a[3]) or loss(*a))
-    monkeypatch.setattr(validation, "denoising_loss", lambda *a: scored.append(a[1:4]) or loss(*a))
+    trained, scored, noisy_passes, forward = [], [], [], _Backbone.forward
+    monkeypatch.setattr(_Backbone, "forward", lambda *a: noisy_passes.append(a[1:3]) or forward(*a))
+
+    def watched(hidden, weight, clean, **options):
+        prompt_ids, noisy = noisy_passes[-1]
+        if torch.is_grad_enabled():
+            trained.append(clean.view_as(noisy))
+        else:
+            scored.append((prompt_ids, noisy, clean.view_as(noisy)))
+        return fusedloss.cross_entropy(hidden, weight, clean, **options)
+
+    monkeypatch.setattr(recipe, "cross_entropy", watched)
     changes = {"evaluation.holdout": 3, "evaluation.every": 2, "denoise.lora_rank": 2}
     run(tmp_path / "run", changes | {"denoise.prompt_dropout": 1}, settings(tmp_path, DISTINCT))
 

@@ -20,6 +20,7 @@ from trainer.models.ursa.decoders import DecoderFolder, outline_decoder
 from trainer.models.ursa.decoders.cost import decoding_cost
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.transformer import URSA
+from trainer.recipes.ursa.denoise.recipe import Denoise
 from trainer.recipes.ursa.distill.target import Target
 
 REAL = {"config": "ursa_1.7b_video_1step"}
@@ -71,8 +72,8 @@ def test_the_bill_of_the_main_job(plan, command):
 @pytest.mark.parametrize(("gpus", "memory", "rank"), [(8, 79, 0), (1, 23, 64)])
 def test_the_targets_memory_is_that_of_its_own_run(gpus, memory, rank, plan, tmp_path):
     changes = {"distill.lora_rank": rank, "parallel.sharding": "zero3"}
-    recipe, fit = Target(tmp_path).fitting(load(tmp_path, changes, REAL)[1])
-    own = budgeted_plan(fit, Cluster(gpus, memory), recipe.workload)[0]
+    fit = Target(tmp_path).fitting(load(tmp_path, changes, REAL)[1])
+    own = budgeted_plan(fit, Cluster(gpus, memory), Denoise.workload)[0]
     bill = plan(*arguments(tmp_path, changes, REAL), "--gpus", gpus, "--gpu-memory", memory)
     assert bill["stages"]["target"]["memory_gib"] == own.total / GIB > 0.8 * memory
 

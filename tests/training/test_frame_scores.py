@@ -15,7 +15,7 @@ from tests.training.support import PROMPTS, TEACHER, run
 from trainer.compute.draws import Draws
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generation import make_sampler
+from trainer.models.ursa.sampler import Sampler
 
 DINO = "facebook/dinov2-small"
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def test_eval_scores_the_frames_with_dinov2(dino, tmp_path, baseline, command):
     scores = json.loads((folder / "eval.json").read_text())
 
     model = URSACheckpoint(TEACHER, CPU, weights=folder / "checkpoints/final/student.pt")
-    sampler, decoder = make_sampler(model, model.load(), model.sampling), model.decoder.load(CPU)
+    sampler, decoder = Sampler.of(model, model.load(), model.sampling), model.decoder.load(CPU)
     ours = sampler.sample(model.tokenizer.encode(["fox"] * 2, 8), Draws(42, 0, range(2)))
     (kept,) = folder.glob("evaluations/teacher-*/reference.safetensors")
     ours, theirs = (

@@ -1,6 +1,7 @@
 """Students that continue a given first frame."""
 
 import json
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
@@ -16,12 +17,11 @@ from trainer.config.load import read_request
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generation import make_sampler
 from trainer.models.ursa.grids import write_grids
+from trainer.models.ursa.sampler import Sampler
 from trainer.recipes import load_recipe
 from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.distill.prompts import evaluation_ids
-from trainer.recipes.ursa.distill.sampling import teacher_record
 from trainer.recipes.ursa.distill.video_report import _not_in_pool
 
 CPU = torch.device("cpu")
@@ -98,8 +98,8 @@ def test_eval_continues_the_references_frames_and_does_not_reimpose_them(evaluat
     model = URSACheckpoint(TEACHER, CPU)
     settings = load_recipe(read_request(evaluated / "config.yaml"))[1]
     ids = evaluation_ids(settings, model, 2).repeat_interleave(2, dim=0)
-    record = teacher_record(settings.distill, 3)
-    teacher = make_sampler(model, model.load(), record)
+    record = replace(settings.distill.teacher_record(3), num_inference_steps=3)
+    teacher = Sampler.of(model, model.load(), record)
     assert teacher.sample(ids, Draws(42, 0, range(4)), reference[:, :1]).tolist() == many.tolist()
 
 

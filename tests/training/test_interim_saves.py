@@ -9,7 +9,7 @@ from trainer.engine.stop import StopVote
 from trainer.models.ursa.sampler import Sampler
 from trainer.recipes.ursa.distill.recipe import Distill
 from trainer.runs import checkpoints
-from trainer.runs.checkpoints import saved_steps
+from trainer.runs.folder import saved_steps
 
 TEN_STEPS = {"training.max_train_steps": 10, "distill.batch_size_per_gpu": 1}
 

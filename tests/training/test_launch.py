@@ -14,7 +14,7 @@ from trainer.compute.world import World
 from trainer.engine.meter import Meter
 from trainer.engine.stop import warn_of_short_grace
 from trainer.errors import UserError
-from trainer.runs.checkpoints import saved_steps
+from trainer.runs.folder import saved_steps
 
 GPU = torch.device("cuda", 0)
 

@@ -21,8 +21,9 @@ from transformers import (
 
 from tests.training.ranks import Ranks
 from trainer.compute.placement import Placement
+from trainer.compute.recomputation import Recomputation
 from trainer.compute.world import World
-from trainer.config.settings import ParallelSettings, TrainingSettings
+from trainer.config.settings import ParallelSettings, PeftSettings, TrainingSettings
 from trainer.errors import UserError
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 from trainer.models.library import LibraryNetwork, blueprint
@@ -57,7 +58,9 @@ def place(folder, lora=None, precision="no", kind=AutoModelForCausalLM, **change
         read = with_fresh_adapter(network, read, seed=0)
     training = TrainingSettings(max_train_steps=1, mixed_precision=precision)
     world = World.from_environment("cpu")
-    return Placement(world, ParallelSettings(sharding="zero3"), training).place(network, read)
+    return Placement(
+        world, ParallelSettings(sharding="zero3"), training, Recomputation.plain(training)
+    ).place(network, read)
 
 
 def loss_of(model):
@@ -83,7 +86,7 @@ def check_tied_model(folder):
 
 
 def check_reference_pass_inside_a_live_graph(folder):
-    lora = lora_config(2, 4, ["q_proj", "down_proj"])
+    lora = lora_config(PeftSettings(lora_rank=2), ["q_proj", "down_proj"])
     network, reference = place(folder, lora), AutoModelForCausalLM.from_pretrained(folder)
     before = loss_of(reference)
     inject_adapter_in_model(copy.deepcopy(lora), reference)
@@ -118,7 +121,7 @@ def test_two_ranks(folder):
 
 
 def test_an_adapter_stays_in_fp32_and_starts_without_effect(folder):
-    network = place(folder, lora_config(2, 4, "all-linear"), "bf16")
+    network = place(folder, lora_config(PeftSettings(lora_rank=2), "all-linear"), "bf16")
     types = {(p.requires_grad, p.dtype) for p in network.parameters()}
     assert types == {(True, torch.float32), (False, torch.bfloat16)}
     loss = network(loss_of)
@@ -153,6 +156,6 @@ def test_mismatches_are_named(folder, said):
     with pytest.raises(UserError, match=r"layers\.2\..* is absent in the weights"):
         place(folder, num_hidden_layers=3)
     with pytest.raises(UserError, match="'q_prj' names no module"):
-        place(folder, lora_config(2, 4, ["k_proj", "q_prj"]))
+        place(folder, lora_config(PeftSettings(lora_rank=2), ["k_proj", "q_prj"]))
     place(folder, num_hidden_layers=1)
     assert "no place for 9 of the stored tensors" in said()

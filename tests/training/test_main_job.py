@@ -13,7 +13,7 @@ import torch
 
 from tests.training.support import PROMPTS, REAL_PROMPTS, arguments, metrics, student
 from tests.training.test_target import pool
-from trainer.runs.checkpoints import saved_steps
+from trainer.runs.folder import saved_steps
 
 # The first save of the student outlasts the 30 seconds that torchrun would wait.
 SLOW_DISK = """

@@ -23,17 +23,17 @@ from tests.training.support import (
     run,
 )
 from tests.training.test_target import STAGED
-from trainer.commands.runs import Choice, open_run
+from trainer.commands.open_model import Choice, open_model
 from trainer.engine.global_batch import GlobalBatch
-from trainer.engine.validation import Report, Standing
+from trainer.engine.validation import Report
 from trainer.errors import UserError
 from trainer.io.files import new_folder
 from trainer.io.numbering import reserved_numbers
 from trainer.models.ursa.decoders.blocks import Decoder
 from trainer.pipeline import URSAPipeline
 from trainer.recipes.ursa.distill.recipe import Distill
-from trainer.runs.checkpoints import saved_steps
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, saved_steps
+from trainer.runs.saved import Standing
 
 SCORED = {"evaluation.holdout": 2, "distill.teacher_steps": 2}
 PRUNED = {"experiment.save_every": 1, "experiment.keep_last": 1}
@@ -58,7 +58,7 @@ def test_the_best_step_of_each_basis_stays(tmp_path, monkeypatch):
 
         monkeypatch.setattr(Distill, "validate", validate)
         run(tmp_path, SCORED | PRUNED | until(last) | {"evaluation.every": 1})
-        return steps(tmp_path), open_run(tmp_path, [], Choice(best=True))[1].checkpoint.step
+        return steps(tmp_path), open_model(str(tmp_path), Choice(best=True)).run.checkpoint.step
 
     assert train(2, "first") == ([1, 2], 1)
     assert train(5, "second") == ([1, 4, 5], 4)
@@ -68,7 +68,7 @@ def test_the_best_step_of_each_basis_stays(tmp_path, monkeypatch):
 def test_a_checkpoint_stays_while_it_is_read(tmp_path):
     run(tmp_path, PRUNED)
     with ExitStack() as held:
-        _, saved = open_run(tmp_path, [], Choice(), held)
+        _, saved = open_model(str(tmp_path), Choice(), held)
         run(tmp_path, PRUNED | until(5))
         assert steps(tmp_path) == [3, 5]
         assert saved.weights("student").read("lm_head.weight").any()

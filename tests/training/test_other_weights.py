@@ -12,8 +12,9 @@ from torch import nn
 from tests.training.support import TEACHER, assert_identical
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
-from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
+from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.prompts import has_motion_prefix
+from trainer.models.ursa.settings import SamplingRecord
 
 CPU = torch.device("cpu")
 SAFETENSORS = "transformer/diffusion_pytorch_model.safetensors"

@@ -182,7 +182,7 @@ def test_a_newer_format_is_refused(folder):
         ({"distill.student_mode": "baked"}, "distill.student_mode was"),
         ({"distill.lora_rank": 2}, "distill.lora_rank was 0"),
         ({"optimizer_aux.target": "torch.optim.Adam"}, "optimizer_aux.target was"),
-        ({"prompt_dataloader.holdout": 2}, "holdout was 0"),
+        ({"evaluation.holdout": 2}, "holdout was 0"),
         ({"prompt_dataloader.filter": "caption LIKE '%a%'"}, "cannot be resumed"),
         ({"training.max_train_steps": 2}, "is past training.max_train_steps=2"),
         ({"experiment.resume_iter": 7}, "no checkpoint of step 7. It has: 1, 2, 3"),

@@ -19,10 +19,8 @@ from trainer.io.files import write_json
 from trainer.io.media import write_clip
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generation import make_sampler
 from trainer.models.ursa.sampler import Sampler
 from trainer.pipeline import URSAPipeline
-from trainer.recipes.ursa.distill.recipe import Distill
 
 SHAPES = PACKAGE / "demo/video_teacher"
 CPU = torch.device("cpu")
@@ -88,22 +86,10 @@ def test_a_prompts_first_sample_has_the_noise_of_its_place():
     teacher = URSACheckpoint(SHAPES, CPU)
     record = dataclasses.replace(teacher.sampling, num_inference_steps=3)
     ids = teacher.tokenizer.encode(TEXTS, record.max_prompt_length)
-    wanted = make_sampler(teacher, teacher.load(), record).sample(ids, Draws(5, 0, range(3)))
+    wanted = Sampler.of(teacher, teacher.load(), record).sample(ids, Draws(5, 0, range(3)))
     pipeline = URSAPipeline.from_pretrained(SHAPES)
     output = pipeline(TEXTS, num_inference_steps=3, seed=5, samples_per_prompt=2)
     assert_identical(output.codes[::2], wanted)
-
-
-def test_a_recipe_that_does_not_share_samples_on_one_rank(tmp_path, command, monkeypatch):
-    options = ["sample", SHAPES, *TYPED, "--steps=2", f"--output={tmp_path}"]
-    Ranks(options, 2, prepare=_stop_sharing).succeed()
-    assert len(list(tmp_path.glob("*.mp4"))) == 3
-    monkeypatch.setattr(Distill, "shares_sampling", False)
-    assert "does not apply" in command(*options, "--samples-per-prompt=2", status=2)
-
-
-def _stop_sharing():
-    Distill.shares_sampling = False
 
 
 def test_an_image_replaces_the_first_frames_noise_and_is_never_put_back(
@@ -168,7 +154,7 @@ def test_a_few_step_student_sees_the_given_frames_at_every_step(inputs):
     teacher = URSACheckpoint(SHAPES, CPU)
     record = dataclasses.replace(teacher.sampling, num_inference_steps=3, times=[0, 0.1, 0.2])
     given, ids = torch.arange(16).view(1, 1, 4, 4), teacher.tokenizer.encode(TEXTS, 5)
-    make_sampler(teacher, teacher.load(), record).sample(ids, Draws(0, 0, range(3)), given)
+    Sampler.of(teacher, teacher.load(), record).sample(ids, Draws(0, 0, range(3)), given)
     assert [bool((codes[:, :1] == given).all()) for codes in inputs] == [True] * 3
 
 

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -14,7 +13,12 @@ from trainer.config.deepspeed import resolve_parallel
 from trainer.config.load import nested, read_request, shipped_configs, to_yaml
 from trainer.engine.resume import refuse_changes_to_fixed_settings
 from trainer.errors import UserError
+from trainer.io.files import write_json
 from trainer.recipes import load_recipe
+from trainer.runs.checkpoint_format import Checkpoint, manifest
+from trainer.runs.folder import RunFolder
+from trainer.runs.migrations import RENAMED_SETTINGS
+from trainer.runs.saved import SavedRun
 
 UPSTREAM = shipped_configs()["distill_dimo"].read_text()
 RELEASED = json.loads((DATA / "training/released_settings.json").read_text())
@@ -55,10 +59,10 @@ def test_text_stays_text(text, tmp_path):
     assert from_file(tmp_path / "config.yaml") == settings
 
 
-def test_paths_and_names_take_references_and_an_escape_is_still_read():
+def test_paths_and_names_take_references_and_text_stays_as_typed():
     arguments = ["experiment.name=s${training.seed}", "experiment.output_dir=a/${experiment.name}"]
     settings = from_file("demo", *arguments, "training.seed=7", r"distill.negative_prompt=\${x}")
-    assert (settings.experiment.output_dir, settings.distill.negative_prompt) == ("a/s7", "${x}")
+    assert (settings.experiment.output_dir, settings.distill.negative_prompt) == ("a/s7", r"\${x}")
 
 
 def test_a_gap_in_a_file_must_be_filled(tmp_path):
@@ -74,32 +78,30 @@ def test_a_gap_in_a_file_must_be_filled(tmp_path):
 def test_a_released_run_loads_unchanged_and_keeps_its_guard(name, tmp_path):
     """The values are what the first release stored in checkpoints and in config.yaml."""
     stored = RELEASED[name]
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(nested(stored)))
+    folder = RunFolder(tmp_path)
+    folder.write_config(yaml.safe_dump(nested(stored)))
+    write_json(tmp_path / "manifest.json", manifest(1, {"run": {"settings": stored}}, []))
 
     def check(*arguments):
-        checkpoint = Mock(**{"within.return_value.values": {"settings": stored}})
-        settings = from_file(tmp_path / "config.yaml", *arguments)
-        refuse_changes_to_fixed_settings(Mock(settings=settings, checkpoint=checkpoint))
+        settings = from_file(folder.config, *arguments)
+        refuse_changes_to_fixed_settings(SavedRun(folder, settings, Checkpoint.open(tmp_path)))
         return settings
 
-    settings = check()
-    now = json.loads(json.dumps(schema.flatten(settings)))
-    assert {old: now[settings.former_keys.get(old, old)] for old in stored} == stored
+    now, renamed = schema.flatten(check()), RENAMED_SETTINGS.get(stored["recipe"], {})
+    now = json.loads(json.dumps(now))
+    assert {old: now[renamed.get(old, old)] for old in stored} == stored
     if "evaluation.holdout" in now:
         with pytest.raises(UserError, match=r"evaluation\.holdout was 5 and is now 4"):
             check("evaluation.holdout=4")
 
 
-def test_a_setting_has_one_value_under_its_two_spellings(tmp_path):
+def test_an_old_key_in_an_argument_or_a_users_file_gets_the_usual_error(tmp_path):
     path, text = tmp_path / "a.yaml", shipped_configs()["dpo_sd35_medium"].read_text()
-    older = from_file("dpo_sd35_medium", "dpo.holdout=5", "experiment.name=h${dpo.holdout}")
-    assert (older.evaluation.holdout, older.experiment.name) == (5, "h5")
-    with pytest.raises(UserError, match=r"dpo\.holdout and evaluation\.holdout are one setting"):
-        from_file("dpo_sd35_medium", "dpo.holdout=5", "evaluation.holdout=6")
-    path.write_text(text.replace("\ndpo:", "\ndpo:\n  holdout: 32"))
-    assert from_file(path) == from_file("dpo_sd35_medium")
+    advice = r"dpo\.holdout is not a setting\. Did you mean evaluation\.holdout"
+    with pytest.raises(UserError, match=advice):
+        from_file("dpo_sd35_medium", "dpo.holdout=5")
     path.write_text(text.replace("\ndpo:", "\ndpo:\n  holdout: 5"))
-    with pytest.raises(UserError, match=r"line 11: dpo\.holdout and evaluation\.holdout"):
+    with pytest.raises(UserError, match=f"line 11: {advice}"):
         from_file(path)
 
 

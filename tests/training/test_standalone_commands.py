@@ -55,7 +55,7 @@ def test_every_form_of_a_student_samples_and_scores_alike(baseline, pruned, tmp_
 
 def test_weights_without_their_record_are_never_guessed_at(baseline, tmp_path, command):
     weights = shutil.copy(baseline / "checkpoints/final/student.pt", tmp_path)
-    with pytest.raises(UserError, match="give num_inference_steps and guidance_scale"):
+    with pytest.raises(UserError, match="--steps and --guidance will do"):
         URSAPipeline.from_pretrained(TEACHER, weights=weights)("a", height=4, width=4)
     bare = [TEACHER, "--weights", weights, "--output", tmp_path / "out"]
     for asked in (

@@ -170,7 +170,7 @@ def test_a_pool_of_another_size_draws_only_the_rest(samples, drawn, tmp_path, st
     [
         ({"distill.teacher_cfg_scale": 5}, "teacher_cfg_scale was 3.0 and is now 5.0"),
         ({"distill.teacher_steps": 5}, "teacher_steps was 4 and is now 5"),
-        ({"prompt_dataloader.holdout": 6}, r"The pool of .*, row \d+: .* keeps for evaluation"),
+        ({"evaluation.holdout": 6}, r"The pool of .*, row \d+: .* keeps for evaluation"),
         ({"distill.reuse": DATA}, "is not a run with a finished pool"),
         ({"distill.target_samples": 0}, "reuse applies only with"),
     ],
@@ -199,7 +199,7 @@ def half_drawn(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("change", [{"training.seed": 1}, {"prompt_dataloader.holdout": 6}])
+@pytest.mark.parametrize("change", [{"training.seed": 1}, {"evaluation.holdout": 6}])
 def test_a_half_drawn_pool_is_not_finished_with_other_prompts_or_noise(change, half_drawn):
     recorded = (half_drawn / "config.yaml").read_text()
     with pytest.raises(UserError, match=r"those held out, or training\.seed differed"):
@@ -261,12 +261,12 @@ def test_the_pool_shares_neither_prompts_nor_noise_with_evaluation(tmp_path):
     (tmp_path / "fox.txt").write_text("fox\n")
     unseen = {
         "distill.prompt_source": tmp_path / "all.txt",
-        "evaluation.prompts": tmp_path / "boat.txt",
+        "evaluation.data": tmp_path / "boat.txt",
     }
     run(tmp_path / "unseen", STAGED | unseen)
     assert [row["caption"] for row in pool(tmp_path / "unseen")] == ["fox"] * 11
     with pytest.raises(UserError, match="leaves none for the pool"):
-        run(tmp_path / "none", STAGED | unseen | {"evaluation.prompts": tmp_path / "all.txt"})
+        run(tmp_path / "none", STAGED | unseen | {"evaluation.data": tmp_path / "all.txt"})
 
     # With one prompt everywhere, shared noise would give the same samples.
     same = {"distill.prompt_source": tmp_path / "fox.txt", "evaluation.every": 3}
@@ -282,7 +282,7 @@ def test_the_pool_shares_neither_prompts_nor_noise_with_evaluation(tmp_path):
 def test_eval_never_calls_a_pools_prompt_held_out(is_in_pool, tmp_path, staged, command):
     folder, prompts = shutil.copytree(staged, tmp_path / "run"), tmp_path / "prompts.txt"
     prompts.write_text(pool(staged)[0]["caption"] if is_in_pool else "boat boat fox")
-    printed = command("eval", folder, f"evaluation.prompts={prompts}")
+    printed = command("eval", folder, f"evaluation.data={prompts}")
     assert json.loads((folder / "eval.json").read_text())["held_out"] is not is_in_pool
     assert ("pool.parquet, row 1" in printed) is is_in_pool
 
@@ -324,7 +324,7 @@ def test_plan_counts_the_samples_that_evaluation_draws(every, most, tmp_path, co
     changes = {
         "distill.teacher_steps": 4,
         "distill.student_steps": 2,
-        "prompt_dataloader.holdout": 2,
+        "evaluation.holdout": 2,
         "evaluation": f"{{every: {every}, max_prompts: {most}, samples_per_prompt: 3}}",
         "experiment.sample_every": 0,
     }

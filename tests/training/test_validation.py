@@ -29,7 +29,7 @@ from trainer.models.ursa.scoring.evaluation import Evaluation
 from trainer.recipes.ursa.distill.recipe import Distill
 
 WATCHED = {
-    "evaluation.prompts": PROMPTS,
+    "evaluation.data": PROMPTS,
     "evaluation.every": 2,
     "evaluation.max_prompts": 3,
     "evaluation.samples_per_prompt": 3,

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.training.support import DATA, load
-from trainer.recipes.tts import networks
+from trainer.recipes.tts.recipe import starting_model
 
 GOLDEN = DATA / "codebook-tts"
 CHECKPOINT = GOLDEN / "checkpoint"
@@ -45,8 +45,8 @@ def settings_with(changes=None):
 
 def golden_network(changes=None):
     settings = settings_with(changes)
-    origin = networks.open_origin(settings.model)
-    return networks.load_network(origin, settings, CPU), origin
+    origin = starting_model(settings).origin
+    return starting_model(settings).load(CPU), origin
 
 
 def final_weights(folder):

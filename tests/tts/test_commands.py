@@ -135,7 +135,7 @@ def test_options_that_cannot_apply_are_refused(command, option, message):
 
 def test_eval_scores_an_earlier_step_as_training_did(tmp_path, command, baseline):
     folder = shutil.copytree(baseline, tmp_path / "run")
-    command("eval", folder, "--step", 2, "tts.eval_samples=3", "sampler.num_step=2")
+    command("eval", folder, "--step", 2, "evaluation.samples=3", "sampler.num_step=2")
     (written,) = folder.glob("evaluations/step-000002-*.json")
     scores = json.loads(written.read_text())
     logged = json.loads((folder / "metrics.jsonl").read_text().splitlines()[1])

@@ -18,7 +18,7 @@ from trainer.models.omnivoice.processor import Processor, Utterance
 from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler, reveal_counts
 from trainer.models.omnivoice.settings import ProcessorSettings, SamplerSettings
 from trainer.models.omnivoice.text import MARKERS, TextTokenizer, spoken_text
-from trainer.recipes.tts import networks
+from trainer.recipes.tts.recipe import starting_model
 from trainer.recipes.tts.workload import Footprint
 
 SIZES = {
@@ -54,8 +54,8 @@ def backbone(folder, kind, overrides=None, **changes):
     (folder / "tokenizer_config.json").write_text(json.dumps(declared))
     fresh = {"init_from_checkpoint": "null", "llm_name_or_path": folder}
     settings = settings_with(fresh | (overrides or {}))
-    origin = networks.open_origin(settings.model)
-    return model.eval(), networks.load_network(origin, settings, CPU), origin
+    origin = starting_model(settings).origin
+    return model.eval(), starting_model(settings).load(CPU), origin
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -11,8 +11,8 @@ from tests.tts.support import GOLDEN, settings_with
 from trainer.compute.world import World
 from trainer.data.batching import group_by_length, pack
 from trainer.errors import UserError
-from trainer.recipes.tts import networks
 from trainer.recipes.tts.data import SpeechData, Window
+from trainer.recipes.tts.recipe import starting_model
 
 # Clips of 2 to 30 seconds, with their markers and about four tokens of text a second.
 SECONDS = np.random.default_rng(0).uniform(2, 30, 8192)
@@ -21,7 +21,7 @@ LENGTHS = (SECONDS * 29 + 8).astype(int).tolist()
 
 def stream_with(changes=None, rank=0, size=1):
     settings = settings_with(changes)
-    data = SpeechData(settings, networks.open_origin(settings.model))
+    data = SpeechData(settings, starting_model(settings).origin)
     return data.training(World(rank=rank, size=size))
 
 

@@ -10,9 +10,9 @@ from trainer.config import schema
 from trainer.config.load import read_request
 from trainer.errors import UserError
 from trainer.recipes import load_recipe
-from trainer.recipes.tts import networks
 from trainer.recipes.tts.data_config import read_data_config
 from trainer.recipes.tts.omnivoice_json import TrainingConfig, training_config
+from trainer.recipes.tts.recipe import starting_model
 
 UPSTREAM = json.loads(SMALL["config"].read_text())
 
@@ -110,7 +110,7 @@ def test_a_resume_stays_in_its_runs_folder(tmp_path, baseline):
 def test_fields_without_effect_are_pointed_out(said):
     changes = {"deepspeed_config": "zero.json", "audio_codebook_weights": [1] * 8}
     settings = settings_with(changes | {"attn_implementation": "flash_attention_2"})
-    assert networks.open_origin(settings.model).audio.audio_codebook_weights[0] == 8
+    assert starting_model(settings).origin.audio.audio_codebook_weights[0] == 8
     assert settings.parallel.deepspeed_config is None
     for words in ("only when both are set", "the checkpoint's own", "runs through sdpa"):
         assert words in said()

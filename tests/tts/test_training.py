@@ -23,11 +23,10 @@ from tests.tts.support import (
     write_data,
     write_shard,
 )
-from trainer.commands.runs import Choice, open_run
+from trainer.commands.open_model import Choice, open_model
 from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.models.omnivoice.model import OmniVoice
-from trainer.recipes.tts import networks
 from trainer.recipes.tts.data import SpeechData
 
 WEIGHTS = torch.tensor([8, 8, 6, 6, 4, 4, 2, 2]) / 40
@@ -168,9 +167,9 @@ def test_the_result_is_in_upstreams_layout(baseline):
 
 @torch.no_grad()
 def check_merged(folder):
-    _, saved = open_run(folder, ["training.mixed_precision=no"], Choice())
-    origin = networks.saved_origin(saved)
-    adapted = networks.load_network(origin, saved.settings, CPU, saved.weights("model"))
+    tuned = open_model(str(folder), Choice(overrides=["training.mixed_precision=no"])).model
+    origin = tuned.origin
+    adapted = tuned.load(CPU)
     merged, _ = golden_network({"init_from_checkpoint": folder / "checkpoints/final"})
     window = next(SpeechData(saved.settings, origin).dev_windows())
     inputs = window.load(window.batches.members[0])

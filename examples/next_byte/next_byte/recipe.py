@@ -1,10 +1,13 @@
-"""The network, and what the engine calls."""
+"""The network, its model family, and the recipe that trains it."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,6 +17,14 @@ from next_byte import NextByteSettings
 from trainer import api
 
 BYTES, CONTEXT, IGNORED = 256, 8, -100
+CONFIG = "next_byte_config.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """What `a.b=value` may change when an export is sampled."""
+
+    length: api.Count
 
 
 class Network(nn.Module):
@@ -24,12 +35,12 @@ class Network(nn.Module):
         self.head = nn.Linear(width, BYTES, bias=False)
 
     def hidden(self, labels: Tensor) -> Tensor:
-        """At each position, from the bytes before it."""
+        """Return each position's hidden state, from the bytes before it."""
         before = F.pad(labels.clamp(min=0), (CONTEXT, 0))[:, :-1].unfold(1, CONTEXT, 1)
         return self.mixer(self.embedding(before).flatten(2))
 
     def forward(self, labels: Tensor, backend: api.Backend) -> Tensor:
-        """The mean of the captions' own losses, so it is the same however a batch is split."""
+        """Return the mean of the captions' losses, which is the same however a batch is split."""
         hidden = self.hidden(labels)
         share = 1 / (len(labels) * (labels != IGNORED).sum(1, keepdim=True))
         # In here, because a sharded weight is whole only during its module's forward.
@@ -42,6 +53,47 @@ class Network(nn.Module):
 
     def entries(self) -> Sequence[nn.Module]:
         return [self]
+
+
+@dataclass
+class ByteModel(api.Model):
+    """The family: how trained weights are sampled, exported, and opened again."""
+
+    weights: dict[str, Tensor]
+    # Of a sample with its prompt, in bytes.
+    length: int
+
+    @classmethod
+    def recognises(cls, folder: Path) -> bool:
+        return (folder / CONFIG).is_file()
+
+    @classmethod
+    def open(cls, name: str, overrides: dict[str, str], weights: str | None) -> Self:
+        folder = api.locate_model(name)
+        recorded = json.loads((folder / CONFIG).read_text())
+        settings = api.model_settings(ModelSettings, folder / CONFIG, recorded, overrides)
+        return cls(load_file(folder / "model.safetensors"), settings.length)
+
+    @torch.no_grad()
+    def sample(self, request: api.SampleRequest) -> None:
+        network = Network(self.weights["embedding.weight"].shape[1])
+        network.load_state_dict(self.weights)
+        network.to(device := request.world.device)
+
+        def continued(prompt: str) -> str:
+            text = list(prompt.encode())
+            while len(text) < self.length:
+                last = network.hidden(torch.tensor([[*text, IGNORED]], device=device))[0, -1]
+                text.append(int(network.head(last).argmax()))
+            return bytes(text).decode(errors="replace").removeprefix(prompt)
+
+        api.write_completions(
+            request, lambda batch: (continued(request.prompts[n]) for n in batch.places)
+        )
+
+    def export(self, folder: Path) -> None:
+        save_file(self.weights, folder / "model.safetensors")
+        (folder / CONFIG).write_text(json.dumps({"length": self.length}))
 
 
 class NextByte(api.Recipe[NextByteSettings]):
@@ -63,17 +115,8 @@ class NextByte(api.Recipe[NextByteSettings]):
             return api.normal_rows(settings.training.seed, name, shape, rows) / shape[1] ** 0.5
 
         self.engine, self.network = engine, engine.place(network, initial_rows)
-        self.learner = engine.add_learner(
-            api.LearnerSpec(
-                name="model",
-                network=network,
-                parameters=dict(network.named_parameters()),
-                optimizer=settings.optimizer,
-                schedule=engine.schedule(settings.lr_scheduler),
-                max_grad_norm=1.0,
-                ema_decay=settings.training.ema_decay,
-            )
-        )
+        schedule = engine.schedule(settings.lr_scheduler)
+        self.learner = engine.add_learner("model", network, settings.optimizer, schedule, 1.0)
 
     def update(self, completed: int, batch: tokenstream.Batch) -> None:
         engine, settings = self.engine, self.settings
@@ -95,30 +138,14 @@ class NextByte(api.Recipe[NextByteSettings]):
         self.seen = saved.read("seen")
 
     @classmethod
-    def write_final(cls, run: api.SavedRun[NextByteSettings], folder: Path) -> None:
+    def model(cls, run: api.SavedRun[NextByteSettings]) -> ByteModel:
         saved = run.weights("model")
-        save_file({name: saved.read(name) for name in saved.names()}, folder / "model.safetensors")
-
-    @classmethod
-    @torch.no_grad()
-    def sample(cls, run: api.SavedRun[NextByteSettings], request: api.SampleRequest) -> None:
-        request.refuse_all_but()
-        network, saved = Network(run.settings.next_byte.width), run.weights("model")
-        network.load_state_dict({name: saved.read(name) for name in saved.names()})
         size, captions = run.checkpoint.within("recipe").read("seen").tolist()
-
-        def continued(prompt: str) -> str:
-            text = list(prompt.encode())
-            while len(text) < size / captions:
-                last = network.hidden(torch.tensor([[*text, IGNORED]]))[0, -1]
-                text.append(int(network.head(last).argmax()))
-            return bytes(text).decode(errors="replace").removeprefix(prompt)
-
-        api.write_completions(request.output, request.prompts, map(continued, request.prompts))
+        return ByteModel({name: saved.read(name) for name in saved.names()}, size // captions)
 
     @classmethod
     def workload(cls, settings: NextByteSettings, cluster: api.Cluster) -> api.Workload:
-        """For captions of a hundred bytes."""
+        """Size a step, for captions of a hundred bytes."""
         own, training = settings.next_byte, settings.training
         with torch.device("meta"):
             network = Network(own.width)

@@ -1,77 +1,82 @@
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+"""The `eval` command."""
 
-from trainer.commands.advice import advising
-from trainer.commands.runs import (
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from trainer.commands.advice import advising, advising_on_machine
+from trainer.commands.open_model import (
+    Best,
     Choice,
-    Standalone,
-    changed_settings,
-    find_model,
-    open_run,
-    read_settings,
+    Ema,
+    ModelName,
+    OtherWeights,
+    Overrides,
+    Step,
+    find_run,
+    open_model,
+    run_settings,
 )
-from trainer.compute.placement import attention_of
-from trainer.compute.world import World
 from trainer.config.load import parse_overrides
 from trainer.config.settings import Settings
 from trainer.errors import UserError
 from trainer.io.terminal import log
+from trainer.recipes import declaration_of
 from trainer.runs.folder import RunFolder
 
+_LESS_MEMORY = "Lower the evaluation's batch size, or use larger GPUs."
 
-def evaluate_model(
-    name: str, overrides: Sequence[str], choice: Choice, output: Path | None
+
+def evaluate(
+    model: ModelName,
+    overrides: Overrides = None,
+    output: Annotated[Path | None, Option(help="A folder for scores, if there is no run.")] = None,
+    step: Step = None,
+    best: Best = False,
+    ema: Ema = False,
+    weights: OtherWeights = None,
 ) -> None:
-    with ExitStack() as held:
-        found = find_model(name, overrides, choice, held)
-        if output and (isinstance(found, Path) or found.run):
-            raise UserError(f"--output does not apply to a run: its scores go to {name}.")
-        if isinstance(found, Path):
-            written = _evaluate_run(found, overrides, choice, held)
-        else:
-            written = _evaluate_standalone(name, found, overrides, choice, output)
+    """Score a run or a model. With --gpus N, the GPUs share the work.
+
+    A run's scores go to evaluations/, and a copy to eval.json. Scores with changed settings get a
+    file of their own, and never replace the run's.
+    """
+    choice = Choice(step, best, ema, weights, overrides or [])
+    if not (folder := find_run(model)):
+        written = _evaluate_model(model, choice, output)
+    elif output:
+        raise UserError(f"--output does not apply to a run: its scores go to {model}.")
+    else:
+        written = _evaluate_run(model, choice, run_settings(folder, choice.overrides))
     log.info(f"Wrote {written}")
 
 
-def _evaluate_standalone(
-    name: str, found: Standalone, overrides: Sequence[str], choice: Choice, output: Path | None
-) -> Path:
-    if found.run:
-        folder = found.run
-        recipe, settings = read_settings(folder.path, overrides)
-    else:
-        recipe, settings = found.recipe, found.recipe.settings_to_evaluate(found.model, overrides)
-        if output is None or RunFolder(output).config.exists():
-            raise UserError(
-                f"{name} is not a run's folder, so give --output DIR, a folder for its scores "
-                "that is no run's either."
-            )
-        folder = RunFolder(output)
-    with _ranks(settings) as world:
-        scores = recipe.evaluate_pretrained(found.model, settings, folder, world)
-        if found.run:
-            stem, changes = f"final{'-ema' * choice.ema}", changed_settings(folder.path, overrides)
-        else:
-            weights = found.model.weights or found.model.name
-            stem, changes = "model", {"weights": weights, **parse_overrides(overrides)}
-        own = folder.evaluations / f"{stem}.json"
-        return world.on_leader(lambda: folder.write_scores(own, scores, changes))
+def _evaluate_model(name: str, choice: Choice, output: Path | None) -> Path:
+    if output is None or RunFolder(output).config.exists():
+        raise UserError(
+            f"{name} is not a run's folder, so give --output DIR, a folder for its scores that is "
+            "no run's either."
+        )
+    with ExitStack() as held, advising_on_machine(_LESS_MEMORY):
+        model = open_model(name, replace(choice, overrides=()), held).model
+        return model.evaluate(parse_overrides(choice.overrides), output)
 
 
-def _evaluate_run(path: Path, overrides: Sequence[str], choice: Choice, held: ExitStack) -> Path:
-    with _ranks(read_settings(path, overrides)[1]) as world:
-        recipe, run = open_run(path, overrides, choice, held, world)
-        scores = recipe.evaluate(run, world)
-        return world.on_leader(lambda: run.write_scores(scores))
+def _evaluate_run(name: str, choice: Choice, settings: Settings) -> Path:
+    from trainer.compute.placement import attention_of
+    from trainer.compute.world import World
+    from trainer.engine.recipe import score_run
 
-
-@contextmanager
-def _ranks(settings: Settings) -> Iterator[World]:
-    world = World.for_run(settings.training)
+    world, parallel = World.for_run(settings.training), settings.parallel
     with (
-        advising(settings, "Lower the evaluation's batch size, or use larger GPUs."),
+        ExitStack() as held,
+        advising(settings, _LESS_MEMORY),
         attention_of(settings.training, world.device),
-        world.connected(settings.parallel.timeout, even_alone=bool(settings.parallel.cpu_offload)),
+        world.connected(parallel.timeout, even_alone=bool(parallel.cpu_offload)),
     ):
-        yield world
+        run = open_model(name, choice, held, world).run
+        assert run is not None
+        return score_run(declaration_of(settings.recipe).load(), run, world)

@@ -1,34 +1,54 @@
 """The `export` command."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Annotated
 
-from trainer.commands.runs import Choice, find_model, open_run
+from typer import Option
+
+from trainer.commands.open_model import (
+    Best,
+    Choice,
+    Ema,
+    ModelName,
+    OtherWeights,
+    Overrides,
+    Step,
+    find_run,
+    open_model,
+    run_settings,
+)
 from trainer.errors import UserError
 from trainer.io.files import new_folder, require_unused
 from trainer.io.terminal import log
 
 
-def export_model(name: str, overrides: Sequence[str], choice: Choice, output: Path | None) -> None:
+def export(
+    model: ModelName,
+    overrides: Overrides = None,
+    output: Annotated[Path | None, Option(help="A new folder. Default: RUN/export/STEP.")] = None,
+    step: Step = None,
+    best: Best = False,
+    ema: Ema = False,
+    weights: OtherWeights = None,
+) -> None:
+    """Write a run's weights, or --weights, in the layout that the model's own library loads."""
+    choice = Choice(step, best, ema, weights, overrides or [])
     if overrides and "=" not in overrides[0]:
         raise UserError(f"Give the folder to write as --output {overrides[0]}.")
-    ema = "-ema" * choice.ema
+    if folder := find_run(model):
+        run_settings(folder, choice.overrides)
+    elif idle := [word for word in choice.overrides if word.startswith("training.")]:
+        raise UserError(f"{idle[0]} does not apply to exporting a model without its run.")
     with ExitStack() as held:
-        found = find_model(name, overrides, choice, held)
-        if isinstance(found, Path):
-            recipe, run = open_run(found, overrides, choice, held)
-            output = output or found / "export" / (run.checkpoint.folder.name + ema)
-        elif found.run:
-            output = output or found.run.path / "export" / (found.run.final.name + ema)
-        if output is None:
+        opened, run = open_model(model, choice, held)
+        if run and not output:
+            output = run.folder.path / "export" / run.label
+        if not output:
             raise UserError(
-                f"{name} is not a run's folder, so say where to write it: --output DIR."
+                f"{model} is not a run's folder, so say where to write it: --output DIR."
             )
         require_unused(output)
         with new_folder(output.resolve()) as draft:
-            if isinstance(found, Path):
-                recipe.export(run, draft)
-            else:
-                found.recipe.export_pretrained(found.model, draft, *found.arguments)
+            opened.export(draft)
     log.info(f"Wrote {output}")

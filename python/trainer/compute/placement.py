@@ -1,6 +1,5 @@
 """Turning a network built on the meta device into a loaded, sharded one."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
@@ -21,12 +20,17 @@ from trainer.compute import attention
 from trainer.compute.recomputation import Recomputation
 from trainer.compute.tensors import local, local_rows
 from trainer.compute.world import World
-from trainer.config.settings import ParallelSettings, TrainingSettings
+from trainer.config.settings import (
+    InferenceSettings,
+    KernelSettings,
+    ParallelSettings,
+)
 from trainer.errors import UserError
-from trainer.runs.checkpoint_format import Checkpoint
 
 # Gives the named parameter's rows, so that no rank reads or holds more than its own.
 Weights = Callable[[str, slice], torch.Tensor]
+# Shards and loads a network: `Placement.place`.
+Place = Callable[[Any, Weights], Any]
 
 COMPUTE_DTYPES = {
     "no": torch.float32,
@@ -40,17 +44,17 @@ class Network(Protocol):
     """A module that tells the engine how it is laid out."""
 
     def blocks(self) -> Sequence[nn.Module]:
-        """The repeated layers. Each is sharded, checkpointed and compiled on its own."""
+        """Return the repeated layers. Each is sharded, checkpointed and compiled on its own."""
 
     def entries(self) -> Sequence[nn.Module]:
-        """The modules that a recipe calls, which together hold every parameter."""
+        """Return the modules that a recipe calls, which together hold every parameter."""
 
 
 N = TypeVar("N", bound=Network)
 
 
 def ranks_per_shard_group(parallel: ParallelSettings, ranks: int, ranks_per_node: int) -> int:
-    """Over how many ranks one copy of a network is spread."""
+    """Return how many ranks share one copy of a network."""
     if parallel.sharding == "replicated":
         return 1
     if parallel.sharding != "hybrid":
@@ -66,17 +70,18 @@ class Placement:
         self,
         world: World,
         parallel: ParallelSettings,
-        training: TrainingSettings,
+        training: InferenceSettings,
         recomputation: Recomputation | None = None,
     ) -> None:
-        self._recomputation = recomputation or Recomputation.plain(training)
+        self._recomputation = recomputation or Recomputation(whole_blocks=None)
         self._world, self._parallel, self._training = world, parallel, training
         self._dtype = COMPUTE_DTYPES[training.mixed_precision]
         self._mesh = self._shared_mesh() if world.size > 1 or parallel.cpu_offload else None
 
     def place(self, network: N, weights: Weights) -> N:
-        """Parameters that train stay fp32; frozen ones take the compute type.
+        """Shard a network that is on the meta device, and load its weights.
 
+        Parameters that train stay fp32, and frozen ones take the compute type.
         Buffers must have their values already, and stay whole on every rank. Tied parameters
         must lie in one block or entry.
         """
@@ -98,7 +103,7 @@ class Placement:
         return network
 
     def _allocate(self, network: nn.Module) -> None:
-        """`to_empty`, but keeping the buffers' values and the ties, which it would lose."""
+        """Allocate the parameters, keeping the buffers and ties that `to_empty` would lose."""
         buffers = dict(network.named_buffers(remove_duplicate=False))
         first_names = {parameter: name for name, parameter in network.named_parameters()}
         ties = {
@@ -164,30 +169,16 @@ def _fill(network: nn.Module, weights: Weights) -> None:
 
 
 def for_inference(
-    world: World, training: TrainingSettings, parallel: ParallelSettings | None = None
+    world: World, training: InferenceSettings, parallel: ParallelSettings | None = None
 ) -> Placement:
     """Place networks as for training, but with nothing recomputed. By default they are sharded."""
-    plain = dataclasses.replace(training, activation_checkpointing=False)
-    return Placement(world, parallel or ParallelSettings(sharding="zero3"), plain)
+    return Placement(world, parallel or ParallelSettings(sharding="zero3"), training)
 
 
-def overlaid(initial: Weights, trained: Checkpoint | None, prefix: str = "model.") -> Weights:
-    """The weights that a learner saved, and for the rest the initial ones.
-
-    `prefix` is what the network's names have before the learner's.
-    """
-    names = {prefix + name: name for name in trained.names()} if trained else {}
-
-    def read(name: str, rows: slice) -> torch.Tensor:
-        return trained.read(names[name], rows) if trained and name in names else initial(name, rows)
-
-    return read
-
-
-def attention_of(training: TrainingSettings, device: torch.device) -> AbstractContextManager[None]:
-    return attention.preferring(
-        training.attention, device, COMPUTE_DTYPES[training.mixed_precision]
-    )
+def attention_of(kernels: KernelSettings, device: torch.device) -> AbstractContextManager[None]:
+    """Return a context in which attention runs on the back ends that the settings prefer."""
+    dtype = COMPUTE_DTYPES[kernels.precision_on(device.type)]
+    return attention.preferring(kernels.attention, device, dtype)
 
 
 def reduce_in_backward(network: nn.Module, reduces: bool) -> None:

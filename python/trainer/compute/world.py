@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tokenstream
 from trainer.compute.hardware import claim_gpu, default_kind
-from trainer.config.settings import TrainingSettings
+from trainer.config.settings import ScoringSettings
 from trainer.errors import UserError
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class World:
         )
 
     @classmethod
-    def for_run(cls, training: TrainingSettings) -> "World":
+    def for_run(cls, training: ScoringSettings) -> "World":
         return cls.from_environment(training.device, "training.device=")
 
     @property

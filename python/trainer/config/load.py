@@ -24,36 +24,35 @@ PACKAGE = Path(__file__).parent.parent
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What the user wrote, before any recipe has read it."""
+    """A settings file's content and the `a.b=value` arguments, still unchecked."""
 
     path: Path
     data: dict[str, Any]
     overrides: dict[str, str]
 
     def settings(self, section: type[T], **fallback: Any) -> T:
-        """Defaults, then the file, then the overrides; then `${a.b}` references are filled in."""
-        annotations, today = dict(schema.leaves(section)), schema.former_keys(section)
+        """Merge defaults, file and overrides, fill in `${a.b}` references, and check the result."""
+        annotations = dict(schema.leaves(section))
         try:
-            data = _merged(schema.defaults(section), _renamed({**fallback, **self.data}, today))
-            for key, text in schema.renamed(section, self.overrides).items():
-                update = _renamed(nested({key: _value(key, text, annotations.get(key))}), today)
+            data = _merged(schema.defaults(section), {**fallback, **self.data})
+            for key, text in self.overrides.items():
+                update = nested({key: _value(key, text, annotations.get(key))})
                 data = _merged(data, update, replace=key if key in annotations else "")
             # First, or a mistyped key would be reported as a broken reference to it.
             schema.refuse_unknown_keys(section, data)
-            return schema.build(section, _resolved(data, today))
+            return schema.build(section, _resolved(data))
         except SettingError as error:
-            spellings = [error.key, *(old for old, new in today.items() if new == error.key)]
-            raise UserError(redact(f"{self._origin(spellings)}: {error}")) from None
+            raise UserError(redact(f"{self._origin(error.key)}: {error}")) from None
 
     def with_defaults(self, values: Mapping[str, Any]) -> "Request":
-        """`values`, by dotted key, apply wherever the user wrote nothing."""
+        """Add `values`, by dotted key, wherever the user wrote nothing."""
         return dataclasses.replace(self, data=_merged(nested(literal(dict(values))), self.data))
 
-    def _origin(self, spellings: Sequence[str]) -> str:
+    def _origin(self, key: str) -> str:
         for override, text in self.overrides.items():
-            if f"{override}.".startswith(tuple(f"{key}." for key in spellings)):
+            if f"{override}.".startswith(f"{key}."):
                 return f"argument {override}={text}"
-        line = next(filter(None, (line_of(self.path, key) for key in spellings)), None)
+        line = line_of(self.path, key)
         return f"{self.path}, line {line}" if line else str(self.path)
 
 
@@ -63,7 +62,7 @@ def read_request(config: str | Path, arguments: Sequence[str] = ()) -> Request:
 
 
 def request_from_arguments(arguments: Sequence[str], default: str | None = None) -> Request:
-    """One of the arguments is `config=FILE`, unless there is a default."""
+    """Read the file that `config=FILE` names among the arguments, or else `default`."""
     overrides = parse_overrides(arguments)
     config = overrides.pop("config", default)
     if not config:
@@ -71,24 +70,18 @@ def request_from_arguments(arguments: Sequence[str], default: str | None = None)
     return dataclasses.replace(read_request(config), overrides=overrides)
 
 
-def request_for_sampling(
-    origin: Path,
-    values: Mapping[str, Any],
-    arguments: Sequence[str],
-    applicable: Sequence[str],
-    compiled: bool,
-) -> Request:
-    """For a model without its run: `values` by dotted key, under arguments with these prefixes."""
-    overrides = parse_overrides(arguments)
+def model_settings(
+    section: type[T], origin: Path, recorded: Mapping[str, Any], overrides: dict[str, str]
+) -> T:
+    """Build the settings of a model without a run: `overrides` over `recorded`, by dotted key."""
+    applicable = dict(schema.leaves(section))
     for key, text in overrides.items():
-        if not key.startswith(tuple(applicable)):
+        if key not in applicable:
             raise UserError(
-                f"argument {key}={text}: {key} does not apply to sampling from a checkpoint "
-                f"without its run. These do: {', '.join(applicable)}."
+                f"{key}={text} does not apply to a model without its run. "
+                f"These do: {', '.join(applicable)}."
             )
-    required_of_any_run = {"training.max_train_steps": 1, "optimizer.params.lr": 1}
-    known = {**required_of_any_run, **values, "training.compile": compiled}
-    return Request(origin, nested(literal(known)), overrides)
+    return Request(origin, nested(literal(dict(recorded))), overrides).settings(section)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -117,7 +110,7 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
-    """{"a.b": 1} as {"a": {"b": 1}}."""
+    """Turn {"a.b": 1} into {"a": {"b": 1}}."""
     data: dict[str, Any] = {}
     for key, value in dotted.items():
         *groups, name = key.split(".")
@@ -129,7 +122,7 @@ def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def to_yaml(settings: Any) -> str:
-    """The resolved settings, as a file that loads to the same values."""
+    """Write settings as YAML that loads to the same values."""
     return OmegaConf.to_yaml(literal(dataclasses.asdict(settings)))
 
 
@@ -171,38 +164,13 @@ def _value(key: str, text: str, annotation: Any) -> Any:
     if str in accepted and bool not in accepted and not is_collection:
         quoted = re.fullmatch(r"""'([^']*)'|"([^"]*)\"""", text)
         text = text[1:-1] if quoted else text
-        if schema.is_free_text(annotation):
-            return literal(
-                text.replace("\\${", "${")
-            )  # That escape is not needed, but is accepted.
-        return literal(text) if GAP.fullmatch(text) else text
+        return literal(text) if schema.is_free_text(annotation) or GAP.fullmatch(text) else text
     try:
         return parse_value(text)
     except (yaml.YAMLError, OmegaConfBaseException):
         raise SettingError(key, "has a value that is not valid YAML.") from None
     except TooLarge as error:
         raise SettingError(key, f"has a value that {error}.") from None
-
-
-def _renamed(data: dict[str, Any], today: Mapping[str, str]) -> dict[str, Any]:
-    for old, new in today.items():
-        data, found = _without(data, old)
-        if found:
-            if _without(data, new)[1] not in ([], found):
-                raise schema.two_spellings(old, new)
-            data = _merged(data, nested({new: found[0]}))
-    return data
-
-
-def _without(data: dict[str, Any], key: str) -> tuple[dict[str, Any], list[Any]]:
-    """The rest, and the value at a dotted key if there is one."""
-    name, _, deeper = key.partition(".")
-    if not deeper and name in data:
-        return {other: value for other, value in data.items() if other != name}, [data[name]]
-    if not isinstance(data.get(name), dict):
-        return data, []
-    group, found = _without(data[name], deeper)
-    return {**data, name: group}, found
 
 
 def _merged(base: dict[str, Any], update: dict[str, Any], replace: str = "") -> dict[str, Any]:
@@ -215,17 +183,14 @@ def _merged(base: dict[str, Any], update: dict[str, Any], replace: str = "") -> 
     return merged
 
 
-def _resolved(data: dict[str, Any], today: Mapping[str, str]) -> object:
-    # References may name these too.
-    extras = {old: f"${{{new}}}" for old, new in today.items()} | {"_package_": str(PACKAGE)}
+def _resolved(data: dict[str, Any]) -> object:
     try:
-        config = OmegaConf.create(_merged(nested(extras), data))
+        config = OmegaConf.create({"_package_": str(PACKAGE), **data})
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         raise SettingError(
             str(error.full_key), rf"cannot be resolved: {cause}. Write \${{ for a literal ${{."
         ) from None
-    for key in extras:
-        resolved, _ = _without(resolved, key)
+    del resolved["_package_"]
     return resolved

@@ -76,7 +76,7 @@ def refuse_unknown_keys(section: type, data: object) -> None:
 
 
 def leaves(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every setting's dotted key and annotation."""
+    """Yield every setting's dotted key and annotation."""
     for name, annotation in _fields(section).items():
         if _is_group(annotation):
             yield from leaves(annotation, f"{prefix}{name}.")
@@ -89,7 +89,7 @@ def groups(section: type) -> dict[str, type]:
 
 
 def flatten(settings: Any) -> dict[str, Any]:
-    """Every setting's dotted key and value."""
+    """Return every setting's value, by dotted key."""
     values = {}
     for key, _ in leaves(type(settings)):
         value = settings
@@ -101,7 +101,7 @@ def flatten(settings: Any) -> dict[str, Any]:
 
 
 def changed(settings: T, changes: Mapping[str, Any]) -> T:
-    """A copy with other values at some dotted keys."""
+    """Return a copy with other values at some dotted keys."""
     inner: dict[str, dict[str, Any]] = {}
     values = {key: value for key, value in changes.items() if "." not in key}
     for key in changes.keys() - values.keys():
@@ -124,7 +124,7 @@ def defaults(section: type) -> dict[str, Any]:
 
 
 def flat_defaults(section: type) -> dict[str, Any]:
-    """The dotted key and default of each setting that has one."""
+    """Return the settings' defaults, by dotted key."""
     values, nested = {}, defaults(section)
     for key, _ in leaves(section):
         with suppress(KeyError):
@@ -132,35 +132,12 @@ def flat_defaults(section: type) -> dict[str, Any]:
     return values
 
 
-def former_keys(section: type) -> Mapping[str, str]:
-    """Today's key for each one that has been renamed."""
-    return getattr(section, "former_keys", {})
-
-
-def renamed(section: type, values: Mapping[str, T]) -> dict[str, T]:
-    """The same values, by today's dotted keys."""
-    today = former_keys(section)
-    for old, new in today.items():
-        if old in values and values.get(new, values[old]) != values[old]:
-            raise two_spellings(old, new)
-    return {today.get(key, key): value for key, value in values.items()}
-
-
-def two_spellings(old: str, new: str) -> SettingError:
-    return SettingError(old, f"and {new} are one setting, with two values. Keep {new}.")
-
-
-def recorded(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """What `flatten` once gave, by today's keys. A setting that is newer had its default."""
-    return flat_defaults(section) | renamed(section, stored)
-
-
 def fixed_keys(section: type) -> set[str]:
     return {key for key, annotation in leaves(section) if Mark.FIXED in _unwrap(annotation)[1]}
 
 
 def is_free_text(annotation: Any) -> bool:
-    """Whether a setting holds the user's own words, and not a path, a name or a choice."""
+    """Return whether a setting holds the user's own words, and not a path, name or choice."""
     kind, notes = _unwrap(annotation)
     if Mark.PATH in notes or Mark.NAME in notes:
         return False
@@ -168,7 +145,7 @@ def is_free_text(annotation: Any) -> bool:
 
 
 def accepted_types(annotation: Any) -> set[type]:
-    """The outermost types of a setting's values, such as {str, NoneType}."""
+    """Return the outermost types of a setting's values, such as {str, NoneType}."""
     kind, _ = _unwrap(annotation)
     if _is_union(kind):
         return set().union(*map(accepted_types, get_args(kind)))
@@ -196,7 +173,7 @@ def _build(section: type[T], data: object, prefix: str) -> T:
 
 
 def _unknown_keys(section: type, data: object, prefix: str) -> Iterator[tuple[str, list[str]]]:
-    """Each unknown key, with the known ones of its group."""
+    """Yield each unknown key, with the known ones of its group."""
     annotations = _fields(section)
     for name, value in data.items() if isinstance(data, Mapping) else ():
         if name not in annotations:
@@ -239,7 +216,7 @@ def _checked(annotation: Any, value: Any, key: str) -> Any:
 
 
 def _groups(group: type[T], entries: object, key: str) -> list[T]:
-    """A list of groups is one setting, which is only ever replaced whole."""
+    """Build a list of groups. It is one setting, which is only ever replaced whole."""
     if not isinstance(entries, list) or not entries:
         names = ", ".join(_fields(cast(type, group)))
         raise SettingError(key, f"must be a list of groups of {names}, not {entries!r}.")
@@ -287,7 +264,7 @@ def _convert_type(kind: Any, value: Any) -> Any:
 
 
 def describe(annotation: Any) -> str:
-    """What a setting accepts, in words."""
+    """Say in words what a setting accepts."""
     kind, notes = _unwrap(annotation)
     origin, arguments = get_origin(kind), get_args(kind)
     rules = " and ".join(note.wording for note in notes if isinstance(note, Rule))
@@ -307,7 +284,7 @@ def describe(annotation: Any) -> str:
 
 
 def _absolute(source: Any) -> Any:
-    """Anchor what exists here; the rest may be a Hugging Face id, or a mistake to be reported."""
+    """Make existing paths absolute. Others may be Hugging Face ids, or are reported later."""
     if isinstance(source, list):
         return [_absolute(part) for part in source]
     if isinstance(source, dict):

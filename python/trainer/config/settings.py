@@ -1,7 +1,6 @@
 """The settings that every recipe shares. The text under a field is its entry in the manual."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -22,7 +21,7 @@ from trainer.config.schema import (
     Whole,
     up_to,
 )
-from trainer.errors import SettingError
+from trainer.errors import SettingError, UserError
 from trainer.io.limits import MAX_PROMPT_TOKENS, MAX_SAMPLER_STEPS
 
 Precision = Literal["no", "fp32", "bf16", "fp16"]
@@ -101,32 +100,56 @@ class ExperimentSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings:
-    max_train_steps: Count
-    """The number of updates in the run."""
-    seed: Fixed[Seed] = 0
-    """The seed of the data order and of every random draw."""
-    gradient_accumulation_steps: Count = 1
-    """Micro-batches per update on each GPU."""
+class KernelSettings:
+    """The part of the `training` group that applies to any model, with or without its run."""
+
+    attention: list[Attention] | None = None
+    """Attention back ends in order of preference, such as `[flash3, flash]`. Null leaves it to the
+    model."""
+    compile: bool = False
+    """Run each block through `torch.compile`."""
+
+    def precision_on(self, device_type: str) -> Precision:
+        return "bf16" if device_type == "cuda" else "no"
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceSettings(KernelSettings):
+    """The part of the `training` group for a model that samples in the precision of training."""
+
     mixed_precision: Precision = "no"
     """`no` or `fp32`, `bf16`, or `fp16` with loss scaling. Trained weights stay in fp32."""
-    allow_tf32: bool = False
-    """Let a GPU run fp32 matmuls in TF32."""
+
+    def precision_on(self, device_type: str) -> Precision:
+        return self.mixed_precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringSettings(KernelSettings):
+    """The part of the `training` group that applies to scoring a model without its run."""
+
+    seed: Fixed[Seed] = 0
+    """The seed of the data order and of every random draw."""
     device: Device = "auto"
     """`auto` is `cuda` if there is a GPU, and otherwise `cpu`. `mps` must be named."""
     loss_backend: Backend = "auto"
     """How the fused losses run: `triton`, `torch`, or `auto` to choose by device."""
-    attention: list[Attention] | None = None
-    """Attention back ends in order of preference, such as `[flash3, flash]`. Null leaves it to the
-    model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(InferenceSettings, ScoringSettings):
+    max_train_steps: Count
+    """The number of updates in the run."""
+    gradient_accumulation_steps: Count = 1
+    """Micro-batches per update on each GPU."""
+    allow_tf32: bool = False
+    """Let a GPU run fp32 matmuls in TF32."""
     activation_checkpointing: bool | Literal["auto"] = True
     """Recompute each of the network's blocks in the backward pass, to save memory. `auto`
     recomputes only as many as it must."""
     memory_budget_gib: Positive | None = None
     """The memory per GPU that a run may plan to fill. Null is 90% of a GPU, and no budget on a
     CPU."""
-    compile: bool = False
-    """Run each block through `torch.compile`."""
     fused_optimizer: bool = True
     """Use PyTorch's fused Adam or AdamW."""
     ema_decay: Fixed[Decay] = 0.0
@@ -244,7 +267,7 @@ class ScheduleSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterSettings:
-    """LoRA, for the group that names a recipe's model to extend."""
+    """LoRA's settings. The group that names a recipe's model extends this class."""
 
     _alpha_per_rank: ClassVar[int] = 1
 
@@ -286,16 +309,26 @@ class PeftSettings(AdapterSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class HeldOutSettings:
-    """What a recipe is scored on, for its `evaluation` group to extend."""
+    """The data that a run is scored on. A recipe's `evaluation` group extends this class."""
 
     data: Files | None = None
-    """Files to evaluate on."""
+    """Files to evaluate on. The loader's `filter` does not apply to them."""
     holdout: Fixed[Whole] = 0
     """Rows of the training data to evaluate on, and not train on."""
 
     @property
     def has_data(self) -> bool:
         return bool(self.data) or self.holdout != 0
+
+    def check_source(self, training_data: object) -> None:
+        if self.holdout and isinstance(training_data, dict):
+            raise SettingError(
+                "evaluation.holdout", "cannot be used with a mixture. Give evaluation.data."
+            )
+
+    def require_data(self) -> None:
+        if not self.has_data:
+            raise UserError("This run held nothing out to score. Give evaluation.data=FILE.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -341,10 +374,6 @@ class LoaderSettings:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A recipe's settings extend this class with groups of their own."""
-
-    # Today's key for each released one that has been renamed. Files, arguments and checkpoints
-    # may have either.
-    former_keys: ClassVar[Mapping[str, str]] = {}
 
     recipe: Fixed[str]
     """What to train. A file that has a group of that name may leave it out."""

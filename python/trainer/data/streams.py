@@ -1,9 +1,9 @@
 """Streams, opened the same way for every recipe."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol, Self
+from typing import Any
 
 import tokenstream
 from trainer.compute.world import World
@@ -27,19 +27,6 @@ _STREAM_OPTIONS = (
 )
 # A run opens the same source several times.
 _NOTICES = Notices()
-
-
-class ResumableStream(Protocol):
-    """What the engine asks of a recipe's data. tokenstream's streams are such."""
-
-    def __iter__(self) -> Any: ...
-    def __next__(self) -> Any: ...
-    def __enter__(self) -> Self: ...
-    def __exit__(self, *exception: object) -> None: ...
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(
-        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
-    ) -> None: ...
 
 
 @contextmanager
@@ -66,7 +53,7 @@ def opening(source: Any) -> Iterator[Callable[[int, int], None]]:
 
 
 def reader_threads(num_workers: int | None) -> int | None:
-    """Reading is always off the training thread, so "no workers" is one."""
+    """Return tokenstream's `threads`. Reading is never on the training thread, so 0 means 1."""
     return None if num_workers is None else max(1, num_workers)
 
 
@@ -94,7 +81,7 @@ def training_stream(
     micro_batch: int,
     **options: Any,
 ) -> tokenstream.Stream:
-    """An endless stream whose every batch is this rank's rows for one whole step."""
+    """Open an endless stream whose every batch is this rank's rows for one whole step."""
     rows = micro_batch * settings.training.gradient_accumulation_steps
     stream = open_stream(
         source,

@@ -1,13 +1,15 @@
-"""What a recipe borrows from the engine."""
+"""The engine's services to a recipe: placing networks, learners, schedules and micro-batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from torch import nn
 
 from trainer.compute.draws import Draws
 from trainer.compute.placement import COMPUTE_DTYPES, Placement
 from trainer.compute.recomputation import Recomputation
 from trainer.compute.world import World
-from trainer.config.settings import ScheduleSettings, Settings
+from trainer.config.settings import OptimizerSettings, ScheduleSettings, Settings
 from trainer.engine.learner import Learner, LearnerSpec
 from trainer.engine.meter import Meter
 from trainer.engine.optimizers import share_of_peak
@@ -42,6 +44,7 @@ class Engine:
     ) -> None:
         self.world = world
         self.meter = Meter(world, COMPUTE_DTYPES[settings.training.mixed_precision])
+        recomputation = recomputation or Recomputation.plain(settings.training)
         self.place = Placement(world, settings.parallel, settings.training, recomputation).place
         self.learners: dict[str, Learner] = {}
         self._training, self._holds_gradients = settings.training, holds_gradients
@@ -57,17 +60,40 @@ class Engine:
                 "the learning rate's schedule will start again, with its warm-up."
             )
 
-    def add_learner(self, spec: LearnerSpec) -> Learner:
-        """The engine saves and restores every learner, under its name."""
-        self.learners[spec.name] = Learner(
-            spec, self._training, self.world, self.meter, self._holds_gradients
+    def add_learner(
+        self,
+        name: str,
+        network: nn.Module,
+        optimizer: OptimizerSettings,
+        schedule: Callable[[int], float],
+        max_grad_norm: float,
+        *,
+        parameters: dict[str, nn.Parameter] | None = None,
+        averaged: bool = True,
+    ) -> Learner:
+        """Train a placed network's `parameters`: by default, all that require a gradient.
+
+        The engine saves and restores the learner under its `name`. If `averaged`, it also keeps
+        the moving average that `training.ema_decay` asks for.
+        """
+        trainable = {key: p for key, p in network.named_parameters() if p.requires_grad}
+        spec = LearnerSpec(
+            name=name,
+            network=network,
+            parameters=parameters or trainable,
+            optimizer=optimizer,
+            schedule=schedule,
+            max_grad_norm=max_grad_norm,
+            ema_decay=self._training.ema_decay * averaged,
         )
-        return self.learners[spec.name]
+        learner = Learner(spec, self._training, self.world, self.meter, self._holds_gradients)
+        self.learners[name] = learner
+        return learner
 
     def schedule(
         self, settings: ScheduleSettings, *, from_zero: bool = False
     ) -> Callable[[int], float]:
-        """The schedule as a multiple of its peak, for any optimiser's own rate."""
+        """Return the schedule as a multiple of its peak, for any optimiser's own rate."""
         steps = self._training.max_train_steps
         return lambda completed: share_of_peak(settings, completed, steps, from_zero=from_zero)
 
@@ -89,6 +115,6 @@ class Engine:
         return batches
 
     def global_draws(self, step: int, size: int) -> Draws:
-        """The draws of the whole global batch, from which every rank can tell what others need."""
+        """Return the whole global batch's draws, from which a rank can tell what others need."""
         total = size * self._training.gradient_accumulation_steps * self.world.size
         return Draws(self._training.seed, step, range(total))

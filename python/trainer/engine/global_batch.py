@@ -6,13 +6,11 @@ from typing import Any
 
 from trainer.config import schema
 from trainer.config.settings import Settings
-from trainer.errors import UserError
-from trainer.io.files import read_json, write_json
 from trainer.io.terminal import log
+from trainer.runs import migrations
 from trainer.runs.checkpoints import newest_record
 from trainer.runs.folder import RunFolder
 
-_FORMAT_VERSION = 1
 _ROUNDS = "training.gradient_accumulation_steps"
 
 
@@ -38,20 +36,15 @@ class GlobalBatch:
         return schema.changed(settings, {_ROUNDS: self.rounds})
 
     def write(self, folder: RunFolder) -> None:
-        write_json(folder.global_batch, {"format_version": _FORMAT_VERSION, **vars(self)})
+        migrations.GLOBAL_BATCH.write(folder.global_batch, vars(self))
 
     @classmethod
     def _stored(cls, settings: Settings) -> "GlobalBatch | None":
         folder = RunFolder(settings.experiment.folder)
         if folder.global_batch.exists():
-            content = read_json(folder.global_batch)
-            if content.get("format_version") != _FORMAT_VERSION:
-                raise UserError(
-                    f"{folder.global_batch} is from a newer release. Upgrade tokenstream-trainer."
-                )
-            return cls(content["asked"], content["ranks"], content["rounds"])
+            return cls(**migrations.GLOBAL_BATCH.read(folder.global_batch))
         if record := newest_record(folder.checkpoints):
-            then = schema.recorded(type(settings), record["settings"])
+            then = schema.flat_defaults(type(settings)) | record["settings"]
             return cls(_batch_settings(then), record["world_size"], then[_ROUNDS])
         return None
 
@@ -70,7 +63,7 @@ class GlobalBatch:
 
 
 def _batch_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Each recipe names its own batch size, but always with that word."""
+    """Pick the settings that size a batch. Each recipe's has that word in its name."""
     return {
         key: value
         for key, value in values.items()

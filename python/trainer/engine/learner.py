@@ -79,7 +79,7 @@ class Learner:
 
     @property
     def has_only_skipped(self) -> bool:
-        """As of the meter's last `settle`."""
+        """Whether every update so far was skipped, as of the meter's last `settle`."""
         return self._health.skipped > 0 and not self._health.applied
 
     def backward(self, loss: torch.Tensor, *, is_last: bool = True) -> None:
@@ -123,7 +123,7 @@ class Learner:
         return State(tensors, values)
 
     def restore(self, saved: Checkpoint) -> None:
-        """Tensors come from the checkpoint; rates and other options from today's settings."""
+        """Load weights and optimiser state. Rates and other options follow today's settings."""
         slots: dict[nn.Parameter, dict[str, Any]] = {}
         for name, weight in self._spec.parameters.items():
             saved.read_into(f"weights/{name}", weight)
@@ -140,8 +140,6 @@ class Learner:
         values = dict(saved.values)
         start = values.pop("schedule_start", 0)
         self._schedule_start = saved.step if start is None else start
-        # Older checkpoints did not count these.
-        values.setdefault("applied", max(values["finite_in_a_row"], saved.step - values["skipped"]))
         self._health = _Health(**values)
         if not self._scales_loss:  # The run may have been in fp16 until now.
             self._health.loss_scale = 1.0

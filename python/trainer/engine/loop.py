@@ -4,11 +4,11 @@ import copy
 import dataclasses
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,16 +23,21 @@ from trainer.engine import rehearsal, resume
 from trainer.engine.budget import budgeted_engine
 from trainer.engine.global_batch import GlobalBatch
 from trainer.engine.metrics import Sink, check_sinks, metrics_log
-from trainer.engine.recipe import Recipe, SavedRun, Stages, Stopped
+from trainer.engine.recipe import Recipe, Stages, Stopped, score_run
 from trainer.engine.resume import with_settled_splitting
 from trainer.engine.stop import StopVote, warn_of_short_grace
-from trainer.engine.validation import BestSteps, Report, Standing
+from trainer.engine.validation import Report
 from trainer.errors import UserError
 from trainer.io.files import new_folder, write_text
 from trainer.io.terminal import WorkLeft, log, progress_bar
 from trainer.runs.checkpoint_format import Checkpoint
-from trainer.runs.checkpoints import CheckpointWriter, SaveClock, find_checkpoint, saved_steps
-from trainer.runs.folder import RunFolder
+from trainer.runs.checkpoints import CheckpointWriter, SaveClock, find_checkpoint
+from trainer.runs.folder import RunFolder, saved_steps
+from trainer.runs.saved import BestSteps, SavedRun, Standing
+
+_STAGE_DONE = "This stage is done."
+
+T = TypeVar("T")
 
 
 def train(recipe_type: type[Recipe[Any]], settings: Settings) -> SavedRun[Any] | None:
@@ -118,11 +123,14 @@ def _train(
         steps = _Run(settings, world, recipe, folder, saved, prepare_folder, keep_batch)
         steps.train(stop, work_left or recipe.work_left)
         # What follows needs the networks' memory, and FSDP's hooks hold them in cycles.
+        is_scored = recipe.evaluates_at_end
         del recipe, steps
         gc.collect()
-        return _finish(
-            recipe_type, settings, world, folder, "Finished." if connect else "This stage is done."
-        )
+        run = _write_final(recipe_type, settings, world, "Finished." if connect else _STAGE_DONE)
+        if is_scored:
+            score_run(recipe_type, run, world)
+        world.on_leader(lambda: write_text(folder.finished_marker, f"{run.checkpoint.step}\n"))
+        return run
 
 
 def _starting_point(
@@ -183,7 +191,7 @@ class _Run:
             if self._step < total and self._recipe.validation_schedule.is_due_before(self._step):
                 report = self._recipe.validate(self._step)
                 if not self._step:
-                    sink(0, report.metrics, report.pictures)
+                    sink(0, _held_out(report.metrics), _held_out(report.pictures))
             advance = opened.enter_context(
                 progress_bar(experiment.name, total, self._step, work_left)
             )
@@ -220,7 +228,7 @@ class _Run:
 
     @contextmanager
     def _saving_on_error(self) -> Iterator[None]:
-        """Around work between updates. A save takes all ranks, so all must know of the error."""
+        """Save before an error between updates ends the run, if all ranks know of the error."""
         try:
             yield
         except Exception as error:
@@ -257,7 +265,8 @@ class _Run:
             if report.standing:
                 self._best.add(report.standing)
             self._engine.meter.start_window()  # The speeds are those of training alone.
-        sink(self._step, {"loss": metrics["loss"], **metrics, **report.metrics}, report.pictures)
+        logged = {"loss": metrics["loss"], **metrics, **_held_out(report.metrics)}
+        sink(self._step, logged, _held_out(report.pictures))
         note = self._recipe.progress_note(metrics)
         return f"{note}  {metrics['tokens_per_second']:,.0f} tokens/s"
 
@@ -279,7 +288,7 @@ class _Run:
         run = SavedRun(self._folder, self._settings, Checkpoint.open(checkpoint))
         try:
             with new_folder(destination) as draft:
-                self._recipe.export(run, draft)
+                self._recipe.model(run).export(draft)
         except UserError as error:  # The checkpoint is whole, so `export` can make up for it.
             log.warning(f"Step {run.checkpoint.step} was saved but not exported: {error}")
 
@@ -306,13 +315,14 @@ def _check_loss_backend(backend: Backend, device: torch.device) -> None:
         raise UserError(f"training.loss_backend: {error}.") from None
 
 
-def _finish(
-    recipe_type: type[Recipe[Any]],
-    settings: Settings,
-    world: World,
-    folder: RunFolder,
-    announcement: str,
+def _held_out(values: Mapping[str, T]) -> dict[str, T]:
+    return {f"eval/{name}": value for name, value in values.items()}
+
+
+def _write_final(
+    recipe_type: type[Recipe[Any]], settings: Settings, world: World, announcement: str
 ) -> SavedRun[Any]:
+    folder = RunFolder(settings.experiment.folder)
     last = world.on_leader(lambda: saved_steps(folder.checkpoints))
     run = SavedRun(folder, settings, Checkpoint.open(last[settings.training.max_train_steps]))
 
@@ -326,8 +336,4 @@ def _finish(
         log.info(
             f"Step {best.step} scored best. `sample`, `export` and `eval` take it with --best."
         )
-    if recipe_type.evaluates_when_finished(settings):
-        scores = recipe_type.evaluate(run, world)
-        world.on_leader(lambda: run.write_scores(scores))
-    world.on_leader(lambda: write_text(folder.finished_marker, f"{run.checkpoint.step}\n"))
     return run

@@ -1,4 +1,4 @@
-"""From an optimiser's settings to PyTorch's optimisers."""
+"""Optimisers and learning-rate schedules, from their settings."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from trainer.config.settings import OptimizerSettings, ScheduleParameters, Sched
 def make_optimizers(
     settings: OptimizerSettings, network: Any, parameters: list[nn.Parameter], fused: bool
 ) -> list[optim.Optimizer]:
-    """Between them they hold each parameter once."""
+    """Build the optimisers that between them hold each parameter once."""
     options = {k: v for k, v in dataclasses.asdict(settings.params).items() if v is not None}
 
     def without(*names: str) -> dict[str, Any]:
@@ -48,7 +48,7 @@ _WARMUP_START = 0.001
 def share_of_peak(
     schedule: ScheduleSettings, completed: int, run_length: int, *, from_zero: bool = False
 ) -> float:
-    """The warm-up is URSA's, whose first rate is above zero, or `from_zero` transformers'."""
+    """Return the rate over its peak. URSA's warm-up starts above zero, and transformers' at it."""
     warmup = schedule.params.warmup(run_length)
     if completed < warmup and from_zero:
         return completed / warmup
@@ -58,7 +58,7 @@ def share_of_peak(
 
 
 def cosine_rate(params: ScheduleParameters, completed: int, run_length: int) -> float:
-    """A linear warm-up, then half a cosine down to the floor, where it stays."""
+    """Return the rate after a linear warm-up and half a cosine down to the floor."""
     warmup = params.warmup(run_length)
     if completed < warmup:
         warmth = (completed + 1) / warmup

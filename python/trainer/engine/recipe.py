@@ -1,66 +1,38 @@
-"""The seam between the engine and a recipe."""
+"""The interface between the engine and a recipe."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from trainer.compute.world import World
+from trainer.config import schema
 from trainer.config.settings import Settings
-from trainer.data.streams import ResumableStream
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.errors import UserError
-from trainer.io.terminal import WorkLeft
-from trainer.models.family import SampleRequest
+from trainer.io.terminal import WorkLeft, log
+from trainer.models.family import Model
 from trainer.runs.checkpoint_format import Checkpoint, State
 from trainer.runs.folder import RunFolder
+from trainer.runs.saved import SavedRun
 
 S = TypeVar("S", bound=Settings)
 
 
-@dataclass(frozen=True)
-class SavedRun(Generic[S]):
-    """A run as of one of its checkpoints. Reading it needs no process group."""
+class ResumableStream(Protocol):
+    """An endless iterator that can save its position, as tokenstream's streams can."""
 
-    folder: RunFolder
-    settings: S
-    checkpoint: Checkpoint
-    ema: bool = False
-    # The settings that this command has changed from the run's own, by key.
-    changes: Mapping[str, Any] = field(default_factory=dict)
-
-    def weights(self, learner: str) -> Checkpoint:
-        if self.ema and not self.settings.training.ema_decay:
-            raise UserError(f"{self.folder.path} has no EMA: training.ema_decay was 0.")
-        return self.checkpoint.within(learner).within("ema" if self.ema else "weights")
-
-    def check_inputs(self, current: dict[str, str]) -> None:
-        """Refuse inputs that are not what the run was trained from, as far as it recorded them."""
-        for key, fingerprint in self.checkpoint.within("run").values["inputs"].items():
-            if current.get(key, fingerprint) != fingerprint:
-                raise UserError(
-                    f"{key} now holds other weights, configs or tokens than {self.folder.path} was "
-                    "started from. Point it at those, or start afresh in another "
-                    "experiment.output_dir."
-                )
-
-    def write_scores(self, scores: dict[str, Any]) -> Path:
-        """Write scores to this step's own file, which is returned, and perhaps to `eval.json`."""
-        own = self.folder.evaluation_of(self.checkpoint.step, self.ema)
-        return self.folder.write_scores(own, scores, self.changes)
-
-
-@dataclass(frozen=True)
-class StandaloneModel:
-    """A model that is read without a checkpoint: a teacher, an export, or a run's `final`."""
-
-    # A folder or a hub id.
-    name: str
-    # In place of its own.
-    weights: str | None = None
+    def __iter__(self) -> Any: ...
+    def __next__(self) -> Any: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+    ) -> None: ...
 
 
 class Stopped(Exception):
@@ -69,7 +41,7 @@ class Stopped(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Stages:
-    """What the engine lends a recipe for that work."""
+    """The engine's services for work before the first step, such as making a run's data."""
 
     world: World
     folder: RunFolder
@@ -91,18 +63,18 @@ class Stages:
 
 
 class Recipe(ABC, Generic[S]):
-    """What is trained, and how. Every rank makes the same calls, unless a method says otherwise."""
+    """One kind of training. Every rank makes the same calls, unless a method says otherwise."""
 
-    # Only for an entry point that names the class itself, and not a declaration.
-    settings_type: ClassVar[type[Settings]]
     # This rank's share of each step's global batch. The engine saves its position.
     stream: ResumableStream
+    # Fingerprints, by setting, of files that may move but not change during a run.
+    inputs: Mapping[str, str] = {}
     # When the engine calls `validate`.
     validation_schedule = ValidationSchedule()
+    # Whether it calls `evaluate` on the finished run.
+    evaluates_at_end = False
     # For steps of unequal cost: the run's remaining FLOPs, given the steps left.
     work_left: WorkLeft | None = None
-    # Whether sampling makes only `request.batches()`. If not, the first rank samples alone.
-    shares_sampling: ClassVar[bool] = False
 
     @abstractmethod
     def __init__(self, settings: S, world: World) -> None:
@@ -128,87 +100,60 @@ class Recipe(ABC, Generic[S]):
         """Train on what `next_batch` gave, and record at least `loss` on the engine's meter."""
 
     def validate(self, step: int) -> Report:
-        """Score the present weights on held-out data."""
+        """Score the weights in training on held-out data."""
         raise NotImplementedError
 
     def progress_note(self, metrics: Mapping[str, float]) -> str:
-        """What the progress bar shows of a logged step."""
+        """Return what the progress bar shows of a logged step."""
         return f"loss {metrics['loss']:.4g}"
 
-    def inputs(self) -> dict[str, str]:
-        """Fingerprints, by setting, of files that may move but not change during a run."""
-        return {}
-
     def state(self) -> State:
-        """Whatever a resume needs besides the learners and the stream."""
+        """Return whatever a resume needs besides the learners and the stream."""
         return State()
 
     def restore(self, saved: Checkpoint) -> None:
-        """Take back what `state` gave, possibly on another world size."""
+        """Take back what `state` gave, possibly on another number of ranks."""
 
     def preview(self, stem: Path) -> None:
-        """Write samples of the present weights, to `stem` plus a suffix."""
+        """Write samples of the weights in training, to `stem` plus a suffix."""
 
     @classmethod
     @abstractmethod
+    def model(cls, run: SavedRun[S]) -> Model:
+        """Return the model that a saved run has trained, for sampling and export."""
+
+    @classmethod
     def write_final(cls, run: SavedRun[S], folder: Path) -> None:
-        """Fill `checkpoints/final`, on the first rank only."""
-
-    @classmethod
-    def export(cls, run: SavedRun[S], folder: Path) -> None:
-        """Write the weights for use elsewhere."""
-        cls.write_final(run, folder)
-
-    @classmethod
-    def evaluates_when_finished(cls, settings: S) -> bool:
-        return False
+        """Fill `checkpoints/final`. Only the first rank calls this."""
+        cls.model(run).export(folder)
 
     @classmethod
     def evaluate(cls, run: SavedRun[S], world: World) -> dict[str, Any]:
-        """The content of `eval.json`."""
+        """Score a saved run, and return the content of `eval.json`."""
         raise UserError(f"The {run.settings.recipe} recipe has no evaluation.")
 
     @classmethod
-    def sample(cls, run: SavedRun[S], request: SampleRequest) -> None:
-        raise UserError(f"The {run.settings.recipe} recipe cannot sample.")
-
-    @classmethod
-    def recognises(cls, folder: Path) -> bool:
-        """Whether `sample_pretrained` can read this model. Only its configs may be there yet."""
-        return False
-
-    @classmethod
-    def sample_pretrained(
-        cls, model: str, arguments: Sequence[str], request: SampleRequest
-    ) -> None:
-        """Sample a model that stands alone, such as an export. `arguments` are `a.b=value`."""
-        raise NotImplementedError
-
-    @classmethod
-    def final_model(cls, settings: S, final: Path, ema: bool) -> StandaloneModel:
-        """What stands for a run of which only `checkpoints/final` is left."""
-        if ema:
-            raise UserError(f"--ema needs a step-N checkpoint, and {final.parent} has none.")
-        return StandaloneModel(str(final))
-
-    @classmethod
-    def export_pretrained(cls, model: StandaloneModel, folder: Path, *arguments: str) -> None:
-        """`arguments` are `a.b=value`, and say what the weights do not record."""
-        raise UserError(f"{model.name} can be exported only from a run's step-N checkpoint.")
-
-    @classmethod
-    def settings_to_evaluate(cls, model: StandaloneModel, arguments: Sequence[str]) -> S:
-        """For a model that has no run, and so no config.yaml."""
-        raise UserError(f"{model.name} can be evaluated only as a run. Give the run's folder.")
-
-    @classmethod
-    def evaluate_pretrained(
-        cls, model: StandaloneModel, settings: S, folder: RunFolder, world: World
-    ) -> dict[str, Any]:
-        """As `evaluate`. What is worth keeping for the next time goes in `folder`."""
-        raise UserError(f"{model.name} can be evaluated only from a run's step-N checkpoint.")
-
-    @classmethod
     def workload(cls, settings: S, cluster: Cluster) -> Workload:
-        """The sizes of a step, for `plan`."""
+        """Return the sizes of a step, for `plan` and the memory budget."""
         raise UserError(f"The {settings.recipe} recipe cannot be planned.")
+
+
+def score_run(recipe: type[Recipe[Any]], run: SavedRun[Any], world: World) -> Path:
+    """Evaluate a saved run, write its scores, and return their file.
+
+    A run with both `evaluation.data` and a holdout is scored on each, unless this command has
+    named other data.
+    """
+
+    def write(scores: dict[str, Any]) -> Path:
+        return world.on_leader(lambda: run.folder.write_scores(run.label, scores, run.changes))
+
+    scores, values = recipe.evaluate(run, world), schema.flatten(run.settings)
+    written = write(scores)  # Now, in case the held-out rows can no longer be found.
+    has_both = values.get("evaluation.data") and values.get("evaluation.holdout")
+    if has_both and "evaluation.data" not in run.changes:
+        log.info("Those scores are on evaluation.data. The next are on evaluation.holdout.")
+        settings = schema.changed(run.settings, {"evaluation.data": None})
+        held_out = recipe.evaluate(replace(run, settings=settings), world)
+        write(scores | {"holdout": held_out.get("holdout", held_out)})
+    return written

@@ -10,15 +10,16 @@ from trainer.config import schema
 from trainer.config.files import read_mapping
 from trainer.config.settings import Settings
 from trainer.engine.engine import Engine
-from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import BestSteps
+from trainer.engine.recipe import Recipe
 from trainer.errors import UserError
 from trainer.io.terminal import log
 from trainer.runs.checkpoint_format import Checkpoint, State
-from trainer.runs.checkpoints import newest_record, saved_steps
-from trainer.runs.folder import RunFolder
+from trainer.runs.checkpoints import newest_record
+from trainer.runs.folder import RunFolder, saved_steps
+from trainer.runs.saved import BestSteps, SavedRun
 
 _BESIDE_THE_COURSE = ("experiment.", "parallel.", "training.", "evaluation.", "loader.", "batch")
+_SPLITTING = "training.split_special_tokens"
 _START_AFRESH = "or start afresh in another experiment.output_dir"
 
 
@@ -31,7 +32,7 @@ def capture(
 ) -> dict[str, State]:
     run = {
         "settings": schema.flatten(settings),
-        "inputs": recipe.inputs(),
+        "inputs": dict(recipe.inputs),
         "world_size": engine.world.size,
         **best.as_stored(),
     }
@@ -74,9 +75,11 @@ def check_and_seek(run: SavedRun[Any], recipe: Recipe[Any]) -> None:
             f"{saved.folder} is past training.max_train_steps="
             f"{settings.training.max_train_steps}. Raise that, {_START_AFRESH}."
         )
-    run.check_inputs(recipe.inputs())
+    run.check_inputs(recipe.inputs)
     try:
-        _seek(recipe, saved.within("stream").values, settings.experiment.allow_changed_data)
+        recipe.stream.load_state_dict(
+            saved.within("stream").values, allow_changed_data=settings.experiment.allow_changed_data
+        )
     except tokenstream.Error as error:
         remedy = f"Put the data back, {_START_AFRESH}."
         if error.option == "allow_changed_data":
@@ -114,15 +117,9 @@ def _sets_the_course(key: str, value: object) -> bool:
     return is_numeric and not any(word in key for word in _BESIDE_THE_COURSE)
 
 
-def _seek(recipe: Recipe[Any], position: dict[str, Any], allows_changes: bool) -> None:
-    """A recipe's own stream need take the keyword only if its users give the setting."""
-    options = {"allow_changed_data": True} if allows_changes else {}
-    recipe.stream.load_state_dict(position, **options)
-
-
 def _changes(record: dict[str, Any], settings: Settings) -> dict[str, str]:
     """Describe each setting that differs from a checkpoint's. A newer one had its default."""
-    then = schema.recorded(type(settings), record["settings"])
+    then = schema.flat_defaults(type(settings)) | record["settings"]
     then, now = json.loads(json.dumps([then, schema.flatten(settings)]))
     return {
         key: f"{key} was {json.dumps(then[key])} and is now {json.dumps(value)}"
@@ -131,24 +128,23 @@ def _changes(record: dict[str, Any], settings: Settings) -> dict[str, str]:
     }
 
 
-_KEY = "training.split_special_tokens"
-
-
 def with_settled_splitting(settings: Settings) -> Settings:
-    """The setting stays null only in a run that is older than it, where typed tokens are tokens."""
+    """Decide a null `training.split_special_tokens`: true, or whatever the run began with."""
     if settings.training.split_special_tokens is not None:
         return settings
     folder = RunFolder(settings.experiment.folder)
-    return schema.changed(settings, {_KEY: not settings.experiment.resume or _recorded(folder)})
+    return schema.changed(
+        settings, {_SPLITTING: not settings.experiment.resume or _recorded(folder)}
+    )
 
 
 def _recorded(folder: RunFolder) -> bool | None:
-    """config.yaml comes first, since a run's stages begin before it has a checkpoint."""
+    """Read the run's own value, from config.yaml first: stages come before any checkpoint."""
     checkpoints = list(saved_steps(folder.checkpoints).values())
     if not checkpoints:
         folder.refuse_foreign_files()
     if folder.config.is_file():
         return read_mapping(folder.config).get("training", {}).get("split_special_tokens")
     if checkpoints:
-        return Checkpoint.open(checkpoints[0]).within("run").values["settings"].get(_KEY)
+        return Checkpoint.open(checkpoints[0]).within("run").values["settings"].get(_SPLITTING)
     return True

@@ -1,76 +1,99 @@
-"""The arguments of the `sample` command, and each rank's share of the work."""
+"""What a family of models implements, and the request that `sample` gives it.
+
+This module imports no torch, so that the command line can read the options quickly.
+"""
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, fields
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
+from trainer.config.settings import Device, KernelSettings
 from trainer.errors import UserError
-from trainer.io.limits import (
-    MAX_FPS,
-    MAX_FRAMES,
-    MAX_PROMPT_TOKENS,
-    MAX_SAMPLER_STEPS,
-    MAX_SAMPLES,
-    MAX_SIDE,
-)
-from trainer.io.numbering import first_free_number
+from trainer.io import limits
+from trainer.io.benchmarks import Benchmark
 
 if TYPE_CHECKING:
-    from trainer.io.benchmarks import Benchmark
+    from trainer.compute.world import World
 
-T = TypeVar("T")
-
-_ALWAYS_USED = (
-    "prompts",
-    "output",
-    "seed",
-    "batch_size",
-    "device",
-    "compiled",
-    "first_number",
-    "ranks",
+# The first that recognises a folder opens it, so the least particular comes last.
+_BUILT_IN = (
+    "trainer.models.ursa.family:URSAModel",
+    "trainer.models.omnivoice.family:OmniVoiceModel",
+    "trainer.models.diffusion_gemma.family:DiffusionGemmaModel",
+    "trainer.models.causal_lm.family:CausalLM",
 )
-_RANGES = {
-    **dict.fromkeys(("batch_size", "samples_per_prompt", "guidance"), (1, math.inf)),
-    **dict.fromkeys(("frames", "video_frames"), (1, MAX_FRAMES)),
-    **dict.fromkeys(("height", "width"), (1, MAX_SIDE)),
-    "steps": (1, MAX_SAMPLER_STEPS),
-    "prompt_length": (1, MAX_PROMPT_TOKENS),
-    "fps": (1, MAX_FPS),
-    "motion": (0, math.inf),
-    "condition_noise": (0, 1),
-    "seed": (0, 2**63 - 1),
-}
+_FOR_EVERY_FAMILY = ("output", "samples_per_prompt", "seed", "batch_size", "device")
 
 
-class Ranks(Protocol):
-    """As much of the engine's `World` as sampling needs."""
+class Flag(NamedTuple):
+    """The help of an option of `sample`, and the range of a number."""
 
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    def on_leader(self, action: Callable[[], T]) -> T: ...
-    def gather(self, value: T) -> list[T]: ...
+    help: str
+    least: float | None = None
+    most: float = math.inf
 
 
-class Alone:
-    rank, size = 0, 1
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions:
+    """The options of `sample`, one flag each. None leaves a choice to the model's record."""
 
-    def on_leader(self, action: Callable[[], T]) -> T:
-        return action()
+    output: Annotated[Path, Flag("The folder to add the files to.")] = Path("samples")
+    samples_per_prompt: Annotated[int, Flag("Samples of each prompt.", 1)] = 1
+    seed: Annotated[int, Flag("Seeds the noise.", 0, 2**63 - 1)] = 0
+    batch_size: Annotated[int, Flag("Prompts to sample at once.", 1)] = 1
+    device: Annotated[Device, Flag("Where to run.")] = "auto"
+    steps: Annotated[int | None, Flag("Sampler steps.", 1, limits.MAX_SAMPLER_STEPS)] = None
+    guidance: Annotated[float | None, Flag("Guidance scale; 1 is none.", 1)] = None
+    negative_prompt: Annotated[str | None, Flag("What to guide away from.")] = None
+    motion: Annotated[float | None, Flag("A motion score to prefix.", 0)] = None
+    frames: Annotated[int | None, Flag("Frames of video or speech.", 1, limits.MAX_FRAMES)] = None
+    height: Annotated[int | None, Flag("In pixels.", 1, limits.MAX_SIDE)] = None
+    width: Annotated[int | None, Flag("In pixels.", 1, limits.MAX_SIDE)] = None
+    prompt_length: Annotated[
+        int | None, Flag("Tokens to pad prompts to.", 1, limits.MAX_PROMPT_TOKENS)
+    ] = None
+    # From Python, these two may also be pixels.
+    image: Annotated[Path | None, Flag("A picture to start each video from.")] = None
+    video: Annotated[Path | None, Flag("A video to continue.")] = None
+    video_frames: Annotated[
+        int | None, Flag("How many of its last frames to start from.", 1, limits.MAX_FRAMES)
+    ] = None
+    condition_noise: Annotated[float | None, Flag("Noise on --image or --video.", 0, 1)] = None
+    format: Annotated[
+        Literal["mp4", "gif", "png"] | None, Flag("Default: mp4 for video, else png.")
+    ] = None
+    fps: Annotated[int, Flag("Frames per second.", 1, limits.MAX_FPS)] = 12
 
-    def gather(self, value: T) -> list[T]:
-        return [value]
+    def __post_init__(self) -> None:
+        for name, _, (_, least, most) in self.flags():
+            value = getattr(self, name)
+            if None not in (value, least) and not (least <= value <= most and math.isfinite(value)):
+                allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+                raise UserError(f"{_dashed(name)} must be {allowed}, not {value}.")
+
+    @staticmethod
+    def flags() -> Iterator[tuple[str, Any, Flag]]:
+        """Yield each option's name, type and flag."""
+        for name, annotation in SampleOptions.__annotations__.items():
+            yield name, annotation.__origin__, annotation.__metadata__[0]
+
+    def refuse(self, *unused: str, making: str) -> None:
+        """Refuse those of the named options that were given."""
+        for option in fields(self):
+            if option.name in unused and getattr(self, option.name) != option.default:
+                raise UserError(f"{_dashed(option.name)} does not apply to {making}.")
 
 
 class Sample(NamedTuple):
-    # Of its prompt, among the request's.
+    # Its prompt's index in the request.
     place: int
-    # Among that prompt's samples.
+    # Its index among that prompt's samples.
     number: int
 
 
@@ -90,74 +113,37 @@ class Batch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleRequest:
-    """None leaves a choice to what was recorded with the weights."""
+class SampleRequest(SampleOptions):
+    """The prompts to sample, with the options and the ranks that share the work."""
 
     prompts: list[str]
-    output: Path
-    weights: str | None = None
-    steps: int | None = None
-    guidance: float | None = None
-    negative_prompt: str | None = None
-    motion: float | None = None
-    frames: int | None = None
-    height: int | None = None
-    width: int | None = None
-    prompt_length: int | None = None
-    # Files or, from Python, pixels.
-    image: Any = None
-    video: Any = None
-    video_frames: int | None = None
-    condition_noise: float | None = None
-    layout: "Benchmark | None" = None
-    samples_per_prompt: int = 1
-    format: str | None = None
-    fps: int = 12
-    seed: int = 0
-    batch_size: int = 1
-    device: str = "auto"
-    # Whether training.compile is set, for the run or for this command.
-    compiled: bool = False
-    # Of the files' names, if the command has reserved them.
-    first_number: int | None = None
-    ranks: Ranks = field(default_factory=Alone)
+    world: "World"
+    layout: Benchmark | None = None
+    # The first of the numbers that the command has reserved for its files' names.
+    first_number: int = 0
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not (least <= value <= most and math.isfinite(value)):
-                allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-                raise UserError(f"{_flag(name)} must be {allowed}, not {value}.")
-        if self.count > MAX_SAMPLES:
+        super().__post_init__()
+        if self.count > limits.MAX_SAMPLES:
             raise UserError(
-                f"That is {self.count:,} samples, and one command makes at most {MAX_SAMPLES:,}. "
-                "Lower --samples-per-prompt, or give fewer prompts."
+                f"That is {self.count:,} samples, and one command makes at most "
+                f"{limits.MAX_SAMPLES:,}. Lower --samples-per-prompt, or give fewer prompts."
             )
 
     @property
     def count(self) -> int:
         return len(self.prompts) * self.samples_per_prompt
 
-    def refuse_all_but(self, *used: str, making: str = "text") -> None:
-        """Refuse the options that a recipe would otherwise ignore."""
-        names = (option.name for option in fields(self))
-        self.refuse(*(name for name in names if name not in (*_ALWAYS_USED, *used)), making=making)
-
-    def refuse(self, *unused: str, making: str) -> None:
-        for option in fields(self):
-            if option.name in unused and getattr(self, option.name) != option.default:
-                raise UserError(f"{_flag(option.name)} does not apply to {making}.")
-
     def samples(self) -> list[Sample]:
-        """Every prompt's first sample, then every prompt's second, and so on."""
+        """List every prompt's first sample, then every prompt's second, and so on."""
         numbers, places = range(self.samples_per_prompt), range(len(self.prompts))
         return [Sample(place, number) for number in numbers for place in places]
 
     def batches(self, wanted: Sequence[Sample] | None = None) -> list[Batch]:
-        """This rank's share of all the samples, or of those that are `wanted`."""
-        wanted, ranks = self.samples() if wanted is None else wanted, self.ranks
+        """Return this rank's share of all the samples, or of those that are `wanted`."""
+        wanted, world = self.samples() if wanted is None else wanted, self.world
         # Rounded up, so that the first rank, whose progress is shown, has as much as any.
-        start, stop = (math.ceil(len(wanted) * (ranks.rank + n) / ranks.size) for n in (0, 1))
+        start, stop = (math.ceil(len(wanted) * (world.rank + n) / world.size) for n in (0, 1))
         batches: list[Batch] = []
         for place, number in wanted[start:stop]:
             first, last = place, batches[-1] if batches else None
@@ -167,21 +153,64 @@ class SampleRequest:
             batches.append(Batch(range(first, place + 1), number, derived_seed(self.seed, number)))
         return batches
 
-    def stems(self, digits: int = 4) -> dict[Sample, Path]:
-        """A numbered name for each sample, in the order of the prompts. Every rank must ask."""
-        first = self.first_number
-        if first is None:
-            first = self.ranks.on_leader(lambda: first_free_number(self.output))
-        numbers = {sample: number for number, sample in enumerate(sorted(self.samples()), first)}
-        return {sample: self.output / f"{numbers[sample]:0{digits}d}" for sample in self.samples()}
+    def file(self, sample: Sample, suffix: str = "", digits: int = 4) -> Path:
+        """Return a sample's path. Files are numbered in the order of the prompts."""
+        number = self.first_number + sample.place * self.samples_per_prompt + sample.number
+        return self.output / f"{number:0{digits}d}{suffix}"
+
+
+class Model(ABC):
+    """A model to sample or export, wherever its weights came from. Each family has a subclass."""
+
+    # The options that apply besides those of every family: fields of `SampleOptions`, `layout`
+    # and `weights`. The commands refuse the rest.
+    options: ClassVar[Collection[str]] = ()
+    # What it makes, for that refusal.
+    makes: ClassVar[str] = "text"
+    # The commands set up attention as this says.
+    kernels: KernelSettings = KernelSettings()
+
+    @classmethod
+    def recognises(cls, folder: Path) -> bool:
+        """Return whether `open` can read a folder, of which only the configs may be there yet."""
+        return False
+
+    @classmethod
+    def open(cls, name: str, overrides: dict[str, str], weights: str | None) -> Self:
+        """Open a folder or hub id, with the command's `a.b=value` settings and `--weights`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def sample(self, request: SampleRequest) -> None:
+        """Write the files of `request.batches()`. Every rank calls this."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> None:
+        """Write the weights to an empty folder, in the layout of the model's own library."""
+
+    def evaluate(self, overrides: dict[str, str], output: Path) -> Path:
+        """Score a model that has no run, write the scores in `output`, and return their file."""
+        raise UserError("This kind of model can be evaluated only as a run. Give the run's folder.")
+
+    def check(self, request: SampleRequest) -> None:
+        """Refuse the options that this family would ignore."""
+        names = {*SampleOptions.__annotations__, "layout"}
+        request.refuse(*names - {*_FOR_EVERY_FAMILY, *self.options}, making=self.makes)
+
+
+def family_of(folder: Path) -> type[Model] | None:
+    """Return the first family that recognises a folder. Installed packages' families come first."""
+    added = [point.value for point in entry_points(group="trainer.models")]
+    families = map(pkgutil.resolve_name, [*added, *_BUILT_IN])
+    return next((family for family in families if family.recognises(folder)), None)
 
 
 def derived_seed(seed: int, number: int) -> int:
-    """Number 0 keeps `seed`. A sum would give the others the noise of a run with the next seed."""
+    """Hash a number into a seed; 0 keeps the seed. A sum would repeat the next seed's noise."""
     if number == 0:
         return seed
     return int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest()[:8]) >> 1
 
 
-def _flag(name: str) -> str:
+def _dashed(name: str) -> str:
     return f"--{name.replace('_', '-')}"

@@ -2,8 +2,7 @@
 
 import dataclasses
 from importlib import import_module
-from importlib.metadata import EntryPoint, entry_points
-from pathlib import Path
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.load import Request
@@ -12,11 +11,12 @@ from trainer.config.settings import Settings
 from trainer.errors import UserError
 from trainer.io.terminal import log
 from trainer.recipes.declaration import Declaration
+from trainer.runs import migrations
+from trainer.runs.folder import is_run_config
 
 if TYPE_CHECKING:
     from trainer.engine.recipe import Recipe
 
-# The first that recognises a model samples it, so the least particular comes last.
 BUILT_IN = {
     "distill": "ursa.distill",
     "denoise": "ursa.denoise",
@@ -30,17 +30,24 @@ _GROUP = "trainer.recipes"
 
 
 def declarations() -> dict[str, Declaration]:
-    """All but those of packages that name a bare `Recipe` class, which would import torch."""
-    return {name: _declared(point) for name, point in _entry_points().items() if not point.attr}
+    """Return every installed recipe's declaration, by name."""
+    return {name: declaration_of(name) for name in _modules()}
 
 
 def declaration_of(name: str) -> Declaration:
-    return _declared(_entry_points()[name])
+    module = _modules()[name]
+    declared = None if ":" in module else getattr(import_module(module), "RECIPE", None)
+    if not isinstance(declared, Declaration):
+        raise UserError(
+            f"The entry point of the recipe {name} is {module}. It must name a module that has "
+            "RECIPE, a trainer.api.Declaration."
+        )
+    return declared
 
 
 def recipe_name(request: Request) -> tuple[str, bool]:
-    """The recipe that a request is for, and whether the file is another program's."""
-    known = _entry_points()
+    """Return the recipe that a request is for, and whether the file is another program's."""
+    known = _modules()
     # Files from elsewhere name no recipe, but may have a group of settings that is named for one.
     in_file = request.data.get("recipe") or next((n for n in known if n in request.data), None)
     name = request.overrides.get("recipe") or in_file
@@ -59,10 +66,15 @@ def recipe_name(request: Request) -> tuple[str, bool]:
 
 
 def load_recipe(request: Request, is_saved: bool = False) -> tuple[type["Recipe[Any]"], Settings]:
-    """The recipe that a request is for, and its settings, which are checked before torch loads.
+    """Check a request's settings, and only then import its recipe, which loads torch."""
+    settings = load_settings(request, is_saved)
+    return declaration_of(settings.recipe).load(), settings
 
-    The settings that a run has saved are complete, so they take no defaults from its model.
-    """
+
+def load_settings(request: Request, is_saved: bool = False) -> Settings:
+    """Build a request's settings. A run's saved ones are complete, and take no model's defaults."""
+    if is_saved or is_run_config(request.path):
+        request = dataclasses.replace(request, data=migrations.upgrade_config(request.data))
     name, is_foreign = recipe_name(request)
     declared = declaration_of(name)
     if is_foreign and declared.translator:
@@ -74,25 +86,11 @@ def load_recipe(request: Request, is_saved: bool = False) -> tuple[type["Recipe[
         settings = request.with_defaults(defaults).settings(declared.settings, recipe=name)
         if taken := [f"{k}={v!r}" for k, v in flatten(settings).items() if v != usual[k]]:
             log.info(f"Taken from the model: {', '.join(taken)}.")
-    return declared.load(), settings
+    return settings
 
 
-def recipe_that_recognises(model: Path) -> type["Recipe[Any]"] | None:
-    recipes = (_declared(point).load() for point in _entry_points().values())
-    return next((recipe for recipe in recipes if recipe.recognises(model)), None)
-
-
-def _declared(point: EntryPoint) -> Declaration:
-    if point.attr:
-        return Declaration(recipe=point.value, settings=point.load().settings_type)
-    declared: Declaration = import_module(point.module).RECIPE
-    return declared
-
-
-def _entry_points() -> dict[str, EntryPoint]:
-    """Only installed packages can add recipes: a settings file never names code to run."""
-    built_in = {
-        n: EntryPoint(n, f"{__name__}.{package}", _GROUP) for n, package in BUILT_IN.items()
-    }
+def _modules() -> dict[str, str]:
+    """Return each recipe's module. Only installed packages add any: settings never name code."""
+    built_in = {name: f"{__name__}.{package}" for name, package in BUILT_IN.items()}
     added = [point for point in entry_points(group=_GROUP) if point.name not in built_in]
-    return built_in | {point.name: point for point in added}
+    return built_in | {point.name: point.value for point in added}

@@ -1,6 +1,5 @@
 """What the command line knows of a recipe before torch is imported."""
 
-import enum
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,23 +10,15 @@ from trainer.config.load import Request
 from trainer.config.settings import Settings
 
 if TYPE_CHECKING:
-    from trainer.engine.recipe import Recipe, SavedRun
-
-
-class Device(enum.StrEnum):
-    """The values of a command's `--device`."""
-
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-    mps = "mps"
+    from trainer.engine.recipe import Recipe
+    from trainer.runs.saved import SavedRun
 
 
 class Translator(Protocol):
     """Reads another program's settings file. A module with these two functions is one."""
 
     def certainty(self, request: Request) -> float:
-        """From 0 to 1, that the file is that program's. The most certain translator gets it."""
+        """Return how sure it is, from 0 to 1, that the file is that program's. The surest wins."""
 
     def translate(self, request: Request) -> Request: ...
 
@@ -50,7 +41,7 @@ class CommandLine(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Declaration:
-    """A recipe's package has one, named `RECIPE`."""
+    """A recipe's settings, commands and class. Its package has one, named `RECIPE`."""
 
     # The `Recipe` subclass, as "module:Class". It is imported once the settings have been checked.
     recipe: str

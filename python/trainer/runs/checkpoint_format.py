@@ -15,13 +15,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from trainer.compute.placement import Weights
 from trainer.compute.tensors import is_first_copy, local, local_rows
 from trainer.errors import UserError
 from trainer.io.files import flush, read_json, set_permissions
 from trainer.io.weights import finite
-
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+from trainer.runs import migrations
+from trainer.runs.folder import MANIFEST
 
 
 class DamagedCheckpoint(UserError):
@@ -72,7 +72,7 @@ class Snapshot:
 
 
 def manifest(step: int, values: dict[str, Any], files: list[dict[str, Any]]) -> dict[str, Any]:
-    content = {"format_version": FORMAT_VERSION, "step": step, "values": values, "files": files}
+    content = migrations.CHECKPOINT.dump({"step": step, "values": values, "files": files})
     return {**content, "crc32": _content_checksum(content)}
 
 
@@ -99,14 +99,10 @@ class Checkpoint:
             content = read_json(folder / MANIFEST)
         except UserError as error:
             raise DamagedCheckpoint(str(error)) from None
-        version = content.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise UserError(
-                f"{folder} has checkpoint format {version}, from a newer release; this one reads "
-                f"up to {FORMAT_VERSION}. Upgrade tokenstream-trainer."
-            )
+        migrations.CHECKPOINT.check(content, folder / MANIFEST, DamagedCheckpoint)
         if content.pop("crc32", None) != _content_checksum(content):
             raise DamagedCheckpoint(f"{folder / MANIFEST} does not match its checksum.")
+        content = migrations.CHECKPOINT.upgrade(content)
         pieces: dict[str, list[_Piece]] = {}
         for file in content["files"]:
             path = folder / Path(file["name"]).name
@@ -177,6 +173,16 @@ class Checkpoint:
         if self._prefix + name not in self._pieces:
             raise UserError(f"{self.folder} holds no {self._prefix}{name}.")
         return self._pieces[self._prefix + name]
+
+
+def overlaid(initial: Weights, trained: Checkpoint | None, prefix: str = "") -> Weights:
+    """Read the weights that a learner saved, by their names after `prefix`, or else `initial`."""
+    names = {prefix + name: name for name in trained.names()} if trained else {}
+
+    def read(name: str, rows: slice) -> torch.Tensor:
+        return trained.read(names[name], rows) if trained and name in names else initial(name, rows)
+
+    return read
 
 
 def _checksum(path: Path) -> int:

@@ -1,6 +1,5 @@
 """A run's checkpoints: saving in the background, choosing one to resume, keeping the last few."""
 
-import re
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,25 +11,12 @@ from typing import Any
 from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.io.files import discard, draft_of, publish, remove, write_json
-from trainer.io.locks import lock
 from trainer.io.terminal import log
-from trainer.runs.checkpoint_format import (
-    MANIFEST,
-    Checkpoint,
-    DamagedCheckpoint,
-    Snapshot,
-    State,
-    manifest,
-)
+from trainer.runs.checkpoint_format import Checkpoint, DamagedCheckpoint, Snapshot, State, manifest
+from trainer.runs.folder import MANIFEST, claim, hold, saved_steps
 
 # An empty file in a checkpoint that was saved by the clock, and lasts only until the next.
 _INTERIM = "interim"
-
-
-def saved_steps(folder: Path) -> dict[int, Path]:
-    """The checkpoints in `folder`, oldest first. A checkpoint gets its name only once whole."""
-    matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in folder.glob("step-*"))
-    return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
 def newest_record(folder: Path) -> dict[str, Any] | None:
@@ -65,20 +51,6 @@ def find_checkpoint(
             "or start afresh in another experiment.output_dir."
         )
     return None
-
-
-def hold(checkpoint: Path, held: ExitStack) -> None:
-    """Keep a run from removing or moving a checkpoint until `held` closes."""
-    with suppress(OSError):  # Reading it gives the better message.
-        lock(checkpoint / MANIFEST, held, shared=True, wait=True)
-
-
-def claim(checkpoint: Path, held: ExitStack) -> bool:
-    """Keep readers out of a checkpoint until `held` closes. Return False if one is reading it."""
-    try:
-        return lock(checkpoint / MANIFEST, held)
-    except OSError:  # Without a manifest, it has no reader.
-        return True
 
 
 def _open_verified(path: Path, world: World, held: ExitStack | None) -> Checkpoint:

@@ -1,6 +1,5 @@
-"""A run's folder, which one run at a time may write to."""
+"""A run's folder, which one run at a time may write to. This module imports no torch."""
 
-import fcntl
 import hashlib
 import itertools
 import json
@@ -9,17 +8,21 @@ import re
 import shutil
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.io.files import read_json, read_text, remove, write_json, write_text
+from trainer.io.locks import lock
 from trainer.io.terminal import log
-from trainer.runs.checkpoints import claim, saved_steps
+from trainer.runs import migrations
 
+if TYPE_CHECKING:
+    from trainer.compute.world import World
+
+MANIFEST = "manifest.json"
 _CONFIG_HEADING = "# The resolved settings of this run, written by the trainer.\n"
 _CHANGES = "changed_settings"
 
@@ -31,6 +34,11 @@ class RunFolder:
     @property
     def config(self) -> Path:
         return self.path / "config.yaml"
+
+    @property
+    def is_run(self) -> bool:
+        # Some pipelines have a config.yaml of their own.
+        return self.config.is_file() and not (self.path / "transformer").is_dir()
 
     @property
     def metrics(self) -> Path:
@@ -63,39 +71,32 @@ class RunFolder:
     def evaluation_of(self, step: int, ema: bool = False) -> Path:
         return self.evaluations / f"step-{step:06d}{'-ema' * ema}.json"
 
-    def write_scores(
-        self, own: Path, scores: dict[str, Any], changes: Mapping[str, Any] | None = None
-    ) -> Path:
-        """Write scores to a file in `evaluations`, which is returned, and a copy to `eval.json`.
+    def write_scores(self, label: str, scores: dict[str, Any], changes: Mapping[str, Any]) -> Path:
+        """Write scores to `evaluations/LABEL.json`, which is returned, and a copy to `eval.json`.
 
         Scores under `changes` to the run's settings get a name of their own, and replace only
         other such scores in `eval.json`.
         """
-        self.file_lone_evaluation()
+        migrations.file_lone_evaluation(self.evaluation, self.evaluation_of)
+        own = self.evaluations / f"{label}{tag_of(changes)}.json"
         if changes:
-            own, scores = own.with_stem(own.stem + tag_of(changes)), scores | {_CHANGES: changes}
+            scores = scores | {_CHANGES: changes}
         write_json(own, scores)
         if not (changes and self.evaluation.exists()) or _CHANGES in read_json(self.evaluation):
             write_json(self.evaluation, scores)
         return own
 
-    def file_lone_evaluation(self) -> None:
-        """An older run has its scores in `eval.json` alone, where the next would replace them."""
-        if self.evaluation.exists() and not any(self.evaluations.glob("*.json")):
-            scores = read_json(self.evaluation)
-            write_json(self.evaluation_of(scores.get("step", 0), scores.get("ema", False)), scores)
-
     @property
     def finished_marker(self) -> Path:
-        """Tells a job script that there is no need to requeue."""
+        """The file that tells a job script not to requeue."""
         return self.path / "finished"
 
     def within(self, place: str) -> Path:
-        """A setting that is an absolute path, or one within this folder."""
+        """Resolve a path from the settings, which is absolute or relative to this folder."""
         return self.path / Path(place).expanduser()
 
     @contextmanager
-    def claimed(self, world: World) -> Iterator[None]:
+    def claimed(self, world: "World") -> Iterator[None]:
         """Hold the folder's lock, which the system releases however the process ends."""
         with ExitStack() as held:
             world.on_leader(lambda: self._lock(held))
@@ -120,7 +121,7 @@ class RunFolder:
             ) from None
 
     def _link_checkpoints(self, place: str) -> None:
-        """Never to checkpoints that exist: only the user knows whose they are."""
+        """Link `checkpoints` to `place`. Refuse if either already holds checkpoints."""
         link, target = self.checkpoints, self.within(place).resolve()
         setting = f"experiment.checkpoint_dir: {target}"
         if link.resolve() in target.parents:
@@ -143,7 +144,7 @@ class RunFolder:
         link.symlink_to(Path(place).expanduser())
 
     def _own(self, checkpoints: Path) -> None:
-        """Two runs that shared a folder would resume from, and prune, each other's checkpoints."""
+        """Mark a checkpoint folder as this run's. Two runs would prune each other's checkpoints."""
         mark = checkpoints / ".run"
         if mark.is_file():
             owner = RunFolder(Path(read_text(mark)))
@@ -155,8 +156,8 @@ class RunFolder:
         write_text(mark, str(self.path.resolve()))
 
     def refuse_foreign_files(self) -> None:
-        """For a run that starts afresh: it must not overwrite files that another program wrote."""
-        if self.config.is_file() and self.config.read_bytes().startswith(_CONFIG_HEADING.encode()):
+        """Refuse to start in a folder where another program's files would be overwritten."""
+        if is_run_config(self.config):
             return
         for path in (self.config, self.metrics, self.evaluation, self.final):
             if path.exists():
@@ -178,7 +179,7 @@ class RunFolder:
         write_text(self.config, _CONFIG_HEADING + resolved)
 
     def rewind(self, step: int) -> None:
-        """Make `step` the folder's present. Whatever was saved after it is moved, not deleted."""
+        """Take the folder back to `step`. Whatever was saved after it is moved, not deleted."""
         for draft in self.checkpoints.glob(".*.partial"):
             remove(draft)
         self.finished_marker.unlink(missing_ok=True)
@@ -190,7 +191,7 @@ class RunFolder:
             write_text(aside / self.metrics.name, lines)
             log.warning(f"What was saved after step {step} has been moved to {aside}.")
         kept = (line for line in lines.splitlines(keepends=True) if _is_logged_by(line, step))
-        write_text(self.metrics, "".join(kept))
+        write_text(self.metrics, migrations.upgrade_metrics("".join(kept)))
 
     def set_aside(self, *paths: Path) -> Path:
         """Move those of `paths` that exist to a new folder, and return that."""
@@ -202,25 +203,45 @@ class RunFolder:
         return aside
 
     def _lock(self, held: ExitStack) -> None:
+        path = self.path / ".lock"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = held.enter_context((self.path / ".lock").open("ab+", buffering=0))
+            path.touch()
+            if not lock(path, held):
+                raise UserError(
+                    f"{self.path} is in use by another run ({read_text(path)}). "
+                    "Stop that run, or choose another experiment.output_dir."
+                )
+            path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
         except OSError as error:
             raise UserError(
                 f"experiment.output_dir: {self.path} cannot be written: {error.strerror}."
             ) from None
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            lock.truncate(0)
-            lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
-        except BlockingIOError:
-            lock.seek(0)
-            raise UserError(
-                f"{self.path} is in use by another run ({lock.read().decode()}). "
-                "Stop that run, or choose another experiment.output_dir."
-            ) from None
-        except OSError as error:
-            log.warning(f"{self.path} cannot be locked ({error.strerror}): keep other runs out.")
+
+
+def saved_steps(folder: Path) -> dict[int, Path]:
+    """Return the checkpoints in `folder`, oldest first. One gets its name only once whole."""
+    matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in folder.glob("step-*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def hold(checkpoint: Path, held: ExitStack) -> None:
+    """Keep a run from removing or moving a checkpoint until `held` closes."""
+    with suppress(OSError):  # Reading it gives the better message.
+        lock(checkpoint / MANIFEST, held, shared=True, wait=True)
+
+
+def claim(checkpoint: Path, held: ExitStack) -> bool:
+    """Keep readers out of a checkpoint until `held` closes. Return False if one is reading it."""
+    try:
+        return lock(checkpoint / MANIFEST, held)
+    except OSError:  # Without a manifest, it has no reader.
+        return True
+
+
+def is_run_config(path: Path) -> bool:
+    """Return whether a settings file is one that a run has stored."""
+    return path.is_file() and path.read_bytes().startswith(_CONFIG_HEADING.encode())
 
 
 def tag_of(changes: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.compute.draws import Draws
+from trainer.config.settings import AdapterSettings
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora import library, merge
 
@@ -16,15 +17,15 @@ _SHARED_A = {"up_proj": "gate_proj", "v_proj": "k_proj"}
 _A, _B = "lora_A.default.weight", "lora_B.default.weight"
 
 
-def add_adapter(network: LibraryNetwork, rank: int, scale: float) -> None:
-    library.add_lora(network, library.lora_config(rank, rank * scale, _TARGETS))
+def add_adapter(network: LibraryNetwork, lora: AdapterSettings) -> None:
+    library.add_lora(network, library.lora_config(lora, _TARGETS))
     for name, module in list(network.named_modules()):
         if (owner := _owner_of_a(name)) != name:
             module.lora_A = network.get_submodule(owner).lora_A
 
 
 def with_fresh_adapter(network: LibraryNetwork, stored: Reader, seed: int) -> Reader:
-    """A is uniform within ±√(6 / inputs), and B is zero."""
+    """Add a new adapter's weights: A is uniform within ±√(6 / inputs), and B is zero."""
     otherwise = library.with_fresh_adapter(network, stored, seed)
     inputs = {name: parameter.shape[-1] for name, parameter in network.named_parameters()}
 
@@ -38,7 +39,7 @@ def with_fresh_adapter(network: LibraryNetwork, stored: Reader, seed: int) -> Re
 
 
 def merger(saved: merge.WholeReader, names: Iterable[str], scale: float) -> merge.Merger:
-    """A shared A was saved once, under its owner's name."""
+    """Return a merger of the saved adapter. A shared A was saved once, under its owner's name."""
     sources = {name: name for name in names}
     for layer in [name.removesuffix(f".{_B}") for name in sources if name.endswith(_B)]:
         sources[f"{layer}.{_A}"] = f"{_owner_of_a(layer)}.{_A}"

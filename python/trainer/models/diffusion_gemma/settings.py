@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from trainer.config.schema import Count, NonNegative, Positive, Rule
-from trainer.config.settings import PromptLength
+from trainer.config.settings import KernelSettings, PromptLength
+from trainer.errors import SettingError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +33,11 @@ class SamplerSettings:
     """Finish a canvas in one more call, once its mean entropy is low."""
     entropy_threshold: NonNegative = 0.05
     """The mean entropy, in nats, at which a canvas stops early."""
+
+
+def refuse_compiling(kernels: KernelSettings) -> None:
+    if kernels.compile:
+        raise SettingError(
+            "training.compile",
+            "does not apply: each layer is called in more ways than torch.compile keeps.",
+        )

@@ -1,7 +1,7 @@
 """peft's LoRA on a library model, with keyed starting values and no switching of gradients.
 
     read = network.reader(stored)
-    add_lora(network, lora_config(rank, alpha, targets))
+    add_lora(network, lora_config(settings))
     engine.place(network, with_fresh_adapter(network, read, seed))
 
 Only the adapter trains, so the engine keeps it in fp32 whatever the type of the rest.
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.compute.draws import normal_rows
+from trainer.config.settings import AdapterSettings, PeftSettings
 from trainer.errors import UserError
 from trainer.models.library import LibraryNetwork, Reader
 from trainer.models.lora.merge import merge_into
@@ -26,11 +27,12 @@ from trainer.models.pretrained import refusing
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
-def lora_config(rank: int, alpha: float, targets: str | Sequence[str]) -> LoraConfig:
-    """`targets` are endings of module names, one regular expression, or "all-linear"."""
+def lora_config(lora: AdapterSettings, usual_targets: str | Sequence[str] = ()) -> LoraConfig:
+    """Build peft's config. Targets are endings of module names, a regex, or "all-linear"."""
+    targets = (isinstance(lora, PeftSettings) and lora.lora_targets) or usual_targets
     return LoraConfig(
-        r=rank,
-        lora_alpha=alpha,  # type: ignore[arg-type]
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
         target_modules=targets if isinstance(targets, str) else list(targets),
         init_lora_weights="gaussian",
     )
@@ -52,7 +54,7 @@ def add_lora(network: LibraryNetwork, config: LoraConfig) -> None:
 
 
 def with_fresh_adapter(network: LibraryNetwork, stored: Reader, seed: int) -> Reader:
-    """peft's "gaussian" start, A ~ N(0, 1/rank²) and B = 0, the same on any world size."""
+    """Add peft's "gaussian" start, A ~ N(0, 1/rank²) and B = 0, the same on any world size."""
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
 
     def read(name: str, rows: slice) -> Tensor:
@@ -82,7 +84,7 @@ def without_adapter(network: nn.Module) -> Iterator[None]:
 
 
 def _enable_adapter(network: nn.Module, is_enabled: bool) -> None:
-    """peft's switch also sets `requires_grad`, which would lose gradients under FSDP."""
+    """Switch the adapter, but keep `requires_grad`: changing it loses gradients under FSDP."""
     for layer in _layers(network):
         trains = {parameter: parameter.requires_grad for parameter in layer.parameters()}
         layer.enable_adapters(is_enabled)
@@ -91,7 +93,7 @@ def _enable_adapter(network: nn.Module, is_enabled: bool) -> None:
 
 
 def adapter_state(names: Iterable[str], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-    """Trained parameters, by the names that peft's files use."""
+    """Return trained parameters by the names that peft's files use."""
     return {name.replace(".default.", "."): read(name) for name in names}
 
 

@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from trainer.config.schema import Count, Fixed, Fraction, NonNegative, Positive, Whole
+from trainer.config.schema import (
+    Count,
+    Fixed,
+    Fraction,
+    Location,
+    NonNegative,
+    Positive,
+    Text,
+    Whole,
+)
+from trainer.config.settings import PeftSettings
 from trainer.errors import SettingError
 
 
@@ -73,3 +83,40 @@ class SamplerSettings:
     """Noise in the choice of codes."""
     denoise: bool = True
     """With `speech.reference_audio`, ask for speech without its background noise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(PeftSettings, AudioConfig):
+    llm_name_or_path: Location = "Qwen/Qwen3-0.6B"
+    """The backbone and tokenizer of a fresh model."""
+    init_from_checkpoint: Location | None = None
+    """Start from an OmniVoice checkpoint, whose audio settings then apply."""
+    codec: Location | None = None
+    """The codec that makes WAV files, and is copied into the result. Null is the one that
+    `data tts` encoded the data with, or else the checkpoint's."""
+
+    def __post_init__(self) -> None:
+        AudioConfig.__post_init__(self)
+        PeftSettings.__post_init__(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechSettings:
+    """How `sample` speaks its prompts."""
+
+    language: Text | None = None
+    """For `sample`, spelt as `language_id` is in the labels: `en`, not `English`. One that
+    no label had is refused."""
+    instruct: Text | None = None
+    """An instruction, as in the labels."""
+    seconds: Positive | None = None
+    """The speech's length, which `--frames` also sets. Null estimates it, at the pace of
+    `reference_audio` or else 14 letters per second."""
+    reference_audio: Location | None = None
+    """A voice to continue, as audio or `.npy` codes."""
+    reference_text: Text | None = None
+    """The transcript of `reference_audio`."""
+
+    def __post_init__(self) -> None:
+        if bool(self.reference_audio) != bool(self.reference_text):
+            raise SettingError("reference_audio", "and speech.reference_text go together.")

@@ -1,5 +1,6 @@
 """A checkpoint folder in URSA's layout, checked whole before any network is loaded."""
 
+import copy
 import dataclasses
 import hashlib
 import os
@@ -7,13 +8,12 @@ import shutil
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Self
 
 import torch
 
 from trainer.compute.recomputation import compile_block
-from trainer.config.schema import Count, Decay, NonNegative, Positive, Whole
-from trainer.errors import SettingError, UserError
+from trainer.errors import UserError
 from trainer.io.files import write_json
 from trainer.io.hub import locate_model
 from trainer.io.terminal import log
@@ -31,11 +31,10 @@ from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.prompts import PromptTokenizer
+from trainer.models.ursa.settings import SAMPLING_FILE, SamplingRecord
 from trainer.models.ursa.transformer import URSA
 
-SAMPLING_FILE = "sampling.json"
 CODEBOOK_FILE = "scheduler/scheduler_model.pth"
-_NEWEST_SAMPLING_FORMAT = 3
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 _ONLY_WEIGHTS = (
     " If it holds only a transformer, name its base model instead, and give this folder as the "
@@ -48,55 +47,12 @@ _FILES_THAT_SHAPE_TRAINING = (
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SamplingRecord:
-    """How a set of weights is meant to be run. Kept beside them, in `sampling.json`."""
-
-    format_version: Count = 1
-    guidance_scale: Positive = 7.0
-    guidance_trunc: NonNegative = 0.9
-    num_inference_steps: Count
-    negative_prompt: str = ""
-    motion_score: NonNegative | None = None
-    num_frames: Count
-    height: Count
-    width: Count
-    max_prompt_length: Count = 320
-    # Null for a teacher. A baked student has the guidance in its weights already.
-    student_mode: Literal["guided", "baked"] | None = None
-    # Those of a student with several steps, which corrupts its prediction afresh between them.
-    times: list[Decay] | None = None
-    # How many first latent frames a student was trained to be given: 1 for image-to-video.
-    given_frames: Whole = 0
-
-    def __post_init__(self) -> None:
-        times, steps = self.times, self.num_inference_steps
-        if times and (len(times) != steps or times[0] or times != sorted(set(times))):
-            raise SettingError(
-                "times", f"must rise from 0, with one for each of the {steps} steps."
-            )
-
-    @property
-    def is_distilled(self) -> bool:
-        return bool(self.times or (self.student_mode and self.num_inference_steps == 1))
-
-    def as_stored(self) -> dict[str, Any]:
-        """In the oldest format that holds it. A release that would ignore a field refuses it."""
-        version = 3 if self.given_frames else 2 if self.times else 1
-        content = dataclasses.asdict(self) | {"format_version": version}
-        newer = ("times", "given_frames")
-        return {key: value for key, value in content.items() if key not in newer or value}
-
-    def write(self, folder: Path) -> None:
-        write_json(folder / SAMPLING_FILE, self.as_stored())
-
-
 def usual_steps(is_video: bool) -> int:
     return 50 if is_video else 25
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Other diffusers pipelines have a transformer/ too, and name its class."""
+    """Return whether a folder is URSA's. Other pipelines name their transformer's class."""
     config = config_in(folder / "transformer")
     return bool(config) and "URSA" in str(config.get("_class_name", "URSA"))
 
@@ -127,7 +83,7 @@ class _OtherWeights:
         return (self.folder.parent if self._is_component else self.folder) / SAMPLING_FILE
 
     def check_config(self, wanted: TransformerConfig, model: str | Path) -> None:
-        """Shapes alone would not show another rope_theta."""
+        """Refuse weights from another config. Shapes alone would not show another rope_theta."""
         if self._is_component and (path := self.folder / "config.json").exists():
             for key, value in dataclasses.asdict(read_config(TransformerConfig, path)).items():
                 if value != getattr(wanted, key):
@@ -138,7 +94,7 @@ class _OtherWeights:
 
 
 class URSACheckpoint(PretrainedFolder):
-    """`weights` replace those of its transformer: a file, or a folder that URSA's trainer saved."""
+    """A model's folder, perhaps with other `weights`: a file, or a folder of URSA's trainer."""
 
     # All of it at once, since an export copies every file.
     small_files = weight_files = ()
@@ -154,7 +110,7 @@ class URSACheckpoint(PretrainedFolder):
         split_special_tokens: bool = True,
     ) -> None:
         super().__init__(name)
-        self.device, self._from_scratch = device, from_scratch
+        self.device, self._from_scratch, self.other_weights = device, from_scratch, weights
         for part in ("transformer", "scheduler", "tokenizer", "vae"):
             if not (self.folder / part).is_dir():
                 advice = "" if part == "transformer" else _ONLY_WEIGHTS
@@ -176,6 +132,12 @@ class URSACheckpoint(PretrainedFolder):
                 f"but the transformer's lm_head_size is {self.config.lm_head_size}."
             )
 
+    def on(self, device: torch.device) -> Self:
+        """Return this checkpoint with another device to load onto."""
+        moved = copy.copy(self)
+        moved.device, moved.path = device, MetricPath.load(self.folder / "scheduler", device)
+        return moved
+
     @cached_property
     def weights(self) -> StoredWeights:
         other = self._other
@@ -194,7 +156,7 @@ class URSACheckpoint(PretrainedFolder):
 
     @cached_property
     def sampling_file(self) -> Path | None:
-        """The one beside the other weights, or else the folder's. None if neither has one."""
+        """The `sampling.json` beside the other weights, or else the folder's, or None."""
         beside = [self._other.sampling_file] if self._other else []
         return next(filter(Path.exists, [*beside, self.folder / SAMPLING_FILE]), None)
 
@@ -211,10 +173,7 @@ class URSACheckpoint(PretrainedFolder):
     def sampling(self) -> SamplingRecord:
         """What `sampling_file` records, or else URSA's defaults for this kind of model."""
         if path := self.sampling_file:
-            record = read_config(SamplingRecord, path)
-            if record.format_version > _NEWEST_SAMPLING_FORMAT:
-                raise UserError(f"{path} is from a newer release. Upgrade tokenstream-trainer.")
-            return record
+            return SamplingRecord.read(path)
         frames, height, width = self.decoder.native_size
         steps = usual_steps(is_video=frames > 1)
         return SamplingRecord(
@@ -235,7 +194,7 @@ class URSACheckpoint(PretrainedFolder):
     def sampling_like(
         self, grid: tuple[int, int, int], prompt_length: int, motion_score: float | None
     ) -> SamplingRecord:
-        """How to sample this model once it is tuned on grids like `grid`."""
+        """Return how to sample this model once it is tuned on grids like `grid`."""
         usual, (frames, height, width) = self.sampling, self.decoder.config.size(grid)
         if frames == 1 < usual.num_frames:
             log.info("The data has only pictures, so the result is sampled as an image model.")
@@ -272,7 +231,7 @@ class URSACheckpoint(PretrainedFolder):
             write_json(destination / "transformer" / INDEX_FILE, index)
 
     def _files(self) -> list[Path]:
-        """Not a download's bookkeeping, nor runs and exports that were put inside the folder."""
+        """List the model's files, without hidden folders or any runs and exports inside it."""
         files = []
         for parent, folders, names in os.walk(self.folder, followlinks=True):
             folders[:] = [

@@ -11,8 +11,8 @@ from trainer.errors import UserError
 from trainer.io.media import Clip
 from trainer.io.pictures import UnusableError, as_shown
 from trainer.models.family import SampleRequest
-from trainer.models.ursa.checkpoint import SamplingRecord
 from trainer.models.ursa.decoders.blocks import DecoderConfig
+from trainer.models.ursa.settings import SamplingRecord
 
 # URSA's code continues a video from so many latent frames, with this much noise.
 _CONTINUED_FRAMES, _CONTINUATION_NOISE = 4, 0.1
@@ -43,7 +43,7 @@ def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfi
             "--image and --video need a video model, and enough --frames."
         )
     framing = Framing(frames=frames, height=height, width=width, fps=request.fps)
-    source = request.image if request.video is None else request.video
+    source: Any = request.image if request.video is None else request.video
     if isinstance(source, str | os.PathLike):
         read = read_clip if request.video is None else read_ending
         try:
@@ -53,7 +53,7 @@ def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfi
     elif isinstance(request.video, Image.Image):
         raise UserError("A video is a file or a list of frames. Give one picture as image=.")
     else:
-        pictures = [source] if request.video is None else request.video[-frames:]
+        pictures = [source] if request.video is None else source[-frames:]
         clip = np.array([framed(as_shown(_as_picture(one)), framing) for one in pictures])
     if len(clip) < frames:
         raise UserError(f"--video has {len(clip)} frames, and --video-frames is {frames}.")
@@ -61,7 +61,7 @@ def given_clip(request: SampleRequest, record: SamplingRecord, vae: DecoderConfi
 
 
 def given_noise(request: SampleRequest, record: SamplingRecord) -> float:
-    """A student learns from clean frames."""
+    """Return the noise to add to the given frames. A student learns from clean ones."""
     if request.condition_noise is not None:
         return request.condition_noise
     return 0.0 if request.video is None or record.given_frames else _CONTINUATION_NOISE

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.io.terminal import log
-from trainer.models.ursa.checkpoint import SamplingRecord
+from trainer.models.ursa.settings import SamplingRecord
 
 
 def warn_of_settings(recorded: SamplingRecord, used: SamplingRecord, given_frames: int) -> None:

@@ -1,14 +1,18 @@
 """The memory that passes through URSA take, besides its weights."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import torch
 
 from fusedloss import logits_bytes
+from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.compute.recomputation import Moment, Recomputable, Recomputation
-from trainer.models.ursa.config import TransformerConfig
+from trainer.config.settings import TrainingSettings
+from trainer.models.ursa.config import Grid, TransformerConfig
 
 _FP32 = 4
 
@@ -40,6 +44,20 @@ class Footprint:
     # Bytes a value in the compute type.
     width: int
     device: str
+
+    @classmethod
+    def of(
+        cls,
+        config: TransformerConfig,
+        grid: Grid,
+        prompt: int,
+        training: TrainingSettings,
+        device: str,
+    ) -> Self:
+        codes, width = math.prod(grid), COMPUTE_DTYPES[training.mixed_precision].itemsize
+        return cls(
+            config=config, length=prompt + 1 + codes, codes=codes, width=width, device=device
+        )
 
     def around_a_loss(self, loss: Loss, recomputation: Recomputation) -> Iterator[Moment]:
         """The loss itself, and the start and end of its backward pass."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedloss import NoiseKey, guided_sample, metric_jump
+from trainer.compute.draws import Draws
 from trainer.compute.tensors import send
 from trainer.config.schema import Positive
 from trainer.config.settings import Backend
@@ -65,7 +66,7 @@ class MetricPath:
         return u / (u + self.config.shift * (1 - u))
 
     def times(self, steps: int) -> list[float]:
-        """Those at which a sampler predicts."""
+        """Return the times at which a sampler of so many steps predicts."""
         return [self.shifted(step / steps) for step in range(steps)]
 
     def training_time(self, u: Time) -> Time:
@@ -87,6 +88,14 @@ class MetricPath:
         head = torch.cat([self.vectors, self._squared_norms[:, None]], dim=1)
         return guided_sample(hidden.flatten(1, 3), head, key=key, backend=backend).view_as(clean)
 
+    def corrupt_for_training(
+        self, clean: Tensor, draws: Draws, time_per_frame: bool, backend: Backend
+    ) -> Tensor:
+        """Corrupt grids [B, F, H, W] at random training times."""
+        frames = range(clean.shape[1] if time_per_frame else 1)
+        uniform = np.stack([draws.uniform(f"time of frame {frame}") for frame in frames], axis=1)
+        return self.corrupt(clean, self.training_time(uniform), draws.key("noise"), backend)
+
     def jump(
         self,
         current: Tensor,
@@ -95,7 +104,7 @@ class MetricPath:
         uniform: Tensor,
         backend: Backend = "auto",
     ) -> Tensor:
-        """One Euler step. `uniform` is [..., 2]: for each code, whether to jump, and where."""
+        """Take one Euler step. `uniform` is [..., 2]: for each code, whether to jump, and where."""
         t, t_next = times
         beta = self.beta(t)
         # dβ/dt, which URSA's code takes as zero at t = 0.

@@ -8,13 +8,14 @@ from trainer.errors import UserError
 from trainer.io.hub import locate_model
 from trainer.io.terminal import log
 from trainer.models.config_file import read_config
-from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, usual_steps
+from trainer.models.ursa.checkpoint import usual_steps
 from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.decoders import DecoderFolder, outline_decoder
 from trainer.models.ursa.decoders.blocks import DecoderConfig
 from trainer.models.ursa.decoders.cosmos import CosmosConfig, CosmosDecoder
 from trainer.models.ursa.decoders.cost import DecodingCost, decoding_cost
 from trainer.models.ursa.decoders.ibq import IBQConfig, IBQDecoder
+from trainer.models.ursa.settings import SAMPLING_FILE, SamplingRecord
 
 _SMALL = {"hidden_size": 1024, "intermediate_size": 3072}
 _IBQ = {"lm_head_size": 131072, "vocab_size": 282741}
@@ -55,7 +56,7 @@ def teacher_predictions(steps: int) -> int:
 
 
 def usual_grid(name: str) -> Grid:
-    """That of the model's `sampling.json`, or else URSA's for its kind of model."""
+    """Return the grid of the model's `sampling.json`, or else URSA's for its kind of model."""
     decoder = read_sizes(name)[1]
     if record := _recorded(name):
         return decoder.grid(record.num_frames, record.height, record.width)
@@ -70,5 +71,5 @@ def read_default_steps(name: str) -> int:
 
 def _recorded(name: str) -> SamplingRecord | None:
     with suppress(UserError):
-        return read_config(SamplingRecord, locate_model(name, only=[SAMPLING_FILE]) / SAMPLING_FILE)
+        return SamplingRecord.read(locate_model(name, only=[SAMPLING_FILE]) / SAMPLING_FILE)
     return None

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from trainer.recipes.declaration import Device
+from trainer.config.settings import Device
 
 
 def dpo_pairs(
@@ -19,7 +19,7 @@ def dpo_pairs(
     prompt_length: Annotated[int, Option(min=1, max=512, help="Tokens that T5 reads.")] = 256,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the VAE's sampling.")] = 0,
     encoding: Annotated[str | None, Option(help="Of the table, if not UTF-8 or UTF-16.")] = None,
-    device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
+    device: Annotated[Device, Option(help="Where to run.")] = "auto",
 ) -> None:
     """Encode prompts with their winning and losing pictures as a preference parquet."""
     from trainer.recipes.dpo.prepare import Encoding, prepare

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from trainer.compute.draws import Draws
-from trainer.engine.preferences import pair_scores
+from trainer.models.preference_loss import pair_scores
+from trainer.models.sd3.family import Networks
 from trainer.models.sd3.flow import add_noise, training_levels
-from trainer.recipes.dpo.networks import Networks
 from trainer.recipes.dpo.pairs import Pairs
 
 

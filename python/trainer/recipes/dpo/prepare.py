@@ -23,10 +23,10 @@ from trainer.io.files import atomically
 from trainer.io.pictures import UnusableError, read_picture
 from trainer.io.terminal import log, progress_bar
 from trainer.models.sd3.encoders import Autoencoder, PromptEncoder
+from trainer.models.sd3.family import latent_side
 from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo.cells import encode_tensor
 from trainer.recipes.dpo.pairs import SCORES, checked_scores
-from trainer.recipes.dpo.pictures import latent_side
 
 _SPELLINGS = {
     "img_win": ("img_win", "winner", "win", "chosen", "win_image", "winning_image"),

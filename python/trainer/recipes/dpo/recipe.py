@@ -3,33 +3,33 @@
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from diffusers.loaders.lora_pipeline import SD3LoraLoaderMixin
-
 import tokenstream
+from trainer.compute.draws import Draws
 from trainer.compute.world import World
+from trainer.data.held_out import HeldOutRows
 from trainer.engine.engine import Engine
-from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
-from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import Report, Standing, ValidationSchedule
+from trainer.engine.recipe import Recipe
+from trainer.engine.validation import Report, ValidationSchedule
 from trainer.errors import UserError
+from trainer.io.previews import can_preview, forgiving
 from trainer.io.terminal import log
-from trainer.models.family import SampleRequest
-from trainer.models.lora.library import adapter_state
-from trainer.models.pretrained import config_in
+from trainer.models.pretrained import config_in, digest
+from trainer.models.sd3.encoders import Autoencoder
+from trainer.models.sd3.family import SD3Model, write_sheet
 from trainer.models.sd3.folder import SD3Folder
-from trainer.recipes.dpo import networks
 from trainer.recipes.dpo.data import PairData
 from trainer.recipes.dpo.objective import Objective
 from trainer.recipes.dpo.pairs import Pairs
-from trainer.recipes.dpo.pictures import Previewer, write_samples
 from trainer.recipes.dpo.settings import DPOSettings
-from trainer.recipes.dpo.validation import Validation
-from trainer.recipes.dpo.workload import footprint_of, make_workload, pair_flops
+from trainer.recipes.dpo.workload import LEARNER, footprint_of, make_workload, pair_flops
 from trainer.runs.checkpoint_format import State
+from trainer.runs.saved import SavedRun, Standing
 
+_MODEL_SETTING = "dpo.model"
 _PREVIEW_PAIRS = 2
 # verl-omni's names, so that its dashboards carry over.
 _METRICS = {
@@ -44,7 +44,6 @@ _METRICS = {
 
 class DPO(Recipe[DPOSettings]):
     stream: tokenstream.Stream
-    shares_sampling = True
 
     def __init__(self, settings: DPOSettings, world: World) -> None:
         self._settings, self._dpo = settings, settings.dpo
@@ -57,42 +56,42 @@ class DPO(Recipe[DPOSettings]):
                 "Under training.compile, the policy and its reference may round differently, "
                 "which dpo.beta magnifies. Turn it off if their first loss is far from ln 2, 0.693."
             )
-        self._base = base = SD3Folder(settings.dpo.model)
+        self._world, self._model = world, starting_model(settings)
+        self._base = base = self._model.base
         _refuse_ursa(base.folder)
         self._scheduler = base.scheduler()
-        self._inputs = base.inputs(networks.MODEL_SETTING)
+        self.inputs = base.inputs(_MODEL_SETTING)
         self._data = data = PairData(settings, base.config)
         self.stream = data.training(world)
-        first_pairs = data.first_pairs(_PREVIEW_PAIRS)
-        self._first_sizes = footprint_of(first_pairs[0], base.config)
-        self._previewer = Previewer(settings, base, world, first_pairs)
+        self._first_pairs = data.first_pairs(_PREVIEW_PAIRS)
+        self._previews = can_preview(
+            settings.experiment.sample_every, lambda: base.component("vae")
+        )
         every, at_start = settings.evaluation.every, settings.evaluation.at_start
         schedule = ValidationSchedule(every=every, at_start=at_start, at_resume=at_start)
         if settings.evaluation.at_end:
             schedule = schedule.ranking_the_last(settings.training.max_train_steps)
         self.validation_schedule = schedule
-        if at_start or every or self.evaluates_when_finished(settings):
-            self._held_out = Validation(settings, data, world)
+        self.evaluates_at_end = settings.evaluation.at_end and settings.evaluation.has_data
+        if at_start or every or self.evaluates_at_end:
+            self._held_out = data.held_out(world)
 
     def build(self, engine: Engine) -> None:
         settings = self._settings
-        placed = networks.place_networks(engine.place, self._base, settings)
+        placed = self._model.place(engine.place)
         self._engine = engine
         self._objective = Objective(placed, self._scheduler, self._dpo.beta, engine.world.device)
         self._learner = engine.add_learner(
-            LearnerSpec(
-                name=networks.LEARNER,
-                network=placed.trained,
-                parameters=placed.trained.trained(),
-                optimizer=settings.optimizer,
-                schedule=engine.schedule(settings.lr_scheduler),
-                max_grad_norm=self._dpo.grad_clip,
-                ema_decay=settings.training.ema_decay,
-            )
+            LEARNER,
+            placed.trained,
+            settings.optimizer,
+            engine.schedule(settings.lr_scheduler),
+            self._dpo.grad_clip,
+            parameters=placed.trained.trained(),
         )
 
     def next_batch(self, stream: Iterator[tokenstream.Batch]) -> list[list[Pairs]]:
-        """The micro-batches of each of the step's updates."""
+        """Return the micro-batches of each of the step's updates."""
         read, size = self._data.reader.read, self._dpo.batch_size_per_gpu
         return [read(self.stream, next(stream), size) for _ in range(self._dpo.updates_per_step)]
 
@@ -102,7 +101,7 @@ class DPO(Recipe[DPOSettings]):
             self._learner.step(completed)
 
     def _accumulate(self, completed: int, number: int, micro_batches: list[Pairs]) -> None:
-        """The gradient of update `number` of this step."""
+        """Compute the gradient of update `number` of this step."""
         engine, dpo, size = self._engine, self._dpo, self._dpo.batch_size_per_gpu
         earlier = number * len(micro_batches) * size * engine.world.size
         for micro, pairs in zip(engine.micro_batches(completed, size), micro_batches, strict=True):
@@ -121,64 +120,76 @@ class DPO(Recipe[DPOSettings]):
             )
 
     def validate(self, step: int) -> Report:
-        scores = self._held_out(self._objective)
-        log.info(
-            f"Step {step}, held out: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}"
-        )
-        return Report(
-            metrics={f"val/{name}": value for name, value in scores.items()},
-            standing=Standing(step=step, distance=scores["loss"], basis=self._held_out.basis),
-        )
-
-    def inputs(self) -> dict[str, str]:
-        return self._inputs
+        dpo, seed = self._dpo, self._settings.training.seed
+        scores = _score(self._objective, self._held_out, seed, f"Step {step}")
+        basis = digest([self._held_out.identity, seed, dpo.beta, dpo.branches])
+        standing = Standing(step=step, distance=scores["loss"], basis=basis)
+        return Report(metrics=scores, standing=standing)
 
     def state(self) -> State:
-        names = ("height", "width", "text_tokens")
-        return State(values={name: getattr(self._first_sizes, name) for name in names})
+        sizes = footprint_of(self._first_pairs[0], self._base.config)
+        return State(values={n: getattr(sizes, n) for n in ("height", "width", "text_tokens")})
 
     def preview(self, stem: Path) -> None:
-        self._previewer.write(stem, self._objective.networks)
-
-    @classmethod
-    def write_final(cls, run: SavedRun[DPOSettings], folder: Path) -> None:
-        """A LoRA for `load_lora_weights`; or after full tuning, a transformer and a scheduler."""
-        dpo, saved = run.settings.dpo, run.weights(networks.LEARNER)
-        if not dpo.lora_rank:
-            weights = {name: saved.read(name) for name in saved.names()}
-            networks.saved_base(run).write_transformer(weights, folder)
+        """Sample from the first pairs' embeddings, so that no text encoder is loaded."""
+        if not self._previews:
             return
-        SD3LoraLoaderMixin.save_lora_weights(
-            folder,
-            transformer_lora_layers=dict(adapter_state(saved.names(), saved.read)),
-            # Without it, diffusers would take alpha to be the rank.
-            transformer_lora_adapter_metadata=networks.lora_config(dpo).to_dict(),
-        )
+        pairs, device, networks = self._first_pairs, self._world.device, self._objective.networks
+        draws = Draws(self._settings.training.seed, 0, range(len(pairs)))
+        noises = draws.normal("sample", 1, *pairs[0].latents.shape[1:]).to(device)
+        rows = [
+            networks.before_and_after(self._base, self._dpo.sample_steps, noise, pair.prompts)[0]
+            for noise, pair in zip(noises, pairs, strict=True)
+        ]
+        if self._world.is_leader:
+            with forgiving(stem):
+                write_sheet(stem.with_suffix(".png"), Autoencoder(self._base, device), rows)
 
     @classmethod
-    def evaluates_when_finished(cls, settings: DPOSettings) -> bool:
-        return settings.evaluation.at_end and settings.evaluation.has_data
+    def model(cls, run: SavedRun[DPOSettings]) -> SD3Model:
+        model = starting_model(run.settings)
+        run.check_inputs(model.base.inputs(_MODEL_SETTING))
+        model.trained, model.sizes = run.weights(LEARNER), run.checkpoint.within("recipe").values
+        return model
 
     @classmethod
     def evaluate(cls, run: SavedRun[DPOSettings], world: World) -> dict[str, Any]:
-        settings = run.settings
-        if not settings.evaluation.has_data:
-            raise UserError("There are no held-out pairs. Pass evaluation.data=FILE.")
-        base = networks.saved_base(run)
-        validation = Validation(settings, PairData(settings, base.config), world)
-        loaded = networks.load_networks(run, base, world.device)
-        scores = validation(Objective(loaded, base.scheduler(), settings.dpo.beta, world.device))
-        log.info(f"Held out: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
-        return {"step": run.checkpoint.step, "pairs": validation.pairs, **scores}
-
-    @classmethod
-    def sample(cls, run: SavedRun[DPOSettings], request: SampleRequest) -> None:
-        write_samples(run, request)
+        settings, model = run.settings, cls.model(run)
+        settings.evaluation.require_data()
+        data = PairData(settings, model.base.config)
+        if not settings.evaluation.data:
+            data.check_holdout(run.checkpoint.within("stream").values)
+        held_out, scheduler = data.held_out(world), model.base.scheduler()
+        objective = Objective(model.load(world.device), scheduler, settings.dpo.beta, world.device)
+        scores = _score(objective, held_out, settings.training.seed, f"Step {run.checkpoint.step}")
+        return {"step": run.checkpoint.step, "pairs": held_out.count, **scores}
 
     @classmethod
     def workload(cls, settings: DPOSettings, cluster: Cluster) -> Workload:
         _refuse_ursa(Path(settings.dpo.model).expanduser())
         return make_workload(settings)
+
+
+def starting_model(settings: DPOSettings) -> SD3Model:
+    dpo = settings.dpo
+    return SD3Model(
+        base=SD3Folder(dpo.model),
+        lora=dpo,
+        guidance_scale=dpo.guidance_scale,
+        steps=dpo.sample_steps,
+        kernels=settings.training,
+        seed=settings.training.seed,
+    )
+
+
+def _score(
+    objective: Objective, rows: HeldOutRows[Pairs], seed: int, when: str
+) -> dict[str, float]:
+    """Return the mean scores of held-out pairs. A pair's noise follows from its position."""
+    each = rows.scores(lambda pairs, places: objective(pairs, Draws(seed, 0, places), "validation"))
+    scores = {name: fmean(values) for name, values in each.items()}
+    log.info(f"{when}, held out: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
+    return scores
 
 
 def _refuse_ursa(model: Path) -> None:

@@ -1,8 +1,6 @@
 """The dpo recipe's settings."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from trainer.config.schema import (
     Count,
@@ -92,14 +90,6 @@ class PairLoaderSettings(LoaderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class DPOSettings(Settings):
-    former_keys: ClassVar[Mapping[str, str]] = {
-        "dpo.validation_data": "evaluation.data",
-        "dpo.holdout": "evaluation.holdout",
-        "dpo.validate_every": "evaluation.every",
-        "dpo.validate_at_start": "evaluation.at_start",
-        "dpo.validate_at_end": "evaluation.at_end",
-    }
-
     dpo: PreferenceSettings
     evaluation: EvaluationSettings
     optimizer: OptimizerSettings
@@ -107,9 +97,6 @@ class DPOSettings(Settings):
     dataloader: PairLoaderSettings
 
     def __post_init__(self) -> None:
-        if self.evaluation.holdout and (self.evaluation.data or isinstance(self.dpo.data, dict)):
-            raise SettingError(
-                "evaluation.holdout", "cannot be used with evaluation.data or a mixture."
-            )
+        self.evaluation.check_source(self.dpo.data)
         if self.training.loss_backend != "auto":
             raise SettingError("training.loss_backend", "does not apply: DPO has no fused loss.")

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tokenstream import FileError
-from trainer.config import schema
 from trainer.config.load import Request
 from trainer.errors import UserError
 from trainer.io.terminal import log
@@ -36,9 +35,9 @@ class _TranslatedRequest(Request):
     # By our key, the argument that the user wrote.
     origins: dict[str, str]
 
-    def _origin(self, spellings: Sequence[str]) -> str:
-        written = self.origins.get(spellings[0])
-        return f"argument {written}" if written else super()._origin(spellings)
+    def _origin(self, key: str) -> str:
+        written = self.origins.get(key)
+        return f"argument {written}" if written else super()._origin(key)
 
 
 class VerlCommand:
@@ -229,10 +228,9 @@ class VerlCommand:
 
     def _account_for_the_rest(self) -> None:
         idle = []
-        schema.renamed(DPOSettings, self._given)  # Refuses two spellings that disagree.
         for key, text in self._given.items():
             if key.partition(".")[0] in _OUR_GROUPS:
-                self._set(DPOSettings.former_keys.get(key, key), text, key)
+                self._set(key, text, key)
             elif key in FIXED:
                 idle.append(key)
             elif key in self._read:

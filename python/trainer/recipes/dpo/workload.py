@@ -6,13 +6,14 @@ from tokenstream import FileError
 from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Workload, more_rounds, network_size
 from trainer.io.terminal import log
-from trainer.models.lora.library import add_lora
+from trainer.models.lora.library import add_lora, lora_config
 from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
 from trainer.models.sd3.footprint import PUBLISHED_CONFIGS, Footprint
 from trainer.recipes.dpo.data import PairData
-from trainer.recipes.dpo.networks import LEARNER, lora_config
 from trainer.recipes.dpo.pairs import Pairs
 from trainer.recipes.dpo.settings import DPOSettings, PreferenceSettings
+
+LEARNER = "actor"
 
 
 def footprint_of(pairs: Pairs, config: Any) -> Footprint:

@@ -11,7 +11,7 @@ import tokenstream
 from trainer.compute.world import World
 from trainer.config.schema import Files
 from trainer.data.batching import pack
-from trainer.data.held_out import rows_identity, way_to_evaluate
+from trainer.data.held_out import ScoredRows, check_same_holdout, rows_identity
 from trainer.data.streams import open_stream
 from trainer.errors import UserError
 from trainer.io.terminal import log
@@ -23,7 +23,7 @@ from trainer.recipes.science_lm.inputs import Inputs, collate
 from trainer.recipes.science_lm.settings import ScienceSettings
 from trainer.recipes.science_lm.stream import CurriculumStream, Layout, Source
 
-_WINDOW = 256
+_READING = {"batch_size": 256, "objects": ANNOTATIONS}
 _OPEN_PACKS = 16
 # One document in so many is held out, up to a number that is quick to evaluate.
 _HELD_ONE_IN, _MOST_HELD = 20, 256
@@ -64,7 +64,7 @@ class ScienceData:
         return collate(sequences, self._digits, packs)
 
     def held_out(self) -> Iterator[tuple[str, list[Document | None]]]:
-        """Windows of documents with their source's name: the same ones at every evaluation."""
+        """Yield windows of documents with their source's name, the same at every evaluation."""
         for name, rows in self._held_out_rows():
             for window in rows:
                 yield name, self._reader.read(window, rows.locate)
@@ -81,7 +81,7 @@ class ScienceData:
         return [[pieces[number] for number in sequence] for sequence in members]
 
     def first_documents(self, count: int) -> list[Document]:
-        """Held-out ones if there are any, which shows before training that they can be read."""
+        """Return some documents: held-out ones if there are any, to see that they can be read."""
         if self._settings.evaluation.has_data:
             usable = (document for _, window in self.held_out() for document in window if document)
             if not (documents := list(islice(usable, count))):
@@ -91,7 +91,7 @@ class ScienceData:
             return [d for d in self._reader.read(next(rows), rows.locate) if d][:count]
 
     def check_held_out(self, stream_state: Mapping[str, Any]) -> None:
-        """From other files, the same rule would hold out documents that the run trained on."""
+        """Refuse other training files: documents that the run trained on would be scored."""
         if self._settings.evaluation.data:
             return
         if stream_state["sources"].keys() != self._sources.keys():
@@ -99,34 +99,30 @@ class ScienceData:
                 "train_files has other sources than the run had. "
                 "Put the data back, or give evaluation.data."
             )
-        allowed = self._settings.experiment.allow_changed_data
+        settings = self._settings
         for name, place in stream_state["sources"].items():
-            with self._training_rows(name) as rows:
-                try:
-                    rows.load_state_dict(place["window"], allow_changed_data=allowed)
-                except tokenstream.Error as error:
-                    raise UserError(
-                        f"The held-out documents are lost: {error}. {way_to_evaluate(error)}"
-                    ) from None
+            files, options = self._sources[name], self._training_options(name)
+            check_same_holdout(place["window"], settings, files, settings.dataloader, **options)
 
     def _held_out_rows(self) -> Iterator[tuple[str, tokenstream.Stream]]:
-        own_files = self._settings.evaluation.data
-        for name, files in (_by_name(own_files) if own_files else self._sources).items():
-            held = {} if own_files else {"split": "holdout", "holdout": self._holdout(name)}
-            with self._open(files, shuffle=False, **held) as rows:
+        settings = self._settings
+        scored = ScoredRows.of(settings.evaluation, self._sources, settings.dataloader)
+        for name, files in _by_name(scored.source).items():
+            holdout = 0 if settings.evaluation.data else self._holdout(name)
+            with ScoredRows(files, scored.loader, holdout).open(shuffle=False, **_READING) as rows:
                 yield name, rows
 
     def _source(self, name: str) -> Source:
-        rows = self._training_rows(name)
+        rows = self._open(self._sources[name], **self._training_options(name))
         left_out = {"held out": self._holdout(name), **rows.skipped}
         besides = ", ".join(f"{count:,} {cause}" for cause, count in left_out.items() if count)
         log.info(f"Source {name}: {rows.num_rows:,} documents{besides and f', besides {besides}'}.")
         return Source(rows, self._reader)
 
-    def _training_rows(self, name: str) -> tokenstream.Stream:
+    def _training_options(self, name: str) -> dict[str, Any]:
         # Sources that hold the same documents must not give them in the same order.
         seed = self._settings.training.seed ^ zlib.crc32(name.encode())
-        return self._open(self._sources[name], seed=seed, epochs=None, holdout=self._holdout(name))
+        return {"seed": seed, "epochs": None, "holdout": self._holdout(name), **_READING}
 
     def _holdout(self, name: str) -> int:
         wanted = self._settings.evaluation.holdout
@@ -144,8 +140,7 @@ class ScienceData:
         return self._held[name]
 
     def _open(self, files: Files, **options: Any) -> tokenstream.Stream:
-        loader = self._settings.dataloader
-        return open_stream(files, loader, batch_size=_WINDOW, objects=ANNOTATIONS, **options)
+        return open_stream(files, self._settings.dataloader, **_READING | options)
 
 
 def _by_name(corpus: Corpus) -> dict[str, Files]:

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from trainer.compute.world import World
+from trainer.data.held_out import dealt
 from trainer.recipes.science_lm.data import ScienceData
-from trainer.recipes.science_lm.documents import Document
+from trainer.recipes.science_lm.documents import Document, Piece
 from trainer.recipes.science_lm.networks import ScienceNetwork
 from trainer.recipes.science_lm.objective import COUNT_NAMES, TERMS, Objective
 from trainer.recipes.science_lm.settings import ScienceSettings
@@ -29,7 +30,7 @@ class Evaluator:
 
     @torch.no_grad()
     def scores(self) -> dict[str, Any]:
-        """Sums and counts are over all documents, so batching and ranks do not change them."""
+        """Score all the documents. Batching and ranks do not change the result."""
         by_source: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
         records = Counter(documents=0, bad_records=0)
         windows = self.data.held_out()
@@ -37,7 +38,7 @@ class Evaluator:
             name, window = found
             documents = [document for document in window if document]
             records.update(documents=len(documents), bad_records=len(window) - len(documents))
-            by_source[name] = by_source[name] + self.world.sum(self._totals(documents))
+            by_source[name] = by_source[name] + self._totals(documents)
         whole = torch.stack(list(by_source.values())).sum(0)
         scores: dict[str, Any] = {**records, **self._means(whole)}
         if len(by_source) > 1:
@@ -45,23 +46,16 @@ class Evaluator:
         return scores
 
     def _totals(self, documents: Sequence[Document]) -> torch.Tensor:
-        """This rank's sums and counts, [2, terms]."""
-        sequences, size = self.data.sequences(documents, self.packs), self._batch_size
-        starts, totals = range(0, len(sequences), size), torch.zeros(2, len(TERMS)).double()
-        # A rank with no batch left still runs a pass, since the others need its weights.
-        for first in range(0, len(starts), self.world.size):
-            own = first + self.world.rank
-            start = starts[min(own, len(starts) - 1)]
-            inputs = self.data.inputs(sequences[start : start + size], self.packs)
-            sums = self.network(self.objective, inputs.to(self.world.device))
-            if own < len(starts):
-                totals[0] += sums.cpu()
-                totals[1] += torch.tensor([inputs.counts[term] for term in TERMS])
-        return totals
+        """Return each term's sum and count, [2, terms]."""
 
-    @property
-    def _batch_size(self) -> int:
-        return self.settings.science_lm.batch_size_per_gpu
+        def score(sequences: list[list[Piece]]) -> torch.Tensor:
+            inputs = self.data.inputs(sequences, self.packs)
+            sums = self.network(self.objective, inputs.to(self.world.device)).cpu().double()
+            return torch.stack([sums, sums.new_tensor([inputs.counts[term] for term in TERMS])])
+
+        sequences = self.data.sequences(documents, self.packs)
+        batches = dealt(sequences, self.settings.science_lm.batch_size_per_gpu, self.world, score)
+        return sum(batches, torch.zeros(2, len(TERMS), dtype=torch.float64))
 
     def _means(self, totals: torch.Tensor) -> dict[str, float]:
         means = dict(zip(TERMS, (totals[0] / totals[1].clamp(min=1)).tolist(), strict=True))
@@ -76,13 +70,13 @@ class Evaluator:
 
 
 def as_metrics(scores: dict[str, Any]) -> dict[str, float]:
-    metrics = {f"eval/{name}": scores[name] for name in ("loss", *TERMS, "perplexity")}
+    metrics = {name: scores[name] for name in ("loss", *TERMS, "perplexity")}
     sources = scores.get("sources", {})
-    return metrics | {f"eval/lm_loss/{name}": own["lm_loss"] for name, own in sources.items()}
+    return metrics | {f"lm_loss/{name}": own["lm_loss"] for name, own in sources.items()}
 
 
 def digit_coverage(documents: Sequence[Document], digits: Sequence[int]) -> float | None:
-    """The share of the texts' digits that are tokens of their own. None if they have none."""
+    """Return the share of the texts' digits that are tokens of their own."""
     written = sum(len(re.findall("[0-9]", document.text)) for document in documents)
     alone = sum(int(np.isin(document.tokens.ids, digits).sum()) for document in documents)
     return alone / written if written else None

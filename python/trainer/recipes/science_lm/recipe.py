@@ -2,57 +2,56 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainer.compute.placement import for_inference
 from trainer.compute.world import World
 from trainer.engine.engine import Engine
-from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import GIB, Cluster, Workload
-from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import Report, Standing, ValidationSchedule
-from trainer.errors import UserError
+from trainer.engine.recipe import Recipe
+from trainer.engine.validation import Report, ValidationSchedule
 from trainer.io.files import write_json
 from trainer.io.terminal import log
 from trainer.models.causal_lm.generate import continuations, position_limit
-from trainer.models.causal_lm.origin import Origin, is_causal_lm
-from trainer.models.family import SampleRequest
+from trainer.models.causal_lm.origin import Origin
 from trainer.models.pretrained import digest
 from trainer.models.quantized import require_bitsandbytes
-from trainer.recipes.science_lm import networks, sampling
+from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.data import ScienceData
 from trainer.recipes.science_lm.documents import UNLABELLED
 from trainer.recipes.science_lm.evaluation import Evaluator, as_metrics, digit_coverage
 from trainer.recipes.science_lm.inputs import Inputs
-from trainer.recipes.science_lm.networks import ScienceNetwork
+from trainer.recipes.science_lm.networks import ScienceModel, ScienceNetwork
 from trainer.recipes.science_lm.objective import COUNT_NAMES, TERMS, Objective
 from trainer.recipes.science_lm.settings import ScienceSettings
 from trainer.recipes.science_lm.stream import Step
 from trainer.recipes.science_lm.workload import Footprint, make_workload
 from trainer.runs.checkpoint_format import Checkpoint, State
+from trainer.runs.saved import SavedRun, Standing
 
+_MODEL_SETTING = "model.name_or_path"
 _DOCUMENTS_TO_SURVEY = 64
 _PREVIEW_PROMPT_TOKENS = 16
 
 
 class ScienceLM(Recipe[ScienceSettings]):
-    shares_sampling = True
-
     def __init__(self, settings: ScienceSettings, world: World) -> None:
         self._settings, self._world = settings, world
         if settings.model.quantization:
             require_bitsandbytes()
-        self._origin = origin = networks.open_origin(settings.model)
+        self._model = ScienceModel(settings)
+        self._origin = origin = self._model.origin
         outline = origin.outline()
         origin.check_vocabulary(outline)
         self._length = networks.sequence_length(settings, outline)
         self._data = ScienceData(settings, origin.tokenizer, self._length)
         self.stream = self._steps = self._data.training(world)
         self._examples = self._data.first_documents(_DOCUMENTS_TO_SURVEY)
-        self._inputs = origin.inputs(networks.MODEL_SETTING)
+        self.inputs = origin.inputs(_MODEL_SETTING)
+        self.evaluates_at_end = settings.evaluation.has_data
         self._before_training: dict[str, Any] | None = None
         self._stage: int | None = None
         if settings.evaluation.has_data and (every := settings.evaluation.every):
@@ -75,8 +74,6 @@ class ScienceLM(Recipe[ScienceSettings]):
                 f"global_batch_size={stated} has no effect. A step is batch_size_per_gpu × "
                 f"gradient_accumulation_steps × ranks = {sequences:,} sequences."
             )
-        if settings.evaluation.holdout and settings.evaluation.data:
-            log.warning("evaluation.holdout sets documents aside, but evaluation.data is scored.")
         steps = settings.training.max_train_steps
         if (warmup := settings.lr_scheduler.params.warmup(steps)) > steps:
             log.warning(f"warmup_steps={warmup} outlasts the run: the rate never reaches its peak.")
@@ -84,7 +81,7 @@ class ScienceLM(Recipe[ScienceSettings]):
             log.warning("The experts' load-balancing loss is not among the terms that train.")
 
     def _describe_examples(self) -> None:
-        """A misspelt field would otherwise look just like an absent one."""
+        """Log which annotations the documents have, since a misspelt field looks absent."""
         examples = self._examples
         log.info(
             f"Of {len(examples)} documents looked at, "
@@ -99,7 +96,7 @@ class ScienceLM(Recipe[ScienceSettings]):
 
     def build(self, engine: Engine) -> None:
         settings, world = self._settings, self._world
-        network = networks.place_network(engine.place, self._origin, settings, world.device)
+        network = self._model.with_heads(engine.place, world.device)
         if layers := network.quantized.values():
             log.info(
                 f"{sum(layer.count for layer in layers):,} weights are frozen in "
@@ -113,15 +110,11 @@ class ScienceLM(Recipe[ScienceSettings]):
             self._steps.layout = dataclasses.replace(self._steps.layout, packs=False)
         self._meter, self._footprint = engine.meter, Footprint(network)
         self._learner = engine.add_learner(
-            LearnerSpec(
-                name=networks.LEARNER,
-                network=network,
-                parameters=network.trained(),
-                optimizer=settings.optimizer,
-                schedule=engine.schedule(settings.lr_scheduler),
-                max_grad_norm=settings.science_lm.grad_clip,
-                ema_decay=settings.training.ema_decay,
-            )
+            networks.LEARNER,
+            network,
+            settings.optimizer,
+            engine.schedule(settings.lr_scheduler),
+            settings.science_lm.grad_clip,
         )
 
     def update(self, completed: int, batch: Step[list[Inputs]]) -> None:
@@ -164,9 +157,6 @@ class ScienceLM(Recipe[ScienceSettings]):
             standing=Standing(step=step, distance=scores["loss"], basis=self._basis),
         )
 
-    def inputs(self) -> dict[str, str]:
-        return self._inputs
-
     def state(self) -> State:
         return State(values={"before_training": self._before_training})
 
@@ -174,7 +164,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._before_training = saved.values["before_training"]
 
     def preview(self, stem: Path) -> None:
-        """The likeliest continuation of the start of one document."""
+        """Write the likeliest continuation of the start of one document."""
         tokenizer, sampler = self._origin.tokenizer, self._settings.sampler
         limit = position_limit(self._network.model) or 2 * sampler.max_new_tokens
         for document in self._examples[:1]:
@@ -187,19 +177,17 @@ class ScienceLM(Recipe[ScienceSettings]):
             self._world.on_leader(functools.partial(write_json, stem.with_suffix(".json"), sample))
 
     @classmethod
-    def write_final(cls, run: SavedRun[ScienceSettings], folder: Path) -> None:
-        networks.export(run, folder)
-
-    @classmethod
-    def evaluates_when_finished(cls, settings: ScienceSettings) -> bool:
-        return settings.evaluation.has_data
+    def model(cls, run: SavedRun[ScienceSettings]) -> ScienceModel:
+        model = ScienceModel(run.settings, run.weights(networks.LEARNER))
+        run.check_inputs(model.origin.inputs(_MODEL_SETTING))
+        return model
 
     @classmethod
     def evaluate(cls, run: SavedRun[ScienceSettings], world: World) -> dict[str, Any]:
-        settings, origin = run.settings, networks.saved_origin(run)
-        if not settings.evaluation.has_data:
-            raise UserError("This run held no documents out. Give evaluation.data=FILES.")
-        network = networks.load_network(origin, settings, world, run.weights(networks.LEARNER))
+        settings, model = run.settings, cls.model(run)
+        settings.evaluation.require_data()
+        origin, place = model.origin, for_inference(world, settings.training).place
+        network = model.with_heads(place, world.device)
         length = networks.sequence_length(settings, network.model)
         data = ScienceData(settings, origin.tokenizer, length)
         data.check_held_out(run.checkpoint.within("stream").values)
@@ -212,21 +200,6 @@ class ScienceLM(Recipe[ScienceSettings]):
         if before and before["targets"] == scores["targets"]:
             scores["before_training"] = before
         return {"step": run.checkpoint.step, **scores}
-
-    @classmethod
-    def sample(cls, run: SavedRun[ScienceSettings], request: SampleRequest) -> None:
-        origin = networks.saved_origin(run)
-        sampling.continue_prompts(origin, run.settings, request, run.weights(networks.LEARNER))
-
-    @classmethod
-    def recognises(cls, folder: Path) -> bool:
-        return is_causal_lm(folder)
-
-    @classmethod
-    def sample_pretrained(
-        cls, model: str, arguments: Sequence[str], request: SampleRequest
-    ) -> None:
-        sampling.continue_from_model(model, arguments, request)
 
     @classmethod
     def workload(cls, settings: ScienceSettings, cluster: Cluster) -> Workload:

@@ -1,14 +1,12 @@
 """The science_lm recipe's settings."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from trainer.config.schema import (
     Count,
     Fixed,
     Fraction,
-    Location,
     NonNegative,
     Rule,
     Text,
@@ -18,13 +16,12 @@ from trainer.config.settings import (
     HeldOutSettings,
     LoaderSettings,
     OptimizerSettings,
-    PeftSettings,
     ScheduleParameters,
     ScheduleSettings,
     Settings,
 )
 from trainer.errors import SettingError
-from trainer.models.causal_lm.settings import Quantization, SamplerSettings
+from trainer.models.causal_lm.settings import ModelSettings, SamplerSettings
 from trainer.recipes.science_lm.groups import (
     Corpus,
     LossWeights,
@@ -35,7 +32,6 @@ from trainer.recipes.science_lm.groups import (
 )
 
 _DOMAINS = "physics mathematics chemistry biology medicine earth_science astronomy computer_science"
-_RANK_WHEN_QUANTISED = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,37 +59,10 @@ class EvaluationSettings(HeldOutSettings):
     data: Corpus | None = None  # type: ignore[assignment]
     """Files to evaluate on, or several sources of them by name."""
     holdout: Fixed[Whole | None] = None  # type: ignore[assignment]
-    """Documents of each source to set aside. Null is 1 in 20, at most 256, unless there is
+    """Documents of each source to set aside. Null is 1 in 20, at most 256, or none if there is
     `evaluation.data`."""
     every: Whole = 1000
     """Steps between evaluations; 0 is none before the end."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelSettings(PeftSettings):
-    name_or_path: Location
-    """A folder or Hugging Face id."""
-    from_scratch: Fixed[bool] = False
-    """Take only the config and tokenizer, and start from the model's own random weights."""
-    quantization: Fixed[Quantization | None] = None
-    """`int8` or `int4`: freeze the blocks' linear layers in that form, and train LoRA."""
-    lora_rank: Fixed[Whole | None] = None  # type: ignore[assignment]
-    """0 trains every weight. Null is 16 if the model is quantised, else 0."""
-
-    def __post_init__(self) -> None:
-        if self.quantization and not self.rank:
-            raise SettingError("lora_rank", "must be above 0: quantised weights cannot train.")
-        if self.from_scratch and self.rank:
-            raise SettingError(
-                "from_scratch", "would freeze random weights: it takes no quantization or LoRA."
-            )
-        super().__post_init__()
-
-    @property
-    def rank(self) -> int:
-        if self.lora_rank is None:
-            return _RANK_WHEN_QUANTISED if self.quantization else 0
-        return self.lora_rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,15 +86,6 @@ class DocumentLoaderSettings(LoaderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ScienceSettings(Settings):
-    former_keys: ClassVar[Mapping[str, str]] = {
-        "science_lm.micro_batch_size": "science_lm.batch_size_per_gpu",
-        "science_lm.eval_files": "evaluation.data",
-        "science_lm.holdout": "evaluation.holdout",
-        "science_lm.eval_every": "evaluation.every",
-        "lr_scheduler.warmup_steps": "lr_scheduler.params.warmup_steps",
-        "lr_scheduler.final_ratio": "lr_scheduler.params.final_ratio",
-    }
-
     science_lm: ObjectiveSettings
     model: ModelSettings
     curriculum_stages: list[Stage] = field(default_factory=usual_stages)

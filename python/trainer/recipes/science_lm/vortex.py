@@ -21,7 +21,6 @@ from trainer.config.schema import (
 from trainer.config.settings import Device
 from trainer.io.terminal import log
 from trainer.recipes.science_lm.groups import Corpus, LossWeights, Stage, check_stages, usual_stages
-from trainer.recipes.science_lm.settings import ScienceSettings
 
 _PRECISIONS = {
     **dict.fromkeys(("bfloat16", "bf16"), "bf16"),
@@ -167,16 +166,14 @@ def translate(request: Request) -> Request:
 
 
 def _split(entries: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Our settings, and Vortex's keys."""
+    """Split entries into our settings and Vortex's keys."""
 
     def is_ours(key: object) -> bool:
         group, dot, _ = str(key).partition(".")
         return bool(dot) and group not in ("loss_weights", "train_files", "eval_files")
 
     ours = {key: value for key, value in entries.items() if is_ours(key)}
-    return schema.renamed(ScienceSettings, ours), {
-        key: value for key, value in entries.items() if key not in ours
-    }
+    return ours, {key: value for key, value in entries.items() if key not in ours}
 
 
 def _as_argument(value: object) -> str:

@@ -46,7 +46,7 @@ class Footprint:
 
 def make_workload(settings: ScienceSettings) -> Workload:
     training, rows = settings.training, settings.science_lm.batch_size_per_gpu
-    network = ScienceNetwork(networks.open_origin(settings.model).outline(), settings)
+    network = ScienceNetwork(networks.ScienceModel(settings).origin.outline(), settings)
     length = networks.sequence_length(settings, network.model)
     network.adapt(settings.model)
     footprint, rounds = Footprint(network), training.gradient_accumulation_steps

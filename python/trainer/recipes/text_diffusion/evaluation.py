@@ -1,32 +1,32 @@
 """Sample whole splits, and score what is written."""
 
 import dataclasses
-import functools
 import json
 import statistics
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from sacrebleu.metrics import BLEU
 
+from trainer.compute.placement import Placement, for_inference
 from trainer.compute.world import World
-from trainer.config.settings import ParallelSettings
-from trainer.engine.recipe import SavedRun
+from trainer.data.held_out import dealt
 from trainer.errors import UserError
 from trainer.io.files import write_text
 from trainer.io.terminal import log, progress_if_slow
+from trainer.models.diffusion_gemma.examples import Encoder, Truncations
+from trainer.models.diffusion_gemma.family import DiffusionGemmaModel
 from trainer.models.diffusion_gemma.sampler import Generation, Sampler
 from trainer.models.diffusion_gemma.text import ChatTokenizer
 from trainer.models.library import LibraryNetwork
-from trainer.recipes.text_diffusion import networks
-from trainer.recipes.text_diffusion.examples import Encoder, Truncations
 from trainer.recipes.text_diffusion.pubmedqa import stated_decision
 from trainer.recipes.text_diffusion.records import Record, Records
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 from trainer.runs.folder import tag_of
+from trainer.runs.saved import SavedRun
 
 _BLEU = BLEU(tokenize="13a", smooth_method="floor", smooth_value=0.1, effective_order=True)
 
@@ -45,7 +45,7 @@ class Answer:
 
 
 def score(record: Record, reference: str, text: str, generation: Generation) -> Answer:
-    """`reference` is as much of the record's response as the canvases hold."""
+    """Score a response. `reference` is as much of the record's own as the canvases hold."""
     if record.decision:
         correct = stated_decision(text) == record.decision
     else:
@@ -89,24 +89,19 @@ class Examiner:
         objective = settings.text_diffusion
         self._tokenizer, self._settings, self._world = tokenizer, settings, world
         self.encode = Encoder(tokenizer, objective, objective.system_text)
-        self._sampler = Sampler(
-            network, settings.sampler, objective, tokenizer.stop_ids, self._on_any_rank
-        )
+        self._sampler = Sampler(network, settings.sampler, objective, tokenizer.stop_ids, world.any)
 
     def answers(self, records: Sequence[Record]) -> list[Answer]:
-        world, size = self._world, self._settings.evaluation.batch_size
         answers: list[Answer] = []
+        size, answer = self._settings.evaluation.batch_size, partial(self._answer, records)
         with progress_if_slow("sampling") as report:
-            for round_start in range(0, len(records), size * world.size):
-                first = round_start + size * world.rank
-                batch = records[first : first + size]
-                # A rank with no records left still samples, since the others need its weights.
-                own = self._answer(batch or records[:1], first)[: len(batch)]
-                answers += [answer for part in world.gather(own) for answer in part]
+            for batch in dealt(range(len(records)), size, self._world, answer):
+                answers += batch
                 report(len(answers), len(records))
         return answers
 
-    def _answer(self, records: Sequence[Record], first: int) -> list[Answer]:
+    def _answer(self, every: Sequence[Record], places: range) -> list[Answer]:
+        records, first = every[places.start : places.stop], places.start
         examples = [self.encode(record.prompt, record.response) for record in records]
         decode = self._tokenizer.decode
         prompts = [example.prompt for example in examples]
@@ -116,56 +111,50 @@ class Examiner:
             for record, example, generation in zip(records, examples, generations, strict=True)
         ]
 
-    def _on_any_rank(self, flag: bool) -> bool:
-        return bool(self._world.sum(torch.tensor(int(flag))))
 
-
-def evaluate(run: SavedRun[TextDiffusionSettings], world: World) -> dict[str, Any]:
-    settings, splits = run.settings, _splits(run)
-    base, trained = networks.saved_base(run), run.weights(networks.LEARNER)
-    network = networks.frozen_network(base, settings, trained, *_layout(settings.parallel, world))
-    examiner = Examiner(network, base.tokenizer, settings, world)
-    scores = {"step": run.checkpoint.step, "sampler": dataclasses.asdict(settings.sampler)}
-    for name, (source, records) in splits.items():
-        truncations = Truncations()
-        for record in records:
-            example = examiner.encode(record.prompt, record.response)
-            truncations.add(source.locate(record), example.cuts)
-        answers = examiner.answers(records)
-        path = run.folder.samples / f"eval-{name}{tag_of(run.changes)}.jsonl"
-        world.on_leader(functools.partial(write_answers, path, answers))
-        scores[name] = figures = summary(answers) | truncations.counts
-        log.info(
-            "{name}: accuracy {accuracy:.1%} and BLEU {bleu:.1f} on {examples:,} records, with "
-            "{canvases:.2f} canvases of {steps_per_canvas:.1f} steps".format(name=name, **figures)
+def evaluate(
+    run: SavedRun[TextDiffusionSettings], model: DiffusionGemmaModel, world: World
+) -> dict[str, Any]:
+    settings, options = run.settings, run.settings.evaluation
+    options.require_data()
+    source, limit = (
+        Records.scored(settings),
+        options.batches and options.batches * options.batch_size,
+    )
+    name, records = (
+        ("test", source.first(limit)) if options.data else ("holdout", source.held_out[:limit])
+    )
+    if not (options.data or source.holds_out_as_in(run.checkpoint.within("stream").values)):
+        raise UserError(
+            f"text_diffusion.data no longer begins with the {options.holdout:,} prompts that "
+            "the run held out. Put the data back."
         )
-        if unfinished := figures["unfinished"]:
-            log.warning(f"{name}: {unfinished:,} of the responses ran out of canvases.")
-    return scores
+    examiner = Examiner(
+        model.place(_placement(settings, world).place), model.base.tokenizer, settings, world
+    )
+    truncations = Truncations()
+    for record in records:
+        truncations.add(source.locate(record), examiner.encode(record.prompt, record.response).cuts)
+    answers = examiner.answers(records)
+    path = run.folder.samples / f"eval-{name}{tag_of(run.changes)}.jsonl"
+    world.on_leader(lambda: write_answers(path, answers))
+    figures = summary(answers) | truncations.counts
+    log.info(
+        "{name}: accuracy {accuracy:.1%} and BLEU {bleu:.1f} on {examples:,} records, with "
+        "{canvases:.2f} canvases of {steps_per_canvas:.1f} steps".format(name=name, **figures)
+    )
+    if unfinished := figures["unfinished"]:
+        log.warning(f"{name}: {unfinished:,} of the responses ran out of canvases.")
+    return {
+        "step": run.checkpoint.step,
+        "sampler": dataclasses.asdict(settings.sampler),
+        name: figures,
+    }
 
 
-def _splits(run: SavedRun[TextDiffusionSettings]) -> dict[str, tuple[Records, list[Record]]]:
-    settings = run.settings
-    objective, options = settings.text_diffusion, settings.evaluation
-    limit, splits = options.batches and options.batches * options.batch_size, {}
-    if options.data:
-        test = Records(options.data, settings)
-        splits["test"] = test, test.first(limit)
-    if options.holdout:
-        training = Records(objective.data, settings, options.holdout)
-        if not training.holds_out_as_in(run.checkpoint.within("stream").values):
-            raise UserError(
-                f"text_diffusion.data no longer begins with the {options.holdout:,} prompts that "
-                "the run held out. Put the data back."
-            )
-        splits["holdout"] = training, training.held_out[:limit]
-    if not splits:
-        raise UserError("There is nothing to evaluate on. Give evaluation.data=FILE.")
-    return splits
-
-
-def _layout(parallel: ParallelSettings, world: World) -> tuple[World, ParallelSettings]:
-    """As in training, so that it fits; but whole networks need no FSDP, which would copy them."""
+def _placement(settings: TextDiffusionSettings, world: World) -> Placement:
+    """Shard as in training, so that it fits. Whole networks need no FSDP, which would copy them."""
+    parallel = settings.parallel
     if dist.is_initialized() and (parallel.sharding != "replicated" or parallel.cpu_offload):
-        return world, parallel
-    return World(device=world.device), ParallelSettings()
+        return for_inference(world, settings.training, parallel)
+    return for_inference(World(device=world.device), settings.training)

@@ -11,8 +11,8 @@ from fusedloss import cross_entropy
 from trainer.compute.draws import Draws
 from trainer.config.settings import Backend
 from trainer.models.diffusion_gemma import readout
+from trainer.models.diffusion_gemma.examples import Example
 from trainer.models.diffusion_gemma.model import DiffusionGemma
-from trainer.recipes.text_diffusion.examples import Example
 from trainer.recipes.text_diffusion.settings import ObjectiveSettings
 
 IGNORED = -100

@@ -1,45 +1,49 @@
 """Corrupt one canvas of a response, and restore it from the prompt and the canvases before it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trainer.compute.world import World
 from trainer.engine.engine import Engine
-from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
-from trainer.engine.recipe import Recipe, SavedRun
+from trainer.engine.recipe import Recipe
 from trainer.io.terminal import log
-from trainer.models.diffusion_gemma.checkpoint import Pretrained, is_checkpoint
+from trainer.models.diffusion_gemma.checkpoint import Pretrained
+from trainer.models.diffusion_gemma.examples import Encoder, Example, Truncations
+from trainer.models.diffusion_gemma.family import DiffusionGemmaModel
 from trainer.models.diffusion_gemma.footprint import Footprint
-from trainer.models.family import SampleRequest
-from trainer.recipes.text_diffusion import evaluation, networks, sampling
-from trainer.recipes.text_diffusion.examples import Encoder, Example, Truncations
+from trainer.recipes.text_diffusion import evaluation
 from trainer.recipes.text_diffusion.objective import Inputs, losses, make_inputs, self_conditioned
 from trainer.recipes.text_diffusion.records import Record, Records
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 from trainer.recipes.text_diffusion.workload import make_workload
 from trainer.runs.checkpoint_format import Checkpoint, State
+from trainer.runs.saved import SavedRun
+
+_MODEL_SETTING = "text_diffusion.model"
 
 Run = SavedRun[TextDiffusionSettings]
 
 
 class TextDiffusion(Recipe[TextDiffusionSettings]):
-    shares_sampling = True
-
     def __init__(self, settings: TextDiffusionSettings, world: World) -> None:
         self._settings, self._world = settings, world
         self._objective = objective = settings.text_diffusion
         self._micro_batch = settings.micro_batch(world.size)
         held = settings.evaluation
-        self._records = records = Records(objective.data, settings, held.holdout)
+        self._records = records = Records(
+            objective.data, settings.dataloader, settings, held.holdout
+        )
         # Now, so that a bad file does not come to light only at the end.
-        test = Records(held.data, settings) if held.data else None
+        test = Records.scored(settings) if held.data else None
         shown = settings.evaluation.batch_size
         self._previews = records.held_out[:shown] or (test or records).first(shown)
-        self._base = base = Pretrained(objective.model)
+        self._model = starting_model(settings)
+        self._base = base = self._model.base
         self._encode = Encoder(base.tokenizer, objective, objective.system_text)
-        self._truncations, self._inputs = Truncations(), base.inputs(networks.MODEL_SETTING)
+        self._truncations, self.inputs = Truncations(), base.inputs(_MODEL_SETTING)
+        self.evaluates_at_end = held.at_end and held.has_data
         self.stream = records.shuffled(world)
         log.info(
             f"Training on {records.count:,} records, with {held.holdout:,} held out, "
@@ -48,18 +52,15 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
 
     def build(self, engine: Engine) -> None:
         settings = self._settings
-        self._network = network = engine.place(*networks.starting_network(self._base, settings))
+        self._network = network = self._model.place(engine.place, trains=True)
         self._engine, self._footprint = engine, Footprint(network)
         self._learner = engine.add_learner(
-            LearnerSpec(
-                name=networks.LEARNER,
-                network=network,
-                parameters=network.trained(),
-                optimizer=settings.optimizer,
-                schedule=engine.schedule(settings.lr_scheduler, from_zero=True),
-                max_grad_norm=self._objective.grad_clip,
-                ema_decay=settings.training.ema_decay,
-            )
+            "model",
+            network,
+            settings.optimizer,
+            engine.schedule(settings.lr_scheduler, from_zero=True),
+            self._objective.grad_clip,
+            parameters=network.trained(),
         )
 
     def next_batch(self, stream: Iterator[list[Record]]) -> list[tuple[Record, Example]]:
@@ -97,9 +98,6 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
             flops = self._footprint.flops(length, objective.canvas_length, first_pass)
             meter.count(tokens=length, passes=2 + first_pass, flops=flops)
 
-    def inputs(self) -> dict[str, str]:
-        return self._inputs
-
     def state(self) -> State:
         return State(values=self._truncations.counts)
 
@@ -113,35 +111,24 @@ class TextDiffusion(Recipe[TextDiffusionSettings]):
         world.on_leader(lambda: evaluation.write_answers(stem.with_suffix(".jsonl"), answers))
 
     @classmethod
-    def write_final(cls, run: Run, folder: Path) -> None:
-        networks.write_merged(run, folder)
-        sampling.write_record(folder, run.settings)
-
-    @classmethod
-    def evaluates_when_finished(cls, settings: TextDiffusionSettings) -> bool:
-        return settings.evaluation.at_end and settings.evaluation.has_data
+    def model(cls, run: Run) -> DiffusionGemmaModel:
+        model = starting_model(run.settings)
+        run.check_inputs(model.base.inputs(_MODEL_SETTING))
+        model.trained = run.weights("model")
+        return model
 
     @classmethod
     def evaluate(cls, run: Run, world: World) -> dict[str, Any]:
-        return evaluation.evaluate(run, world)
-
-    @classmethod
-    def sample(cls, run: Run, request: SampleRequest) -> None:
-        trained = run.weights(networks.LEARNER)
-        sampling.complete(networks.saved_base(run), run.settings, request, trained)
-
-    @classmethod
-    def recognises(cls, folder: Path) -> bool:
-        return is_checkpoint(folder)
-
-    @classmethod
-    def sample_pretrained(
-        cls, model: str, arguments: Sequence[str], request: SampleRequest
-    ) -> None:
-        base = Pretrained(model)
-        settings = sampling.standalone_settings(base, arguments, request.compiled)
-        sampling.complete(base, settings, request)
+        return evaluation.evaluate(run, cls.model(run), world)
 
     @classmethod
     def workload(cls, settings: TextDiffusionSettings, cluster: Cluster) -> Workload:
         return make_workload(settings, cluster)
+
+
+def starting_model(settings: TextDiffusionSettings) -> DiffusionGemmaModel:
+    own, training = settings.text_diffusion, settings.training
+    base = Pretrained(own.model)
+    return DiffusionGemmaModel(
+        base, own, own.system_text, settings.sampler, training, own, training.seed
+    )

@@ -5,16 +5,17 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import tokenstream
 from trainer.compute.world import World
+from trainer.data.held_out import ScoredRows
 from trainer.data.streams import open_stream
 from trainer.errors import UserError
 from trainer.io.terminal import log
 from trainer.models.pretrained import digest
 from trainer.recipes.text_diffusion.pubmedqa import DECISIONS, MARKER, stated_decision
-from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
+from trainer.recipes.text_diffusion.settings import RecordLoaderSettings, TextDiffusionSettings
 
 _ROWS_A_SWEEP = 4096
 _EXPLANATION = "long_response"
@@ -37,8 +38,14 @@ class _BadRecord(Exception):
 class Records:
     """A source, read through once so that a bad record is met before any model loads."""
 
-    def __init__(self, source: Any, settings: TextDiffusionSettings, holdout: int = 0) -> None:
-        self._source, self._settings, self._loader = source, settings, settings.dataloader
+    def __init__(
+        self,
+        source: Any,
+        loader: RecordLoaderSettings,
+        settings: TextDiffusionSettings,
+        holdout: int = 0,
+    ) -> None:
+        self._source, self._settings, self._loader = source, settings, loader
         self._name = tokenstream.redact(str(source))
         self._answers = settings.text_diffusion.answers
         self._fields = [self._loader.response_field] + [_EXPLANATION] * (self._answers == "long")
@@ -54,12 +61,18 @@ class Records:
         self.count -= holdout
         self.held_out_digest = digest([record.prompt for record in self.held_out])
 
+    @classmethod
+    def scored(cls, settings: TextDiffusionSettings) -> Self:
+        """Open the source of the records that the run is scored on."""
+        rows = ScoredRows.of(settings.evaluation, settings.text_diffusion.data, settings.dataloader)
+        return cls(rows.source, cast(RecordLoaderSettings, rows.loader), settings, rows.holdout)
+
     def holds_out_as_in(self, state: Mapping[str, Any]) -> bool:
         """Return whether a stream's state, if it says, had the same prompts held out."""
         return bool(state.get(_HELD_OUT, self.held_out_digest) == self.held_out_digest)
 
     def first(self, count: int | None) -> list[Record]:
-        """In the files' order, without those that are held out. None is all."""
+        """Return the first records that are not held out, in the files' order. None is all."""
         with self._open_in_order() as rows:
             kept = (record for batch in rows for record in self.kept(batch))
             return list(itertools.islice(kept, count))

@@ -1,8 +1,7 @@
 """The text_diffusion recipe's settings."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from trainer.config.schema import (
     Count,
@@ -23,7 +22,7 @@ from trainer.config.settings import (
     Settings,
 )
 from trainer.errors import SettingError, UserError
-from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings
+from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings, refuse_compiling
 from trainer.recipes.text_diffusion.pubmedqa import INSTRUCTIONS
 
 
@@ -88,13 +87,6 @@ class RecordLoaderSettings(LoaderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TextDiffusionSettings(Settings):
-    former_keys: ClassVar[Mapping[str, str]] = {
-        "text_diffusion.batch_size": "text_diffusion.global_batch_size",
-        "text_diffusion.test_data": "evaluation.data",
-        "text_diffusion.holdout": "evaluation.holdout",
-        "evaluation.when_finished": "evaluation.at_end",
-    }
-
     text_diffusion: ObjectiveSettings
     sampler: SamplerSettings
     evaluation: EvaluationSettings
@@ -105,13 +97,8 @@ class TextDiffusionSettings(Settings):
     def __post_init__(self) -> None:
         if self.dataloader.response_field == self.dataloader.caption_field:
             raise SettingError("dataloader.response_field", "must differ from caption_field.")
-        if self.evaluation.holdout and isinstance(self.text_diffusion.data, dict):
-            raise SettingError("evaluation.holdout", "cannot be used with a mixture. Set it to 0.")
-        if self.training.compile:
-            raise SettingError(
-                "training.compile",
-                "does not apply: each layer is called in more ways than torch.compile keeps.",
-            )
+        self.evaluation.check_source(self.text_diffusion.data)
+        refuse_compiling(self.training)
 
     @property
     def states_global_batch(self) -> bool:

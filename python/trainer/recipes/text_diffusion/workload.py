@@ -7,7 +7,6 @@ from trainer.io.terminal import log
 from trainer.models.diffusion_gemma.adapter import add_adapter
 from trainer.models.diffusion_gemma.checkpoint import Pretrained, outline, text_config
 from trainer.models.diffusion_gemma.footprint import PUBLISHED_CONFIGS, Footprint
-from trainer.recipes.text_diffusion.networks import LEARNER
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 
 
@@ -18,7 +17,7 @@ def make_workload(settings: TextDiffusionSettings, cluster: Cluster) -> Workload
     else:
         network = Pretrained(objective.model).outline()
     if objective.lora_rank:
-        add_adapter(network, objective.lora_rank, objective.lora_scale)
+        add_adapter(network, objective)
     footprint, rounds = Footprint(network), training.gradient_accumulation_steps
     size = _micro_batch(settings, cluster.gpus)
     length, canvas = objective.prompt_length + objective.response_length, objective.canvas_length
@@ -27,7 +26,7 @@ def make_workload(settings: TextDiffusionSettings, cluster: Cluster) -> Workload
     kept = footprint.activation_bytes(
         length, canvas, dtype.itemsize, bool(training.activation_checkpointing)
     )
-    weights = network_size(LEARNER, network, settings.optimizer, training.ema_decay > 0)
+    weights = network_size("model", network, settings.optimizer, training.ema_decay > 0)
     return Workload(
         networks=[weights],
         transient={
@@ -44,7 +43,7 @@ def make_workload(settings: TextDiffusionSettings, cluster: Cluster) -> Workload
 
 
 def _micro_batch(settings: TextDiffusionSettings, gpus: int) -> int:
-    """A plan is for trying out numbers of GPUs, so it rounds up where a run would refuse."""
+    """Return the micro-batch, rounded up where a run would refuse: plans try many GPU counts."""
     try:
         return settings.micro_batch(gpus)
     except UserError as error:

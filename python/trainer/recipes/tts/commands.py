@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from trainer.recipes.declaration import Device
+from trainer.config.settings import Device
 
 
 def tts_shards(
@@ -18,7 +18,7 @@ def tts_shards(
     dev: Annotated[int, Option(min=0, help="Samples to set aside for evaluation.")] = 0,
     shard_size: Annotated[int, Option(min=1, help="Samples per shard.")] = 1000,
     encoding: Annotated[str | None, Option(help="Of the table, if not UTF-8 or UTF-16.")] = None,
-    device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
+    device: Annotated[Device, Option(help="Where to run.")] = "auto",
 ) -> None:
     """Encode audio files and their transcripts as OmniVoice's shards, with a data config."""
     from trainer.recipes.tts.prepare import prepare

@@ -19,8 +19,8 @@ from trainer.io.terminal import log
 from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.inputs import Codes, Inputs, collate
 from trainer.models.omnivoice.processor import Conditions, Processor, Utterance
+from trainer.models.omnivoice.provenance import DataCodec
 from trainer.recipes.tts.data_config import Repeats, read_data_config
-from trainer.recipes.tts.provenance import DataCodec
 from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
 
 _FAULTS_TO_NAME = 100

@@ -1,50 +1,51 @@
 """Mask some of an utterance's codes, and predict them from its text and the rest."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.compute.world import World
 from trainer.data.planned_stream import Step
 from trainer.engine.engine import Engine
-from trainer.engine.learner import LearnerSpec
 from trainer.engine.plan import Cluster, Workload
-from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import Report, Standing, ValidationSchedule
+from trainer.engine.recipe import Recipe
+from trainer.engine.validation import Report, ValidationSchedule
 from trainer.errors import UserError
 from trainer.io.terminal import log
-from trainer.models.family import SampleRequest
-from trainer.models.omnivoice.checkpoint import is_checkpoint
+from trainer.models.document_attention import Kernel, fastest_kernel
+from trainer.models.library import LibraryNetwork
+from trainer.models.omnivoice.family import OmniVoiceModel, write_speech
 from trainer.models.omnivoice.inputs import Inputs
 from trainer.models.omnivoice.model import OmniVoice
+from trainer.models.omnivoice.provenance import Provenance
 from trainer.models.omnivoice.sampler import Sampler
 from trainer.models.pretrained import digest
-from trainer.recipes.tts import evaluation, networks, speech
+from trainer.recipes.tts import evaluation
 from trainer.recipes.tts.data import SpeechData, read_splits
-from trainer.recipes.tts.provenance import Provenance
+from trainer.recipes.tts.omnivoice_json import training_config
 from trainer.recipes.tts.settings import TTSSettings
 from trainer.recipes.tts.workload import Footprint, make_workload
 from trainer.runs.checkpoint_format import Checkpoint, State
+from trainer.runs.saved import SavedRun, Standing
 
+_MODEL_SETTING = "model.init_from_checkpoint or llm_name_or_path"
 _NO_DEV = "needs a dev split, which the data config does not have."
 
 
 class TTS(Recipe[TTSSettings]):
-    shares_sampling = True
-
     def __init__(self, settings: TTSSettings, world: World) -> None:
         self._settings, self._world = settings, world
-        if not self.evaluates_when_finished(settings):
+        self.evaluates_at_end = bool(read_splits(settings)["dev"])
+        if not self.evaluates_at_end:
             if settings.evaluation.samples:
                 raise UserError(f"evaluation.samples {_NO_DEV}")
             log.info("The data config has no dev split, so the run is not evaluated.")
-        splits = bool(settings.training.split_special_tokens)
-        self._origin = origin = networks.open_origin(settings.model, splits)
-        self._data = data = SpeechData(settings, origin)
+        self._model = model = starting_model(settings, bool(settings.training.split_special_tokens))
+        self._data = data = SpeechData(settings, model.origin)
         self.stream = data.training(world)
         if data.has_dev:
             data.check_dev()
@@ -52,31 +53,26 @@ class TTS(Recipe[TTSSettings]):
             schedule = ValidationSchedule(every=settings.evaluation.every)
             self.validation_schedule = schedule.ranking_the_last(settings.training.max_train_steps)
         self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
-        self._inputs = origin.inputs(networks.MODEL_SETTING)
-        self._provenance = provenance = Provenance.of_origin(origin, data.codec)
+        self.inputs = model.origin.inputs(_MODEL_SETTING)
+        model.provenance = dataclasses.replace(model.provenance, codec=data.codec)
         # Now, so that a wrong path does not come to light only at the end.
-        codec = provenance.codec_folder(settings.model.codec, origin)
-        if codec and data.codec and not data.codec.made(codec):
+        if (codec := model.codec_folder()) and data.codec and not data.codec.made(codec):
             log.warning(f"model.codec is not {data.codec.name}, which encoded the data.")
         previews = settings.experiment.sample_every != 0 and world.is_leader
-        cpu = torch.device("cpu")
-        self._codec = speech.open_codec(provenance, settings, origin, cpu) if previews else None
+        self._codec = model.open_codec(torch.device("cpu")) if previews else None
 
     def build(self, engine: Engine) -> None:
-        settings, training = self._settings, self._settings.training
-        self._network = network = networks.place_network(engine.place, self._origin, settings)
-        self._kernel = networks.attention_kernel(settings, network, engine.world.device)
+        settings = self._settings
+        self._network = network = self._model.place(engine.place)
+        self._kernel = attention_kernel(settings, network, engine.world.device)
         self._meter, self._footprint = engine.meter, Footprint(network)
         self._learner = engine.add_learner(
-            LearnerSpec(
-                name=networks.LEARNER,
-                network=network,
-                parameters=network.trained(),
-                optimizer=settings.optimizer,
-                schedule=engine.schedule(settings.lr_scheduler, from_zero=True),
-                max_grad_norm=settings.tts.grad_clip,
-                ema_decay=training.ema_decay,
-            )
+            "model",
+            network,
+            settings.optimizer,
+            engine.schedule(settings.lr_scheduler, from_zero=True),
+            settings.tts.grad_clip,
+            parameters=network.trained(),
         )
 
     def update(self, completed: int, batch: Step[Inputs]) -> None:
@@ -90,7 +86,7 @@ class TTS(Recipe[TTSSettings]):
         self._meter.set("dropped_samples", batch.dropped_samples)
 
     def _shared_counts(self, batches: list[Inputs]) -> torch.Tensor | None:
-        """Each codebook's labels in the mean micro-batch of the step.
+        """Count each codebook's labels in the mean micro-batch of the step.
 
         The engine averages micro-batches and ranks, which makes that the loss of the whole step.
         """
@@ -116,67 +112,66 @@ class TTS(Recipe[TTSSettings]):
             standing=Standing(step=step, distance=scores["loss"], basis=basis),
         )
 
-    def inputs(self) -> dict[str, str]:
-        return self._inputs
-
     def state(self) -> State:
-        languages = self._provenance.languages.including(self._data.languages)
-        return State(values=dataclasses.asdict(Provenance(self._provenance.codec, languages)))
+        known = self._model.provenance
+        languages = known.languages.including(self._data.languages)
+        return State(values=dataclasses.asdict(Provenance(known.codec, languages)))
 
     def restore(self, saved: Checkpoint) -> None:
-        earlier = Provenance.saved_in(saved)
-        self._provenance = Provenance(self._data.codec or earlier.codec, earlier.languages)
+        earlier = Provenance.from_stored(saved.values)
+        self._model.provenance = Provenance(self._data.codec or earlier.codec, earlier.languages)
 
     def preview(self, stem: Path) -> None:
-        sampler = Sampler(self._network, self._origin.tokenizer, self._settings.sampler)
+        sampler = Sampler(self._network, self._model.origin.tokenizer, self._settings.sampler)
         for prompt in self._previews:
             [codes] = sampler([prompt], self._settings.training.seed)
-            write = functools.partial(speech.write_speech, stem, prompt.text, codes, self._codec)
-            self._world.on_leader(write)
+            self._world.on_leader(partial(write_speech, stem, prompt.text, codes, self._codec))
 
     @classmethod
-    def write_final(cls, run: SavedRun[TTSSettings], folder: Path) -> None:
-        networks.write_checkpoint(run, folder)
-
-    @classmethod
-    def evaluates_when_finished(cls, settings: TTSSettings) -> bool:
-        return bool(read_splits(settings)["dev"])
+    def model(cls, run: SavedRun[TTSSettings], split_special_tokens: bool = True) -> OmniVoiceModel:
+        model = starting_model(run.settings, split_special_tokens)
+        run.check_inputs(model.origin.inputs(_MODEL_SETTING))
+        model.trained, model.train_config = run.weights("model"), training_config(run.settings)
+        model.provenance = Provenance.from_stored(run.checkpoint.within("recipe").values)
+        return model
 
     @classmethod
     def evaluate(cls, run: SavedRun[TTSSettings], world: World) -> dict[str, Any]:
         settings = run.settings
-        origin = networks.saved_origin(run, bool(settings.training.split_special_tokens))
-        data = SpeechData(settings, origin)
+        model = cls.model(run, bool(settings.training.split_special_tokens))
+        data = SpeechData(settings, model.origin)
         if not data.has_dev:
             raise UserError(f"Evaluation {_NO_DEV}")
         data.check_dev()
-        network = networks.load_network(
-            origin, settings, world.device, run.weights(networks.LEARNER)
-        )
-        kernel = networks.attention_kernel(settings, network, world.device)
+        network = model.load(world.device)
+        kernel = attention_kernel(settings, network, world.device)
         scores = evaluation.masked_scores(network, data, kernel, world)
         log.info(f"Dev: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
         if count := settings.evaluation.samples:
-            sampler = Sampler(network, origin.tokenizer, settings.sampler)
+            sampler = Sampler(network, model.origin.tokenizer, settings.sampler)
             scores["sampler_accuracy"] = evaluation.sampler_accuracy(sampler, data, count, world)
             log.info(f"The sampler gets {scores['sampler_accuracy']:.1%} of the dev codes right.")
         return {"step": run.checkpoint.step, **scores}
 
     @classmethod
-    def sample(cls, run: SavedRun[TTSSettings], request: SampleRequest) -> None:
-        origin, provenance = networks.saved_origin(run), networks.saved_provenance(run)
-        speech.speak(origin, provenance, run.settings, request, run.weights(networks.LEARNER))
-
-    @classmethod
-    def recognises(cls, folder: Path) -> bool:
-        return is_checkpoint(folder)
-
-    @classmethod
-    def sample_pretrained(
-        cls, model: str, arguments: Sequence[str], request: SampleRequest
-    ) -> None:
-        speech.speak_from_checkpoint(model, arguments, request)
-
-    @classmethod
     def workload(cls, settings: TTSSettings, cluster: Cluster) -> Workload:
-        return make_workload(settings, cluster)
+        return make_workload(settings, cluster, starting_model(settings))
+
+
+def starting_model(settings: TTSSettings, split_special_tokens: bool = True) -> OmniVoiceModel:
+    training, speaking = settings.training, (settings.sampler, settings.speech)
+    return OmniVoiceModel(settings.model, *speaking, training, training.seed, split_special_tokens)
+
+
+def attention_kernel(
+    settings: TTSSettings, network: LibraryNetwork, device: torch.device
+) -> Kernel:
+    asked, dtype = settings.tts.attention, COMPUTE_DTYPES[settings.training.mixed_precision]
+    if asked == "sdpa" or asked == "eager":
+        return asked
+    if asked == "auto" and settings.batching.mode == "grouped":
+        return "sdpa"
+    fastest = fastest_kernel(device, dtype, network.model.head_width)
+    if asked == "flex_attention" and fastest == "sdpa":
+        raise UserError(f"tts.attention={asked} cannot train on this {device.type}. Use auto.")
+    return fastest

@@ -1,28 +1,29 @@
 """The tts recipe's settings."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from trainer.config.schema import (
     Count,
     Fraction,
     Location,
     NonNegative,
-    Positive,
-    Text,
     Whole,
 )
 from trainer.config.settings import (
     OptimizerSettings,
-    PeftSettings,
     Schedule,
     ScheduleParameters,
     ScheduleSettings,
     Settings,
 )
 from trainer.errors import SettingError
-from trainer.models.omnivoice.settings import AudioConfig, ProcessorSettings, SamplerSettings
+from trainer.models.omnivoice.settings import (
+    ModelSettings,
+    ProcessorSettings,
+    SamplerSettings,
+    SpeechSettings,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,21 +46,6 @@ class EvaluationSettings:
     """Steps between evaluations; 0 is none before the end."""
     samples: Whole = 0
     """Dev texts to run the sampler on, for `sampler_accuracy` in `eval.json`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelSettings(PeftSettings, AudioConfig):
-    llm_name_or_path: Location = "Qwen/Qwen3-0.6B"
-    """The backbone and tokenizer of a fresh model."""
-    init_from_checkpoint: Location | None = None
-    """Start from an OmniVoice checkpoint, whose audio settings then apply."""
-    codec: Location | None = None
-    """The codec that makes WAV files, and is copied into the result. Null is the one that
-    `data tts` encoded the data with, or else the checkpoint's."""
-
-    def __post_init__(self) -> None:
-        AudioConfig.__post_init__(self)
-        PeftSettings.__post_init__(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,39 +99,7 @@ class ShardLoaderSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeechSettings:
-    """How `sample` speaks its prompts."""
-
-    language: Text | None = None
-    """For `sample`, spelt as `language_id` is in the labels: `en`, not `English`. One that
-    no label had is refused."""
-    instruct: Text | None = None
-    """An instruction, as in the labels."""
-    seconds: Positive | None = None
-    """The speech's length, which `--frames` also sets. Null estimates it, at the pace of
-    `reference_audio` or else 14 letters per second."""
-    reference_audio: Location | None = None
-    """A voice to continue, as audio or `.npy` codes."""
-    reference_text: Text | None = None
-    """The transcript of `reference_audio`."""
-
-    def __post_init__(self) -> None:
-        if bool(self.reference_audio) != bool(self.reference_text):
-            raise SettingError("reference_audio", "and speech.reference_text go together.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class TTSSettings(Settings):
-    former_keys: ClassVar[Mapping[str, str]] = {
-        "batching.batch_tokens": "batching.batch_tokens_per_gpu",
-        "tts.eval_every": "evaluation.every",
-        "tts.eval_samples": "evaluation.samples",
-        "lr_scheduler.type": "lr_scheduler.target",
-        "lr_scheduler.warmup_type": "lr_scheduler.params.warmup_type",
-        "lr_scheduler.warmup_ratio": "lr_scheduler.params.warmup_ratio",
-        "lr_scheduler.warmup_steps": "lr_scheduler.params.warmup_steps",
-    }
-
     tts: ObjectiveSettings
     model: ModelSettings
     processor: ProcessorSettings

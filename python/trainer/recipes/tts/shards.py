@@ -13,7 +13,7 @@ import numpy as np
 
 from trainer.io.files import atomically, require_unused, write_json
 from trainer.models.omnivoice.inputs import Codes
-from trainer.recipes.tts.provenance import CODEC_FILE, DataCodec
+from trainer.models.omnivoice.provenance import CODEC_FILE, DataCodec
 
 DATA_CONFIG = "data_config.json"
 

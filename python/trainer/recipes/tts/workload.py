@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
 from trainer.models.library import LibraryNetwork
-from trainer.recipes.tts import networks
+from trainer.models.omnivoice.family import OmniVoiceModel
 from trainer.recipes.tts.settings import TTSSettings
 
 _FP32 = 4
@@ -30,7 +30,7 @@ class Footprint:
         return self._flops_a_token * sum(document_lengths) + attention + head
 
     def activation_bytes(self, tokens: int, itemsize: int, checkpointing: bool) -> int:
-        """For blocks like Qwen3's: norms keep fp32, and the rest the compute type."""
+        """Estimate for blocks like Qwen3's: norms keep fp32, and the rest the compute type."""
         norms = _FP32 * (4 * self._width + 3 * self._queries)
         block = norms + itemsize * (5 * self._width + 4 * self._queries + 4 * self._inner)
         kept = _FP32 * self._width * self._layers + block if checkpointing else block * self._layers
@@ -38,11 +38,9 @@ class Footprint:
         return tokens * (kept + block // 2)
 
 
-def make_workload(settings: TTSSettings, cluster: Cluster) -> Workload:
+def make_workload(settings: TTSSettings, cluster: Cluster, model: OmniVoiceModel) -> Workload:
     training, tokens = settings.training, settings.batching.batch_tokens_per_gpu
-    network = networks.open_origin(settings.model).outline()
-    if settings.model.lora_rank:
-        networks.add_adapter(network, settings.model)
+    model.add_adapter(network := model.origin.outline())
     footprint, rounds = Footprint(network), training.gradient_accumulation_steps
     itemsize = COMPUTE_DTYPES[training.mixed_precision].itemsize
     documents = max(1, tokens // _USUAL_LENGTH)
@@ -50,9 +48,7 @@ def make_workload(settings: TTSSettings, cluster: Cluster) -> Workload:
     tries_flex = settings.tts.attention in ("auto", "flex_attention") and cluster.device == "cuda"
     uses_flex = tries_flex and settings.batching.mode == "packed"
     return Workload(
-        networks=[
-            network_size(networks.LEARNER, network, settings.optimizer, training.ema_decay > 0)
-        ],
+        networks=[network_size("model", network, settings.optimizer, training.ema_decay > 0)],
         transient={
             "activations": footprint.activation_bytes(
                 tokens, itemsize, bool(training.activation_checkpointing)

@@ -1,9 +1,9 @@
-"""The small columns of every row, checked before training. Codes are checked as they are read."""
+"""Checking the small columns of every row before training. Codes are checked as they are read."""
 
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -66,10 +66,22 @@ def survey_grids(source: Any, loader: LoaderSettings) -> Grids:
         return Grids(rows, None if other is None else stream.locate(other))
 
 
-def check_motion_scores(
-    source: Any, loader: LoaderSettings, column: str, read: Callable[[Any, str], object]
-) -> None:
-    """Name the first row whose cell makes `read(cell, column)` raise a ValueError."""
+def read_motion_score(cell: Any, column: str) -> float | None:
+    """Read a number, or its text: one cell of text makes a whole column text. None is a gap."""
+    try:
+        is_gap = cell is None or (isinstance(cell, str) and not cell.strip())
+        score = math.nan if is_gap else float(cell)
+    except (TypeError, ValueError):
+        score = -1.0
+    if score < 0 or math.isinf(score):
+        raise ValueError(
+            f"`{column}` is {cell!r:.40}, but a motion score is a number of at least 0"
+        )
+    return None if math.isnan(score) else abs(score)
+
+
+def check_motion_scores(source: Any, loader: LoaderSettings, column: str) -> None:
+    """Name the first row whose cell is no motion score."""
 
     def scan(stream: tokenstream.Stream) -> None:
         for batch in stream:
@@ -80,10 +92,10 @@ def check_motion_scores(
                 suspects = [row for row, _ in _distinct(cells)]
             for row in suspects:
                 with blaming(stream, batch.row_ids[row]):
-                    read(cells.item(row), column)
+                    read_motion_score(cells.item(row), column)
 
     with _open(source, loader, column) as stream:
-        scanned(f"motion for {read.__module__}", stream, loader, scan)
+        scanned("motion scores", stream, loader, scan)
 
 
 def _open(source: Any, loader: LoaderSettings, column: str) -> tokenstream.Stream:

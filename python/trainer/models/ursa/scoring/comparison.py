@@ -21,7 +21,7 @@ _TITLES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
-    """None for what does not apply, such as the motion of images."""
+    """The scores of one set of samples. None is one that does not apply."""
 
     # To a second set from the many-step teacher, whose own distance is thus the noise.
     frechet: float
@@ -54,7 +54,7 @@ class Comparison:
         return gap_closed(*(scores.frechet for scores in sides))
 
     def kept(self) -> dict[str, float]:
-        """The student's variance and motion, as shares of the teacher's."""
+        """Return the student's variance and motion, as shares of the teacher's."""
         ours, theirs = self.student.measured(), self.teacher.measured()
         return {
             name: share(ours[name], theirs[name]) for name in ("variance", "motion") if name in ours
@@ -72,16 +72,15 @@ class Comparison:
         return f"{self.headline()}, with {kept}."
 
     def metrics(self) -> dict[str, float]:
-        values = {
+        return {
             **self.student.measured(),
             "gap_closed": self.gap_closed,
             **{f"{name}_kept": value for name, value in self.kept().items()},
             **{f"teacher_{name}": value for name, value in self.teacher.measured().items()},
         }
-        return {f"eval/{name}": value for name, value in values.items()}
 
     def by_score(self) -> dict[str, dict[str, float]]:
-        """As `eval.json` has them."""
+        """Return the scores as `eval.json` has them: by name, and then by sampler."""
         student = (
             "student_1_step" if self.student_steps == 1 else f"student_{self.student_steps}_steps"
         )

@@ -4,8 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import tokenstream
 from trainer.compute.draws import Draws
+from trainer.data.rows import blaming
 from trainer.models.ursa.prompts import split_motion, with_motion
+from trainer.recipes.ursa.denoise.settings import ObjectiveSettings
+from trainer.recipes.ursa.survey import read_motion_score
 
 _FIRST_SENTENCE = re.compile(r"(.*?[.!?])\s")
 
@@ -16,7 +20,7 @@ class Caption(NamedTuple):
     motion_score: float | None = None
 
     def shortened(self) -> str:
-        """Its short form, or else its first sentence if that ends on the first line."""
+        """Return the short form, or else its first sentence if that ends on the first line."""
         sentence = _FIRST_SENTENCE.match(self.full)
         return self.short or (sentence[1] if sentence else self.full)
 
@@ -27,6 +31,25 @@ class Caption(NamedTuple):
             return split_motion(text)[1]
         own = split_motion(self.full)[0]
         return own + split_motion(text)[1] if own else with_motion(text, self.motion_score)
+
+
+def read_caption(
+    own: ObjectiveSettings, stream: tokenstream.Stream, batch: tokenstream.Batch, row: int
+) -> Caption:
+    """Read a row's caption, with its short form and motion score if it has them."""
+    short = score = None
+    with blaming(stream, batch.row_ids[row]):
+        if column := own.short_caption_column:
+            cell = batch.columns[column][row]
+            if isinstance(cell, str):
+                short = cell if cell.strip() else None
+            elif cell is not None and cell == cell:  # A column of numbers has NaN in its gaps.
+                raise ValueError(
+                    f"`{column}`, the denoise.short_caption_column, is {cell}, not text"
+                )
+        if column := own.motion_column:
+            score = read_motion_score(batch.columns[column].item(row), column)
+    return Caption(batch.text[row], short, own.motion_score if score is None else score)
 
 
 def draw_prompts(

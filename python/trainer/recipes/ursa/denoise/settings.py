@@ -3,56 +3,28 @@
 from dataclasses import dataclass
 
 from trainer.config.schema import (
-    Count,
     DataSource,
     Fixed,
     Fraction,
-    Location,
-    NonNegative,
     Text,
 )
-from trainer.config.settings import (
-    AdapterSettings,
-    LoaderSettings,
-    OptimizerSettings,
-    PeriodicEvaluationSettings,
-    PromptLength,
-    ScheduleSettings,
-    Settings,
-)
 from trainer.errors import SettingError
+from trainer.recipes.ursa.settings import BaseModel, TuningRunSettings, TuningSettings
 
 _URSA_MOTION_SHARE = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectiveSettings(AdapterSettings):
-    model: Location
-    """The folder or Hugging Face id of the model to start from."""
-    weights: Location | None = None
-    """Weights to use in place of its transformer's: a file, or a folder that URSA's trainer
-    saved."""
+class ObjectiveSettings(TuningSettings):
     data: DataSource
     """Encoded clips: a file, folder, glob, URL, list or weighted mixture. URSA's own training cache
     works too, but only as a local folder."""
     from_scratch: Fixed[bool] = False
     """Start from random weights. `model` then gives only the sizes, the tokenizers and the noise
     process."""
-    batch_size_per_gpu: Count = 1
-    """Clips or pictures per micro-batch."""
-    max_prompt_length: Fixed[PromptLength] = 320
-    """Captions are cut to this many tokens, and padded on the left. The model's `sampling.json`
-    replaces this default."""
-    prompt_dropout: Fraction = 0.1
-    """The share of prompts that are emptied, to train the unconditional prediction for guidance."""
     time_per_frame: bool = True
     """Draw one noise level per latent frame, as URSA's trainer does for video. False draws one per
     clip."""
-    grad_clip: NonNegative = 1.0
-    """Limit on the gradient norm; 0 is none."""
-    motion_score: Fixed[NonNegative | None] = None
-    """The motion score of rows that have none: 9 puts `motion=9.0, ` before the caption. The
-    model's `sampling.json` replaces this default."""
     motion_column: Text | None = None
     """The column with each row's own motion score."""
     motion_probability: Fraction | None = None
@@ -89,15 +61,17 @@ class ObjectiveSettings(AdapterSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenoiseSettings(Settings):
+class DenoiseSettings(TuningRunSettings):
     denoise: ObjectiveSettings
-    evaluation: PeriodicEvaluationSettings
-    optimizer: OptimizerSettings
-    lr_scheduler: ScheduleSettings
-    dataloader: LoaderSettings
 
-    def __post_init__(self) -> None:
-        if self.evaluation.holdout and isinstance(self.denoise.data, dict):
-            raise SettingError(
-                "evaluation.holdout", "cannot be used with a mixture. Give evaluation.data."
-            )
+    @property
+    def tuning(self) -> ObjectiveSettings:
+        return self.denoise
+
+    @property
+    def base(self) -> BaseModel:
+        return super().base._replace(from_scratch=self.denoise.from_scratch)
+
+    @property
+    def is_baked(self) -> bool:
+        return self.denoise.baked

@@ -3,17 +3,17 @@
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.load import PACKAGE
+from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes.declaration import Declaration
-from trainer.recipes.ursa.distill.settings import DistillSettings
+from trainer.recipes.ursa.distill.settings import TARGET_RECORD, DistillSettings
 
 if TYPE_CHECKING:
-    from trainer.engine.recipe import SavedRun
+    from trainer.runs.saved import SavedRun
 
 
 def _defaults(settings: DistillSettings) -> dict[str, Any]:
-    from trainer.recipes.ursa.distill.teacher_defaults import teacher_defaults
-
-    return teacher_defaults(settings)
+    is_begun = (settings.experiment.folder / TARGET_RECORD).exists()
+    return settings.defaults_from_model(SamplingRecord.as_settings, is_begun)
 
 
 def _report_on_a_demo(run: "SavedRun[DistillSettings]", is_demo: bool) -> None:

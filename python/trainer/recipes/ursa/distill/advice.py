@@ -8,7 +8,6 @@ from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.palette import PaletteDecoder
 from trainer.recipes.ursa.distill.settings import DiMOSettings, DistillSettings
-from trainer.recipes.ursa.distill.teacher_defaults import settings_of
 
 _HIGH_GUIDANCE = 4
 _TARGET_ONLY = ["target_steps", "target_lr"]
@@ -96,7 +95,7 @@ def _warn_if_given(dimo: DiMOSettings, idle: list[str], proviso: str) -> None:
 
 def _warn_of_departures(dimo: DiMOSettings, teacher: URSACheckpoint) -> None:
     record, used = teacher.sampling, vars(dimo) | {"teacher_cfg_scale": dimo.teacher_scale}
-    own = settings_of(record) | {"teacher_steps": record.num_inference_steps}
+    own = record.as_settings() | {"teacher_steps": record.num_inference_steps}
     used["teacher_steps"] = dimo.teacher_steps or record.num_inference_steps
     departures = [
         f"distill.{name} is {json.dumps(used[name])}, not {json.dumps(value)}"

@@ -1,5 +1,7 @@
 """The demo's result: the three samplers against the real digits, as a table and a picture."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,24 +9,22 @@ from torch import Tensor
 
 from trainer.compute.draws import Draws
 from trainer.compute.world import World
-from trainer.engine.recipe import SavedRun
 from trainer.io.files import write_json
 from trainer.io.media import write_panels
 from trainer.io.terminal import console, log, print_table, progress_bar
-from trainer.models.ursa.generate import sample_in_batches
-from trainer.models.ursa.generation import make_sampler
+from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.scoring.scores import frechet_distance, within_group_variance
-from trainer.recipes.ursa.distill import student
-from trainer.recipes.ursa.distill.sampling import student_record, teacher_record, teacher_steps
 from trainer.recipes.ursa.distill.settings import DistillSettings
+from trainer.recipes.ursa.distill.student import saved_student
 from trainer.recipes.ursa.toys import digits
+from trainer.runs.saved import SavedRun
 
 _SAMPLES = 1000
 _ROWS_SHOWN = 8
 
 
 def report_on_digits(run: SavedRun[DistillSettings]) -> None:
-    world = World.from_environment(run.settings.training.device)
+    world = World.for_run(run.settings.training)
     if not world.is_leader:
         return
     dimo = run.settings.distill
@@ -70,26 +70,25 @@ def report_on_digits(run: SavedRun[DistillSettings]) -> None:
 def _draw_samples(
     run: SavedRun[DistillSettings], device: torch.device, labels: Tensor
 ) -> tuple[dict[str, Tensor], int]:
-    settings = run.settings
-    teacher = student.open_teacher(run, device)
-    prompt_ids = teacher.tokenizer.encode(digits.CAPTIONS, settings.distill.max_prompt_length)
-    dimo, backend = settings.distill, settings.training.loss_backend
-    steps = settings.evaluation.teacher_steps or teacher_steps(dimo, teacher)
-    original, distilled = teacher.load(), teacher.load(student.reader(run, teacher))
+    settings, dimo = run.settings, run.settings.distill
+    student = saved_student(run).on(device)
+    teacher, original = student.checkpoint, student.checkpoint.load()
+    prompt_ids = teacher.tokenizer.encode(digits.CAPTIONS, dimo.max_prompt_length)
+    usual = dimo.teacher_record(teacher.sampling.num_inference_steps)
+    steps = settings.evaluation.teacher_steps or usual.num_inference_steps
     compared = {
-        "teacher_many_steps": (original, teacher_record(dimo, steps)),
-        "teacher_1_step": (original, teacher_record(dimo, 1)),
-        "student_1_step": (distilled, student_record(dimo, teacher)),
+        "teacher_many_steps": (original, replace(usual, num_inference_steps=steps)),
+        "teacher_1_step": (original, replace(usual, num_inference_steps=1)),
+        "student_1_step": (teacher.load(student.read), student.recorded),
     }
-    samplers = {
-        name: make_sampler(teacher, *how, backend=backend) for name, how in compared.items()
-    }
+    backend = settings.training.loss_backend
+    samplers = {name: Sampler.of(teacher, *how, backend=backend) for name, how in compared.items()}
     draws = Draws(settings.training.seed, 0, range(len(labels)))
     samples: dict[str, list[Tensor]] = {name: [] for name in samplers}
     with progress_bar("sampling", len(labels) * len(samplers)) as advance:
         for name, sampler in samplers.items():
             size = settings.evaluation.batch_size
-            for codes in sample_in_batches(sampler, prompt_ids[labels], draws, size):
+            for codes in sampler.in_batches(prompt_ids[labels], draws, size):
                 samples[name].append(codes.cpu())
                 advance()
     stacked = {name: torch.stack(grids) for name, grids in samples.items()}
@@ -101,7 +100,7 @@ def _pixels(codes: Tensor) -> Tensor:
 
 
 def _panel(codes: Tensor, labels: Tensor) -> NDArray[np.uint8]:
-    """A column for each digit."""
+    """Arrange samples with a column for each digit."""
     columns = [codes[labels == digit][:_ROWS_SHOWN] for digit in range(len(digits.CAPTIONS))]
     greys = (torch.stack(columns, dim=1) * 255 // (digits.LEVELS - 1)).byte()
     return greys[..., None].expand(*greys.shape, 3).numpy()

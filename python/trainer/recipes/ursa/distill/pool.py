@@ -19,11 +19,10 @@ from trainer.errors import UserError
 from trainer.io.files import atomically, discard
 from trainer.io.terminal import WorkLeft, log
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.generation import make_sampler
 from trainer.models.ursa.grids import write_grids
 from trainer.models.ursa.prompts import split_motion
+from trainer.models.ursa.sampler import Sampler
 from trainer.recipes.ursa.distill.prompts import UnseenPrompts, pool_captions
-from trainer.recipes.ursa.distill.sampling import sample_in_rounds, teacher_record, teacher_steps
 from trainer.recipes.ursa.distill.settings import DistillSettings
 from trainer.runs.folder import RunFolder
 
@@ -33,14 +32,14 @@ _DAMAGE = (OSError, pa.ArrowException)
 
 
 class Pool:
-    """It grows as a folder of parts, each named for its first row, which then become one file."""
+    """A run's pool. It grows as parts, each named for its first row, which then become one file."""
 
     def __init__(self, run: Path) -> None:
         self.file = run / "pool.parquet"
         self.parts = run / "pool.parts"
 
     def captions(self) -> list[str]:
-        """Return those of the rows that can be read."""
+        """Return the captions of the rows that can be read."""
         paths = [self.file] if self.file.exists() else self._part_files()
         groups = (rows for path in paths for _, rows in _sound_groups(path, ["caption"]))
         return [caption for rows in groups for caption in rows["caption"].to_pylist()]
@@ -50,14 +49,14 @@ class Pool:
         return _sound_rows(self.file) == size
 
     def grids(self) -> Tensor:
-        """All rows' codes, flat. Only for a pool that fits in memory."""
+        """Return all rows' codes, flat. Only for a pool that fits in memory."""
         with pq.ParquetFile(self.file) as file:
             return _codes_of(file, range(file.metadata.num_rows))
 
     def first_kept_for_evaluation(
         self, settings: DistillSettings, teacher: URSACheckpoint
     ) -> str | None:
-        """Names the first row whose prompt these settings take to be unseen."""
+        """Name the first row whose prompt these settings take to be unseen."""
         dimo, unseen = settings.distill, UnseenPrompts(settings, teacher)
         captions = self.captions()[: dimo.target_samples]
         # A prefix may have come from the column, or be the prompt's own.
@@ -90,13 +89,13 @@ class Pool:
             log.info(f"Stage 1 of 3: drawing {sum(map(len, gaps)):,} teacher samples.")
             captions = pool_captions(settings, teacher)
             ids = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.pool_motion_score)
-            record = teacher_record(dimo, teacher_steps(dimo, teacher))
+            record = dimo.teacher_record(teacher.sampling.num_inference_steps)
             network = teacher.load(compiled=training.compile)
-            sampler = make_sampler(teacher, network, record, backend=training.loss_backend)
+            sampler = Sampler.of(teacher, network, record, backend=training.loss_backend)
             size = dimo.batch_size_per_gpu
             for gap in gaps:
                 row, draws = gap.start, Draws(training.seed, 0, gap, scope="pool ")
-                for grids in sample_in_rounds(sampler, ids, draws, size, world, "pool", None, left):
+                for grids in sampler.on_ranks(ids, draws, size, world, "pool", None, left):
                     world.on_leader(
                         partial(self._add, row, captions[row : row + len(grids)], grids)
                     )
@@ -162,7 +161,7 @@ class PoolByPrompt:
         self._pool, self._encode = pool, encode
 
     def draw(self, draws: Draws, most: int) -> tuple[Tensor, Tensor]:
-        """A prompt's ids, and the codes of some of its samples."""
+        """Draw one prompt, and return its ids and the codes of some of its samples."""
         shared = replace(draws, samples=range(1))
         with self._opened("pairing") as file:
             caption, rows = self._prompts[int(shared.uniform("prompt")[0] * len(self._prompts))]
@@ -170,7 +169,7 @@ class PoolByPrompt:
             return self._encode([caption]), _codes_of(file, (rows[n] for n in order))
 
     def draw_each(self, draws: Draws) -> tuple[Tensor, Tensor]:
-        """A row for each sample: the prompts' ids, and the codes."""
+        """Draw a row for each sample, and return the prompts' ids and the codes."""
         with self._opened("distill.image_to_video") as file:
             rows = draws.integers("pool row", len(self._prompts)).tolist()
             return self._encode([self._prompts[row][0] for row in rows]), _codes_of(file, rows)

@@ -1,26 +1,25 @@
 """How distillation reads its prompts, the same in every stage."""
 
-import dataclasses
 import itertools
-import math
 from typing import Any
 
 from torch import Tensor
 
 import tokenstream
+from trainer.data.held_out import ScoredRows
 from trainer.data.rows import blaming
 from trainer.data.streams import open_stream
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.prompts import with_motion
 from trainer.recipes.ursa.distill.settings import DiMOSettings, DistillSettings
-from trainer.recipes.ursa.survey import check_motion_scores
+from trainer.recipes.ursa.survey import read_motion_score
 
 _BATCH = 256
 
 
 def training_options(settings: DistillSettings, teacher: URSACheckpoint) -> dict[str, Any]:
-    """The stream options that choose, order and encode the training rows."""
+    """Return the stream options that choose, order and encode the training rows."""
     shuffles, holdout = settings.prompt_dataloader.shuffles, settings.evaluation.holdout
     options = {"shuffle": shuffles, "holdout": holdout, **_encoding(settings, teacher)}
     if column := settings.distill.motion_column:
@@ -31,26 +30,20 @@ def training_options(settings: DistillSettings, teacher: URSACheckpoint) -> dict
 def scored_prompts(
     dimo: DiMOSettings, stream: tokenstream.Stream, batch: tokenstream.Batch
 ) -> list[str]:
-    """A batch's prompts, each after the motion score of its row unless it has its own."""
+    """Return a batch's prompts, each after the motion score of its row unless it has its own."""
     assert dimo.motion_column
     if not batch.text:
         raise UserError("distill.motion_column needs prompts as text, not as token ids.")
     prompts, cells = [], batch.columns[dimo.motion_column].tolist()
     for row, text, cell in zip(batch.row_ids, batch.text, cells, strict=True):
         with blaming(stream, row):
-            score = _motion_score(cell, dimo.motion_column)
+            score = read_motion_score(cell, dimo.motion_column)
         prompts.append(with_motion(text, dimo.motion_score if score is None else score))
     return prompts
 
 
-def check_motion_column(settings: DistillSettings) -> None:
-    dimo = settings.distill
-    if column := dimo.motion_column:
-        check_motion_scores(dimo.prompt_source, settings.prompt_dataloader, column, _motion_score)
-
-
 def open_training_prompts(settings: DistillSettings, teacher: URSACheckpoint) -> tokenstream.Stream:
-    """All ranks' prompts, in the order of training."""
+    """Open all ranks' prompts, in the order of training."""
     return open_stream(
         settings.distill.prompt_source,
         settings.prompt_dataloader,
@@ -62,17 +55,17 @@ def open_training_prompts(settings: DistillSettings, teacher: URSACheckpoint) ->
 
 
 def evaluation_ids(settings: DistillSettings, teacher: URSACheckpoint, count: int) -> Tensor:
-    """Up to `count` prompts, always the same ones, and unseen if the run has any such."""
+    """Return the ids of up to `count` prompts: always the same, and unseen if any are."""
     with _open_evaluation_prompts(settings, teacher, count) as stream:
         return teacher.tokenizer.ids_of(next(stream))[: stream.num_rows]
 
 
 class UnseenPrompts:
-    """Those kept for evaluation. Rows that give the same ids are the same prompt."""
+    """The prompts that are kept for evaluation. Rows that give the same ids are the same prompt."""
 
     def __init__(self, settings: DistillSettings, teacher: URSACheckpoint) -> None:
         self._ids: set[bytes] = set()
-        if settings.has_unseen_prompts:
+        if settings.evaluation.has_data:
             with _open_evaluation_prompts(settings, teacher, _BATCH) as stream:
                 rows = (ids for batch in stream for ids in teacher.tokenizer.ids_of(batch))
                 self._ids = {
@@ -84,7 +77,7 @@ class UnseenPrompts:
 
 
 def pool_captions(settings: DistillSettings, teacher: URSACheckpoint) -> list[str]:
-    """The first prompts of training, less any that evaluation has too."""
+    """Return the first prompts of training, less any that evaluation has too."""
     dimo, unseen = settings.distill, UnseenPrompts(settings, teacher)
     captions, read = list[str](), 0
     with open_training_prompts(settings, teacher) as stream:
@@ -104,27 +97,13 @@ def pool_captions(settings: DistillSettings, teacher: URSACheckpoint) -> list[st
     return captions[: dimo.target_samples]
 
 
-def _motion_score(cell: Any, column: str) -> float | None:
-    """None for a gap. One cell of text makes its whole column text."""
-    try:
-        score = math.nan if cell in (None, "") else float(cell)
-    except (TypeError, ValueError):
-        score = -1.0
-    if score < 0 or math.isinf(score):
-        raise ValueError(f"`{column}` is {cell!r}, but a motion score is a number of at least 0")
-    return None if math.isnan(score) else abs(score)
-
-
 def _open_evaluation_prompts(
     settings: DistillSettings, teacher: URSACheckpoint, batch_size: int
 ) -> tokenstream.Stream:
-    source, loader = settings.distill.prompt_source, settings.prompt_dataloader
-    options = _encoding(settings, teacher)
-    if settings.evaluation.data:
-        source, loader = settings.evaluation.data, dataclasses.replace(loader, filter=None)
-    elif settings.evaluation.holdout:
-        options |= {"holdout": settings.evaluation.holdout, "split": "holdout"}
-    return open_stream(source, loader, batch_size=batch_size, epochs=None, **options)
+    rows = ScoredRows.of(
+        settings.evaluation, settings.distill.prompt_source, settings.prompt_dataloader
+    )
+    return rows.open(batch_size=batch_size, epochs=None, **_encoding(settings, teacher))
 
 
 def _encoding(settings: DistillSettings, teacher: URSACheckpoint) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""Distillation as the engine sees it."""
+"""The distill recipe: its stages, updates and validation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import tokenstream
@@ -15,59 +15,41 @@ from trainer.data.streams import training_stream
 from trainer.engine.engine import Engine
 from trainer.engine.forecast import forecast_on
 from trainer.engine.plan import Cluster, Workload
-from trainer.engine.recipe import Recipe, SavedRun, Stages, StandaloneModel
-from trainer.engine.validation import Report, Standing, ValidationSchedule
+from trainer.engine.recipe import Stages
+from trainer.engine.validation import Report, ValidationSchedule
 from trainer.io.terminal import log
-from trainer.models.family import SampleRequest
-from trainer.models.lora import WholeReader
-from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint, is_checkpoint
-from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, write_samples
-from trainer.models.ursa.scoring.evaluation import TEACHER_STAGE, Evaluation, evaluate_saved
+from trainer.models.ursa.family import URSAModel, save_state_dict
+from trainer.models.ursa.scoring.evaluation import TEACHER_STAGE
 from trainer.models.ursa.scoring.frames import open_image_model
 from trainer.models.ursa.scoring.scores import code_entropy
-from trainer.recipes.ursa.distill import standalone, student
+from trainer.recipes.ursa.base import PREVIEW_PROMPTS, URSARecipe
+from trainer.recipes.ursa.distill import student
 from trainer.recipes.ursa.distill.advice import advise, refuse_double_guidance
 from trainer.recipes.ursa.distill.pool import PoolByPrompt
-from trainer.recipes.ursa.distill.prompts import (
-    check_motion_column,
-    evaluation_ids,
-    scored_prompts,
-    training_options,
-)
+from trainer.recipes.ursa.distill.prompts import evaluation_ids, scored_prompts, training_options
 from trainer.recipes.ursa.distill.rehearsal import is_worth_rehearsing, miniature
-from trainer.recipes.ursa.distill.sampling import student_record
 from trainer.recipes.ursa.distill.settings import DistillSettings
 from trainer.recipes.ursa.distill.target import Target
 from trainer.recipes.ursa.distill.update import Distiller, Teacher
 from trainer.recipes.ursa.distill.workload import distillation_workload
+from trainer.recipes.ursa.survey import check_motion_scores
 from trainer.runs.checkpoint_format import Checkpoint, State
-from trainer.runs.checkpoints import saved_steps
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, saved_steps
+from trainer.runs.saved import SavedRun, Standing
 
 # As a share of the teacher's.
 _LEAST_VARIANCE = 0.5
 _AGAINST_COLLAPSE = "Try a lower student learning rate, or more distill.fake_rounds."
 
 
-class Distill(Recipe[DistillSettings]):
-    stream: tokenstream.Stream
-    shares_sampling = True
-
+class Distill(URSARecipe[DistillSettings]):
     def __init__(self, settings: DistillSettings, world: World) -> None:
-        dimo, loader = settings.distill, settings.prompt_dataloader
-        self._settings = settings
-        self._teacher = teacher = URSACheckpoint(
-            dimo.teacher_ckpt,
-            world.device,
-            weights=dimo.teacher_weights,
-            split_special_tokens=bool(settings.training.split_special_tokens),
-        )
-        self._inputs = teacher.inputs(student.TEACHER_SETTING)
+        super().__init__(settings, world)
+        dimo, loader, teacher = settings.distill, settings.prompt_dataloader, self._base
         teacher.decoder.check_size(dimo.num_frames, dimo.height, dimo.width)
         advise(settings, teacher, world.size)
         if settings.evaluation.image_model and settings.evaluates:
             open_image_model(settings.evaluation.image_model, teacher)  # Not only after training.
-        self._previewer = Previewer(teacher, settings.experiment.sample_every, world.is_leader)
         self.stream = training_stream(
             dimo.prompt_source,
             loader,
@@ -76,12 +58,14 @@ class Distill(Recipe[DistillSettings]):
             dimo.batch_size_per_gpu,
             **training_options(settings, teacher),
         )
-        check_motion_column(settings)
+        if dimo.motion_column:
+            check_motion_scores(dimo.prompt_source, loader, dimo.motion_column)
         self._preview_ids = evaluation_ids(settings, teacher, PREVIEW_PROMPTS)
         self._first_entropy: float | None = None
         self._is_collapsed = False
         self._latest_score: str | None = None
         self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
+        self.evaluates_at_end = settings.evaluates
         # What the three networks start from.
         self._source = teacher
         self._target = Target(settings.experiment.folder)
@@ -93,26 +77,25 @@ class Distill(Recipe[DistillSettings]):
     def run_stages(self, stages: Stages) -> None:
         settings = self._settings
         if not stages.is_begun:  # A run that has begun can no longer change its scale.
-            refuse_double_guidance(settings.distill, self._teacher)
+            refuse_double_guidance(settings.distill, self._base)
         forecast = forecast_on(stages.world, settings, self.workload)
         self.work_left = forecast.work_left_in_steps
         if stages.world.on_leader(lambda: is_worth_rehearsing(settings, forecast, stages)):
             stages.world.on_leader(
-                partial(self._target.refuse_unsuitable_reuse, settings, self._teacher)
+                partial(self._target.refuse_unsuitable_reuse, settings, self._base)
             )
             stages.rehearse(miniature(settings, stages.world.size), forecast.disk)
         if settings.distill.target_samples:
             if not stages.is_resumed:
-                self._target.make(settings, self._teacher, stages, forecast)
+                self._target.make(settings, self._base, stages, forecast)
             elif settings.distill.reuse:
                 log.info("The run has its target already, so distill.reuse has no effect.")
             self._open_target()
             if stages.is_resumed and stages.world.on_leader(lambda: _still_reads_pool(settings)):
-                self._target.complete_pool(settings, self._teacher, stages, forecast)
+                self._target.complete_pool(settings, self._base, stages, forecast)
         if settings.evaluation.every:
-            record = student_record(settings.distill, self._teacher)
-            self._evaluation = Evaluation(
-                settings, self._teacher, record, stages.folder, stages.world
+            self._evaluation = student.evaluation_of(
+                settings, self._base, stages.folder, stages.world
             )
             stages.world.on_leader(stages.prepare_folder)
             self._evaluation.draw_teacher(
@@ -126,7 +109,7 @@ class Distill(Recipe[DistillSettings]):
             weights=checkpoint.weights.read,
             path=checkpoint.path,
             grid=checkpoint.decoder.config.grid(dimo.num_frames, dimo.height, dimo.width),
-            negative_ids=self._teacher.tokenizer.encode(
+            negative_ids=self._base.tokenizer.encode(
                 [dimo.negative_prompt], dimo.max_prompt_length
             ),
         )
@@ -134,12 +117,12 @@ class Distill(Recipe[DistillSettings]):
         self._distiller = Distiller(self._settings, engine, teacher, self._pool_to_learn_from())
 
     def next_batch(self, stream: Iterator[tokenstream.Batch]) -> Tensor:
-        """The prompts' ids."""
+        """Return the prompts' ids."""
         batch, dimo = next(stream), self._settings.distill
         if not dimo.motion_column:
-            return self._teacher.tokenizer.ids_of(batch)
+            return self._base.tokenizer.ids_of(batch)
         prompts = scored_prompts(dimo, self.stream, batch)
-        return self._teacher.tokenizer.encode(prompts, dimo.max_prompt_length)
+        return self._base.tokenizer.encode(prompts, dimo.max_prompt_length)
 
     def update(self, completed: int, batch: Tensor) -> None:
         self._distiller.update(completed, batch)
@@ -163,25 +146,22 @@ class Distill(Recipe[DistillSettings]):
         picture = self._previewer.compare(stem, evaluation.side_by_side(codes))
         return Report(
             metrics=comparison.metrics(),
-            pictures={"eval/samples": picture} if picture else {},
+            pictures={"samples": picture} if picture else {},
             standing=Standing(
                 step=step, distance=comparison.student.frechet, basis=evaluation.basis
             ),
         )
 
     def progress_note(self, metrics: Mapping[str, float]) -> str:
-        """Not the loss: it starts at zero, where the aux is still the teacher, and then rises."""
+        """Show a score, not the loss, which starts at zero and rises as the aux departs."""
         return self._latest_score or f"code entropy {metrics['code_entropy']:.3g}"
-
-    def inputs(self) -> dict[str, str]:
-        return self._inputs
 
     def state(self) -> State:
         assert self._distiller.previous is not None
         return State({"previous": self._distiller.previous}, {"first_entropy": self._first_entropy})
 
     def restore(self, saved: Checkpoint) -> None:
-        self._distiller.previous = saved.read("previous").to(self._teacher.device)
+        self._distiller.previous = saved.read("previous").to(self._base.device)
         self._first_entropy = saved.values["first_entropy"]
 
     def preview(self, stem: Path) -> None:
@@ -191,73 +171,34 @@ class Distill(Recipe[DistillSettings]):
         self._previewer.write(stem, self._distiller.sampler, ids, seed, given)
 
     @classmethod
+    def model(cls, run: SavedRun[DistillSettings]) -> URSAModel:
+        return student.saved_student(run)
+
+    @classmethod
     def write_final(cls, run: SavedRun[DistillSettings], folder: Path) -> None:
-        student.write_state_dicts(run, folder)
-
-    @classmethod
-    def export(cls, run: SavedRun[DistillSettings], folder: Path) -> None:
-        student.write_pipeline(run, folder)
-
-    @classmethod
-    def evaluates_when_finished(cls, settings: DistillSettings) -> bool:
-        return settings.evaluates
+        """Write only the student's own weights and its record."""
+        model = cls.model(run)
+        save_state_dict(model.state_dict(), folder / "student.pt")
+        if run.settings.training.ema_decay:
+            save_state_dict(
+                cls.model(replace(run, ema=True)).state_dict(), folder / "student_ema.pt"
+            )
+        model.recorded.write(folder)
 
     @classmethod
     def evaluate(cls, run: SavedRun[DistillSettings], world: World) -> dict[str, Any]:
-        return evaluate_saved(run, world)
-
-    @classmethod
-    def sample(cls, run: SavedRun[DistillSettings], request: SampleRequest) -> None:
-        teacher, record, read = cls.ursa_weights(run, World.from_environment(request.device).device)
-        write_samples(teacher, record, request, read)
-
-    @classmethod
-    def ursa_weights(
-        cls, run: SavedRun[DistillSettings], device: torch.device
-    ) -> tuple[URSACheckpoint, SamplingRecord, WholeReader]:
-        teacher = student.open_teacher(run, device)
-        return teacher, student_record(run.settings.distill, teacher), student.reader(run, teacher)
-
-    @classmethod
-    def recognises(cls, folder: Path) -> bool:
-        return is_checkpoint(folder)
-
-    @classmethod
-    def sample_pretrained(
-        cls, model: str, arguments: Sequence[str], request: SampleRequest
-    ) -> None:
-        standalone.sample(StandaloneModel(model, request.weights), arguments, request)
-
-    @classmethod
-    def final_model(cls, settings: DistillSettings, final: Path, ema: bool) -> StandaloneModel:
-        return standalone.final_model(settings, final, ema)
-
-    @classmethod
-    def export_pretrained(cls, model: StandaloneModel, folder: Path, *arguments: str) -> None:
-        standalone.export(model, folder, arguments)
-
-    @classmethod
-    def settings_to_evaluate(
-        cls, model: StandaloneModel, arguments: Sequence[str]
-    ) -> DistillSettings:
-        return standalone.settings_to_evaluate(model, arguments)
-
-    @classmethod
-    def evaluate_pretrained(
-        cls, model: StandaloneModel, settings: DistillSettings, folder: RunFolder, world: World
-    ) -> dict[str, Any]:
-        return standalone.evaluate_model(model, settings, folder, world)
+        return student.evaluate_student(run, world)
 
     @classmethod
     def workload(cls, settings: DistillSettings, cluster: Cluster) -> Workload:
         return distillation_workload(settings, cluster)
 
     def _open_target(self) -> None:
-        self._source = self._target.open(self._teacher.device)
-        self._inputs |= student.target_inputs(self._source)
+        self._source = self._target.open(self._base.device)
+        self.inputs = {**self.inputs} | student.target_inputs(self._source)
 
     def _pool_to_learn_from(self) -> PoolByPrompt | None:
-        dimo, encode = self._settings.distill, self._teacher.tokenizer.encode
+        dimo, encode = self._settings.distill, self._base.tokenizer.encode
         if not (dimo.pairing_steps or dimo.image_to_video):
             return None
         return PoolByPrompt(

@@ -1,8 +1,8 @@
 """Distillation's settings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated
 
 from trainer.config.schema import (
     Count,
@@ -12,7 +12,6 @@ from trainer.config.schema import (
     Location,
     NonNegative,
     Positive,
-    Rule,
     Text,
     Whole,
     up_to,
@@ -22,59 +21,32 @@ from trainer.config.settings import (
     HeldOutSettings,
     LoaderSettings,
     OptimizerSettings,
-    PromptLength,
-    SamplerSteps,
     ScheduleSettings,
-    Settings,
 )
 from trainer.errors import SettingError
-from trainer.io.limits import MAX_FRAMES, MAX_SAMPLES, MAX_SIDE
+from trainer.io.limits import MAX_SAMPLES
+from trainer.models.ursa.settings import SamplingRecord, ScoreSettings, TeacherSettings
+from trainer.recipes.ursa.settings import BaseModel, URSASettings
 
-Guidance = Annotated[float, Rule(lambda value: value >= 1, "at least 1")]
-Side = Annotated[int, up_to(MAX_SIDE)]
 # Of the steps of the fit, and of pairing.
 WARMUP_SHARE = 0.05
+# In a run's folder: the settings that its pool and target are made with.
+TARGET_RECORD = "target.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiMOSettings(AdapterSettings):
-    teacher_ckpt: Location
-    """The teacher's folder or Hugging Face id. It may move during a run, but not change."""
-    teacher_weights: Location | None = None
-    """Weights to use in place of its transformer's: a file, or a folder that URSA's trainer
-    saved."""
+class DiMOSettings(AdapterSettings, TeacherSettings):
     prompt_source: DataSource
     """The prompts: a file, folder, glob, URL, list or prepared shards; or a weighted mixture, such
     as `{a.csv: 3, b.txt: 1}`."""
-    num_frames: Fixed[Annotated[int, up_to(MAX_FRAMES)]] = 49
-    """Frames per video; 1 for pictures."""
-    height: Fixed[Side] = 320
-    """A frame's height in pixels."""
-    width: Fixed[Side] = 512
-    """A frame's width in pixels."""
-    max_prompt_length: Fixed[PromptLength] = 320
-    """Prompts are cut to this many tokens, and padded on the left. The model attends to the
-    padding."""
-    negative_prompt: Fixed[str] = ""
-    """The prompt that guidance steers away from."""
-    motion_score: Fixed[NonNegative | None] = None
-    """How much movement to ask for: 9 puts `motion=9.0, ` before each prompt."""
     motion_column: Fixed[Text | None] = None
     """The column with each training prompt's own motion score. `motion_score` is used where it is
     empty, and for evaluation and sampling."""
     batch_size_per_gpu: Count = 1
     """Prompts per micro-batch."""
 
-    student_steps: Fixed[Annotated[int, Rule(lambda value: value in (1, 2, 4), "1, 2 or 4")]] = 1
-    """The student's sampling steps: 1, 2 or 4."""
-    student_mode: Fixed[Literal["guided", "baked"]] = "guided"
-    """A `guided` student is sampled with guidance. A `baked` one has it in its weights, as the
-    student of a target always does."""
     student_temperature: Fixed[Positive] = 1.0
     """The temperature to sample the student at. It is folded into the saved weights."""
-    teacher_steps: SamplerSteps | None = None
-    """The teacher's sampling steps, for the pool and evaluation. Null is those of its
-    `sampling.json`, or else 50 for video and 25 for images."""
 
     target_samples: Fixed[Annotated[int, up_to(MAX_SAMPLES, least=0)]] = 0
     """The size of the pool: teacher samples on which a copy of it, the target, is fine-tuned and
@@ -123,15 +95,11 @@ class DiMOSettings(AdapterSettings):
     enable_teacher_cfg: Fixed[bool] = True
     """Use classifier-free guidance. False makes every scale 1, and drops the unconditional KL
     term."""
-    teacher_cfg_scale: Fixed[Guidance] = 7.0
-    """The teacher's guidance scale."""
     teacher_cfg_prob: Fraction = 1.0
     """The chance that the teacher is guided for a given sample. It applies only without a
     target."""
     teacher_cfg_warmup_steps: Whole = 0
     """The steps over which that chance rises from 0."""
-    teacher_cfg_trunc: Annotated[Fraction, Rule(lambda value: value > 0, "above 0")] = 0.9
-    """From this time on, near to clean data, the teacher is not guided."""
 
     fake_rounds: Count = 2
     """Updates of the aux per update of the student."""
@@ -165,14 +133,14 @@ class DiMOSettings(AdapterSettings):
             raise SettingError("lambda_pg", "and every other loss weight are 0: nothing to learn.")
 
     def of_updates(self) -> "DiMOSettings":
-        """As the updates see them: a target has the guidance in it, and needs no KL terms."""
+        """Return the updates' settings: a target holds the guidance, and needs no KL terms."""
         if not self.target_samples:
             return self
         return replace(self, enable_teacher_cfg=False, student_mode="baked", lambda_kd=0.0)
 
     @property
     def pool_motion_score(self) -> float | None:
-        """For the pool's captions, which begin with their own if a column gives it."""
+        """The score to put before the pool's captions. None if they have a column's already."""
         return None if self.motion_column else self.motion_score
 
     @property
@@ -180,9 +148,11 @@ class DiMOSettings(AdapterSettings):
         return self.teacher_cfg_scale if self.enable_teacher_cfg else 1.0
 
     @property
-    def student_scale(self) -> float:
-        """The guidance inside the generator, and so the one to sample the student at."""
-        return self.teacher_scale if self.student_mode == "guided" else 1.0
+    def is_baked(self) -> bool:
+        return super().is_baked or self.target_samples > 0
+
+    def student_record(self, times: Callable[[int], list[float]]) -> SamplingRecord:
+        return replace(super().student_record(times), given_frames=int(self.image_to_video))
 
     @property
     def reverse_weight(self) -> float:
@@ -210,38 +180,15 @@ class PromptLoaderSettings(LoaderSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationSettings(HeldOutSettings):
+class EvaluationSettings(ScoreSettings, HeldOutSettings):
     every: Whole = 0
     """Steps between evaluations; 0 is none before the end."""
     data: DataSource | None = None  # type: ignore[assignment]  # It may be a mixture too.
-    """Prompts to evaluate on, in place of held-out ones. If one is also in the pool, `eval` records
-    `held_out: false`."""
-    max_prompts: Count = 32
-    """The largest number of prompts to evaluate on."""
-    samples_per_prompt: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 2
-    """Samples to draw per prompt. The variance needs at least 2."""
-    teacher_steps: SamplerSteps | None = None
-    """The teacher's sampling steps in evaluation. Null is `distill.teacher_steps`."""
-    batch_size: Count = 1
-    """Samples that a GPU draws at once."""
-    image_model: Location | None = None
-    """A folder or Hugging Face id, such as `facebook/dinov2-small`, that also scores the decoded
-    frames. Only `eval` and the end of a run use it."""
-
-    def __post_init__(self) -> None:
-        if self.max_prompts * self.samples_per_prompt > MAX_SAMPLES:
-            raise SettingError(
-                "samples_per_prompt", f"times max_prompts must be at most {MAX_SAMPLES:,}."
-            )
+    """Prompts to evaluate on. If one is also in the pool, `eval` records `held_out: false`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillSettings(Settings):
-    former_keys: ClassVar[Mapping[str, str]] = {
-        "evaluation.prompts": "evaluation.data",
-        "prompt_dataloader.holdout": "evaluation.holdout",
-    }
-
+class DistillSettings(URSASettings):
     distill: DiMOSettings
     optimizer_student: OptimizerSettings
     optimizer_aux: OptimizerSettings
@@ -249,11 +196,15 @@ class DistillSettings(Settings):
     prompt_dataloader: PromptLoaderSettings
     evaluation: EvaluationSettings
 
+    def __post_init__(self) -> None:
+        self.evaluation.check_source(self.distill.prompt_source)
+
     @property
-    def has_unseen_prompts(self) -> bool:
-        return self.evaluation.has_data
+    def base(self) -> BaseModel:
+        dimo = self.distill
+        return BaseModel("distill.teacher_ckpt", dimo.teacher_ckpt, dimo.teacher_weights)
 
     @property
     def evaluates(self) -> bool:
         """Whether training ends with an evaluation."""
-        return self.has_unseen_prompts or self.evaluation.every > 0
+        return self.evaluation.has_data or self.evaluation.every > 0

@@ -1,36 +1,73 @@
-"""A saved student, as ordinary URSA weights."""
+"""A saved student: its weights by URSA's names, and its scores."""
 
-import dataclasses
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.engine.recipe import SavedRun
+from trainer.compute.world import World
+from trainer.data.held_out import check_same_holdout
+from trainer.errors import UserError
+from trainer.io.terminal import log
 from trainer.models import lora
 from trainer.models.pretrained import content_digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.transformer import URSA
-from trainer.recipes.ursa.distill.sampling import student_record
+from trainer.models.ursa.family import URSAModel
+from trainer.models.ursa.scoring.evaluation import Evaluation
+from trainer.recipes.ursa.base import open_base, saved_base
+from trainer.recipes.ursa.distill.pool import Pool
+from trainer.recipes.ursa.distill.prompts import evaluation_ids, training_options
 from trainer.recipes.ursa.distill.settings import DistillSettings
 from trainer.recipes.ursa.distill.target import Target
+from trainer.runs.folder import RunFolder
+from trainer.runs.saved import SavedRun
 
-TEACHER_SETTING = "distill.teacher_ckpt"
-_CPU = torch.device("cpu")
+Run = SavedRun[DistillSettings]
 
 
-def open_teacher(
-    run: SavedRun[DistillSettings], device: torch.device, split_special_tokens: bool = True
-) -> URSACheckpoint:
-    dimo = run.settings.distill
-    teacher = URSACheckpoint(
-        dimo.teacher_ckpt,
-        device,
-        weights=dimo.teacher_weights,
-        split_special_tokens=split_special_tokens,
-    )
-    run.check_inputs(teacher.inputs(TEACHER_SETTING))
-    return teacher
+def saved_student(run: Run) -> URSAModel:
+    """Open the student, with its temperature folded into its weights."""
+    dimo, training = run.settings.distill, run.settings.training
+    if not run.step_checkpoint:
+        weights = run.folder.final / ("student_ema.pt" if run.ema else "student.pt")
+        if run.ema and not weights.exists():
+            raise UserError(f"{weights.parent} has no {weights.name}: training.ema_decay was 0.")
+        checkpoint = URSACheckpoint(dimo.teacher_ckpt, torch.device("cpu"), weights=weights)
+        return URSAModel(checkpoint, kernels=training)
+    teacher = saved_base(run)
+    merged = _merged(run, teacher)
+
+    def read(name: str) -> Tensor:
+        return merged(name) / dimo.student_temperature if name == "lm_head.weight" else merged(name)
+
+    return URSAModel(teacher, dimo.student_record(teacher.path.times), read, training)
+
+
+def evaluation_of(
+    settings: DistillSettings, teacher: URSACheckpoint, folder: RunFolder, world: World
+) -> Evaluation:
+    dimo, options = settings.distill, settings.evaluation
+    record = dimo.student_record(teacher.path.times)
+    prompt_ids = evaluation_ids(settings, teacher, options.max_prompts)
+    return Evaluation(teacher, dimo, record, prompt_ids, options, settings.training, folder, world)
+
+
+def evaluate_student(run: Run, world: World) -> dict[str, Any]:
+    settings, checkpoint, student = run.settings, run.step_checkpoint, saved_student(run)
+    teacher = open_base(settings, world.device)
+    uses_holdout = settings.evaluation.holdout and not settings.evaluation.data
+    if checkpoint and uses_holdout:
+        state, options = checkpoint.within("stream").values, training_options(settings, teacher)
+        source, loader = settings.distill.prompt_source, settings.prompt_dataloader
+        check_same_holdout(state, settings, source, loader, **options)
+    title = f"Step {checkpoint.step}" if checkpoint else "The student"
+    scores = evaluation_of(settings, teacher, run.folder, world).scores(student.read, title)
+    held_out = _is_held_out(settings, Pool(run.folder.path), teacher)
+    if checkpoint:
+        return scores | {"step": checkpoint.step, "ema": run.ema, "held_out": held_out}
+    # Only a checkpoint knows which rows were held out.
+    known = None if held_out and uses_holdout else held_out
+    return scores | {"weights": str(student.checkpoint.other_weights), "held_out": known}
 
 
 def target_inputs(target: URSACheckpoint) -> dict[str, str]:
@@ -40,13 +77,7 @@ def target_inputs(target: URSACheckpoint) -> dict[str, str]:
     }
 
 
-def reader(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.WholeReader:
-    """Reads the student's weights by URSA's names, in fp32, for a sampler at temperature 1."""
-    read, temperature = _merged(run, teacher), run.settings.distill.student_temperature
-    return lambda name: read(name) / temperature if name == "lm_head.weight" else read(name)
-
-
-def _merged(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.WholeReader:
+def _merged(run: Run, teacher: URSACheckpoint) -> lora.WholeReader:
     saved, dimo, base = run.weights("student"), run.settings.distill, teacher
     if not dimo.lora_rank:
         return saved.read
@@ -56,31 +87,17 @@ def _merged(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> lora.Who
     return lora.merged(base.weights.read, saved.read, saved.names(), dimo.lora_scale)
 
 
-def write_state_dicts(run: SavedRun[DistillSettings], folder: Path) -> None:
-    teacher = open_teacher(run, _CPU)
-    save_state_dict(_state_dict(run, teacher), folder / "student.pt")
-    if run.settings.training.ema_decay:
-        save_state_dict(
-            _state_dict(dataclasses.replace(run, ema=True), teacher), folder / "student_ema.pt"
-        )
-    student_record(run.settings.distill, teacher).write(folder)
-
-
-def write_pipeline(run: SavedRun[DistillSettings], folder: Path) -> None:
-    teacher = open_teacher(run, _CPU)
-    weights = _state_dict(run, teacher)
-    teacher.copy_with(weights, folder)
-    save_state_dict(weights, folder / "student.pt")
-    student_record(run.settings.distill, teacher).write(folder)
-
-
-def _state_dict(run: SavedRun[DistillSettings], teacher: URSACheckpoint) -> dict[str, Tensor]:
-    read = reader(run, teacher)
-    return {name: read(name) for name in URSA(teacher.config).state_dict()}
-
-
-def save_state_dict(weights: dict[str, Tensor], path: Path) -> None:
-    try:
-        torch.save(weights, path)
-    except RuntimeError as error:  # How torch reports a full disk.
-        raise OSError(str(error)) from None
+def _is_held_out(settings: DistillSettings, pool: Pool, teacher: URSACheckpoint) -> bool:
+    """Return whether the evaluation's prompts were kept out of training, and warn if not."""
+    advice, size = "Give others with evaluation.data=FILE.", settings.distill.target_samples
+    if not settings.evaluation.has_data:
+        doubt = f"No prompts were held out, so the scores are on training prompts. {advice}"
+    elif size and (shared := pool.first_kept_for_evaluation(settings, teacher)):
+        doubt = f"{pool.file}, {shared} was trained on, and is a prompt for evaluation too. "
+        doubt += advice
+    elif pool.file.exists() and len(pool.captions()) < size:
+        doubt = f"{pool.file} is short or damaged, so what was trained on is not known."
+    else:
+        return True
+    log.warning(doubt)
+    return False

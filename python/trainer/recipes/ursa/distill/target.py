@@ -6,29 +6,40 @@ a true posterior with the guidance inside it. Its fit is an ordinary `denoise` r
 
 import dataclasses
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainer.config import schema
-from trainer.config.load import Request, literal, nested
-from trainer.config.settings import Settings
+from trainer.config.settings import (
+    ExperimentSettings,
+    LoaderSettings,
+    PeriodicEvaluationSettings,
+    ScheduleParameters,
+    ScheduleSettings,
+)
 from trainer.engine.forecast import Forecast
-from trainer.engine.recipe import Recipe, Stages
+from trainer.engine.recipe import Stages
 from trainer.errors import UserError
-from trainer.io.files import atomically, read_json, write_json
+from trainer.io.files import atomically
 from trainer.io.terminal import log
 from trainer.models.pretrained import digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.recipes import load_recipe
+from trainer.recipes.ursa.denoise.recipe import Denoise
+from trainer.recipes.ursa.denoise.settings import DenoiseSettings, ObjectiveSettings
 from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.distill.prompts import pool_captions
-from trainer.recipes.ursa.distill.sampling import teacher_steps
-from trainer.recipes.ursa.distill.settings import WARMUP_SHARE, DiMOSettings, DistillSettings
+from trainer.recipes.ursa.distill.settings import (
+    TARGET_RECORD,
+    WARMUP_SHARE,
+    DiMOSettings,
+    DistillSettings,
+)
+from trainer.runs import migrations
 from trainer.runs.folder import RunFolder
 
-_FORMAT_VERSION = 1
 _SHAPE_THE_POOL = (
     "num_frames",
     "height",
@@ -48,11 +59,17 @@ _FINGERPRINTS = {
 }
 _SIZE = "target_samples"
 _SHAPE_THE_FIT = (_SIZE, "target_steps", "target_lr", "lora_rank", "lora_alpha", "image_to_video")
-# What a `target.json` without these keys was made with.
-_UNRECORDED: dict[str, dict[str, Any]] = {
-    "pool": {"motion_column": None},
-    "fit": {"image_to_video": False},
-}
+_SHARED_WITH_THE_FIT = (
+    "batch_size_per_gpu",
+    "max_prompt_length",
+    "grad_clip",
+    "lora_rank",
+    "lora_alpha",
+)
+_SAVING_AND_LOGGING = (
+    *("save_every", "save_every_minutes", "save_optimizer_state", "save_scheduler_state"),
+    *("log_every", "tensorboard", "wandb_project"),
+)
 _ELSEWHERE = "target-checkpoints"
 
 
@@ -74,28 +91,24 @@ class _Origin:
             "teacher_ckpt": teacher.fingerprint(),
             "teacher_content": teacher.content_digest(),
             "tokenizer": teacher.tokenizer.fingerprint(),
-            "teacher_steps": teacher_steps(dimo, teacher),
+            "teacher_steps": dimo.teacher_steps or teacher.sampling.num_inference_steps,
         }
         rows = digest([settings.training.seed, pool_captions(settings, teacher)])
         return cls(pool, _fit_of(dimo), rows, dimo.reuse)
 
     @classmethod
     def read(cls, path: Path) -> "_Origin":
-        content = read_json(path)
-        if content.get("format_version") != _FORMAT_VERSION:
-            raise UserError(f"{path} is from a newer release. Upgrade tokenstream-trainer.")
-        content |= {part: values | content[part] for part, values in _UNRECORDED.items()}
-        return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
+        return cls(**migrations.TARGET.read(path))
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format_version": _FORMAT_VERSION, **dataclasses.asdict(self)})
+        migrations.TARGET.write(path, dataclasses.asdict(self))
 
 
 class Target:
     """A run's pool and target, in whatever state they are."""
 
     def __init__(self, run: Path) -> None:
-        self._run, self._origin = run, run / "target.json"
+        self._run, self._origin = run, run / TARGET_RECORD
         self.pool, self._fit = Pool(run), RunFolder(run / "target")
 
     @property
@@ -135,7 +148,7 @@ class Target:
         self.complete_pool(settings, teacher, stages, forecast)
         if not world.on_leader(lambda: self.is_fitted):
             log.info("Stage 2 of 3: fitting the target to them.")
-            stages.train(*self.fitting(settings), forecast.work_left_in("target"))
+            stages.train(Denoise, self.fitting(settings), forecast.work_left_in("target"))
         log.info("Stage 3 of 3: distilling the target.")
 
     def complete_pool(
@@ -154,54 +167,49 @@ class Target:
             )
         self.pool.complete(settings, teacher, stages, forecast.work_left_in("pool"))
 
-    def fitting(self, settings: DistillSettings) -> tuple[type[Recipe[Any]], Settings]:
-        """The `denoise` run, on the same machines and at the same batch size as distillation."""
-        dimo, experiment, values = settings.distill, settings.experiment, schema.flatten(settings)
-        run = RunFolder(self._run.absolute())
-        shared = {k: v for k, v in values.items() if k.startswith(("training.", "parallel."))}
-        optimizer = {k.replace("_aux", ""): v for k, v in values.items() if "optimizer_aux." in k}
-        same = ("batch_size_per_gpu", "max_prompt_length", "grad_clip")
-        own = {
-            "recipe": "denoise",
-            **{
-                f"denoise.{name}": getattr(dimo, name)
-                for name in (*same, "lora_rank", "lora_alpha")
-            },
-            "denoise.model": dimo.teacher_ckpt,
-            "denoise.weights": dimo.teacher_weights,
-            "denoise.motion_score": dimo.pool_motion_score,
-            "denoise.data": str(self.pool.file.absolute()),
-            "denoise.prompt_dropout": 0.0,
-            # A clean frame beside noisy ones is what image-to-video shows the target.
-            "denoise.time_per_frame": dimo.image_to_video,
-            "denoise.baked": True,
-            # The pool's index then goes when the run does.
-            "dataloader.cache_dir": str(run.path / self._fit.path.name / "index"),
-            "training.max_train_steps": dimo.target_steps,
-            "training.ema_decay": 0.0,
-            "parallel.deepspeed_config": None,
-            "optimizer.params.lr": dimo.target_lr,
-            "lr_scheduler.params.lr_max": dimo.target_lr,
-            "lr_scheduler.params.warmup_steps": round(WARMUP_SHARE * dimo.target_steps),
-            "experiment.name": f"{experiment.name} target",
-            "experiment.output_dir": str(run.path / self._fit.path.name),
-            "experiment.tensorboard_dir": str(run.within(experiment.tensorboard_dir) / "target"),
-            # Samples that were lost and drawn again need not be the same to the bit.
-            "experiment.allow_changed_data": True,
-            "experiment.keep_last": 1,
-            "experiment.sample_every": 0,
-        }
-        saving = (
-            "save_every",
-            "save_every_minutes",
-            "save_optimizer_state",
-            "save_scheduler_state",
+    def fitting(self, settings: DistillSettings) -> DenoiseSettings:
+        """Return the settings of the fit: a `denoise` run on distillation's machines and batch."""
+        dimo, experiment = settings.distill, settings.experiment
+        run, rate = RunFolder(self._run.absolute()), dimo.target_lr
+        folder = run.path / self._fit.path.name
+        is_elsewhere = run.checkpoints.is_symlink()  # The user keeps checkpoints on another disk.
+        schedule = ScheduleParameters(
+            lr_max=rate, warmup_steps=round(WARMUP_SHARE * dimo.target_steps)
         )
-        for name in (*saving, "log_every", "tensorboard", "wandb_project"):
-            own[f"experiment.{name}"] = getattr(experiment, name)
-        if run.checkpoints.is_symlink():  # The user keeps checkpoints on another disk.
-            own["experiment.checkpoint_dir"] = str(run.checkpoints.resolve() / _ELSEWHERE)
-        return load_recipe(Request(run.config, nested(literal(shared | optimizer | own)), {}))
+        return DenoiseSettings(
+            recipe="denoise",
+            denoise=ObjectiveSettings(
+                model=dimo.teacher_ckpt,
+                weights=dimo.teacher_weights,
+                data=str(self.pool.file.absolute()),
+                motion_score=dimo.pool_motion_score,
+                prompt_dropout=0.0,
+                # A clean frame beside noisy ones is what image-to-video shows the target.
+                time_per_frame=dimo.image_to_video,
+                baked=True,
+                **{name: getattr(dimo, name) for name in _SHARED_WITH_THE_FIT},
+            ),
+            experiment=ExperimentSettings(
+                name=f"{experiment.name} target",
+                output_dir=str(folder),
+                checkpoint_dir=str(run.checkpoints.resolve() / _ELSEWHERE)
+                if is_elsewhere
+                else "checkpoints",
+                tensorboard_dir=str(run.within(experiment.tensorboard_dir) / "target"),
+                # Samples that were lost and drawn again need not be the same to the bit.
+                allow_changed_data=True,
+                keep_last=1,
+                sample_every=0,
+                **{name: getattr(experiment, name) for name in _SAVING_AND_LOGGING},
+            ),
+            training=replace(settings.training, max_train_steps=dimo.target_steps, ema_decay=0.0),
+            parallel=replace(settings.parallel, deepspeed_config=None),
+            optimizer=schema.changed(settings.optimizer_aux, {"params.lr": rate}),
+            lr_scheduler=ScheduleSettings(params=schedule),
+            # The pool's index then goes when the run does.
+            dataloader=LoaderSettings(cache_dir=str(folder / "index")),
+            evaluation=PeriodicEvaluationSettings(),
+        )
 
     def refuse_unsuitable_reuse(self, settings: DistillSettings, teacher: URSACheckpoint) -> None:
         if settings.distill.reuse:
@@ -241,7 +249,7 @@ class Target:
         wanted.write(self._origin)
 
     def _refuse_changes(self, earlier: _Origin, wanted: _Origin, allow_other_rows: bool) -> None:
-        """The fit's own settings are free until it starts."""
+        """Refuse settings that would make another pool. The fit's are free until it starts."""
         fit = earlier.fit if self._fit.path.exists() else {_SIZE: earlier.fit[_SIZE]}
         if changes := _changes(earlier.pool | fit, wanted.pool | wanted.fit):
             advice = "Put that back, or start afresh with experiment.resume=false."
@@ -263,7 +271,7 @@ class Target:
             )
 
     def _take_from(self, other: "Target", wanted: _Origin) -> None:
-        """Copies, so that this run outlives the other."""
+        """Copy the other run's pool, and its target if that suits, so that this run outlives it."""
         theirs = _Origin.read(other._origin)
         taken = self.pool.start_from(other.pool, wanted.fit[_SIZE])
         log.info(f"Took {taken:,} samples, with their prompts, from the pool of {other._run}.")

@@ -13,7 +13,7 @@ from trainer.compute.draws import Draws
 from trainer.compute.placement import Weights
 from trainer.compute.tensors import send
 from trainer.engine.engine import Engine, MicroBatch
-from trainer.engine.learner import Learner, LearnerSpec
+from trainer.engine.learner import Learner
 from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.sampler import Sampler, starting_with
@@ -317,14 +317,13 @@ class Distiller:
 
     def _add_learner(self, name: str, role: Role) -> Learner:
         settings, is_student = self._settings, name == "student"
+        optimizer = settings.optimizer_student if is_student else settings.optimizer_aux
         return self._engine.add_learner(
-            LearnerSpec(
-                name=name,
-                network=role.network,
-                parameters=role.trained(),
-                optimizer=settings.optimizer_student if is_student else settings.optimizer_aux,
-                schedule=partial(rate_multiple, settings),
-                max_grad_norm=self._dimo.grad_clip,
-                ema_decay=settings.training.ema_decay if is_student else 0.0,
-            )
+            name,
+            role.network,
+            optimizer,
+            partial(rate_multiple, settings),
+            self._dimo.grad_clip,
+            parameters=role.trained(),
+            averaged=is_student,
         )

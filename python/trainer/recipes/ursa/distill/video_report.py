@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.compute.world import World
-from trainer.engine.recipe import SavedRun
 from trainer.io.files import write_json
 from trainer.io.media import write_panels
 from trainer.io.terminal import console, log
 from trainer.models.ursa.scoring import scores
 from trainer.models.ursa.scoring.comparison import Comparison, Scores
-from trainer.models.ursa.scoring.evaluation import sample_saved
-from trainer.recipes.ursa.distill import student
+from trainer.recipes.ursa.base import open_base
 from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.distill.settings import DistillSettings
+from trainer.recipes.ursa.distill.student import evaluation_of, saved_student
 from trainer.recipes.ursa.toys.judge import read_clip
 from trainer.recipes.ursa.toys.shapes import CELLS, FRAMES, STRIDE, SUBJECTS, Subject
+from trainer.runs.saved import SavedRun
 
 # [samples, frames, height, width, 3]
 Clips = NDArray[np.uint8]
@@ -30,11 +30,15 @@ _ZOOM = 2
 
 
 def report_on_shapes(run: SavedRun[DistillSettings]) -> None:
-    world, dimo = World.from_environment(run.settings.training.device), run.settings.distill
+    world, dimo = World.for_run(run.settings.training), run.settings.distill
     if not world.is_leader:
         return
-    evaluation, codes = sample_saved(run, World(device=world.device))
-    teacher = student.open_teacher(run, torch.device("cpu"))
+    alone = World(device=world.device)
+    evaluation = evaluation_of(
+        run.settings, open_base(run.settings, world.device), run.folder, alone
+    )
+    student = saved_student(run)
+    codes, teacher = evaluation.draw_all(student.read), student.checkpoint
     captions = [subject.caption for subject in SUBJECTS]
     ids = teacher.tokenizer.encode(captions, dimo.max_prompt_length, dimo.motion_score).tolist()
     known = dict(zip(map(tuple, ids), SUBJECTS, strict=True))
@@ -84,7 +88,7 @@ def report_on_shapes(run: SavedRun[DistillSettings]) -> None:
 
 
 def _not_in_pool(given: Tensor, pool: Pool) -> list[int]:
-    """A frame does not show the direction, so an unseen caption may have one that was seen."""
+    """Return the given frames that begin no clip of the pool. Captions can share a first frame."""
     seen = set(map(tuple, pool.grids()[:, : CELLS**2].tolist()))
     return [row for row, frame in enumerate(given.flatten(1).tolist()) if tuple(frame) not in seen]
 
@@ -103,6 +107,6 @@ def _score(clips: Clips, reference: Clips, subjects: list[Subject]) -> Scores:
 
 
 def _panel(clips: Clips, prompts: int) -> Clips:
-    """A row for each of the first prompts, with its first samples."""
+    """Arrange the first samples of the first prompts, with a row for each prompt."""
     rows = clips.reshape(prompts, -1, *clips.shape[1:])[:_PROMPTS_SHOWN, :_SAMPLES_SHOWN]
     return rows.repeat(_ZOOM, axis=3).repeat(_ZOOM, axis=4)

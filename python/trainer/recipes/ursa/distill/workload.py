@@ -1,12 +1,10 @@
 """The sizes of a distillation run's updates and stages, for `plan`."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.compute.recomputation import Moment, Recomputable, Recomputation
 from trainer.config import schema
 from trainer.config.settings import Settings
@@ -32,12 +30,12 @@ from trainer.models.ursa.sizes import (
     teacher_predictions,
 )
 from trainer.models.ursa.transformer import URSA
+from trainer.recipes.ursa.base import preview_stages
 from trainer.recipes.ursa.distill.networks import blueprints
 from trainer.recipes.ursa.distill.noise_levels import NoiseLevels
 from trainer.recipes.ursa.distill.pairing import most_grids
 from trainer.recipes.ursa.distill.settings import DiMOSettings, DistillSettings
 from trainer.recipes.ursa.distill.target import spared_by_reuse
-from trainer.recipes.ursa.workload import preview_stages
 
 _BYTES_PER_STORED_CODE = 4
 
@@ -46,14 +44,8 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
     dimo, training = settings.distill.of_updates(), settings.training
     config, strides = read_sizes(dimo.teacher_ckpt)
     grid = strides.grid(dimo.num_frames, dimo.height, dimo.width)
-    codes = math.prod(grid)
-    footprint = Footprint(
-        config=config,
-        length=dimo.max_prompt_length + 1 + codes,
-        codes=codes,
-        width=COMPUTE_DTYPES[training.mixed_precision].itemsize,
-        device=cluster.device,
-    )
+    footprint = Footprint.of(config, grid, dimo.max_prompt_length, training, cluster.device)
+    codes = footprint.codes
     batch, rounds = dimo.batch_size_per_gpu, training.gradient_accumulation_steps
     # A sample that is guided and has the KL terms.
     costliest = NoiseLevels(np.ones(1), np.array([dimo.teacher_scale]), anchored=np.array([True]))
@@ -270,7 +262,7 @@ def _fitting(settings: DistillSettings, footprint: Footprint, aux: Loss) -> Work
 
 
 def _generator_branches(dimo: DiMOSettings) -> int:
-    return 1 + (dimo.of_updates().student_scale != 1)
+    return 1 + (dimo.student_scale != 1)
 
 
 def _savings(settings: DistillSettings) -> dict[str, Settings]:

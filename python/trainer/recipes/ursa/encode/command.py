@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from trainer.config.settings import Device
 from trainer.errors import UserError
 from trainer.io.limits import MAX_FPS, MAX_FRAMES, MAX_SIDE
-from trainer.recipes.declaration import Device
 
 
 def encode(
@@ -52,7 +52,7 @@ def encode(
     threads: Annotated[
         int | None, Option(min=1, max=256, help="Files that each rank decodes at once.")
     ] = None,
-    device: Annotated[Device, Option(help="Where to run.")] = Device.auto,
+    device: Annotated[Device, Option(help="Where to run.")] = "auto",
 ) -> None:
     """Encode captioned videos and pictures as parquet for denoise, or pairs for preference.
 

@@ -35,10 +35,10 @@ from trainer.io.media import FPS, Clip
 from trainer.io.pictures import UnusableError
 from trainer.io.terminal import log, progress_bar, progress_if_slow
 from trainer.models.config_file import read_config
-from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.blocks import Encoder
 from trainer.models.ursa.prompts import PromptTokenizer
+from trainer.models.ursa.settings import SAMPLING_FILE, SamplingRecord
 from trainer.recipes.ursa.encode import format_1 as encoded_format_1
 from trainer.recipes.ursa.encode.folder import EncodedFolder, Skipped, Stock
 from trainer.recipes.ursa.encode.receipts import Receipt, SourceRow, rows_of

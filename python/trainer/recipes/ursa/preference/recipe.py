@@ -1,182 +1,81 @@
-"""Teach the policy to denoise winners better than its reference does, and losers worse."""
+"""Diffusion-DPO, with the likelihood of the clean codes in place of a squared error."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 import torch
+from torch import Tensor
 
-import tokenstream
-from trainer.compute.placement import for_inference
-from trainer.compute.world import World
-from trainer.engine.engine import Engine
-from trainer.engine.learner import LearnerSpec
-from trainer.engine.plan import Cluster, Workload
-from trainer.engine.recipe import Recipe, SavedRun
-from trainer.engine.validation import Report, Standing, ValidationSchedule
+from fusedloss import cross_entropy
+from trainer.compute.draws import Draws
+from trainer.compute.tensors import send
+from trainer.data.held_out import HeldOutRows
 from trainer.errors import UserError
-from trainer.io.terminal import log
-from trainer.models import lora
-from trainer.models.family import SampleRequest
-from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
-from trainer.models.ursa.generate import PREVIEW_PROMPTS, Previewer, write_samples
-from trainer.models.ursa.generation import make_sampler
+from trainer.models.preference_loss import pair_scores
+from trainer.models.pretrained import digest
+from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.transformer import URSA
-from trainer.recipes.ursa.preference.data import PairData, Pairs
-from trainer.recipes.ursa.preference.networks import LEARNER, place_networks
-from trainer.recipes.ursa.preference.objective import Objective
 from trainer.recipes.ursa.preference.settings import PreferenceSettings
-from trainer.recipes.ursa.preference.workload import pair_flops, preference_workload
-from trainer.runs.checkpoint_format import State
-
-_MODEL_SETTING = "preference.model"
+from trainer.recipes.ursa.tuning import Networks, Rows, Task, Tuning
 
 
-class Preference(Recipe[PreferenceSettings]):
-    stream: tokenstream.Stream
-    shares_sampling = True
+class Preferring(Task[PreferenceSettings]):
+    learner, code_columns, has_reference, unit = (
+        "policy",
+        ["codes_win", "codes_lose"],
+        True,
+        "pairs",
+    )
 
-    def __init__(self, settings: PreferenceSettings, world: World) -> None:
-        self._settings, self._tuning = settings, settings.preference
-        self._base = base = _open_base(settings, world.device)
+    def __init__(self, settings: PreferenceSettings, base: URSACheckpoint) -> None:
         if base.sampling.is_distilled:
             raise UserError(
-                f"{_MODEL_SETTING} is a distilled student, which gives no likelihood to outside "
+                "preference.model is a distilled student, which gives no likelihood to outside "
                 "clips. Tune its teacher, and distil the result."
             )
-        self._inputs = base.inputs(_MODEL_SETTING)
-        self._previewer = Previewer(base, settings.experiment.sample_every, world.is_leader)
-        self._data = data = PairData(settings, base)
-        self.stream = data.training(world)
-        self._preview_ids = data.first_prompts(PREVIEW_PROMPTS)
-        grid, tuning = data.survey().typical, self._tuning
-        self._record = base.sampling_like(grid, tuning.max_prompt_length, tuning.motion_score)
-        self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
-        if settings.evaluation.has_data:
-            self._held_out, self._basis = data.held_out(world), data.held_out_basis()
+        super().__init__(settings, base)
 
-    def build(self, engine: Engine) -> None:
-        settings, base = self._settings, self._base
-        networks = place_networks(engine.place, base, settings)
-        self._engine, policy = engine, networks.policy
-        self._objective = Objective(
-            networks, base.path, self._tuning, settings.training.loss_backend
+    def scores(self, networks: Networks, rows: Rows, draws: Draws) -> dict[str, Tensor]:
+        """Return each pair's loss and metrics. Its winner and loser share their time and noise."""
+        own, backend = self.settings.preference, self.settings.training.loss_backend
+        prompt_ids, *sides = (
+            send(part, self.base.device) for part in (rows.prompt_ids, *rows.codes)
         )
-        self._learner = engine.add_learner(
-            LearnerSpec(
-                name=LEARNER,
-                network=policy,
-                parameters={name: p for name, p in policy.named_parameters() if p.requires_grad},
-                optimizer=settings.optimizer,
-                schedule=engine.schedule(settings.lr_scheduler),
-                max_grad_norm=self._tuning.grad_clip,
-                ema_decay=settings.training.ema_decay,
+        noisy = [
+            self.base.path.corrupt_for_training(codes, draws, False, backend) for codes in sides
+        ]
+        inputs, clean = (prompt_ids.repeat(2, 1), torch.cat(noisy)), torch.cat(sides).flatten(1)
+
+        def log_likelihoods(network: URSA, adapter: str | None) -> Tensor:
+            options = {"ignore_index": None, "reduction": "none", "backend": backend}
+            return -network.lm_head(
+                network.model(*inputs, adapter), cross_entropy, clean, **options
             )
+
+        assert networks.reference
+        with torch.no_grad():
+            reference = log_likelihoods(networks.reference, None)
+        policy = log_likelihoods(networks.policy, networks.adapter)
+        # Subtracted before the mean is taken: the two nearly cancel, and beta magnifies the rest.
+        winner, loser = (policy - reference).mean(1).chunk(2)
+        scores = pair_scores(own.beta * winner, own.beta * loser)
+        denoising = -policy[: len(winner)].mean(1)
+        return {
+            "loss": scores["loss"] + own.denoising_weight * denoising,
+            "preference_loss": scores["loss"],
+            "accuracy": scores["accuracy"],
+            "margin": scores["margins"],
+            "winner_drift": winner,
+            "loser_drift": loser,
+        }
+
+    def validate(self, networks: Networks, rows: HeldOutRows[Rows]) -> tuple[dict[str, float], str]:
+        own, seed = self.settings.preference, self.settings.training.seed
+        scores = rows.scores(
+            lambda pairs, place: self.scores(networks, pairs, Draws(seed, 0, place))
         )
-
-    def next_batch(self, stream: Iterator[tokenstream.Batch]) -> list[Pairs]:
-        batch, size = next(stream), self._tuning.batch_size_per_gpu
-        parts = (slice(start, start + size) for start in range(0, len(batch), size))
-        return [self._data.read(self.stream, batch, rows) for rows in parts]
-
-    def update(self, completed: int, batch: list[Pairs]) -> None:
-        engine, tuning, size = self._engine, self._tuning, self._tuning.batch_size_per_gpu
-        for micro, pairs in zip(engine.micro_batches(completed, size), batch, strict=True):
-            emptied = torch.from_numpy(
-                micro.draws.chance("prompt dropout", tuning.prompt_dropout, 1)
-            )
-            prompt_ids = pairs.prompt_ids.masked_fill(emptied, self._base.tokenizer.pad_id)
-            scores = self._objective(pairs._replace(prompt_ids=prompt_ids), micro.draws)
-            self._learner.backward(scores["loss"].mean(), is_last=micro.is_last)
-            for name, values in scores.items():
-                engine.meter.record(name, values.mean())
-            codes = pairs.winners[0].numel()
-            flops = size * pair_flops(self._base.config, tuning, codes)
-            engine.meter.count(tokens=2 * size * codes, passes=4 * size, flops=flops)
-        self._learner.step(completed)
-
-    def validate(self, step: int) -> Report:
-        scores = self._held_out.means(self._objective)
-        log.info(f"Step {step}, held out: {_summary(scores)}")
-        return Report(
-            metrics={f"val/{name}": value for name, value in scores.items()},
-            standing=Standing(step=step, distance=scores["loss"], basis=self._basis),
-        )
-
-    def inputs(self) -> dict[str, str]:
-        return self._inputs
-
-    def state(self) -> State:
-        return State(values=self._record.as_stored())
-
-    def preview(self, stem: Path) -> None:
-        training, networks = self._settings.training, self._objective.networks
-        sampler = make_sampler(
-            self._base, networks.policy, self._record, networks.adapter, training.loss_backend
-        )
-        self._previewer.write(stem, sampler, self._preview_ids, training.seed)
-
-    @classmethod
-    def ursa_weights(
-        cls, run: SavedRun[PreferenceSettings], device: torch.device
-    ) -> tuple[URSACheckpoint, SamplingRecord, lora.WholeReader]:
-        base, saved = _saved_base(run, device), run.weights(LEARNER)
-        scale = run.settings.preference.lora_scale
-        read = lora.merged(base.weights.read, saved.read, saved.names(), scale)
-        return base, SamplingRecord(**run.checkpoint.within("recipe").values), read
-
-    @classmethod
-    def write_final(cls, run: SavedRun[PreferenceSettings], folder: Path) -> None:
-        """A whole checkpoint in URSA's layout, ready to be a teacher."""
-        base, record, read = cls.ursa_weights(run, torch.device("cpu"))
-        base.copy_with({name: read(name) for name in URSA(base.config).state_dict()}, folder)
-        record.write(folder)
-
-    @classmethod
-    def sample(cls, run: SavedRun[PreferenceSettings], request: SampleRequest) -> None:
-        base, record, read = cls.ursa_weights(run, World.from_environment(request.device).device)
-        write_samples(base, record, request, read)
-
-    @classmethod
-    def evaluates_when_finished(cls, settings: PreferenceSettings) -> bool:
-        return settings.evaluation.has_data
-
-    @classmethod
-    def evaluate(cls, run: SavedRun[PreferenceSettings], world: World) -> dict[str, Any]:
-        settings = run.settings
-        if not settings.evaluation.has_data:
-            raise UserError("There are no held-out pairs. Pass evaluation.data=FILE.")
-        base = _saved_base(run, world.device)
-        held_out = PairData(settings, base).held_out(world)
-        place = for_inference(World(device=world.device), settings.training).place
-        networks = place_networks(place, base, settings, run.weights(LEARNER))
-        backend = settings.training.loss_backend
-        scores = held_out.means(Objective(networks, base.path, settings.preference, backend))
-        log.info(f"Held out: {_summary(scores)}")
-        return {"step": run.checkpoint.step, "pairs": held_out.count, **scores}
-
-    @classmethod
-    def workload(cls, settings: PreferenceSettings, cluster: Cluster) -> Workload:
-        return preference_workload(settings, cluster)
+        basis = digest([rows.identity, seed, own.beta, own.denoising_weight])
+        return {name: fmean(values) for name, values in scores.items()}, basis
 
 
-def _open_base(settings: PreferenceSettings, device: torch.device) -> URSACheckpoint:
-    return URSACheckpoint(
-        settings.preference.model,
-        device,
-        weights=settings.preference.weights,
-        split_special_tokens=bool(settings.training.split_special_tokens),
-    )
-
-
-def _saved_base(run: SavedRun[PreferenceSettings], device: torch.device) -> URSACheckpoint:
-    base = _open_base(run.settings, device)
-    run.check_inputs(base.inputs(_MODEL_SETTING))
-    return base
-
-
-def _summary(scores: dict[str, float]) -> str:
-    return (
-        f"accuracy {scores['accuracy']:.3f}, margin {scores['margin']:.3f}, "
-        f"the winners' log-likelihood {scores['winner_drift']:+.4f} per code"
-    )
+class Preference(Tuning[PreferenceSettings]):
+    task_type = Preferring

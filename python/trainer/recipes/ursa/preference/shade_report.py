@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 
 from trainer.compute.draws import Draws
 from trainer.compute.world import World
-from trainer.engine.recipe import SavedRun
 from trainer.io.files import write_json
 from trainer.io.media import write_panels
 from trainer.io.terminal import console, log
-from trainer.models.ursa.checkpoint import SamplingRecord, URSACheckpoint
-from trainer.models.ursa.generate import sample_in_batches
-from trainer.models.ursa.generation import make_sampler
+from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.settings import SamplingRecord
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.ursa.preference.recipe import Preference
 from trainer.recipes.ursa.preference.settings import PreferenceSettings
 from trainer.recipes.ursa.toys.judge import read_clip
 from trainer.recipes.ursa.toys.shades import is_bright, subjects_in
 from trainer.recipes.ursa.toys.shapes import Subject
+from trainer.runs.saved import SavedRun
 
 # [samples, frames, height, width, 3]
 Clips = NDArray[np.uint8]
@@ -32,16 +32,17 @@ _ROWS_SHOWN, _ZOOM = 4, 2
 
 
 def report_on_shades(run: SavedRun[PreferenceSettings]) -> None:
-    world, seed = World.from_environment(run.settings.training.device), run.settings.training.seed
+    world, seed = World.for_run(run.settings.training), run.settings.training.seed
     if not world.is_leader:
         return
-    base, record, tuned = Preference.ursa_weights(run, world.device)
+    tuned = Preference.model(run).on(world.device)
+    base, record = tuned.checkpoint, tuned.recorded
     unseen = subjects_in("shapes_held_out.txt")
     subjects = unseen * _CLIPS_PER_CAPTION
     log.info(f"Sampling {len(subjects)} clips of unseen captions, before and after the tuning.")
     clips = {
         name: sample_clips(base, network, record, subjects, seed)
-        for name, network in (("before", base.load()), ("after", base.load(tuned)))
+        for name, network in (("before", base.load()), ("after", tuned.network))
     }
     scores = {name: judge(sampled, subjects) for name, sampled in clips.items()}
     write_json(run.folder.path / "judged.json", scores)
@@ -62,7 +63,7 @@ def sample_clips(
     captions = [subject.caption for subject in subjects]
     ids = base.tokenizer.encode(captions, record.max_prompt_length, record.motion_score)
     decoder, draws = base.decoder.load(base.device), Draws(seed, 0, range(len(ids)), "judged ")
-    grids = sample_in_batches(make_sampler(base, network, record), ids, draws, _BATCH)
+    grids = Sampler.of(base, network, record).in_batches(ids, draws, _BATCH)
     return np.stack([decoder.clip(codes) for codes in grids])
 
 
@@ -76,7 +77,7 @@ def judge(clips: Clips, subjects: Sequence[Subject]) -> dict[str, float]:
 
 
 def _panel(clips: Clips, captions: int) -> Clips:
-    """A column for every other caption."""
+    """Arrange clips with a column for every other caption."""
     shown = clips.reshape(-1, captions, *clips.shape[1:])[:_ROWS_SHOWN, ::2]
     return shown.repeat(_ZOOM, axis=3).repeat(_ZOOM, axis=4)
 

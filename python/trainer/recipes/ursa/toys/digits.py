@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from sklearn.datasets import load_digits
 
-from trainer.models.ursa.checkpoint import SamplingRecord
+from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes.ursa.toys.untrained import ToyModel, write_task
 
 LEVELS = 17

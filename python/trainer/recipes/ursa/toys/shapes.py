@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainer.models.ursa.checkpoint import SamplingRecord
+from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes.ursa.toys.untrained import ToyModel, write_task
 
 COLOURS = {

@@ -13,9 +13,9 @@ from torch import Tensor
 from trainer.io.files import atomically, require_unused, write_json
 from trainer.io.terminal import log
 from trainer.io.weights import WEIGHTS_FILE, write_safetensors
-from trainer.models.ursa.checkpoint import SamplingRecord
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.grids import write_grids
+from trainer.models.ursa.settings import SamplingRecord
 
 _PAD, _UNKNOWN, _BEGIN = "<|endoftext|>", "<|unk|>", "<|vision_start|>"
 

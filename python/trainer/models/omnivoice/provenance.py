@@ -2,24 +2,24 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from trainer.data.locations import is_url
 from trainer.errors import UserError
-from trainer.io.files import read_json, write_json
+from trainer.io.files import write_json
 from trainer.io.terminal import log
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
-from trainer.models.config_file import read_config
+from trainer.models.config_file import build_config
 from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.codec import locate_codec
 from trainer.models.pretrained import content_digest
-from trainer.runs.checkpoint_format import Checkpoint
+from trainer.runs import migrations
 
 CODEC_FILE, LANGUAGES_FILE = "codec.json", "languages.json"
 # Our trainer and OmniVoice's both leave this in what they save.
 TRAIN_CONFIG_FILE = "train_config.json"
-_FORMAT_VERSION = 1
 # OmniVoice's own language ids are those of ISO 639.
 _LANGUAGE_CODE = re.compile("[a-z]{2,3}")
 _LANGUAGES_SHOWN = 20
@@ -29,7 +29,7 @@ _LANGUAGES_SHOWN = 20
 class DataCodec:
     """The codec that made a folder of shards. It is kept beside their data config."""
 
-    format_version: int = _FORMAT_VERSION
+    format_version: int = migrations.TTS_RECORD.version
     #: A hub id, or an absolute path.
     name: str
     digest: str
@@ -63,7 +63,7 @@ class DataCodec:
 class Languages:
     """The `language_id`s that a model is known to have been trained on."""
 
-    format_version: int = _FORMAT_VERSION
+    format_version: int = migrations.TTS_RECORD.version
     known: list[str] = dataclasses.field(default_factory=list)
     #: False if some of its training left no record, as that of a published model.
     are_all: bool
@@ -107,7 +107,7 @@ class Languages:
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """Both, as a run's checkpoints keep them, so that sampling needs no data."""
+    """A model's codec and languages. Checkpoints keep them, so that sampling needs no data."""
 
     codec: DataCodec | None
     languages: Languages
@@ -119,13 +119,9 @@ class Provenance:
         return cls(codec, Languages.of_checkpoint(origin.folder))
 
     @classmethod
-    def saved_in(cls, recipe: Checkpoint) -> Self:
-        """A checkpoint of an earlier release has neither."""
-        codec, languages = recipe.values.get("codec"), recipe.values.get("languages")
-        return cls(
-            DataCodec(**codec) if codec else None,
-            Languages(**languages or {"are_all": False, "has_unknown_labels": True}),
-        )
+    def from_stored(cls, values: Mapping[str, Any]) -> Self:
+        codec = values["codec"] and DataCodec(**values["codec"])
+        return cls(codec, Languages(**values["languages"]))
 
     def codec_folder(self, given: str | None, origin: Origin) -> Path | None:
         """Return the codec that the user gave, or else the data's, or else the checkpoint's."""
@@ -141,6 +137,4 @@ def _digest_of(codec: Path) -> str:
 
 
 def _read(kind: type, path: Path) -> Any:
-    if read_json(path).get("format_version") != _FORMAT_VERSION:
-        raise UserError(f"{path} is damaged or from a newer release.")
-    return read_config(kind, path)
+    return build_config(kind, migrations.TTS_RECORD.read(path), path)

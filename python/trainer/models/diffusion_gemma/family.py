@@ -1,0 +1,135 @@
+"""DiffusionGemma as the commands use it: loaded, answering prompts, and exported."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Self
+
+from trainer.compute.placement import Place, for_inference
+from trainer.compute.world import World
+from trainer.config import schema
+from trainer.config.load import model_settings
+from trainer.config.settings import AdapterSettings, InferenceSettings
+from trainer.errors import UserError
+from trainer.io.terminal import log
+from trainer.models.completions import write_completions
+from trainer.models.diffusion_gemma import adapter
+from trainer.models.diffusion_gemma.checkpoint import Pretrained, is_checkpoint
+from trainer.models.diffusion_gemma.examples import Encoder
+from trainer.models.diffusion_gemma.sampler import Sampler
+from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings, refuse_compiling
+from trainer.models.family import Batch, Model, SampleRequest
+from trainer.models.library import LibraryNetwork
+from trainer.runs import migrations
+from trainer.runs.checkpoint_format import Checkpoint, overlaid
+
+# How an export was trained to be asked, which transformers' files have no place for.
+RECORD = "sampling.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Prompting(Lengths):
+    instructions: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Standalone:
+    text_diffusion: _Prompting
+    training: InferenceSettings
+    sampler: SamplerSettings
+
+    def __post_init__(self) -> None:
+        refuse_compiling(self.training)
+
+
+@dataclass
+class DiffusionGemmaModel(Model):
+    options = ("steps", "prompt_length")
+
+    base: Pretrained
+    lengths: Lengths
+    instructions: str | None
+    sampler: SamplerSettings
+    kernels: InferenceSettings
+    lora: AdapterSettings = field(default_factory=AdapterSettings)
+    seed: int = 0
+    trained: Checkpoint | None = None
+
+    @classmethod
+    def recognises(cls, folder: Path) -> bool:
+        return is_checkpoint(folder)
+
+    @classmethod
+    def open(cls, name: str, overrides: dict[str, str], weights: str | None) -> Self:
+        """Take the overrides, over what an export recorded, over what the model's config says."""
+        base = Pretrained(name)
+        path = base.folder / RECORD
+        recorded = {
+            "text_diffusion.canvas_length": base.canvas_length,
+            "training.mixed_precision": "bf16" if base.is_bfloat16 else "no",
+            **(migrations.TEXT_SAMPLING.read(path) if path.exists() else {}),
+        }
+        given = model_settings(_Standalone, path, recorded, overrides)
+        prompting = given.text_diffusion
+        return cls(base, prompting, prompting.instructions, given.sampler, given.training)
+
+    def place(self, place: Place, trains: bool = False) -> LibraryNetwork:
+        network = self.base.outline()
+        read = self.base.reader(network)
+        if self.lora.rank:
+            adapter.add_adapter(network, self.lora)
+            read = adapter.with_fresh_adapter(network, read, self.seed)
+        place(
+            network if trains else network.requires_grad_(False),
+            overlaid(read, self.trained, "model."),
+        )
+        return network
+
+    def sample(self, request: SampleRequest) -> None:
+        if request.steps == 1:
+            raise UserError(
+                "--steps counts the times from noise to text, so it must be at least 2."
+            )
+        tokenizer, longest = (
+            self.base.tokenizer,
+            request.prompt_length or self.lengths.prompt_length,
+        )
+        lengths = replace(self.lengths, prompt_length=longest)
+        examples = list(map(Encoder(tokenizer, lengths, self.instructions), request.prompts))
+        if cut := [number for number, example in enumerate(examples, 1) if example.cuts]:
+            log.warning(
+                f"{len(cut):,} of the prompts, first number {cut[0]}, lose their end beyond "
+                f"{longest} tokens. Raise --prompt-length."
+            )
+        network = self.place(for_inference(World(device=request.world.device), self.kernels).place)
+        options = replace(self.sampler, steps=request.steps or self.sampler.steps)
+        sampler = Sampler(network, options, lengths, tokenizer.stop_ids)
+        unfinished: set[int] = set()
+
+        def texts(batch: Batch) -> Iterator[str]:
+            prompts = [examples[place].prompt for place in batch.places]
+            generations = sampler(prompts, batch.seed, batch.places[0])
+            for place, generation in zip(batch.places, generations, strict=True):
+                if not generation.has_stopped:
+                    unfinished.add(place)
+                yield tokenizer.decode(generation.ids)
+
+        write_completions(request, texts)
+        for place in sorted(set().union(*request.world.gather(unfinished))):
+            log.warning(
+                f"The response to prompt {place + 1} is cut off at {lengths.response_length} "
+                "tokens. Raise text_diffusion.canvases."
+            )
+
+    def export(self, folder: Path) -> None:
+        """Write transformers' layout with any adapter merged in, one tensor at a time."""
+        saved, scale = self.trained, self.lora.lora_scale
+        tune = adapter.merger(saved.read, saved.names(), scale) if saved else lambda _, same: same
+        self.base.write(folder, tune, canvas_length=self.lengths.canvas_length)
+        record = {
+            "text_diffusion.instructions": self.instructions,
+            **{f"text_diffusion.{f.name}": getattr(self.lengths, f.name) for f in fields(Lengths)},
+            "training.mixed_precision": self.kernels.mixed_precision,
+            **{f"sampler.{key}": value for key, value in schema.flatten(self.sampler).items()},
+        }
+        migrations.TEXT_SAMPLING.write(folder / RECORD, record)
