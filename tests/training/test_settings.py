@@ -133,11 +133,15 @@ def aliases(entry, count):
         ("a.json", '{"a":' * 33 + "1" + "}" * 33, "more than 32 deep"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.yaml", "a:\n" + "- " * 100_000, "more than 32 deep"),
-        ("a.yaml", aliases("*", 500), "more than 32 deep"),
-        ("a.yaml", aliases("*, *, *, *", 12), "more than 250,000"),
-        ("a.json", json.dumps({"a": [0] * 250_000}), "more than 250,000"),
+        ("a.yaml", "a: " + "[" * 100_000, "more than 32 deep|maximum nesting depth"),
+        ("a.yaml", aliases("*", 40), "more than 32 deep"),
+        ("a.yaml", aliases("*", 150), "more than 32 deep"),
+        ("a.yaml", aliases("*", 500), r"a.yaml is too large: .* ratio of 100x\. Name"),
+        ("a.yaml", aliases("*, *, *, *", 12), r"a.yaml is too large: .* limit of 250000\. Name"),
+        ("a.yaml", json.dumps({"a": [0] * 250_000}), "limit of 250000"),
+        ("a.yaml", "a: &a [*a]", "line 1: .*recursive aliases"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_duplicates_and_files_past_the_limits_are_refused(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
@@ -215,6 +219,7 @@ def test_a_mistake_in_a_file_is_located(old, new, message, tmp_path):
         ("lr_scheduler.params.final_ratio=0.1", "and lr_min are both set"),
         ("lr_scheduler.params.lr_max=null", "lr_min needs lr_max"),
         ("distill.tau=" + "[" * 40, "more than 32 deep"),
+        pytest.param("distill.tau=" + aliases("*, *", 20), "tau has a .* too large", id="aliases"),
         ("a." * 40 + "b=1", "more than 32 deep"),
         ("recipe=os:system", "unknown recipe"),
         ("other.yaml", r"Did you mean config=other.yaml\?"),

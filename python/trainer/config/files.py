@@ -1,8 +1,10 @@
-"""YAML and JSON as plain data, within limits. References and escapes stay as they were written."""
+"""Read YAML and JSON settings as plain data, leaving references and escapes as written."""
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +21,17 @@ MAX_VALUES = 250_000
 GAP = re.compile(r"\\*\?\?\?")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
-_TOO_MANY = f"holds more than {MAX_VALUES:,} keys and values. Name folders or globs, not each file"
 
 
 class TooLarge(Exception):
-    """Says which limit is passed."""
+    """Settings exceed a limit. The message is a predicate, such as "is nested too deep"."""
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """YAML tags that would build objects are refused."""
+    """Read a YAML or JSON file of keys and values. Tags that would run code are refused."""
     text = read_text(path)
     try:
-        data = _from_json(path) if path.suffix.lower() == ".json" else _from_yaml(text)
+        data = _shallow(read_json(path)) if path.suffix.lower() == ".json" else _from_yaml(text)
     except TooLarge as error:
         raise UserError(f"{path} {error}.") from None
     except yaml.MarkedYAMLError as error:
@@ -46,9 +47,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def parse_value(text: str) -> Any:
-    """An argument's value, as YAML."""
-    _check_yaml(text)
-    return _as_written(OmegaConf.from_dotlist([f"value={text}"]))["value"]
+    """Parse an argument's value as YAML."""
+    return _load(text, partial(OmegaConf.from_dotlist, [f"value={text}"]))["value"]
 
 
 def line_of(path: Path, key: str) -> int | None:
@@ -60,58 +60,46 @@ def line_of(path: Path, key: str) -> int | None:
     return None
 
 
-def _from_json(path: Path) -> Any:
-    data = read_json(path)
-    if sum(_sizes(data, 0)) > MAX_VALUES:
-        raise TooLarge(_TOO_MANY)
+def _from_yaml(text: str) -> Any:
+    nodes = (event for event in yaml.parse(text, _LOADER) if isinstance(event, yaml.NodeEvent))
+    if not isinstance(next(nodes, None), yaml.MappingStartEvent):
+        return None
+    return _load(text, partial(OmegaConf.create, text, max_yaml_expanded_nodes=MAX_VALUES))
+
+
+def _load(text: str, create: Callable[[], Any]) -> Any:
+    """Return the data of the config that `create` makes from `text`. OmegaConf limits its size."""
+    # Under PyYAML 6.0.3, deep nesting overflows the C stack. Parsing to events does not recurse.
+    steps = (
+        isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        for event in yaml.parse(text, _LOADER)
+    )
+    if any(depth > MAX_DEPTH for depth in itertools.accumulate(steps)):
+        raise TooLarge(_TOO_DEEP)
+    try:
+        return _shallow(_as_written(create()))
+    except RecursionError:  # Aliases can nest deeper than the text does.
+        raise TooLarge(_TOO_DEEP) from None
+    except yaml.constructor.ConstructorError as error:
+        # OmegaConf's message goes on to suggest options that users cannot set here.
+        cause, has_link, _ = str(error.problem).partition(". See https://omegaconf")
+        if has_link:
+            raise TooLarge(f"is too large: {cause}. Name folders or globs, not each file") from None
+        raise
+
+
+def _shallow(data: Any, depth: int = 0) -> Any:
+    """Return `data`, unless it is nested too deeply."""
+    if isinstance(data, dict | list):
+        if depth == MAX_DEPTH:
+            raise TooLarge(_TOO_DEEP)
+        for item in data.values() if isinstance(data, dict) else data:
+            _shallow(item, depth + 1)
     return data
 
 
-def _sizes(value: Any, depth: int) -> Iterator[int]:
-    if isinstance(value, dict | list):
-        if depth == MAX_DEPTH:
-            raise TooLarge(_TOO_DEEP)
-        yield len(value) * (2 if isinstance(value, dict) else 1)
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _sizes(item, depth + 1)
-
-
-def _from_yaml(text: str) -> Any:
-    if not isinstance(_check_yaml(text), yaml.MappingStartEvent):
-        return None
-    return _as_written(OmegaConf.create(text, max_yaml_expanded_nodes=MAX_VALUES))
-
-
-def _check_yaml(text: str) -> yaml.Event | None:
-    """Measure what aliases expand to, before anything is built. Returns the outermost node."""
-    outermost, count = None, 0
-    # For each collection that is open: its anchor, the count before it, and its height so far.
-    opened: list[list[Any]] = []
-    anchored: dict[str | None, tuple[int, int]] = {}
-    for event in yaml.parse(text, _LOADER):
-        size, height = 0, 0
-        if isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, height = opened.pop()
-            height += 1
-            anchored[anchor] = count - before, height
-        elif isinstance(event, yaml.NodeEvent):
-            outermost, size = outermost or event, 1
-            if isinstance(event, yaml.AliasEvent):
-                size, height = anchored.get(event.anchor, (1, 0))
-            elif isinstance(event, yaml.CollectionStartEvent):
-                opened.append([event.anchor, count, 0])
-        count += size
-        if opened:
-            opened[-1][2] = max(opened[-1][2], height)
-        if len(opened) + height > MAX_DEPTH:
-            raise TooLarge(_TOO_DEEP)
-        if count > MAX_VALUES:
-            raise TooLarge(_TOO_MANY)
-    return outermost
-
-
 def _as_written(config: Any, data: Any = None) -> Any:
-    """OmegaConf drops the escape of a `???` as it reads, which would then make it a gap."""
+    """Convert a config to plain data, restoring the escape that OmegaConf drops from a `???`."""
     data = OmegaConf.to_container(config) if data is None else data
     for key, value in data.items() if isinstance(data, dict) else enumerate(data):
         if isinstance(value, dict | list):
