@@ -8,7 +8,7 @@ import sys
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from trainer.io import quiet
+from trainer.io import terminal
 from trainer.models.sd3.tiny import write_tiny_pipeline
 
 
@@ -37,9 +37,9 @@ def test_bars_and_repeats_go_and_a_report_on_the_weights_stays(tmp_path):
 
 
 def test_a_download_shows_its_bytes_only_once_it_is_slow(monkeypatch):
-    monkeypatch.setattr(quiet, "_is_quiet", True)
+    monkeypatch.setattr(terminal, "_is_quiet", True)
     screen = io.StringIO()
-    with quiet.download_bar() as kind:
+    with terminal.download_bar() as kind:
         bar = kind(total=9, unit="B", file=screen)
         bar.update(1)
         bar.set_description("Complete")
@@ -50,9 +50,9 @@ def test_a_download_shows_its_bytes_only_once_it_is_slow(monkeypatch):
 
 
 def test_downloads_leave_no_escape_code_or_open_line_in_a_log(monkeypatch):
-    monkeypatch.setattr(quiet, "_is_quiet", True)
+    monkeypatch.setattr(terminal, "_is_quiet", True)
     log, idle_log = io.StringIO(), io.StringIO()
-    with quiet.download_bar() as kind:
+    with terminal.download_bar() as kind:
         bars = [kind(total=9, unit="B", file=file) for file in (log, log, idle_log)]
         for bar in bars:
             bar.start_t = bar.last_print_t = bar.start_t - 60

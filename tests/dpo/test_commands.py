@@ -92,7 +92,7 @@ def test_data_finds_mistakes_before_it_loads_a_model(build, tmp_path, capsys):
 def test_no_tiny_pipeline_takes_the_name_of_a_real_one(pipeline, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(pipeline.parent))
-    monkeypatch.setattr("trainer.io.hub._download", lambda *_: pipeline)
+    monkeypatch.setattr("trainer.io.locations._download", lambda *_: pipeline)
     for name in ("stabilityai/stable-diffusion-3.5-medium", f"~/{pipeline.name}"):
         assert command("data", "dpo-dummy", f"--model={name}", "--size=16", "--pairs=1") == 0
         assert [path.name for path in tmp_path.iterdir()] == ["data"]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from tests.science_lm.support import SMALL, write_records
 from tests.training.support import run
 from trainer.errors import UserError
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 
 pytestmark = pytest.mark.learning
 

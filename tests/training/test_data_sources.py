@@ -12,8 +12,8 @@ import torch
 from tests.training.support import PROMPTS, assert_identical, run, student
 from tests.tts.support import GOLDEN
 from tests.tts.test_packing import batches_of, stream_with
-from trainer.data.locations import url_within
 from trainer.data.rows import read_table
+from trainer.io.locations import url_within
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tests.training.support import GOLDEN, arguments, load
 from tests.training.test_target import STAGED
 from trainer.compute.gpus import gpu_called
 from trainer.engine.budget import budgeted_plan
-from trainer.engine.meter import Meter
+from trainer.engine.metrics import Meter
 from trainer.engine.plan import GIB, Cluster
 from trainer.io import terminal
 from trainer.models.ursa.decoders import DecoderFolder, outline_decoder

@@ -11,7 +11,7 @@ import torch
 from tests.training.support import arguments, metrics
 from trainer.commands import launch
 from trainer.compute.world import World
-from trainer.engine.meter import Meter
+from trainer.engine.metrics import Meter
 from trainer.engine.stop import warn_of_short_grace
 from trainer.errors import UserError
 from trainer.runs.checkpoints import saved_steps

@@ -28,7 +28,7 @@ from trainer.engine.global_batch import GlobalBatch
 from trainer.engine.validation import Report, Standing
 from trainer.errors import UserError
 from trainer.io.files import new_folder
-from trainer.io.numbering import reserved_numbers
+from trainer.io.locks import reserved_numbers
 from trainer.models.ursa.decoders.blocks import Decoder
 from trainer.pipeline import URSAPipeline
 from trainer.recipes.ursa.distill.recipe import Distill

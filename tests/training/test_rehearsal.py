@@ -19,7 +19,7 @@ from tests.training.support import (
 )
 from tests.training.test_target import STAGED, pool
 from trainer.compute.world import World
-from trainer.engine import forecast, rehearsal
+from trainer.engine import budget, rehearsal
 from trainer.engine.stop import StopVote
 from trainer.models.ursa.decoders.blocks import Decoder
 from trainer.recipes.ursa.denoise.recipe import Denoise
@@ -48,7 +48,7 @@ def failing(error):
 
 @pytest.fixture
 def slow_machine(monkeypatch):
-    monkeypatch.setattr(forecast, "peak_flops", lambda *_: 1.0)
+    monkeypatch.setattr(budget, "peak_flops", lambda *_: 1.0)
 
 
 def test_it_changes_no_result_and_leaves_no_file(tmp_path, monkeypatch, said):

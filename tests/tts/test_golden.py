@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.tts.support import RECORD, golden_network, golden_samples
-from trainer.data.batching import group_by_length, pack
+from trainer.data.planned_stream import group_by_length, pack
 from trainer.models.omnivoice.inputs import Inputs, Sample, collate
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.processor import Processor, Utterance

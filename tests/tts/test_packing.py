@@ -9,7 +9,7 @@ import torch
 
 from tests.tts.support import GOLDEN, settings_with
 from trainer.compute.world import World
-from trainer.data.batching import group_by_length, pack
+from trainer.data.planned_stream import group_by_length, pack
 from trainer.errors import UserError
 from trainer.recipes.tts import networks
 from trainer.recipes.tts.data import SpeechData, Window

@@ -10,8 +10,7 @@ from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.compute.recomputation import Recomputation
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.settings import Settings
-from trainer.engine.budget import budgeted_plan, recomputed_flops
-from trainer.engine.forecast import Forecast
+from trainer.engine.budget import Forecast, budgeted_plan, recomputed_flops
 from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, alternatives
 from trainer.engine.recipe import Recipe
 from trainer.io.terminal import console, print_table

@@ -14,7 +14,7 @@ from trainer.engine import resume
 from trainer.engine.recipe import Recipe, SavedRun, StandaloneModel
 from trainer.engine.validation import Standing
 from trainer.errors import UserError
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.terminal import log
 from trainer.recipes import load_recipe, recipe_that_recognises
 from trainer.runs.checkpoints import find_checkpoint, hold, saved_steps

@@ -13,7 +13,7 @@ from trainer.compute.world import World
 from trainer.config.load import Request, parse_overrides
 from trainer.config.settings import Settings, TrainingSettings
 from trainer.engine.recipe import Recipe
-from trainer.io.numbering import reserved_numbers
+from trainer.io.locks import reserved_numbers
 from trainer.models.family import SampleRequest
 
 # Ranks work alone, and wait only at the end, for as long as the slowest takes.

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from fusedloss import NoiseKey
 
+_ROWS_PER_BLOCK = 256
+
 
 @dataclass(frozen=True)
 class Draws:
@@ -45,9 +47,6 @@ class Draws:
     def key(self, purpose: str) -> NoiseKey:
         """The key for noise that a fused sampler makes on the device."""
         return NoiseKey(self.seed, self.step, _number(self.scope + purpose), self.samples.start)
-
-
-_ROWS_PER_BLOCK = 256
 
 
 def normal_rows(seed: int, purpose: str, shape: torch.Size, rows: slice) -> torch.Tensor:

@@ -17,9 +17,15 @@ import tokenstream
 from trainer.data.captioned_files import captioned_files
 from trainer.data.flag_advice import advising_flags
 from trainer.data.rows import blaming_place
-from trainer.data.span_lists import RowPerSpan, lists_spans
-from trainer.data.tables import WholeTable
-from trainer.data.verdicts import PAIR_COLUMNS, PairLayout, checked_score, pair_layout
+from trainer.data.tables import (
+    PAIR_COLUMNS,
+    PairLayout,
+    RowPerSpan,
+    WholeTable,
+    checked_score,
+    lists_spans,
+    pair_layout,
+)
 from trainer.errors import UserError
 from trainer.io.footage import Span
 from trainer.io.terminal import log

@@ -1,27 +1,127 @@
-"""A stream of packs or length groups, planned over fixed windows of the global order.
+"""Preparing steps ahead on a thread, with a state that counts only those that were delivered."""
 
-Every rank plans every window, from lengths alone, and loads only its own batches. All therefore
-see one sequence of batches whatever their number, and the state is a window and a count.
-"""
-
-import dataclasses
+import bisect
 import json
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import tokenstream
 from trainer.compute.world import World
-from trainer.data.batching import Batches
-from trainer.data.notices import Notices
-from trainer.data.prefetch import PrefetchingStream
 from trainer.errors import UserError
-from trainer.io.terminal import log
-
-VERSION = 1
+from trainer.io.terminal import Notices, log
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+VERSION = 1
+_BUCKETS = 20
+
+
+class PrefetchingStream(ABC, Generic[T]):
+    """A subclass makes one step after another, and never sees two of its methods run at once."""
+
+    def __init__(self, steps_ahead: int) -> None:
+        self._steps_ahead, self._thread = steps_ahead, ThreadPoolExecutor(1, "planner")
+        self._ahead: deque[Future[tuple[T, dict[str, Any]]]] = deque()
+        self._delivered = self._state()
+
+    @abstractmethod
+    def _prepare(self) -> T: ...
+
+    @abstractmethod
+    def _state(self) -> dict[str, Any]:
+        """After the last step that was prepared. Later steps must not change what it returns."""
+
+    @abstractmethod
+    def _seek(self, state: Mapping[str, Any], allow_changed_data: bool) -> None: ...
+
+    @abstractmethod
+    def _close(self) -> None: ...
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        while len(self._ahead) <= self._steps_ahead:
+            self._ahead.append(self._thread.submit(lambda: (self._prepare(), self._state())))
+        # A step that failed stays first in line, since those behind it have lost their place.
+        step, self._delivered = self._ahead[0].result()
+        self._ahead.popleft()
+        return step
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._delivered
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+    ) -> None:
+        wait(self._ahead)
+        self._seek(state, allow_changed_data)
+        self._ahead.clear()
+        self._delivered = self._state()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._close()
+
+
+@dataclass
+class Batches:
+    """Samples, by their place among the lengths."""
+
+    members: list[list[int]] = field(default_factory=list)
+    dropped: list[int] = field(default_factory=list)
+
+
+def pack(lengths: Iterable[int], capacity: int, open_packs: int = 1) -> Batches:
+    """Put each sample in the oldest open pack that has room, or else close that and open another.
+
+    One open pack keeps the order of arrival. With more, short samples fill the gaps.
+    """
+    batches = Batches()
+    room: list[int] = []
+    for sample, length in enumerate(lengths):
+        if length > capacity:
+            batches.dropped.append(sample)
+            continue
+        still_open = range(max(0, len(room) - open_packs), len(room))
+        chosen = next((number for number in still_open if length <= room[number]), len(room))
+        if chosen == len(room):
+            room.append(capacity)
+            batches.members.append([])
+        room[chosen] -= length
+        batches.members[chosen].append(sample)
+    return batches
+
+
+def group_by_length(
+    lengths: Iterable[int], budget: int, *, shortest: int, longest: int, most_samples: int
+) -> Batches:
+    """Collect like lengths in buckets, and empty one when another sample would reach the budget.
+
+    A bucket's last sample may be its longest, so a padded batch can overshoot the budget a little.
+    """
+    edges = [shortest + k * (longest - shortest) / _BUCKETS for k in range(1, _BUCKETS + 1)]
+    buckets: list[dict[int, int]] = [{} for _ in edges]
+    batches = Batches()
+    for sample, length in enumerate(lengths):
+        if not shortest <= length <= longest:
+            batches.dropped.append(sample)
+            continue
+        bucket = buckets[bisect.bisect_left(edges, length)]
+        bucket[sample] = length
+        if max(bucket.values()) * (len(bucket) + 1) >= budget or len(bucket) >= most_samples:
+            batches.members.append(list(bucket))
+            bucket.clear()
+    batches.members += [list(bucket) for bucket in buckets if bucket]
+    return batches
 
 
 class Window(Protocol[T_co]):
@@ -36,7 +136,7 @@ class Window(Protocol[T_co]):
         """Names the sample, and the setting that would keep it."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _Cursor:
     # The source's state before the window.
     source: Mapping[str, Any]
@@ -46,7 +146,7 @@ class _Cursor:
     dropped_before: int = 0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Step(Generic[T]):
     #: This rank's, one for each round of accumulation.
     batches: list[T]
@@ -71,7 +171,7 @@ class PlannedStream(PrefetchingStream[Step[T]]):
         super().__init__(steps_ahead=1)
 
     def _state(self) -> dict[str, Any]:
-        return {"version": VERSION, **dataclasses.asdict(self._cursor)}
+        return {"version": VERSION, **asdict(self._cursor)}
 
     def _seek(self, state: Mapping[str, Any], allow_changed_data: bool) -> None:
         if state.get("version") != VERSION or "consumed" not in state:
@@ -79,7 +179,7 @@ class PlannedStream(PrefetchingStream[Step[T]]):
         cursor = _Cursor(**{name: value for name, value in state.items() if name != "version"})
         self._source.load_state_dict(cursor.source, allow_changed_data=allow_changed_data)
         # The source's own state, which describes the data as it is now.
-        self._cursor = dataclasses.replace(cursor, source=self._source.state_dict())
+        self._cursor = replace(cursor, source=self._source.state_dict())
         self._window = None
 
     def _close(self) -> None:
@@ -92,7 +192,7 @@ class PlannedStream(PrefetchingStream[Step[T]]):
             consumed = self._cursor.consumed
             if slot // self._rounds == self._world.rank:
                 batches.append(window.load(window.batches.members[consumed]))
-            self._cursor = dataclasses.replace(self._cursor, consumed=consumed + 1)
+            self._cursor = replace(self._cursor, consumed=consumed + 1)
         dropped = self._cursor.dropped_before + len(window.batches.dropped)
         return Step(batches, dropped)
 
@@ -125,5 +225,5 @@ class PlannedStream(PrefetchingStream[Step[T]]):
                 f"{consumed:,} batches are used once more."
             )
             consumed = 0
-        self._cursor = dataclasses.replace(self._cursor, consumed=consumed, checksum=checksum)
+        self._cursor = replace(self._cursor, consumed=consumed, checksum=checksum)
         return window

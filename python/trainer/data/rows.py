@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import tokenstream
-from trainer.data.locations import folder_of, url_within
 from trainer.data.streams import opening
 from trainer.errors import UserError
+from trainer.io.locations import folder_of, url_within
 from trainer.io.terminal import log
 
 

@@ -9,9 +9,8 @@ import tokenstream
 from trainer.compute.world import World
 from trainer.config.settings import LoaderSettings, Settings
 from trainer.data.encoded_record import require_complete
-from trainer.data.locations import is_url
-from trainer.data.notices import Notices
-from trainer.io.terminal import log, progress_if_slow
+from trainer.io.locations import is_url
+from trainer.io.terminal import Notices, log, progress_if_slow
 
 _STREAM_OPTIONS = (
     "filter",

@@ -1,12 +1,21 @@
 """Users' tables with all their columns, for commands that pass them on."""
 
+import ast
+import bisect
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
 
 import tokenstream
+from trainer.data.rows import blaming_place
 from trainer.data.tokenstream_private import Data, ReadOptions, Request, uniform_tables
 from trainer.io.terminal import progress_if_slow
 
@@ -65,3 +74,119 @@ class WholeTable:
         return tokenstream.Stream(
             self._source, batch_size=4096, shuffle=False, world_size=1, **options
         )
+
+
+def lists_spans(cell: object) -> bool:
+    return bool(re.match(r"\s*\[\s*\[", str(cell)))
+
+
+class RowPerSpan:
+    """The table with one row for each span. Any column that lists one value per span is split."""
+
+    def __init__(self, table: WholeTable, timestamp: str) -> None:
+        self._table, self._timestamp = table, timestamp
+        counts = (len(clips) for _, videos in self._split() for clips in videos)
+        self._ends = list(itertools.accumulate(counts))
+        self.rows = self._ends[-1]
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        for schema, videos in self._split():
+            yield pa.Table.from_pylist(list(itertools.chain(*videos)), schema)
+
+    def locate(self, row: int) -> str:
+        return self._table.locate(bisect.bisect_right(self._ends, row))
+
+    def _split(self) -> Iterator[tuple[pa.Schema, list[list[dict[str, Any]]]]]:
+        rows = itertools.count()
+        for chunk in self._table:
+            videos = []
+            for cells in chunk.to_pylist():
+                with blaming_place(functools.partial(self._table.locate, next(rows))):
+                    videos.append(self._clips(cells))
+            timestamp = pa.field(self._timestamp, pa.string())
+            yield chunk.schema.set(chunk.column_names.index(self._timestamp), timestamp), videos
+
+    def _clips(self, cells: dict[str, Any]) -> list[dict[str, Any]]:
+        cells[self._timestamp] = str(cells[self._timestamp])
+        lists = {name: _items(cell) for name, cell in cells.items() if isinstance(cell, str)}
+        spans, captions = lists[self._timestamp], lists[self._table.column]
+        for name in (self._timestamp, self._table.column):
+            if not lists[name]:
+                raise ValueError(f"its {name} is {cells[name]!r:.60}, not a list with one per span")
+        if len(spans) != len(captions):
+            raise ValueError(
+                f"it lists {len(spans)} spans and {len(captions)} captions, and needs one for each"
+            )
+        split = {name: items for name, items in lists.items() if len(items) == len(spans)}
+        return [
+            cells | dict(zip(split, clip, strict=True))
+            for clip in zip(*split.values(), strict=True)
+        ]
+
+
+def _items(cell: str) -> list[str | None]:
+    """Return the items of a list that Python printed, as text. Parsing it runs nothing."""
+    if cell.lstrip().startswith("["):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return [
+                None if item in (None, "") else str(item) for item in ast.literal_eval(cell.strip())
+            ]
+    return []
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PairLayout:
+    # The columns of the two clips: their paths, or else whole pictures.
+    sides: tuple[str, ...]
+    holds_files: bool
+    label: str
+    # By a label's value, the sides from winner to loser. A tie has none.
+    orders: Mapping[object, tuple[int, ...]]
+    # The layout's column that says the opposite of `label`.
+    opposite: str | None = None
+
+    def ranked(self, column: str, label: object) -> list[str]:
+        label = label.strip() if isinstance(label, str) else label
+        if type(label) not in (str, float, int) or label not in self.orders:
+            raise ValueError(
+                f"its {column} is {label!r:.40}, not one of {', '.join(map(repr, self.orders))}. "
+                "--filter can leave such rows out"
+            )
+        return [self.sides[side] for side in self.orders[label]]
+
+
+_LAYOUTS = (
+    # VideoGen-RewardBench
+    PairLayout(
+        sides=("path_A", "path_B"),
+        holds_files=False,
+        label="Overall",
+        orders={"A": (0, 1), "B": (1, 0), "same": ()},
+    ),
+    # Pick-a-Pic
+    PairLayout(
+        sides=("jpg_0", "jpg_1"),
+        holds_files=True,
+        label="label_0",
+        opposite="label_1",
+        orders={1: (0, 1), 0: (1, 0), 0.5: ()},
+    ),
+)
+PAIR_COLUMNS = ", or ".join(" and ".join(layout.sides) for layout in _LAYOUTS)
+
+
+def pair_layout(table: WholeTable) -> PairLayout | None:
+    """With its sides as the table spells them."""
+    for layout in _LAYOUTS:
+        sides = tuple(filter(None, map(table.find, layout.sides)))
+        if len(sides) == len(layout.sides):
+            return dataclasses.replace(layout, sides=sides)
+    return None
+
+
+def checked_score(column: str, cell: object) -> float:
+    # One word among a CSV's scores makes them all text.
+    with suppress(ValueError):
+        if isinstance(cell, int | float | Decimal | str) and math.isfinite(score := float(cell)):
+            return score
+    raise ValueError(f"its {column} is {cell!r:.40}, not a finite number")

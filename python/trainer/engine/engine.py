@@ -9,7 +9,7 @@ from trainer.compute.recomputation import Recomputation
 from trainer.compute.world import World
 from trainer.config.settings import ScheduleSettings, Settings
 from trainer.engine.learner import Learner, LearnerSpec
-from trainer.engine.meter import Meter
+from trainer.engine.metrics import Meter
 from trainer.engine.optimizers import share_of_peak
 from trainer.io.terminal import log
 

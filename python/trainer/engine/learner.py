@@ -14,7 +14,7 @@ from trainer.compute.tensors import is_first_copy, local
 from trainer.compute.torch_private import multiply_all_, skip_step_if
 from trainer.compute.world import World
 from trainer.config.settings import OptimizerSettings, TrainingSettings
-from trainer.engine.meter import Meter
+from trainer.engine.metrics import Meter
 from trainer.engine.optimizers import make_optimizers
 from trainer.errors import UserError
 from trainer.io.terminal import log

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from trainer.errors import UserError
-from trainer.io import colour
 from trainer.io.limits import MAX_CLIP_PIXELS, MAX_FRAMES, MAX_SIDE
 from trainer.io.media import FPS, Clip
 from trainer.io.pictures import (
@@ -24,8 +23,10 @@ from trainer.io.pictures import (
     as_shown,
     blaming_file,
     is_animation,
+    needs_conversion,
     on_white,
     opened_picture,
+    to_standard,
 )
 from trainer.io.videos import Frame, Timed, Video, opened_video
 
@@ -218,11 +219,11 @@ class _View:
             is_hd = frame.width >= 1280 or frame.height > 576
             frame.colorspace = _BT709 if is_hd else _UNSPECIFIED
         tags = frame.color_trc, frame.color_primaries
-        is_standard = not colour.needs_conversion(*tags)
+        is_standard = not needs_conversion(*tags)
         layout = "rgba" if is_standard else "rgba64le"
         scaled = self._scaler.reformat(frame, width, height, layout, interpolation=_SCALING)
         pixels: NDArray[Any] = scaled.to_ndarray()
-        return pixels if is_standard else colour.to_standard(pixels, *tags)
+        return pixels if is_standard else to_standard(pixels, *tags)
 
 
 def _covering(height: Fraction | int, width: Fraction | int, framing: Framing) -> tuple[int, int]:

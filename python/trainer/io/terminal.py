@@ -2,8 +2,11 @@
 
 import errno
 import logging
+import math
 import os
+import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -14,7 +17,6 @@ from rich.console import Console
 from rich.table import Table
 
 from tokenstream import printable
-from trainer.io.quiet import quiet_libraries
 
 
 class _Unfailing:
@@ -54,6 +56,9 @@ log = logging.getLogger("trainer")
 WorkLeft = Callable[[int], float]
 
 _PLAIN_LINE_SECONDS = 30
+_is_quiet = False
+# A second bar at a position of its own would move the cursor with escape codes.
+_BAR_IN_A_LOG = {"delay": 30, "mininterval": 30, "position": 0}
 
 
 def shown(message: str) -> str:
@@ -198,3 +203,83 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*map(printable, row))
     console.print(table)
+
+
+def quiet_libraries() -> None:
+    """Call before tqdm is imported. It imports no library itself, so help stays quick."""
+    global _is_quiet
+    _is_quiet = True
+    # transformers' own switch would hide the hub's downloads too.
+    os.environ.setdefault("TQDM_DISABLE", "1")
+    # peft imports bitsandbytes if it is there, which then misses a CPU kernel that we never use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    logging.getLogger("transformers.tokenization_utils_base").addFilter(_is_not_about_length)
+    pipeline = "diffusers.pipelines.stable_diffusion_3.pipeline_stable_diffusion_3"
+    logging.getLogger(pipeline).filters = [_FirstTruncations()]
+    # peft corrects this itself, for GPT-2's transposed layers.
+    warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")
+    # Harmful only if the result is changed in place, and these two modules' results never are.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP(Head|ScienceNetwork)\) ret")
+
+
+@contextmanager
+def download_bar() -> Iterator[Any]:
+    """Yield the hub's `tqdm_class`. Its own bars appear even when every file is already cached."""
+    if not _is_quiet:
+        yield None
+        return
+    from huggingface_hub.utils import tqdm
+
+    bars: list[tqdm] = []
+
+    class BytesIfSlow(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            pace = {"delay": 2} if sys.stderr.isatty() else _BAR_IN_A_LOG
+            options |= {"disable": options.get("unit") != "B", **pace}
+            super().__init__(*arguments, **options)
+            bars.append(self)
+
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            # The hub asks for a redraw at the end, which tqdm grants whatever the delay.
+            is_due = self.n > 0 and self.format_dict["elapsed"] >= self.delay
+            return is_due and super().display(*arguments, **options)
+
+    try:
+        yield BytesIfSlow
+    finally:
+        for bar in bars:  # The hub leaves them open, and the log would go on in their line.
+            bar.close()
+
+
+def _is_not_about_length(record: logging.LogRecord) -> bool:
+    """It foretells indexing errors, but long texts are cut or refused before a model sees them."""
+    return not record.getMessage().startswith("Token indices sequence length is longer")
+
+
+class _FirstTruncations(logging.Filter):
+    """diffusers quotes the lost end of every long prompt, once per text encoder."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._causes: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        cause = record.getMessage().partition(":")[0]
+        if "was truncated because" not in cause:
+            return True
+        is_first = cause not in self._causes
+        self._causes.add(cause)
+        record.msg = f"{record.msg} (Further prompts that this limit cuts are not reported.)"
+        return is_first
+
+
+class Notices:
+    def __init__(self, most: float = math.inf) -> None:
+        self._most = most
+        self._subjects: set[str] = set()
+
+    def warn(self, message: str, subject: str = "") -> None:
+        """Once per subject, which by default is the message itself."""
+        if (subject or message) not in self._subjects and len(self._subjects) < self._most:
+            self._subjects.add(subject or message)
+            log.warning(message)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenstream import printable
 from trainer.io.files import write_json
-from trainer.io.numbering import reserved_numbers
+from trainer.io.locks import reserved_numbers
 from trainer.io.terminal import console
 from trainer.models.family import Batch, SampleRequest
 

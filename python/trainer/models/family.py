@@ -16,7 +16,7 @@ from trainer.io.limits import (
     MAX_SAMPLES,
     MAX_SIDE,
 )
-from trainer.io.numbering import first_free_number
+from trainer.io.locks import first_free_number
 
 if TYPE_CHECKING:
     from trainer.io.benchmarks import Benchmark

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.errors import UserError
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.media import Clip
 from trainer.models.pretrained import refusing
 

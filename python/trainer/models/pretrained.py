@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from trainer.data.memo import remembered
 from trainer.errors import UserError
 from trainer.io.files import change_stamp, read_json
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from trainer.errors import UserError
 from trainer.io.files import atomically, read_json
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 from trainer.models.omnivoice.inputs import Codes
 from trainer.models.omnivoice.settings import AudioConfig

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainer.errors import UserError
 from trainer.io.files import read_json
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.weights import WEIGHTS_FILE, write_safetensors
 from trainer.models.library import LibraryNetwork
 from trainer.models.pretrained import PretrainedFolder, digest, refusing

@@ -15,7 +15,7 @@ from trainer.compute.recomputation import compile_block
 from trainer.config.schema import Count, Decay, NonNegative, Positive, Whole
 from trainer.errors import SettingError, UserError
 from trainer.io.files import write_json
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.terminal import log
 from trainer.io.weights import (
     INDEX_FILE,

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.terminal import log
 from trainer.models.config_file import read_config
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, usual_steps

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer.compute import attention
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.weights import StoredWeights, materialize
 from trainer.models.config_file import read_config
 from trainer.models.head import Head

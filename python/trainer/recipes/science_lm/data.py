@@ -10,8 +10,8 @@ import torch
 import tokenstream
 from trainer.compute.world import World
 from trainer.config.schema import Files
-from trainer.data.batching import pack
 from trainer.data.held_out import rows_identity, way_to_evaluate
+from trainer.data.planned_stream import pack
 from trainer.data.streams import open_stream
 from trainer.errors import UserError
 from trainer.io.terminal import log

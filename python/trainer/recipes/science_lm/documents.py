@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tokenstream
-from trainer.data.notices import Notices
+from trainer.io.terminal import Notices
 from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.recipes.science_lm.groups import plain_name
 from trainer.recipes.science_lm.spans import Span, find_citations, find_equations, overlapping

@@ -13,9 +13,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 import tokenstream
-from trainer.data.notices import Notices
-from trainer.data.prefetch import PrefetchingStream
+from trainer.data.planned_stream import PrefetchingStream
 from trainer.errors import UserError
+from trainer.io.terminal import Notices
 from trainer.recipes.science_lm.curriculum import Curriculum, Phase
 from trainer.recipes.science_lm.documents import Document, DocumentReader, Piece
 

@@ -8,14 +8,12 @@ from typing import Any
 
 import tokenstream
 from trainer.compute.world import World
-from trainer.data.batching import group_by_length, pack
 from trainer.data.held_out import rows_identity
-from trainer.data.locations import folder_of
-from trainer.data.notices import Notices
-from trainer.data.planned_stream import PlannedStream
+from trainer.data.planned_stream import PlannedStream, group_by_length, pack
 from trainer.data.streams import opening, reader_threads
 from trainer.errors import UserError
-from trainer.io.terminal import log
+from trainer.io.locations import folder_of
+from trainer.io.terminal import Notices, log
 from trainer.models.omnivoice.checkpoint import Origin
 from trainer.models.omnivoice.inputs import Codes, Inputs, collate
 from trainer.models.omnivoice.processor import Conditions, Processor, Utterance

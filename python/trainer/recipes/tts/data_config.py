@@ -7,9 +7,9 @@ from pathlib import Path
 import tokenstream
 from trainer.config import schema
 from trainer.config.schema import Text, Whole
-from trainer.data.locations import folder_of, is_url, url_within
 from trainer.errors import SettingError, UserError
 from trainer.io.files import read_json
+from trainer.io.locations import folder_of, is_url, url_within
 
 _SPLITS = ("train", "dev")
 # By each manifest's path or URL.

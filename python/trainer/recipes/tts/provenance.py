@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
-from trainer.data.locations import is_url
 from trainer.errors import UserError
 from trainer.io.files import read_json, write_json
+from trainer.io.locations import is_url
 from trainer.io.terminal import log
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 from trainer.models.config_file import read_config

@@ -9,7 +9,7 @@ from trainer.config import schema
 from trainer.config.load import read_request
 from trainer.config.settings import Settings
 from trainer.errors import UserError
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.models.config_file import read_config
 from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord, URSACheckpoint
 from trainer.runs.checkpoints import saved_steps

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainer.compute.draws import normal_rows
 from trainer.compute.placement import Weights
 from trainer.engine.engine import Engine
-from trainer.engine.meter import Meter
+from trainer.engine.metrics import Meter
 from trainer.models import lora
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.transformer import URSA, Branches

@@ -12,8 +12,8 @@ import tokenstream
 from trainer.compute.draws import Draws
 from trainer.compute.world import World
 from trainer.data.streams import training_stream
+from trainer.engine.budget import forecast_on
 from trainer.engine.engine import Engine
-from trainer.engine.forecast import forecast_on
 from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe, SavedRun, Stages, StandaloneModel
 from trainer.engine.validation import Report, Standing, ValidationSchedule

@@ -1,7 +1,7 @@
 """When a run is rehearsed, and the miniature of it that the rehearsal trains."""
 
 from trainer.config import schema
-from trainer.engine.forecast import Forecast
+from trainer.engine.budget import Forecast
 from trainer.engine.recipe import Stages
 from trainer.recipes.ursa.distill.settings import DistillSettings
 

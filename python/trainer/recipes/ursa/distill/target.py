@@ -14,7 +14,7 @@ import torch
 from trainer.config import schema
 from trainer.config.load import Request, literal, nested
 from trainer.config.settings import Settings
-from trainer.engine.forecast import Forecast
+from trainer.engine.budget import Forecast
 from trainer.engine.recipe import Recipe, Stages
 from trainer.errors import UserError
 from trainer.io.files import atomically, read_json, write_json

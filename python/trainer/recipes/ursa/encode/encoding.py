@@ -30,7 +30,7 @@ from trainer.data.encoded_record import Record
 from trainer.errors import UserError
 from trainer.io.files import read_json
 from trainer.io.footage import Framing, read_clip
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.media import FPS, Clip
 from trainer.io.pictures import UnusableError
 from trainer.io.terminal import log, progress_bar, progress_if_slow

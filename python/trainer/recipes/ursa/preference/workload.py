@@ -3,8 +3,8 @@
 import math
 
 from trainer.compute.placement import COMPUTE_DTYPES
-from trainer.data.notices import Notices
 from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
+from trainer.io.terminal import Notices
 from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.footprint import Footprint, Loss
 from trainer.models.ursa.sizes import (
