@@ -55,7 +55,7 @@ check-wheel: gpu-bundle dist
 # What a GPU machine with PyTorch lacks, if it has neither Rust nor a network.
 gpu-bundle: setup
 	rm -rf gpu-bundle
-	$(BIN)/pip install --quiet --no-deps --no-compile --target gpu-bundle 'omegaconf>=2.4'
+	$(BIN)/pip install --quiet --no-deps --no-compile --target gpu-bundle 'omegaconf>=2.4' 'filelock>=3.30'
 	cp -r python/tokenstream gpu-bundle/
 
 # Builds nothing. PARTS chooses among the parts.

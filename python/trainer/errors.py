@@ -1,5 +1,7 @@
 """Problems that the user can fix. The command prints them without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 
 
@@ -24,3 +26,12 @@ class SettingError(UserError):
 
     def __str__(self) -> str:
         return f"{self.key} {self.problem}"
+
+
+@contextmanager
+def explaining_os_errors(problem: str) -> Iterator[None]:
+    """Turn an OSError into a UserError that gives `problem` and then the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{problem}: {error.strerror or error}.") from None

@@ -1,6 +1,5 @@
 """Errors from the layers below, which know nothing of settings, with what to do about them."""
 
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +8,10 @@ from pathlib import Path
 import tokenstream
 from trainer.config import schema
 from trainer.config.settings import Settings
+from trainer.data.flag_advice import cause_of
 from trainer.errors import UserError
 from trainer.recipes import declaration_of
 
-# tokenstream suggests an option that no recipe offers.
-_NOT_A_SETTING = re.compile(r"; objects= [a-z ]+")
 _LESS_MEMORY_IN_TRAINING = (
     "A lower training.memory_budget_gib keeps fewer activations. `python -m trainer plan`, given "
     "the same settings, --gpus and --gpu, lists the other changes that make the run fit."
@@ -29,7 +27,7 @@ def advising(settings: Settings, less_memory: str = _LESS_MEMORY_IN_TRAINING) ->
         advice = _about_path(Path(error.path), settings) if error.path else None
         if isinstance(error, tokenstream.Error) and error.option:
             advice = _about_option(error.option, settings)
-        cause = _NOT_A_SETTING.sub("", str(error))
+        cause = cause_of(error)
         if advice or cause != str(error):
             raise UserError(f"{cause}\n{advice}" if advice else cause) from None
         raise

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
 from typing import Any
 
 from trainer.compute.gpus import ASSUMED_UTILISATION, GPU, GPUS
@@ -10,7 +9,7 @@ from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.compute.recomputation import Recomputation
 from trainer.config.deepspeed import resolve_parallel
 from trainer.config.settings import Settings
-from trainer.engine.budget import Forecast, budgeted_plan, recomputed_flops
+from trainer.engine.budget import Forecast, WorkloadOf, budgeted_plan, recomputed_flops
 from trainer.engine.plan import GIB, USABLE_SHARE, Cluster, Plan, alternatives
 from trainer.engine.recipe import Recipe
 from trainer.io.terminal import console, print_table
@@ -35,13 +34,9 @@ def print_plan(
     device = "cpu" if settings.training.device == "cpu" else "cuda"
     memory = machines.memory_gib or machines.gpu.memory_gib
     cluster = Cluster(machines.gpus, memory, machines.gpus_per_node, device)
-
-    def plan_for(settings: Settings, cluster: Cluster) -> Plan:
-        return budgeted_plan(settings, cluster, recipe.workload)[0]
-
     plan, recomputation = budgeted_plan(settings, cluster, recipe.workload)
     forecast = Forecast(settings, plan, machines.gpus, machines.gpu.flops)
-    remedies = {} if plan.fits(cluster) else _remedies(settings, cluster, plan, plan_for)
+    remedies = _remedies(settings, cluster, plan, recipe.workload)
     figures = _figures(forecast, recomputation, machines) | {
         "fits": plan.fits(cluster),
         "total_gib_with": {change: size / GIB for change, size in remedies.items()},
@@ -69,7 +64,6 @@ def _figures(
         return {"flops": flops, "seconds": seconds, "price": cost(flops)["price"]}
 
     again = recomputed_flops(workload, recomputation)
-    on_h100s = dataclasses.replace(forecast, peak_flops=GPUS["H100"].flops)
     return {
         "gpu": machines.gpu.name,
         "memory_gib": {part: size / GIB for part, size in plan.memory.items()},
@@ -82,7 +76,6 @@ def _figures(
         "recomputed_blocks": recomputation.recomputed(workload.blocks),
         "recomputed_flops_per_step": again and again * gpus,
         **cost(forecast.flops),
-        "h100_hours": on_h100s.seconds(forecast.flops) / _HOUR,
         "stages": {
             stage.name: {
                 **cost(stage.flops),
@@ -164,13 +157,13 @@ def _print_fit(figures: dict[str, Any], memory_gib: float) -> None:
 
 
 def _remedies(
-    settings: Settings, cluster: Cluster, plan: Plan, plan_for: Callable[[Settings, Cluster], Plan]
+    settings: Settings, cluster: Cluster, plan: Plan, workload_of: WorkloadOf
 ) -> dict[str, int]:
     """Take the cheapest change that helps, again and again, until the run fits."""
     remedies: dict[str, int] = {}
     while not plan.fits(cluster):
         for change, new_settings, new_cluster in alternatives(settings, cluster, plan.workload):
-            candidate = plan_for(new_settings, new_cluster)
+            candidate, _ = budgeted_plan(new_settings, new_cluster, workload_of)
             if candidate.fits(new_cluster) or candidate.peak < 0.98 * plan.peak:
                 settings, cluster, plan = new_settings, new_cluster, candidate
                 remedies[change] = plan.peak

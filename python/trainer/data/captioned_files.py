@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.files import read_text
 from trainer.io.footage import is_footage
 from trainer.io.terminal import log
@@ -46,11 +46,8 @@ def _listings(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[list[Path]]
     """Yield the files of each folder. Links are followed, but not round in a circle."""
     if (real := folder.resolve()) in ancestors:
         return
-    try:
-        with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if not entry.name.startswith(".")]
-    except OSError as error:
-        raise UserError(f"{folder} cannot be read: {error.strerror}.") from None
+    with explaining_os_errors(f"{folder} cannot be read"), os.scandir(folder) as listing:
+        entries = [entry for entry in listing if not entry.name.startswith(".")]
     yield [Path(entry) for entry in entries if not entry.is_dir()]
     for entry in filter(os.DirEntry.is_dir, entries):
         yield from _listings(Path(entry), (*ancestors, real))

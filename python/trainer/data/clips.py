@@ -28,6 +28,7 @@ from trainer.data.tables import (
 )
 from trainer.errors import UserError
 from trainer.io.footage import Span
+from trainer.io.locations import is_url
 from trainer.io.terminal import log
 
 _CAPTION_COLUMNS = ("caption", "text", "prompt")
@@ -173,7 +174,7 @@ def _listed_in_table(source: str, options: TableOptions) -> ClipSource:
     if options.ignore_timestamps and not timestamp:
         raise UserError("--ignore-timestamps: the table has no timestamp column.")
     layout = None if options.file_column or table.find(*_CLIP_COLUMNS) else pair_layout(table)
-    if "://" in source and not options.media and not (layout and layout.holds_files):
+    if is_url(source) and not options.media and not (layout and layout.holds_files):
         raise UserError("The table is remote. Say with --media which local folder has its files.")
     if layout and timestamp and not options.ignore_timestamps:
         raise UserError("Pairs take their files from the start, so add --ignore-timestamps.")
@@ -353,10 +354,10 @@ def _local_file(folder: Path, cell: object) -> Path:
     name = "" if cell is None else str(cell).strip()
     if not name:
         raise ValueError("it names no file")
-    if re.match(r"[a-z][a-z0-9+.-]*://", name, re.IGNORECASE):
-        raise ValueError(f"{name} is a URL. Download it, and give the file's path")
     if os.path.isfile(folder / name):  # noqa: PTH113
         return folder / name
+    if is_url(name):
+        raise ValueError(f"{name} is a URL. Download it, and give the file's path")
     # The table may have been written on Windows.
     return folder / os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
 

@@ -1,13 +1,14 @@
 """The record of an encoded folder, by which training knows that the folder is complete."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from trainer.data.memo import remembered
 from trainer.data.tokenstream_private import file_sha256
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.files import change_stamp, read_json, read_text
 
 # Readers of a folder of parquet pass over names that begin with an underscore.
@@ -99,12 +100,9 @@ def _flaw_in_format_1(folder: Path, rows_per_part: int) -> str | None:
 
 
 def digest_if_there(path: Path) -> str | None:
-    try:
+    with explaining_os_errors(f"{path} cannot be read"), suppress(FileNotFoundError):
         return file_digest(path)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    return None
 
 
 def file_digest(path: Path) -> str:

@@ -15,13 +15,18 @@ _ADVICE = re.compile(
 )
 
 
+def cause_of(error: Exception) -> str:
+    """Return an error's message without the advice to use `objects=`, which the trainer lacks."""
+    return re.sub(r"; objects= [a-z ]+", "", str(error))
+
+
 @contextmanager
 def advising_flags(**flags: str) -> Iterator[None]:
     """Raise tokenstream's errors with advice that names only `flags`, given by their options."""
     try:
         yield
     except tokenstream.Error as error:
-        cause = _ADVICE.sub("", str(error).replace(_SKIPPING, ""))
+        cause = _ADVICE.sub("", cause_of(error).replace(_SKIPPING, ""))
         cause = cause.replace("max_row_bytes=", "the limit in bytes, ")
         if error.option in flags:
             advice = f"\nName the right {error.option} with {flags[error.option]}."

@@ -1,20 +1,17 @@
 """Results of a long scan, kept in the cache so that one process makes each of them once."""
 
 import dataclasses
-import hashlib
-import json
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TypeVar
-
-from filelock import FileLock
 
 import tokenstream
 from trainer.config.settings import LoaderSettings
 from trainer.data.held_out import rows_identity
 from trainer.data.tokenstream_private import cache_folder
 from trainer.errors import UserError
-from trainer.io.files import read_json, write_json
+from trainer.io.files import digest, read_json, write_json
+from trainer.io.locks import lock_or_create
 
 T = TypeVar("T")
 
@@ -24,13 +21,12 @@ def remembered(key: object, scan: Callable[[], T], cache_dir: str | None = None)
 
     Ranks that share a cache wait for the first of them. Without a usable cache, each one scans.
     """
-    name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
-    path = cache_folder(cache_dir) / "scans" / f"{name}.json"
+    path = cache_folder(cache_dir) / "scans" / f"{digest(key)[:32]}.json"
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError):
             for folder in (path.parent.parent, path.parent):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-            held.enter_context(FileLock(path.with_suffix(".lock")))
+            lock_or_create(path.with_suffix(".lock"), held, wait=True)
         with suppress(UserError, KeyError):
             stored: T = read_json(path)["result"]
             return stored

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from PIL import Image
 
 from trainer.compute.world import World, peak_flops
 from trainer.config.settings import Settings
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.terminal import log
 from trainer.runs.folder import RunFolder
 
@@ -35,7 +36,7 @@ def check_sinks(settings: Settings) -> None:
 @contextmanager
 def metrics_log(settings: Settings, folder: RunFolder, resumed_step: int) -> Iterator[Sink]:
     with ExitStack() as opened:
-        sinks = {str(folder.metrics): _json_lines(folder)}
+        sinks: dict[str, Sink] = {str(folder.metrics): partial(_append_line, folder.metrics)}
         if settings.experiment.tensorboard:
             place = folder.within(settings.experiment.tensorboard_dir)
             sinks["TensorBoard"] = opened.enter_context(_tensorboard(place, resumed_step))
@@ -52,16 +53,13 @@ def metrics_log(settings: Settings, folder: RunFolder, resumed_step: int) -> Ite
         yield write
 
 
-def _json_lines(folder: RunFolder) -> Sink:
-    def write(step: int, metrics: Mapping[str, float], pictures: Mapping[str, Path]) -> None:
-        if not step:  # Readers count on every line being an update's, with its loss.
-            return
-        # JSON has no NaN.
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with folder.metrics.open("a") as file:
-            file.write(json.dumps({"step": step, **finite}) + "\n")
-
-    return write
+def _append_line(path: Path, step: int, metrics: Mapping[str, float], _pictures: object) -> None:
+    if not step:  # Readers expect every line to be an update's, with its loss.
+        return
+    # JSON has no NaN.
+    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    with path.open("a") as file:
+        file.write(json.dumps({"step": step, **finite}) + "\n")
 
 
 @contextmanager
@@ -69,10 +67,8 @@ def _tensorboard(place: Path, resumed_step: int) -> Iterator[Sink]:
     from tensorboard.compat.proto.summary_pb2 import Summary
     from torch.utils.tensorboard import SummaryWriter
 
-    try:
+    with explaining_os_errors(f"TensorBoard cannot log to {place}"):
         writer: Any = SummaryWriter(str(place), purge_step=resumed_step and resumed_step + 1)
-    except OSError as error:
-        raise UserError(f"TensorBoard cannot log to {place}: {error.strerror}.") from None
 
     def write(step: int, metrics: Mapping[str, float], pictures: Mapping[str, Path]) -> None:
         for name, value in metrics.items():

@@ -38,10 +38,9 @@ def rehearse(
 ) -> None:
     """Check the ranks' connection and `disk` bytes of room, and train `miniature` in scratch."""
     log.info("Rehearsing every stage at full size, so that a fault shows now and not in hours.")
-    place = world.on_leader(lambda: _beside_checkpoints(folder))
-    scratch = _scratch_in(place)
+    scratch = world.on_leader(lambda: _scratch(folder))
     try:
-        world.on_leader(lambda: _check_room(place, disk))
+        world.on_leader(lambda: _check_room(scratch.parent, disk))
         _check_collective(world)
         with muted(but_for="Stage ") as survived:
             train(schema.changed(miniature, _IN_SCRATCH | {"experiment.output_dir": str(scratch)}))
@@ -59,22 +58,19 @@ def rehearse(
     finally:
         if world.is_leader:
             remove(scratch)
-    _leave_no_trace(world.device)
+    _reset_compiler_and_memory(world.device)
     log.info("The rehearsal passed.")
 
 
 def remove_leftovers(folder: RunFolder) -> None:
     """Remove the files of a rehearsal that was killed."""
-    remove(_scratch_in(_beside_checkpoints(folder)))
+    remove(_scratch(folder))
 
 
-def _scratch_in(place: Path) -> Path:
+def _scratch(folder: RunFolder) -> Path:
+    """Return the rehearsal's temporary folder, on the disk that will hold the checkpoints."""
+    place = folder.checkpoints if folder.checkpoints.is_symlink() else folder.path
     return draft_of(place / "rehearsal")
-
-
-def _beside_checkpoints(folder: RunFolder) -> Path:
-    """Return a folder that exists, on the disk that will hold the checkpoints."""
-    return folder.checkpoints if folder.checkpoints.is_symlink() else folder.path
 
 
 def _check_room(place: Path, needed: int) -> None:
@@ -116,7 +112,7 @@ def _check_collective(world: World) -> None:
     )
 
 
-def _leave_no_trace(device: torch.device) -> None:
+def _reset_compiler_and_memory(device: torch.device) -> None:
     # The run then compiles the same graphs as without a rehearsal, from the cache on disk.
     torch.compiler.reset()
     gc.collect()

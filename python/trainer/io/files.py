@@ -1,6 +1,7 @@
 """Reading small files with clear errors, and writing files that are whole or absent."""
 
 import gzip
+import hashlib
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.locks import lock_new
 
 
@@ -72,23 +73,20 @@ def atomically(path: Path) -> Iterator[Path]:
     draft = draft_of(path)
     # A short name, since that of `path` may be as long as names can be.
     turn = draft_of(path.with_name(f"{zlib.crc32(os.fsencode(path.name)):08x}"))
-    try:
-        with ExitStack() as held:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            was_used = _is_used(path)
-            lock_new(turn, held)
-            usual_mode = turn.stat().st_mode
-            if path.is_dir() and not was_used:
-                require_unused(path)
-            held.callback(remove, draft)
-            remove(draft)
-            yield draft
-            for part in [*draft.rglob("*"), draft]:
-                set_permissions(part, usual_mode)
-                flush(part)
-            publish(draft, path)
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror or error}.") from None
+    with explaining_os_errors(f"{path} cannot be written"), ExitStack() as held:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        was_used = _is_used(path)
+        lock_new(turn, held)
+        usual_mode = turn.stat().st_mode
+        if path.is_dir() and not was_used:
+            require_unused(path)
+        held.callback(remove, draft)
+        remove(draft)
+        yield draft
+        for part in [*draft.rglob("*"), draft]:
+            set_permissions(part, usual_mode)
+            flush(part)
+        publish(draft, path)
 
 
 @contextmanager
@@ -106,6 +104,16 @@ def _is_used(path: Path) -> bool:
 def require_unused(folder: Path) -> None:
     if _is_used(folder):
         raise UserError(f"{folder} exists and is not empty. Choose another --output.")
+
+
+def digest(content: object) -> str:
+    """Return the SHA-256 of a JSON value. Runs store these, so the encoding must not change."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def repr_digest(value: object) -> str:
+    """Return a short digest of a value's `ascii`. Encoded folders store these."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
 def change_stamp(path: Path) -> tuple[int, int, int]:

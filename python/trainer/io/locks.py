@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from trainer.errors import UserError
+import filelock
+
+from trainer.errors import explaining_os_errors
 
 _RESERVED = ".reserved-up-to-"
 
@@ -16,11 +18,13 @@ def lock(path: Path, held: ExitStack, *, shared: bool = False, wait: bool = Fals
 
     On a file system without locks, every attempt succeeds.
     """
-    # NFS locks a file only as it was opened: to share if for reading, or else for writing.
+    # NFS needs a file open for reading to share its lock, and for writing to hold it alone.
     file = held.enter_context(path.open("rb" if shared else "r+b"))
-    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     try:
-        fcntl.flock(file, mode if wait else mode | fcntl.LOCK_NB)
+        if shared:  # filelock's only shared locks write files, and a checkpoint may be read-only.
+            fcntl.flock(file, fcntl.LOCK_SH if wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
+        elif not filelock.lock_descriptor(file.fileno(), blocking=wait):
+            return False
     except BlockingIOError:
         return False
     except OSError:
@@ -28,6 +32,15 @@ def lock(path: Path, held: ExitStack, *, shared: bool = False, wait: bool = Fals
     if os.path.samestat(os.fstat(file.fileno()), path.stat()):
         return True
     raise FileNotFoundError(path)  # Its last holder has removed it, and another has made it anew.
+
+
+def lock_or_create(path: Path, held: ExitStack, *, wait: bool = False) -> bool:
+    """Like `lock`, for a file that is only a lock. Where locks fail, its existence is the lock."""
+    try:
+        held.enter_context(filelock.FileLock(path, blocking=wait))
+    except filelock.Timeout:
+        return False
+    return True
 
 
 def lock_new(path: Path, held: ExitStack) -> None:
@@ -60,15 +73,12 @@ def reserved_numbers(folder: Path, count: int) -> Iterator[int]:
 
 
 def _reserve(folder: Path, count: int, held: ExitStack) -> int:
-    try:
+    with explaining_os_errors(f"{folder} cannot be written"), ExitStack() as choosing:
         folder.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as choosing:
-            lock_new(folder / ".choosing-numbers", choosing)
-            # Reservations first: one that ends meanwhile has left its files.
-            first = max([*_ends_of_reservations(folder), first_free_number(folder)])
-            lock_new(folder / f"{_RESERVED}{first + count}", held)
-    except OSError as error:
-        raise UserError(f"{folder} cannot be written: {error.strerror}.") from None
+        lock_new(folder / ".choosing-numbers", choosing)
+        # Read reservations before files, since one that ends meanwhile has left its files.
+        first = max([*_ends_of_reservations(folder), first_free_number(folder)])
+        lock_new(folder / f"{_RESERVED}{first + count}", held)
     return first
 
 

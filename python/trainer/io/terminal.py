@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import IO, Any
 
 from rich import box, progress
@@ -120,7 +121,7 @@ def progress_bar(
     """Yield `advance(note="", count=1)`. Off a terminal, notes become plain lines."""
     pace = _Pace(total, done, work_left or float)
     if not console.is_terminal:
-        yield _PlainProgress(title, pace).advance
+        yield partial(pace.print_line, title)
         return
     columns = (
         progress.TextColumn("{task.description}", markup=False),
@@ -165,7 +166,7 @@ class _Pace:
     def __init__(self, total: int, done: int, work_left: WorkLeft) -> None:
         self.total, self.done, self._work_left = total, done, work_left
         self._since = time.monotonic(), work_left(total - done)
-        self._is_warm = False
+        self._is_warm, self._printed = False, time.monotonic()
 
     def advance(self, count: int) -> str:
         """Count so many items as done, and return the time left in words."""
@@ -181,16 +182,11 @@ class _Pace:
         )
         return f"{here} left ({in_all} in the whole run)" if later else f"{here} left"
 
-
-class _PlainProgress:
-    def __init__(self, title: str, pace: _Pace) -> None:
-        self._title, self._pace, self._printed = title, pace, time.monotonic()
-
-    def advance(self, note: str = "", count: int = 1) -> None:
-        pace, now = self._pace, time.monotonic()
-        left = pace.advance(count)
+    def print_line(self, title: str, note: str = "", count: int = 1) -> None:
+        """Advance, and print a plain line if there is a note or the last line is old."""
+        left, now = self.advance(count), time.monotonic()
         if note or now - self._printed > _PLAIN_LINE_SECONDS:
-            line = f"{self._title} {pace.done}/{pace.total}  {left}  {note}"
+            line = f"{title} {self.done}/{self.total}  {left}  {note}"
             console.print(printable(line.rstrip(" ")))
             self._printed = now
 

@@ -1,10 +1,9 @@
 """The training caches of URSA's own trainer: protobuf records, with an index of their places."""
 
-import hashlib
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
 from trainer.data.tokenstream_private import SOURCES, cache_folder
 from trainer.errors import UserError
-from trainer.io.files import atomically, change_stamp, read_json, read_text, write_text
+from trainer.io.files import atomically, change_stamp, read_json, read_text, repr_digest, write_text
+from trainer.io.locks import lock_or_create
 from trainer.io.terminal import progress_if_slow
 
 _MESSAGES = """
@@ -79,7 +78,7 @@ class _RecordFile:
 
         with self.data.open("rb") as file:
             size = self.data.stat().st_size
-            for number, line in enumerate(_index_lines(self.index), start=1):
+            for number, line in enumerate(read_text(self.index).splitlines(), start=1):
                 try:
                     offset, length = _place(line, size)
                     file.seek(offset)
@@ -119,7 +118,7 @@ def _record_files(folder: Path) -> list[_RecordFile]:
         if features.get(name) != kind and (name in features or name not in ("text", "flow")):
             raise UserError(f"{path}: the feature {name} is {features.get(name)}, not {kind}.")
     indexes = sorted(folder.glob("[!.]*.index"))
-    records = sum(len(_index_lines(index)) for index in indexes)
+    records = sum(len(read_text(index).splitlines()) for index in indexes)
     if records != metadata.get("entries") or not records:
         raise UserError(
             f"{folder}: the .index files list {records:,} records, "
@@ -131,8 +130,8 @@ def _record_files(folder: Path) -> list[_RecordFile]:
 def _copy(files: list[_RecordFile], copies: Path) -> Path:
     """Made once. Ranks share out the files: each takes those that are free, then waits."""
     stamps = [(str(path), change_stamp(path)) for file in files for path in (file.index, file.data)]
-    key = ascii((_COPY_FORMAT, os.getuid(), stamps, [file.has_flow for file in files]))
-    folder = copies / hashlib.sha256(key.encode()).hexdigest()[:32]
+    key = _COPY_FORMAT, os.getuid(), stamps, [file.has_flow for file in files]
+    folder = copies / repr_digest(key)
     folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
     if not (folder / SOURCES).exists():
         with atomically(folder / SOURCES) as mark:
@@ -141,8 +140,9 @@ def _copy(files: list[_RecordFile], copies: Path) -> Path:
         for wait, (number, file) in itertools.product((False, True), enumerate(files)):
             target, seal = folder / f"{number:06d}.parquet", folder / f".{number}.stamp"
             if not _is_sealed(target, seal):
-                with suppress(Timeout), FileLock(folder / f".{number}.lock", blocking=wait):
-                    if not _is_sealed(target, seal):
+                with ExitStack() as held:
+                    is_mine = lock_or_create(folder / f".{number}.lock", held, wait=wait)
+                    if is_mine and not _is_sealed(target, seal):
                         _write_parquet(file.rows(), target)
                         write_text(seal, str(change_stamp(target)))
                 progress(number, len(files))
@@ -161,10 +161,6 @@ def _write_parquet(rows: Iterator[dict[str, Any]], path: Path) -> None:
     with atomically(path) as draft, pq.ParquetWriter(draft, _SCHEMA, compression="zstd") as writer:
         while group := list(itertools.islice(rows, _ROWS_PER_GROUP)):
             writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
-
-
-def _index_lines(index: Path) -> list[str]:
-    return read_text(index).splitlines()
 
 
 def _place(line: str, size: int) -> tuple[int, int]:

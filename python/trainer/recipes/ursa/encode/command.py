@@ -11,11 +11,11 @@ from trainer.recipes.declaration import Device
 
 
 def encode(
-    source: Annotated[str, Argument(help="A table of clips or of pairs, or a folder.")],
+    source: Annotated[str, Argument(help="A table of clips or pairs, or a folder of media.")],
     model: Annotated[str, Option(help="An URSA model's folder or hub id.")],
-    output: Annotated[Path, Option(help="A new folder.")],
+    output: Annotated[Path, Option(help="The folder to write, or to continue.")],
     frames: Annotated[
-        int | None, Option(min=1, max=MAX_FRAMES, help="Per video. Default: the model's.")
+        int | None, Option(min=1, max=MAX_FRAMES, help="Frames per video. Default: the model's.")
     ] = None,
     height: Annotated[
         int | None, Option(min=1, max=MAX_SIDE, help="In pixels. Default: the model's.")
@@ -27,24 +27,26 @@ def encode(
         float | None, Option(help="Frames to take per second of video. Default: URSA's 12.")
     ] = None,
     frame_stride: Annotated[
-        int | None, Option(min=1, max=MAX_FRAMES, help="Count frames instead: 2 takes every other.")
+        int | None, Option(min=1, max=MAX_FRAMES, help="Take every Nth frame, in place of --fps.")
     ] = None,
     media: Annotated[
-        Path | None, Option(help="Where a table's paths start. Default: its folder.")
+        Path | None, Option(help="The folder that a table's paths start from. Default: its own.")
     ] = None,
     column: Annotated[
-        str | None, Option(help="Of the captions. Default: caption, text or prompt.")
+        str | None, Option(help="The column of captions. Default: caption, text or prompt.")
     ] = None,
     file_column: Annotated[
-        str | None, Option(help="Of the files. Default: path, file_name, video, image or the like.")
+        str | None, Option(help="The column of files. Default: path, video or the like.")
     ] = None,
-    filter: Annotated[str | None, Option(help="An SQL condition on a table's rows.")] = None,
-    encoding: Annotated[str | None, Option(help="Of the captions, if not UTF-8 or UTF-16.")] = None,
+    filter: Annotated[
+        str | None, Option(help="Keep the rows that meet this SQL condition.")
+    ] = None,
+    encoding: Annotated[str | None, Option(help="The text encoding, if not Unicode.")] = None,
     ignore_timestamps: Annotated[
-        bool, Option("--ignore-timestamps", help="The files are cut into clips already.")
+        bool, Option("--ignore-timestamps", help="The files are already cut into clips.")
     ] = False,
     label: Annotated[
-        str | None, Option(help="Of pairs, the verdict's column. Default: Overall or label_0.")
+        str | None, Option(help="The column of a pair's winner. Default: Overall or label_0.")
     ] = None,
     score: Annotated[
         str | None, Option(help="Pair each caption's best and worst clips by this column.")

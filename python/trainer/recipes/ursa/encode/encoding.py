@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.blocks import Encoder
 from trainer.models.ursa.prompts import PromptTokenizer
-from trainer.recipes.ursa.encode import format_1 as encoded_format_1
+from trainer.recipes.ursa.encode import format_1
 from trainer.recipes.ursa.encode.folder import EncodedFolder, Skipped, Stock
 from trainer.recipes.ursa.encode.receipts import Receipt, SourceRow, rows_of
 
@@ -90,7 +90,7 @@ def encode_clips(request: EncodeRequest) -> None:
             is_same = stored["model"] == vae.fingerprint()
             added = {"verdict": record.verdict, "model": is_same and record.model}
             folder.check_same(record, stored | added)
-            encoded_format_1.add_receipts(folder, stored, source, world)
+            format_1.add_receipts(folder, stored, source, world)
         elif stored:
             folder.check_same(record, stored)
         parts = math.ceil(source.rows / record.rows_per_part)
@@ -105,8 +105,10 @@ def encode_clips(request: EncodeRequest) -> None:
         if missing or outdated:
             world.on_leader(lambda: folder.begin(record, outdated))
             world.together(folder.check_shared)
-            threads = request.threads or _default_threads(world)
-            _encode_share(folder, source, record, missing, encoder, threads, world)
+            cores = (os.cpu_count() or 1) // world.ranks_per_node
+            threads = request.threads or min(max(cores, 1), _MOST_THREADS)
+            framing = replace(size, fps=record.fps or FPS, frame_stride=record.frame_stride)
+            _encode_share(folder, source, record, framing, missing, encoder, threads, world)
             world.gather(None)
         world.on_leader(lambda: folder.finish(record, parts))
 
@@ -232,18 +234,12 @@ def _encode_share(
     folder: EncodedFolder,
     source: ClipSource,
     record: Record,
+    framing: Framing,
     missing: list[int],
     encoder: Encoder,
     threads: int,
     world: World,
 ) -> None:
-    framing = Framing(
-        frames=record.frames,
-        height=record.height,
-        width=record.width,
-        fps=record.fps or FPS,
-        frame_stride=record.frame_stride,
-    )
     pace = f"at {record.fps:g} a second" if record.fps else f"at a stride of {record.frame_stride}"
     log.info(
         f"Encoding {source.rows:,} rows at {record.height}×{record.width} on {world.size} × "
@@ -262,10 +258,6 @@ def _encode_share(
             outcomes = (outcome.result() for _, outcome in started)
             encoded = _encode_part(part, source, outcomes, encoder, advance)
             folder.write_part(part, *encoded)
-
-
-def _default_threads(world: World) -> int:
-    return min(max((os.cpu_count() or 1) // world.ranks_per_node, 1), _MOST_THREADS)
 
 
 def _read_ahead(

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
 from trainer.data.clips import Part
 from trainer.data.encoded_record import (
@@ -24,7 +23,7 @@ from trainer.data.encoded_record import (
     file_digest,
     read_record,
 )
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.files import (
     atomically,
     change_stamp,
@@ -36,6 +35,7 @@ from trainer.io.files import (
     write_json,
     write_text,
 )
+from trainer.io.locks import lock_or_create
 from trainer.io.terminal import log
 from trainer.recipes.ursa.encode.receipts import Receipt, SourceRow, part_digest, rows_of
 
@@ -138,13 +138,10 @@ class EncodedFolder:
     def claimed(self) -> Iterator[None]:
         """Keep other commands out, and leave no draft that holds nothing."""
         with ExitStack() as held:
-            try:
+            with explaining_os_errors(f"{self.place} cannot be written"):
                 self.place.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(self.place / _LOCK, blocking=False))
-            except Timeout:
-                raise UserError(f"Another command is writing {self.path}.") from None
-            except OSError as error:
-                raise UserError(f"{self.place} cannot be written: {error.strerror}.") from None
+                if not lock_or_create(self.place / _LOCK, held):
+                    raise UserError(f"Another command is writing {self.path}.")
             try:
                 yield
             finally:
@@ -304,12 +301,8 @@ class EncodedFolder:
                 continue
             if rows and digest_if_there(file) == part.file:
                 receipts = replace(part, encoded=[part.encoded[row] for row in rows], skipped=[])
-                _write(
-                    pq.ParquetFile(file).read().take(rows),
-                    kept,
-                    receipts,
-                    kept.with_suffix(".json"),
-                )
+                table = pq.ParquetFile(file).read().take(rows)
+                _write(table, kept, receipts, kept.with_suffix(".json"))
             else:
                 remove(file)
                 remove(file.with_suffix(".json"))

@@ -1,14 +1,13 @@
 """What each encoded row was made from, so that a rerun encodes only the rows that changed."""
 
 import functools
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from trainer.data.clips import Medium, Part
 from trainer.data.encoded_record import file_digest
-from trainer.io.files import change_stamp
+from trainer.io.files import change_stamp, repr_digest
 
 
 class Receipt(NamedTuple):
@@ -29,11 +28,11 @@ class SourceRow:
     @functools.cached_property
     def name(self) -> str:
         """A digest of the row's files and spans as the source lists them, so that it may move."""
-        return _digest([(one.name, [*map(str, one.span or ())]) for one in self.media])
+        return repr_digest([(one.name, [*map(str, one.span or ())]) for one in self.media])
 
     @property
     def caption_digest(self) -> str:
-        return _digest(self.caption)
+        return repr_digest(self.caption)
 
     def receipt(self) -> Receipt:
         return Receipt(self.name, self.caption_digest, self.stamp(), self._content())
@@ -51,13 +50,13 @@ class SourceRow:
     def stamp(self) -> str:
         """Return a digest of the files' sizes and dates. While it holds, they need no reading."""
         try:
-            return _digest([_stamp(path) for path in self._files])
+            return repr_digest([_stamp(path) for path in self._files])
         except (OSError, ValueError):
             return ""
 
     def _content(self) -> str:
         try:
-            return _digest([_content(path, _stamp(path)) for path in self._files])
+            return repr_digest([_content(path, _stamp(path)) for path in self._files])
         except (OSError, ValueError):
             return ""
 
@@ -73,11 +72,7 @@ def rows_of(part: Part) -> list[SourceRow]:
 def part_digest(part: Part) -> str:
     """Return a digest of the part's columns, cells, and names of files."""
     columns = [(field.name, str(field.type)) for field in part.table.schema]
-    return _digest((columns, part.table.to_pylist(), [row.name for row in rows_of(part)]))
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+    return repr_digest((columns, part.table.to_pylist(), [row.name for row in rows_of(part)]))
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
