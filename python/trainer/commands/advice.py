@@ -1,4 +1,4 @@
-"""Errors from the layers below, which know nothing of settings, with what to do about them."""
+"""Add advice, in terms of settings, to errors from the layers that know nothing of them."""
 
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ _LESS_MEMORY_IN_TRAINING = (
 
 @contextmanager
 def advising(settings: Settings, less_memory: str = _LESS_MEMORY_IN_TRAINING) -> Iterator[None]:
+    """Name the setting to change in errors about a path, a stream's option or memory."""
     try:
         with advising_on_machine(less_memory):
             yield
@@ -35,7 +36,7 @@ def advising(settings: Settings, less_memory: str = _LESS_MEMORY_IN_TRAINING) ->
 
 @contextmanager
 def advising_on_machine(less_memory: str) -> Iterator[None]:
-    """Turn a lack of memory or of a compiler into a message. `less_memory` is the remedy."""
+    """Explain running out of memory, with the remedy `less_memory`, or a missing compiler."""
     from trainer.compute.torch_private import is_compiler_failure, is_out_of_memory
 
     try:
@@ -73,7 +74,7 @@ def _paths_in(value: object) -> Iterator[Path]:
 
 
 def _about_option(option: str, settings: Settings) -> str | None:
-    """tokenstream's options are the loader's settings, in whichever group a recipe keeps those."""
+    """Name the setting behind a tokenstream option, in whichever group the recipe keeps it."""
     keys = schema.flatten(settings).keys()
     name = "caption_field" if option == "column" else option
     loaders = (key.removesuffix("cache_dir") for key in keys if key.endswith(".cache_dir"))

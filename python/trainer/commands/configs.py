@@ -1,3 +1,5 @@
+"""The `configs` command, which lists the shipped configs or prints one."""
+
 from pathlib import Path
 
 from trainer.config.load import PACKAGE, find_config

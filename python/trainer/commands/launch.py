@@ -1,4 +1,4 @@
-"""Starting a command's processes: `--gpus N`, and the environment that each of them needs."""
+"""Start a command's ranks for `--gpus N`, and set up each one's environment."""
 
 import argparse
 import logging
@@ -36,7 +36,7 @@ def launched_ranks() -> int | None:
 
 
 def let_the_first_rank_speak() -> None:
-    """Wait a moment before printing an error that every rank may have.
+    """Delay the other ranks before they print an error that every rank may have.
 
     If the first rank has it too, the launcher ends this one meanwhile, and it is printed once.
     """

@@ -1,4 +1,4 @@
-"""The `plan` command: a run's memory, time, disk and price, as tables or as JSON."""
+"""The `plan` command, which prints a run's memory, time, disk and price as tables or JSON."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ _HOUR = 3600
 class Machines:
     gpus: int
     gpu: GPU = GPUS["H100"]
-    # None is that GPU's own.
+    # None means the GPU's own memory.
     memory_gib: float | None = None
     gpus_per_node: int = 8
     price_per_gpu_hour: float | None = None
@@ -159,7 +159,7 @@ def _print_fit(figures: dict[str, Any], memory_gib: float) -> None:
 def _remedies(
     settings: Settings, cluster: Cluster, plan: Plan, workload_of: WorkloadOf
 ) -> dict[str, int]:
-    """Take the cheapest change that helps, again and again, until the run fits."""
+    """Apply the cheapest helpful changes until the run fits. Return the peak memory after each."""
     remedies: dict[str, int] = {}
     while not plan.fits(cluster):
         for change, new_settings, new_cluster in alternatives(settings, cluster, plan.workload):

@@ -1,4 +1,4 @@
-"""The prompts of the `sample` command, checked before torch is imported."""
+"""Read and check the prompts of the `sample` command, before torch is imported."""
 
 import itertools
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class PromptSources:
     def read(
         self, layout: str | None, samples: int | None
     ) -> tuple[list[str], Benchmark | None, int]:
-        """The texts to sample, the benchmark that they are for, and the samples of each."""
+        """Return the texts to sample, their benchmark if any, and the samples per text."""
         if layout is None:
             if self.rewritten:
                 raise UserError("--rewritten applies only to a --layout.")
@@ -66,7 +66,7 @@ class PromptSources:
         return _Texts(self.typed + texts, rows and [*range(typed), *(typed + n for n in rows)])
 
     def _sampled_for(self, prompts: _Texts) -> list[str]:
-        """The whole lists are compared, since one line too few shifts all that follow."""
+        """Return the --rewritten texts, once they line up with the prompts, or else the prompts."""
         if self.rewritten is None:
             return prompts.texts
         texts, rows = _read(self.rewritten, self.rewritten_column, "--rewritten-column")

@@ -1,4 +1,4 @@
-"""Which of PyTorch's attention back ends run, and in what order.
+"""Choose which of PyTorch's attention back ends run, and in what order.
 
 The choice holds for the whole process, as PyTorch's own switches do.
 """
@@ -22,7 +22,7 @@ _BACKENDS = {"cudnn": _CUDNN, "efficient": _EFFICIENT, "math": _MATH}
 # These take the place of PyTorch's own flash kernels.
 _REPLACEMENTS = {"flash3": "FA3", "flash4": "FA4"}
 
-# Better an error than the math back end, whose scores take 72 GB at video lengths.
+# The math back end is left out, since its scores take 72 GB at video lengths.
 _FOR_LONG_SEQUENCES = [_CUDNN, _FLASH, _EFFICIENT]
 # cuDNN plans anew for each shape, and any of them may be one that it gets wrong.
 _FOR_VARYING_LENGTHS = [_FLASH]
@@ -35,7 +35,7 @@ _chosen: list[SDPBackend] = []
 def preferring(
     names: Sequence[Attention] | None, device: torch.device, dtype: torch.dtype
 ) -> Iterator[None]:
-    """Each call takes the first of `names` that suits it."""
+    """Make each attention call use the first back end in `names` that supports it."""
     with ExitStack() as undo:
         undo.callback(_chosen.clear)
         for name in names or ():
@@ -57,7 +57,7 @@ def preferring(
 
 @contextmanager
 def tried(name: Attention, device: torch.device, dtype: torch.dtype) -> Iterator[SDPBackend]:
-    """The back end, made ready. It raises if a small forward and backward pass do."""
+    """Activate a back end, test it with a small forward and backward pass, and yield it."""
     with ExitStack() as undo:
         if name in _REPLACEMENTS:
             attention.activate_flash_attention_impl(_REPLACEMENTS[name])
@@ -70,7 +70,7 @@ def tried(name: Attention, device: torch.device, dtype: torch.dtype) -> Iterator
 
 
 def long_sequence_order(key_heads: int, length: int, generation: int) -> list[SDPBackend]:
-    """For unmasked attention on a GPU of that generation, at a length that seldom changes."""
+    """Return the back ends for unmasked attention at a steady length, on a GPU generation."""
     order = _chosen or _FOR_LONG_SEQUENCES
     # Here cuDNN is reported to give NaN or wrong values: pytorch issues 196678 and 193893.
     if length % 128 == 64 or (generation >= 10 and key_heads < 8):

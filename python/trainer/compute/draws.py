@@ -1,4 +1,4 @@
-"""Random numbers that depend on what they are for, never on who asks or in what order."""
+"""Draw random numbers keyed by their purpose, so that they do not depend on rank or order."""
 
 import math
 import zlib
@@ -15,7 +15,7 @@ _ROWS_PER_BLOCK = 256
 
 @dataclass(frozen=True)
 class Draws:
-    """The draws of some consecutive samples of a global batch.
+    """Draws random numbers for some consecutive samples of a global batch.
 
     A sample's numbers are a function of the seed, the step, its place in the global batch
     and the purpose. They are the same on any world size, and a resume has none to restore.
@@ -24,17 +24,17 @@ class Draws:
     seed: int
     step: int
     samples: range
-    # Goes before every purpose, to set apart a user of shared code, such as the sampler.
+    # A prefix for every purpose, which tells apart the callers of shared code.
     scope: str = ""
 
     def uniform(self, purpose: str, *shape: int) -> NDArray[np.float64]:
-        """[samples, *shape] in [0, 1)."""
+        """Draw [samples, *shape] uniformly from [0, 1)."""
         bits = np.random.PCG64([self.seed, self.step, _number(self.scope + purpose)])
         bits.advance(self.samples.start * math.prod(shape))
         return np.random.Generator(bits).random((len(self.samples), *shape))
 
     def normal(self, purpose: str, *shape: int) -> torch.Tensor:
-        """[samples, *shape] in fp32, from one uniform number each so that samples stay apart."""
+        """Draw [samples, *shape] normals in fp32. Each uses one uniform, so samples never shift."""
         uniform = torch.from_numpy(self.uniform(purpose, *shape))
         return torch.special.ndtri(uniform.clamp(min=2.0**-54)).float()
 
@@ -45,12 +45,12 @@ class Draws:
         return torch.from_numpy((self.uniform(purpose, *shape) * below).astype(np.int64))
 
     def key(self, purpose: str) -> NoiseKey:
-        """The key for noise that a fused sampler makes on the device."""
+        """Return the key for noise that a fused sampler makes on the device."""
         return NoiseKey(self.seed, self.step, _number(self.scope + purpose), self.samples.start)
 
 
 def normal_rows(seed: int, purpose: str, shape: torch.Size, rows: slice) -> torch.Tensor:
-    """Some rows of a standard normal tensor, without making the rest of it."""
+    """Draw some rows of a standard normal tensor, without making the rest of it."""
     first = rows.start // _ROWS_PER_BLOCK
     last = max(rows.start, rows.stop - 1) // _ROWS_PER_BLOCK
     blocks = [

@@ -1,4 +1,4 @@
-"""The common GPUs, for `plan` and for a run's FLOP utilisation."""
+"""The memory and speed of common GPUs, for `plan` and for a run's FLOP utilisation."""
 
 import re
 from typing import NamedTuple

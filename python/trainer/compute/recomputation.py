@@ -1,4 +1,4 @@
-"""What the backward pass computes again, rather than keeping it in memory."""
+"""Activation checkpointing: choose what the backward pass recomputes instead of storing."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _MOST_GRAPHS = 64
 
 @dataclass(frozen=True)
 class Recomputation:
-    # So many of a network's last blocks keep everything. None is all of them.
+    # How many of a network's last blocks keep all their activations. None means all blocks.
     whole_blocks: int | None
     # Whether the others keep their attention's output, which is small and expensive.
     keeps_attention: bool = False
@@ -29,6 +29,7 @@ class Recomputation:
         return cls(0 if training.activation_checkpointing else None)
 
     def recomputed(self, blocks: int) -> int:
+        """Return how many of a network's blocks are recomputed."""
         return 0 if self.whole_blocks is None else max(0, blocks - self.whole_blocks)
 
     def describe(self, blocks: int) -> str:
@@ -45,18 +46,18 @@ class Recomputation:
             return maybe_compile(forward)
         if not self.keeps_attention:
             return partial(checkpoint, maybe_compile(forward), use_reentrant=False)
-        # From outside a compiled block, its attention could not be seen.
+        # Compile around the checkpoint, which could not see attention inside a compiled block.
         keep = partial(create_selective_checkpoint_contexts, ATTENTION_OPERATORS)
         return maybe_compile(partial(checkpoint, forward, use_reentrant=False, context_fn=keep))
 
 
 @dataclass(frozen=True)
 class Moment:
-    """A time in a step at which memory may peak."""
+    """A point in a step at which memory may peak."""
 
     # Bytes by name, besides weights and their gradients.
     transient: dict[str, int]
-    # How many parameters have a gradient, and how many are in a reduction. None is the most.
+    # How many parameters have a gradient, and how many are being reduced. None is the maximum.
     gradients: int | None = None
     reducing: int | None = None
     # The networks that have not been trained yet, and so have no optimiser state.
@@ -65,7 +66,7 @@ class Moment:
 
 @dataclass(frozen=True, kw_only=True)
 class Recomputable:
-    """What recomputation changes in one GPU's step, where a recipe knows that exactly."""
+    """A recipe's exact account of how recomputation changes one GPU's FLOPs and memory."""
 
     # The blocks' forward work in the passes that are differentiated.
     flops: float

@@ -1,4 +1,4 @@
-"""The signals that ask a run to save and stop. Its launcher passes the same ones on."""
+"""The signals that ask a run to save and stop, which its launcher forwards."""
 
 import signal
 
@@ -11,6 +11,6 @@ STOP_SIGNALS = {
 
 
 def signals_to_handle() -> list[signal.Signals]:
-    """Return the stop signals, less a SIGHUP that this process ignores, as it does under nohup."""
+    """Return the stop signals, without SIGHUP if this process ignores it, as under nohup."""
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and is_under_nohup)]

@@ -1,13 +1,10 @@
-"""What PyTorch has no public call for, in the oldest release that we support.
-
-Each of these raises if PyTorch drops it.
-"""
+"""The private parts of PyTorch that the trainer uses. Each raises if PyTorch drops it."""
 
 import torch
 
 multiply_all_ = torch._foreach_mul_
 
-# An operator that is missing here would be recomputed in silence.
+# An attention operator that is missing here would be recomputed without warning.
 ATTENTION_OPERATORS = [
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
     torch.ops.aten._scaled_dot_product_flash_attention.default,
@@ -17,13 +14,13 @@ ATTENTION_OPERATORS = [
 
 
 def allow_graphs(count: int) -> None:
-    """For each compiled function."""
+    """Let torch.compile keep at least `count` graphs for each function."""
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, count)
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """The CPU's allocator has no class of error of its own."""
+    """Return whether memory ran out. The CPU's allocator raises only a plain RuntimeError."""
     is_known = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_known or "DefaultCPUAllocator" in str(error)
 
@@ -35,12 +32,12 @@ def is_compiler_failure(error: Exception) -> bool:
 
 
 def skip_step_if(fused: torch.optim.Optimizer, condition: torch.Tensor) -> None:
-    """As PyTorch's GradScaler tells an optimiser, which then decides on the device."""
+    """Make a fused optimiser skip its step if `condition` holds, as GradScaler does."""
     fused.found_inf = condition.float()  # type: ignore[attr-defined]
 
 
 def check_skipping() -> None:
-    """Setting an attribute that is no longer read would raise nothing, so try it."""
+    """Test that `skip_step_if` works, since an attribute that is no longer read raises nothing."""
     weight = torch.zeros(1, requires_grad=True)
     weight.grad, optimizer = torch.ones(1), torch.optim.AdamW([weight], fused=True)
     skip_step_if(optimizer, torch.tensor(True))

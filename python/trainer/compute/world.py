@@ -1,4 +1,4 @@
-"""This process among the ranks of a run."""
+"""Choose this process's device, and communicate with the other ranks."""
 
 import atexit
 import os
@@ -34,17 +34,19 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank and device, and the collectives among all ranks."""
+
     rank: int = 0
     size: int = 1
     ranks_per_node: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     group: dist.ProcessGroup | None = None
-    # By the ranks that share a copy. Every stage takes the same, since NCCL's groups hold memory.
+    # Meshes by the size of a shard group. Stages reuse them, since NCCL's groups hold memory.
     meshes: dict[int, DeviceMesh] = field(default_factory=dict, compare=False)
 
     @classmethod
     def from_environment(cls, device: str = "auto", option: str = "--device ") -> "World":
-        """Read what the launcher set. Nothing connects yet. `option` is how users name a device."""
+        """Read the launcher's variables, without connecting. Errors suggest `option` + "cpu"."""
         size = int(os.environ.get("WORLD_SIZE", 1))
         if device == "mps" and size > 1:
             raise UserError(f"The mps device takes one process, not {size}. Leave out --gpus.")
@@ -94,16 +96,16 @@ class World:
             raise
         except (UserError, tokenstream.Error) as error:
             if self.size > 1 and self.all_raised(error):
-                # At exit, since a save may still be running. gloo may abort if it is left open.
+                # gloo may abort if left open, but a save may still be running, so close at exit.
                 atexit.register(dist.destroy_process_group)
             raise
-        # Not on errors: a clean shutdown would wait for ranks that may be gone.
+        # Errors skip this, since a clean shutdown would wait for ranks that may be gone.
         dist.barrier()
         self.meshes.clear()
         dist.destroy_process_group()
 
     def side_channel(self, timeout: timedelta) -> "World":
-        """The same ranks on a group of their own, for use from another thread."""
+        """Return the same ranks with a new process group, for use from another thread."""
         if self.size == 1:
             return self
         group = dist.new_group(backend="gloo", timeout=timeout)
@@ -111,16 +113,16 @@ class World:
         return replace(self, group=group)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order, on every rank."""
+        """Return every rank's value, in rank order, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
 
     def each(self, action: Callable[[], T]) -> T:
-        """This rank's result of `action`, which must not wait for other ranks.
+        """Run `action` on every rank and return this rank's result. Any error is raised on all.
 
-        An error on any rank is raised on all. Asking them does not wait for the GPU.
+        `action` must not wait for other ranks. Checking for errors does not wait for the GPU.
         """
         try:
             result = action()
@@ -132,11 +134,11 @@ class World:
         return result
 
     def all_raised(self, error: Exception) -> bool:
-        """Whether the ranks are still in step, as they are after an error from `each`."""
+        """Return whether every rank raised this error, as they do from `each`."""
         return self.size == 1 or _ON_EVERY_RANK in vars(error)
 
     def together(self, action: Callable[[], T]) -> list[T]:
-        """Every rank's result of `action`, as for `each`."""
+        """Run `action` as `each` does, and return every rank's result."""
         return self.gather(self.each(action))
 
     def on_leader(self, action: Callable[[], T]) -> T:
@@ -165,7 +167,7 @@ class World:
         return tensor
 
     def concatenate(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Equal-sized tensors of all ranks, joined along the first dimension."""
+        """Join the ranks' equal-sized tensors along the first dimension."""
         if self.size == 1:
             return tensor
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
@@ -192,7 +194,7 @@ def default_kind() -> str:
 
 
 def claim_gpu(index: int) -> torch.device:
-    """Make GPU `index` this process's own, once a kernel has run on it."""
+    """Make GPU `index` this process's device, and check that a kernel runs on it."""
     if not torch.cuda.is_available():
         _refuse_unusable_gpus()
         raise UserError(
@@ -219,7 +221,7 @@ def claim_gpu(index: int) -> torch.device:
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the device's FLOP/s: its data sheet's, or else that of a timed matmul."""
+    """Return the device's peak FLOP/s, from its data sheet or else from a timed matmul."""
     is_gpu = device.type == "cuda"
     gpu = gpu_called(torch.cuda.get_device_name(device)) if is_gpu else None
     if gpu and dtype != torch.float32:

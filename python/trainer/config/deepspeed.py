@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO stage and offload, from any place users keep them, as our settings."""
+"""Translate DeepSpeed's ZeRO stage and offload, from a file or `accelerate`, to our settings."""
 
 import dataclasses
 import os
@@ -24,7 +24,7 @@ class _Zero:
 
 
 def resolve_parallel(settings: Settings) -> ParallelSettings:
-    """The parallel settings with `sharding` and `cpu_offload` decided."""
+    """Return the parallel settings with `sharding` and `cpu_offload` filled in."""
     parallel = settings.parallel
     _check_launcher_precision(settings.training.mixed_precision)
     path = parallel.deepspeed_config

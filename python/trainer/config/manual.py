@@ -1,4 +1,4 @@
-"""Each setting's default and meaning, for `train --help` and for the manual's tables."""
+"""List each setting's default and meaning, for `train --help` and the manual's tables."""
 
 import ast
 import dataclasses
@@ -52,7 +52,7 @@ def _meanings(section: type) -> dict[str, str]:
 def _shown(value: Any) -> str:
     if value is dataclasses.MISSING:
         return "required"
-    if dataclasses.is_dataclass(value):  # An entry of a list, which its first field names.
+    if dataclasses.is_dataclass(value):  # A list's entry is shown by its first field.
         return _shown(getattr(value, dataclasses.fields(value)[0].name))
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_shown, value))}]"

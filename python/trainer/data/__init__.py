@@ -1,1 +1,1 @@
-"""From streams to the rows and batches that recipes train on."""
+"""Turn streams and tables into the rows and batches that recipes train on."""

@@ -1,4 +1,4 @@
-"""The videos and pictures below a folder, each with the caption in the text file beside it."""
+"""Find the videos and pictures below a folder, and the caption in the text file beside each."""
 
 import os
 from collections import defaultdict
@@ -43,7 +43,7 @@ def captioned_files(folder: Path, encoding: str | None) -> dict[str, str | None]
 
 
 def _listings(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[list[Path]]:
-    """Yield the files of each folder. Links are followed, but not round in a circle."""
+    """Yield the files of each folder, following links except those that form a cycle."""
     if (real := folder.resolve()) in ancestors:
         return
     with explaining_os_errors(f"{folder} cannot be read"), os.scandir(folder) as listing:
@@ -54,7 +54,7 @@ def _listings(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[list[Path]]
 
 
 def _paired(files: list[Path]) -> dict[Path, Path | None]:
-    """Return one folder's videos and pictures, each with its kite.txt or else kite.mp4.txt."""
+    """Map one folder's media to their caption files: kite.mp4 to kite.txt or kite.mp4.txt."""
     texts = {file.stem: file for file in sorted(filter(_is_text, files))}
     sharing: dict[Path | None, list[Path]] = defaultdict(list)
     for file in files:
@@ -67,7 +67,7 @@ def _paired(files: list[Path]) -> dict[Path, Path | None]:
             for file in group
             if file.suffix.lower() in USUAL_SUFFIXES or (text and is_footage(file))
         ]
-        # If none is known, all are listed, so that each is skipped with its cause.
+        # If none is recognised, list them all, so that each is skipped with its cause.
         pairs |= dict.fromkeys(media or (group if text else ()), text)
     return pairs
 
@@ -77,7 +77,7 @@ def _is_text(file: Path) -> bool:
 
 
 def _caption(path: Path, encoding: str | None) -> str | None:
-    """Return None if the file is in neither UTF-8 nor `encoding`. Folders often mix the two."""
+    """Read a caption as Unicode, or else in `encoding`. Return None if both fail."""
     try:
         return read_text(path).strip()
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Captioned videos and pictures, listed by a table or by a folder."""
+"""List the captioned videos and pictures of a table or a folder."""
 
 import functools
 import hashlib
@@ -45,11 +45,13 @@ Cells = Mapping[str, Any]
 
 
 class Medium(NamedTuple):
-    # As the source lists it, which stays the same if the source is moved.
+    """A video or picture that a row names."""
+
+    # The name as the source lists it, which stays the same if the source is moved.
     name: str
     path: Path
     span: Span | None = None
-    # Of a picture that a cell holds. `path` is then only its column's name.
+    # The bytes of a picture that a cell holds. `path` is then only its column's name.
     content: bytes | None = None
 
 
@@ -84,23 +86,25 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class ClipSource:
+    """The rows of a table or folder, and the way to find each row's media."""
+
     rows: int
     # Can be iterated over more than once.
     tables: Iterable[pa.Table]
-    # If it has no table, the folder whose files are its rows.
+    # The folder whose files are the rows, if there is no table.
     folder: Path | None = None
     caption_column: str = "caption"
     code_columns: tuple[str, ...] = ("codes",)
     # For pairs, the column that says which side wins.
     verdict_column: str | None = None
-    # Those that hold whole files, which the result does not repeat.
+    # The columns that hold whole files, which are left out of the output.
     file_columns: tuple[str, ...] = ()
     # Raises a ValueError for a row that names no media.
     media_of: Callable[[Cells], tuple[Medium, ...]]
     locate: Callable[[int], str]
 
     def parts(self, size: int, wanted: Container[int]) -> Iterator[Part]:
-        """Of the source cut every `size` rows, the parts with the wanted numbers."""
+        """Cut the source every `size` rows, and yield the parts with the wanted numbers."""
         for number, table in enumerate(_cut(self.tables, size)):
             if number in wanted:
                 media, rows = [], range(number * size, number * size + len(table))
@@ -112,11 +116,11 @@ class ClipSource:
                 yield Part(number, rows, kept.rename_columns(names), media)
 
     def share(self, size: int, rank: int, ranks: int) -> Iterator[Part]:
-        """Yield the parts that fall to one rank, when all are dealt out in turn."""
+        """Yield one rank's parts, dealt out round-robin."""
         return self.parts(size, range(rank, self.rows, ranks))
 
     def _output_names(self, columns: list[str]) -> list[str]:
-        """A column whose name the result needs gets `source_` before it, until the name is free."""
+        """Rename the caption column, and prefix `source_` to names that the output needs."""
         needed = {"caption", "shape", *self.code_columns}
         taken, names = needed | set(map(str.lower, columns)), []
         for name in columns:
@@ -249,7 +253,7 @@ def _listed_pairs(table: WholeTable, layout: PairLayout, options: TableOptions) 
 def _best_and_worst(
     table: WholeTable, score: str, medium_of: Callable[[Cells], Medium], folder: Path
 ) -> ClipSource:
-    """One pair per caption. Of clips with equal scores, the first is taken."""
+    """Pair each caption's best and worst clips. Among equal scores, the first clip is taken."""
     extremes: dict[str, tuple[Scored, Scored]] = {}
     seen: set[tuple[str, Path, Span | None]] = set()
     for row, cells in enumerate(cells for part in table for cells in part.to_pylist()):
@@ -297,7 +301,7 @@ def _required(table: WholeTable, column: str, option: str) -> str:
 
 
 def _open_table(source: str, options: TableOptions) -> WholeTable:
-    """Open it with the first of the usual columns of captions that it has."""
+    """Open a table by --column, or else by the first usual caption column that it has."""
     failed: dict[str, tokenstream.Error] = {}
     with advising_flags(column="--column", encoding="--encoding"):
         for column in [options.column] if options.column else _CAPTION_COLUMNS:
@@ -306,7 +310,7 @@ def _open_table(source: str, options: TableOptions) -> WholeTable:
             except tokenstream.Error as error:
                 failed[column] = error
                 continue
-            # If an earlier one is there after all, its error had another cause.
+            # If an earlier column exists after all, its error had another cause.
             if not table.find(*failed):
                 return table
         # The error for a column that is absent lists those that there are.
@@ -348,7 +352,7 @@ def _file_finder(table: WholeTable, folder: Path, named: str | None) -> Callable
 
 
 def _local_file(folder: Path, cell: object) -> Path:
-    """Unlike Path's, the functions of `os.path` never raise."""
+    """Return the path that a cell names. This uses `os.path`, which unlike Path never raises."""
     if isinstance(cell, bytes | dict | list):
         raise ValueError(f"it has {cell!r:.40} in place of a file's name. See --file-column")
     name = "" if cell is None else str(cell).strip()
@@ -363,7 +367,7 @@ def _local_file(folder: Path, cell: object) -> Path:
 
 
 def _koala_video(folder: Path, video_id: object, url: object) -> Path:
-    """A file named for the row, or else for the YouTube video that its URL names."""
+    """Find the file named after the row's videoID, or else after the YouTube id in its URL."""
     if video_id is None:
         raise ValueError("it has no videoID")
     stems = [video_id, *parse_qs(urlsplit(str(url)).query).get("v", [])]
@@ -372,7 +376,7 @@ def _koala_video(folder: Path, video_id: object, url: object) -> Path:
 
 
 def _span(cell: object) -> Span | None:
-    """From two times in a list, or in a list's text."""
+    """Parse a start and an end time from a list, or from a list's text."""
     if cell is None or cell == "":
         return None
     if not (match := _TIMESTAMP.fullmatch(str(cell).strip())):

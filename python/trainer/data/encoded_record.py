@@ -1,4 +1,4 @@
-"""The record of an encoded folder, by which training knows that the folder is complete."""
+"""Read an encoded folder's record, and check before training that the folder is complete."""
 
 import os
 from contextlib import suppress
@@ -26,7 +26,7 @@ class Record:
     # One of these two is None.
     frame_stride: int | None
     fps: float | None
-    # Of pairs, the column that says which side wins.
+    # For pairs, the column that says which side wins.
     verdict: str | None
     rows_per_part: int
     # A fingerprint of the encoder.
@@ -45,7 +45,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def require_complete(source: Any, cache_dir: str | None = None) -> None:
-    """Refuse a data source that has an encoded folder with a missing or damaged part.
+    """Raise if a data source includes an encoded folder with a missing or damaged part.
 
     The source is a folder, a glob within one, or a list or mixture of those. Others pass.
     """
@@ -56,7 +56,7 @@ def require_complete(source: Any, cache_dir: str | None = None) -> None:
     for name in {str(source), *map(str.strip, str(source).split(","))}:
         path = Path(os.path.expanduser(name))  # noqa: PTH111
         folder = path.parent if "*" in path.name else path
-        # Unlike Path's, it does not raise at a name that is too long.
+        # Path.is_file would raise at a name that is too long.
         if os.path.isfile(folder / RECORD) and (flaw := _flaw(folder, cache_dir)):  # noqa: PTH113
             raise UserError(
                 f"{folder} is incomplete: {flaw}. "
@@ -79,13 +79,13 @@ def _flaw(folder: Path, cache_dir: str | None) -> str | None:
 
 
 def _holds(path: Path, digest: str, cache_dir: str | None) -> bool:
-    """Read a part that was touched or copied, unless the cache says that it was found whole."""
+    """Return whether a part still has its digest. The answer is cached until the file changes."""
     key = ["part", str(path.resolve()), change_stamp(path), digest]
     return remembered(key, lambda: digest_if_there(path) == digest, cache_dir)
 
 
 def _flaw_in_format_1(folder: Path, rows_per_part: int) -> str | None:
-    """It lists no parts, so their rows are counted. The loss of the last ones cannot be seen."""
+    """Find a gap by counting rows, since format 1 lists no parts. Lost last parts go unseen."""
     import pyarrow.parquet as pq
 
     counted, expected = len(read_text(folder / SKIPPED).splitlines()), 0

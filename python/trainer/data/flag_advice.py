@@ -1,4 +1,4 @@
-"""Rewords tokenstream's advice for a command that has only some of its options, as flags."""
+"""Reword tokenstream's advice for commands that offer only some of its options."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def cause_of(error: Exception) -> str:
 
 @contextmanager
 def advising_flags(**flags: str) -> Iterator[None]:
-    """Raise tokenstream's errors with advice that names only `flags`, given by their options."""
+    """Reword tokenstream's errors to suggest only `flags`, which maps its options to flags."""
     try:
         yield
     except tokenstream.Error as error:

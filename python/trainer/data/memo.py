@@ -1,4 +1,4 @@
-"""Results of a long scan, kept in the cache so that one process makes each of them once."""
+"""Cache the results of long scans, so that only one process runs each."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def remembered(key: object, scan: Callable[[], T], cache_dir: str | None = None) -> T:
-    """Return `scan()`, or what it returned for the same `key`. Both are plain JSON values.
+    """Return `scan()`, or its cached result for `key`. Both must be plain JSON values.
 
     Ranks that share a cache wait for the first of them. Without a usable cache, each one scans.
     """
@@ -42,6 +42,6 @@ def scanned(
     loader: LoaderSettings,
     scan: Callable[[tokenstream.Stream], T],
 ) -> T:
-    """Return `scan(stream)`, which runs again only once the rows or their options have changed."""
+    """Return `scan(stream)`, cached until the rows or the loader's settings change."""
     key = [subject, rows_identity(stream), dataclasses.asdict(loader)]
     return remembered(key, lambda: scan(stream), loader.cache_dir)

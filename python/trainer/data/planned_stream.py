@@ -1,4 +1,8 @@
-"""Preparing steps ahead on a thread, with a state that counts only those that were delivered."""
+"""Batch samples by length, into packs or length groups, and prepare the steps on a thread.
+
+Every rank plans each window of the global order from lengths alone, and loads only its own batches.
+So the batches are the same on any number of ranks, and the state is a window and a count.
+"""
 
 import bisect
 import json
@@ -22,7 +26,7 @@ _BUCKETS = 20
 
 
 class PrefetchingStream(ABC, Generic[T]):
-    """A subclass makes one step after another, and never sees two of its methods run at once."""
+    """Prepares steps ahead on one thread. Its state counts only the steps that were delivered."""
 
     def __init__(self, steps_ahead: int) -> None:
         self._steps_ahead, self._thread = steps_ahead, ThreadPoolExecutor(1, "planner")
@@ -34,7 +38,7 @@ class PrefetchingStream(ABC, Generic[T]):
 
     @abstractmethod
     def _state(self) -> dict[str, Any]:
-        """After the last step that was prepared. Later steps must not change what it returns."""
+        """Return the state after the last prepared step. Later steps must not mutate it."""
 
     @abstractmethod
     def _seek(self, state: Mapping[str, Any], allow_changed_data: bool) -> None: ...
@@ -74,14 +78,14 @@ class PrefetchingStream(ABC, Generic[T]):
 
 @dataclass
 class Batches:
-    """Samples, by their place among the lengths."""
+    """Each batch's samples, and the dropped ones, as indices into the lengths."""
 
     members: list[list[int]] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)
 
 
 def pack(lengths: Iterable[int], capacity: int, open_packs: int = 1) -> Batches:
-    """Put each sample in the oldest open pack that has room, or else close that and open another.
+    """Put each sample in the oldest open pack that has room, or else in a new one.
 
     One open pack keeps the order of arrival. With more, short samples fill the gaps.
     """
@@ -104,7 +108,7 @@ def pack(lengths: Iterable[int], capacity: int, open_packs: int = 1) -> Batches:
 def group_by_length(
     lengths: Iterable[int], budget: int, *, shortest: int, longest: int, most_samples: int
 ) -> Batches:
-    """Collect like lengths in buckets, and empty one when another sample would reach the budget.
+    """Bucket samples by length, and emit a bucket when one more would reach the token budget.
 
     A bucket's last sample may be its longest, so a padded batch can overshoot the budget a little.
     """
@@ -133,7 +137,7 @@ class Window(Protocol[T_co]):
     def load(self, members: Sequence[int]) -> T_co: ...
 
     def why_dropped(self, sample: int) -> str:
-        """Names the sample, and the setting that would keep it."""
+        """Return a message that names the sample, and the setting that would keep it."""
 
 
 @dataclass(frozen=True)
@@ -141,21 +145,21 @@ class _Cursor:
     # The source's state before the window.
     source: Mapping[str, Any]
     consumed: int = 0
-    # Of the window's batches, to notice settings or labels that now plan it otherwise.
+    # A checksum of the window's batches, to notice that new settings or labels changed them.
     checksum: int = 0
     dropped_before: int = 0
 
 
 @dataclass(frozen=True)
 class Step(Generic[T]):
-    #: This rank's, one for each round of accumulation.
+    # This rank's batches, one for each round of accumulation.
     batches: list[T]
-    #: Of all ranks, in all windows planned since the run began.
+    # Counted over all ranks, in all windows planned since the run began.
     dropped_samples: int
 
 
 class PlannedStream(PrefetchingStream[Step[T]]):
-    """`source` never ends, gives every rank the same windows, and is closed with this stream."""
+    """Deals out the batches of an endless `source`, which gives every rank the same windows."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Single rows of users' tables, and messages that name them."""
+"""Read a user's table row by row, and name the row in errors."""
 
 import functools
 import os
@@ -20,12 +20,12 @@ class Row:
     number: int
     text: str
     cells: dict[str, Any]
-    # Its file and line. A function, since finding a line takes a scan.
+    # Returns the row's file and line. It is lazy, since finding a line takes a scan.
     place: Callable[[], str]
     folder: str | Path
 
     def file(self, columns: Sequence[str], kind: str) -> Path:
-        """The file that the first filled one of `columns` names, or else a ValueError."""
+        """Find the file that the first non-empty of `columns` names, or raise a ValueError."""
         name = next((str(self.cells[key]).strip() for key in columns if self.cells[key]), None)
         if not name:
             raise ValueError(f"no {kind} under any of the columns {', '.join(columns)}")
@@ -46,7 +46,7 @@ class Row:
 def read_table(
     table: str | Path, text_column: str, columns: Sequence[str], encoding: str | None
 ) -> Iterator[Row]:
-    """The rows of one file, in order. A column that the file lacks is None."""
+    """Yield the rows of one file, in order. A column that the file lacks is None."""
     if Path(table).is_dir():
         raise UserError(f"{table} is a folder; name the CSV or JSON Lines file in it.")
     with opening(table) as progress:
@@ -78,7 +78,7 @@ def rows_of(batch: tokenstream.Batch) -> list[dict[str, Any]]:
 
 @contextmanager
 def blaming_place(place: Callable[[], str]) -> Iterator[None]:
-    """Turn a ValueError into a message that names the row."""
+    """Turn a ValueError into a UserError that names the row."""
     try:
         yield
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Users' tables with all their columns, for commands that pass them on."""
+"""Read a user's table with all its columns, including published layouts of spans and pairs."""
 
 import ast
 import bisect
@@ -21,7 +21,7 @@ from trainer.io.terminal import progress_if_slow
 
 
 class WholeTable:
-    """The rows that a stream over `column` would give, in order, as Arrow tables of one schema."""
+    """Yields the rows that a stream over `column` would, in order, as Arrow tables."""
 
     def __init__(self, source: str, column: str, encoding: str | None, filter: str | None) -> None:
         options = ReadOptions(column=column, encoding=encoding)
@@ -46,7 +46,7 @@ class WholeTable:
             yield table
 
     def keep_as_written(self, column: str) -> None:
-        """Give a column as text if reading it as numbers would respell a cell, such as 1.10."""
+        """Read a column as text if parsing it would respell a cell, such as 1.10."""
         if self._data.kinds[column] in ("int", "float", "bool"):
             values = (value for table in self for value in table[column].to_pylist())
             pairs = zip(values, self._written(column), strict=True)
@@ -54,12 +54,12 @@ class WholeTable:
                 self._as_written.append(column)
 
     def find(self, *names: str) -> str | None:
-        """The first of these columns that there is, in whichever case."""
+        """Return the first of these columns that the table has, ignoring case."""
         spelling = {column.lower(): column for column in self.columns}
         return next((spelling[name.lower()] for name in names if name.lower() in spelling), None)
 
     def locate(self, row: int) -> str:
-        """The file and line of a row. It takes a scan."""
+        """Return a row's file and line, by scanning the table."""
         with self._stream() as stream:
             ids = itertools.chain.from_iterable(batch.row_ids.tolist() for batch in stream)
             return stream.locate(next(itertools.islice(ids, row, None)))
@@ -81,7 +81,7 @@ def lists_spans(cell: object) -> bool:
 
 
 class RowPerSpan:
-    """The table with one row for each span. Any column that lists one value per span is split."""
+    """Splits a table like Panda-70M's, whose rows list a video's spans, into one row per span."""
 
     def __init__(self, table: WholeTable, timestamp: str) -> None:
         self._table, self._timestamp = table, timestamp
@@ -117,6 +117,7 @@ class RowPerSpan:
             raise ValueError(
                 f"it lists {len(spans)} spans and {len(captions)} captions, and needs one for each"
             )
+        # Every column that lists one value per span is split.
         split = {name: items for name, items in lists.items() if len(items) == len(spans)}
         return [
             cells | dict(zip(split, clip, strict=True))
@@ -125,7 +126,7 @@ class RowPerSpan:
 
 
 def _items(cell: str) -> list[str | None]:
-    """Return the items of a list that Python printed, as text. Parsing it runs nothing."""
+    """Parse a list that Python printed, without running it, and return its items as text."""
     if cell.lstrip().startswith("["):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return [
@@ -136,16 +137,19 @@ def _items(cell: str) -> list[str | None]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PairLayout:
+    """The columns and labels by which a published table of pairs says which clip is better."""
+
     # The columns of the two clips: their paths, or else whole pictures.
     sides: tuple[str, ...]
     holds_files: bool
     label: str
-    # By a label's value, the sides from winner to loser. A tie has none.
+    # Maps each label to the sides from winner to loser. A tie has none.
     orders: Mapping[object, tuple[int, ...]]
     # The layout's column that says the opposite of `label`.
     opposite: str | None = None
 
     def ranked(self, column: str, label: object) -> list[str]:
+        """Return the winner's and the loser's column, or nothing for a tie."""
         label = label.strip() if isinstance(label, str) else label
         if type(label) not in (str, float, int) or label not in self.orders:
             raise ValueError(
@@ -176,7 +180,7 @@ PAIR_COLUMNS = ", or ".join(" and ".join(layout.sides) for layout in _LAYOUTS)
 
 
 def pair_layout(table: WholeTable) -> PairLayout | None:
-    """With its sides as the table spells them."""
+    """Return the layout that the table has, if any, with its columns in the table's spelling."""
     for layout in _LAYOUTS:
         sides = tuple(filter(None, map(table.find, layout.sides)))
         if len(sides) == len(layout.sides):

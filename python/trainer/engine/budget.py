@@ -1,4 +1,4 @@
-"""Spending spare memory on recomputing less, and then on reducing gradients less often."""
+"""Spend spare memory on speed, and forecast a run's time and disk space."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ from trainer.io.terminal import WorkLeft, log
 
 WorkloadOf = Callable[[Any, Cluster], Workload]
 
-# Where a recipe does not say: a block holds at least eight tensors as large as this output.
+# Attention's share of a block's activations, which are at least eight tensors of its size.
 _ATTENTION_SHARE = 1 / 8
 _UNREDUCED = "gradients between rounds"
 
@@ -61,12 +61,12 @@ def _least_recomputation(
 
 
 def _between(plain: Plan, whole: Plan, choice: Recomputation) -> Plan:
-    """An estimate, from the plans for recomputing everything and nothing."""
+    """Estimate a plan by interpolating between recomputing everything and nothing."""
     if choice.whole_blocks is None:
         return whole
     saved = max(0, whole.total - plain.total)
     attention = int(_ATTENTION_SHARE * saved) * choice.keeps_attention
-    # `plain` holds one block whole already, the one at work, so the others share what it saves.
+    # `plain` already holds the running block's activations, so the others share the saving.
     per_block = (saved - attention) // max(1, plain.workload.blocks - 1)
     kept = {"attention outputs": attention, "blocks kept whole": choice.whole_blocks * per_block}
     memory = plain.memory | {part: size for part, size in kept.items() if size}
@@ -74,7 +74,7 @@ def _between(plain: Plan, whole: Plan, choice: Recomputation) -> Plan:
 
 
 def recomputed_flops(workload: Workload, recomputation: Recomputation) -> float | None:
-    """In one GPU's step, if the recipe can tell."""
+    """Return the FLOPs that recomputation adds to one GPU's step, if the recipe can tell."""
     if not (share := recomputation.recomputed(workload.blocks) / workload.blocks):
         return 0
     if not (exact := workload.recomputable):
@@ -91,7 +91,7 @@ def budgeted_engine(settings: Settings, world: World, workload_of: WorkloadOf) -
 def _spend(
     settings: Settings, cluster: Cluster, workload_of: WorkloadOf
 ) -> tuple[Recomputation | None, bool]:
-    """What to recompute, and whether to hold gradients until the last round."""
+    """Choose what to recompute, and whether to reduce gradients only in the last micro-batch."""
     training = settings.training
     has_choices = training.activation_checkpointing or _reduces_often(settings, cluster)
     if training.memory_budget_gib and not has_choices:
@@ -124,7 +124,7 @@ def cluster_of(world: World) -> Cluster:
 
 
 def _budget(settings: Settings, cluster: Cluster) -> int:
-    """Bytes. Without a GPU, there is only one that the user gives."""
+    """Return the memory budget in bytes. Without a GPU it is 0, unless the user sets one."""
     usable = USABLE_SHARE * cluster.memory_gib if cluster.device == "cuda" else 0
     return int((settings.training.memory_budget_gib or usable) * GIB)
 
@@ -135,15 +135,17 @@ def _reduces_often(settings: Settings, cluster: Cluster) -> bool:
 
 @dataclass(frozen=True)
 class Forecast:
+    """A run's FLOPs and disk space, stage by stage, for `plan` and the time left."""
+
     settings: Settings
     plan: Plan
     gpus: int
-    # The peak FLOP/s of each.
+    # Per GPU.
     peak_flops: float
 
     @cached_property
     def stages(self) -> list[Stage]:
-        """Every stage in order, the ordinary steps among them."""
+        """Return every stage in order, including the ordinary steps."""
         workload = self.plan.workload
         steps = self.settings.training.max_train_steps - sum(s.steps for s in workload.stages)
         ordinary = Stage(
@@ -168,11 +170,11 @@ class Forecast:
         return sum(stage.disk for stage in self.stages)
 
     def seconds(self, flops: float) -> float:
-        """Estimate how long all the GPUs together take for so much work."""
+        """Estimate how long all the GPUs together take for `flops`."""
         return flops / (self.gpus * ASSUMED_UTILISATION * self.peak_flops)
 
     def work_left_in(self, name: str) -> WorkLeft:
-        """Return the run's remaining FLOPs, given the items left in a stage before the steps."""
+        """Return a function from the items left in an early stage to the run's remaining FLOPs."""
         place = [stage.name for stage in self.stages].index(name)
         stage, *later = self.stages[place:]
         return lambda items: stage.flops * items / stage.items + sum(s.flops for s in later)
@@ -193,7 +195,7 @@ class Forecast:
         workload, interval = self.plan.workload, min(experiment.save_every or steps, steps)
         gap = self.seconds(interval * self.gpus * workload.flops)
         has_interim = 0 < experiment.seconds_between_saves < gap
-        # The oldest goes only once the newest is whole.
+        # The oldest checkpoint is removed only once the newest is complete.
         kept = experiment.keep_last + 1 if experiment.keep_last else steps
         regular = min(kept, math.ceil(steps / interval))
         return min(regular + workload.keeps_best + has_interim, steps)

@@ -1,4 +1,4 @@
-"""Where logged steps go: metrics.jsonl, TensorBoard and wandb."""
+"""Measure each step, and log it to metrics.jsonl, TensorBoard and wandb."""
 
 import dataclasses
 import hashlib
@@ -97,7 +97,7 @@ def _wandb(settings: Settings, folder: RunFolder) -> Iterator[Sink]:
         return wandb.init(
             project=settings.experiment.wandb_project,
             name=settings.experiment.name,
-            # One id a folder, so that a resumed run continues the same charts.
+            # The id follows the folder, so that a resumed run continues the same charts.
             id=hashlib.sha256(bytes(folder.path.resolve())).hexdigest()[:16],
             resume="allow",
             dir=folder.path,
@@ -129,6 +129,8 @@ def _wandb(settings: Settings, folder: RunFolder) -> Iterator[Sink]:
 
 
 class Meter:
+    """Collects a step's metrics. Tensors stay on the device unless the step is logged."""
+
     def __init__(self, world: World, dtype: torch.dtype) -> None:
         self._world, self._dtype = world, dtype
         self._values: dict[str, list[torch.Tensor | float]] = defaultdict(list)
@@ -138,15 +140,15 @@ class Meter:
         self.start_window()
 
     def record(self, name: str, value: torch.Tensor | float) -> None:
-        """The log gets the mean over this step's calls and over the ranks."""
+        """Record a value, to be logged as the mean over this step's calls and over the ranks."""
         self._values[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
 
     def set(self, name: str, value: float) -> None:
-        """A value that is the same on every rank."""
+        """Record a value that is the same on every rank."""
         self._settled[name] = value
 
     def later(self, value: torch.Tensor, use: Callable[[float], None]) -> None:
-        """Hand over a value at the next log or save. Reading it now would wait for the device."""
+        """Call `use(value)` at the next log or save. Reading it now would wait for the device."""
         self._waiting.append((value, use))
 
     def settle(self) -> None:
@@ -157,7 +159,7 @@ class Meter:
     def count(
         self, *, tokens: int = 0, passes: int = 0, flops: float = 0, data_wait: float = 0
     ) -> None:
-        """This rank's work. FLOPs leave out recomputation, as model FLOP utilisation does."""
+        """Add to this rank's work. `flops` excludes recomputation, as MFU does."""
         self._tokens += tokens
         self._passes += passes
         self._flops += flops
@@ -175,7 +177,7 @@ class Meter:
         self._flops = self._data_wait = 0.0
 
     def read(self) -> dict[str, float]:
-        """This step's values, and the speeds since the last reading. Every rank must call it."""
+        """Return this step's values, and the speeds since the last read. All ranks must call it."""
         self.settle()
         means = {name: sum(map(float, seen)) / len(seen) for name, seen in self._values.items()}
         seconds = time.perf_counter() - self._started

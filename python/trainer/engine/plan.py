@@ -1,4 +1,4 @@
-"""What a run will need, worked out from sizes alone."""
+"""Estimate a run's memory and checkpoint size from the sizes of its networks."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class Cluster:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NetworkSize:
-    """Parameter counts."""
+    """A network's parameter counts."""
 
     name: str
     trained: int
@@ -44,7 +44,7 @@ class NetworkSize:
 def network_size(
     name: str, network: Network, optimizer: OptimizerSettings, ema_share: float
 ) -> NetworkSize:
-    """Count a network on the meta device. `ema_share` of its trained weights have an average."""
+    """Count a network's parameters. `ema_share` of the trained ones have a moving average."""
 
     def count(module: nn.Module, trained: bool | None = None) -> int:
         return sum(p.numel() for p in module.parameters() if trained in (None, p.requires_grad))
@@ -70,7 +70,7 @@ Moments = Callable[[Recomputation], Iterable[Moment]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stage:
-    """Work that a run does besides its ordinary steps. By default it is spread among them."""
+    """Work that a run does besides its ordinary steps, by default spread among them."""
 
     name: str
     # On all GPUs together.
@@ -93,7 +93,7 @@ def beside_the_networks(**transient: int) -> Moments:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Workload:
-    """One GPU's step, at its most expensive."""
+    """The networks, memory and FLOPs of one GPU's most expensive step."""
 
     networks: list[NetworkSize]
     # Bytes by name, of what is alive at the step's peak besides weights and their gradients.
@@ -113,7 +113,7 @@ class Workload:
     sample_flops: Mapping[str, float] = dataclasses.field(default_factory=dict)
     # Whether the checkpoint of the best step stays, besides the last ones.
     keeps_best: bool = False
-    # It takes the place of `transient`.
+    # If given, this replaces `transient`.
     recomputable: Recomputable | None = None
     # Whether a recomputed block can keep its attention. Compiled, it must be one graph for that.
     can_keep_attention: bool = True
@@ -128,7 +128,7 @@ class Workload:
 
 
 def saving(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Settings]:
-    """An entry of `Workload.savings`."""
+    """Return an entry for `Workload.savings`: the changed settings, keyed by their arguments."""
     arguments = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
     return {arguments: schema.changed(settings, changes)}
 
@@ -136,7 +136,7 @@ def saving(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Settings
 def more_rounds(
     settings: Settings, factor: int, batch_key: str | None = None
 ) -> dict[str, Settings]:
-    """The saving of the same step in `factor` times as many micro-batches."""
+    """Return the saving that splits a step into `factor` times as many micro-batches."""
     smaller = {batch_key: schema.flatten(settings)[batch_key] // factor} if batch_key else {}
     rounds = factor * settings.training.gradient_accumulation_steps
     changes = smaller | {"training.gradient_accumulation_steps": rounds}
@@ -158,7 +158,7 @@ class Plan:
 
     @property
     def peak_in_steps(self) -> int:
-        """The peak of the ordinary steps, and of any stage that takes the place of some."""
+        """Return the peak memory of the ordinary steps, and of any stage that replaces some."""
         stages = (stage for stage in self.workload.stages if stage.steps)
         return max([self.total, *(self.stage_memory[stage.name] for stage in stages)])
 
@@ -183,7 +183,7 @@ def make_plan(
     workload: Workload,
     recomputation: Recomputation | None = None,
 ) -> Plan:
-    """Plan the moment of a step that takes the most memory, and that of each other stage."""
+    """Estimate the peak memory of a step, and that of each other stage."""
     recomputation = recomputation or Recomputation.plain(settings.training)
 
     def at_peak(moments: Iterable[Moment]) -> Plan:
@@ -231,7 +231,7 @@ def _plan_at(moment: Moment, settings: Settings, cluster: Cluster, workload: Wor
 def _sharding_overhead(
     networks: list[NetworkSize], width: int, reshards: bool, reducing: int | None
 ) -> dict[str, int]:
-    # The module around the blocks, the block at work, and the next one arriving.
+    # The module around the blocks, the running block, and the next one being prefetched.
     in_flight = max(n.entry + 2 * n.block for n in networks)
     gathered = in_flight if reshards else sum(n.trained + n.frozen for n in networks)
     # A unit's whole gradient, and its fp32 copy on the way to the other ranks.
@@ -243,7 +243,7 @@ def _sharding_overhead(
 def alternatives(
     settings: Settings, cluster: Cluster, workload: Workload
 ) -> Iterator[tuple[str, Settings, Cluster]]:
-    """Single changes that might save memory, the cheapest in time first."""
+    """Yield single changes that might save memory, those that cost the least time first."""
     training, parallel = settings.training, settings.parallel
     savings: dict[str, Settings] = {}
     if COMPUTE_DTYPES[training.mixed_precision].itemsize > 2:

@@ -1,4 +1,4 @@
-"""Trying everything that a run will need, before it spends hours on its first stage."""
+"""Rehearse a miniature of a run, so that faults show before its first long stage."""
 
 import gc
 import shutil
@@ -36,7 +36,7 @@ def rehearse(
     folder: RunFolder,
     train: Callable[[Settings], object],
 ) -> None:
-    """Check the ranks' connection and `disk` bytes of room, and train `miniature` in scratch."""
+    """Check the ranks' connection and the free disk space, then train `miniature` and delete it."""
     log.info("Rehearsing every stage at full size, so that a fault shows now and not in hours.")
     scratch = world.on_leader(lambda: _scratch(folder))
     try:
@@ -44,7 +44,7 @@ def rehearse(
         _check_collective(world)
         with muted(but_for="Stage ") as survived:
             train(schema.changed(miniature, _IN_SCRATCH | {"experiment.output_dir": str(scratch)}))
-        # A real run goes on without its previews, but should not set out to.
+        # A real run survives a failed preview, but should not start with one that is bound to fail.
         if failure := world.on_leader(lambda: next(iter(survived), None)):
             raise UserError(
                 f"A preview failed: {failure}\nLower training.memory_budget_gib if memory ran "
@@ -83,7 +83,7 @@ def _check_room(place: Path, needed: int) -> None:
 
 
 def _check_collective(world: World) -> None:
-    """Sum a tensor over the ranks' devices. NCCL often hangs instead of failing, hence a thread."""
+    """Test an all-reduce on the devices. It runs on a thread, since NCCL often hangs on faults."""
     total: Future[float] = Future()
 
     def reduce() -> None:

@@ -1,4 +1,4 @@
-"""Stopping early: a signal or the clock on any rank stops all of them at the same step."""
+"""Stop all ranks at the same step, when any of them gets a signal or runs out of time."""
 
 import os
 import signal
@@ -57,7 +57,7 @@ class StopVote:
             yield
 
     def reason(self, save_failed: bool) -> str | None:
-        """Why to stop now, if any rank has a reason. Every rank must ask at the same points."""
+        """Return why to stop now, if any rank has a reason. All ranks must ask together."""
         mine = dict.fromkeys(self._first_heard, True)
         mine |= {_OUT_OF_TIME: time.monotonic() >= self._deadline, _SAVE_FAILED: save_failed}
         votes = self._world.sum(torch.tensor([int(mine.get(name, 0)) for name in _REASONS]))

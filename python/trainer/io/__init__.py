@@ -1,1 +1,1 @@
-"""Reading and writing files: small ones, weights, media and the hub."""
+"""Files, locks, weights, media and the terminal."""

@@ -1,4 +1,4 @@
-"""Reading small files with clear errors, and writing files that are whole or absent."""
+"""Read small files with clear errors, hash values, and write files atomically."""
 
 import gzip
 import hashlib
@@ -17,7 +17,7 @@ from trainer.io.locks import lock_new
 
 
 def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark. `.gz` is gzipped."""
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Unzip a `.gz`."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             content = file.read()
@@ -66,12 +66,12 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or folder, which replaces `path` once it is on disk.
+    """Yield a temporary path for a file or folder, which replaces `path` once it is on disk.
 
-    Commands that write one path take turns, and none replaces a folder that appeared meanwhile.
+    Writers of one path take turns, and none replaces a folder that appeared while it waited.
     """
     draft = draft_of(path)
-    # A short name, since that of `path` may be as long as names can be.
+    # The lock's name is a checksum, since that of `path` may be at the length limit already.
     turn = draft_of(path.with_name(f"{zlib.crc32(os.fsencode(path.name)):08x}"))
     with explaining_os_errors(f"{path} cannot be written"), ExitStack() as held:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -117,7 +117,7 @@ def repr_digest(value: object) -> str:
 
 
 def change_stamp(path: Path) -> tuple[int, int, int]:
-    """Return a file's size and dates. A writer can put the first date back, but not the second."""
+    """Return a file's size, mtime and ctime. A writer can restore the mtime, but not the ctime."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -130,10 +130,12 @@ def set_permissions(path: Path, mode: int) -> None:
 
 
 def draft_of(path: Path) -> Path:
+    """Return the hidden temporary name under which `path` is written."""
     return path.with_name(f".{path.name}.partial")
 
 
 def publish(draft: Path, path: Path) -> None:
+    """Rename a finished temporary file or folder to `path`, durably."""
     if draft.is_dir():
         discard(path)
     draft.replace(path)

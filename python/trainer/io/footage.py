@@ -1,4 +1,4 @@
-"""Video and picture files to clips, as a player shows them."""
+"""Read video and picture files as clips of a given size and frame rate."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -30,11 +30,11 @@ from trainer.io.pictures import (
 )
 from trainer.io.videos import Frame, Timed, Video, opened_video
 
-# Without the last two, in FFmpeg's numbering ACCURATE_RND and FULL_CHR_H_INT, colours drift.
+# The last two are FFmpeg's ACCURATE_RND and FULL_CHR_H_INT. Without them, colours drift.
 _SCALING = int(Interpolation.BICUBIC) | 0x40000 | 0x2000
 # Colour tags, numbered as in ITU-T H.273.
 _BT709, _UNSPECIFIED, _RESERVED = 1, 2, 3
-# The seconds by which a span may outlast its file, as rounded times do.
+# A span may end this many seconds after its file, since tables round their times.
 _OVERRUN = Fraction(1, 2)
 # Tables round a frame's time to a millisecond, and GIFs to ten.
 _TABLE_ROUNDING, _FILE_ROUNDING = Fraction(1, 1000), Fraction(6, 1000)
@@ -42,13 +42,13 @@ _TABLE_ROUNDING, _FILE_ROUNDING = Fraction(1, 1000), Fraction(6, 1000)
 
 @dataclass(frozen=True, kw_only=True)
 class Framing:
-    """What to take from a file. Of a picture, that is always one frame."""
+    """The size and frame rate of the clip to read. A picture always gives one frame."""
 
     frames: int
     height: int
     width: int
     fps: float = FPS
-    # If it is given, frames are counted, and their times and `fps` are ignored.
+    # Take every Nth frame, ignoring the frames' times and `fps`.
     frame_stride: int | None = None
 
     def __post_init__(self) -> None:
@@ -62,7 +62,7 @@ class Framing:
 
 
 class Span(NamedTuple):
-    """Seconds from a video's first frame, up to but not including `end`."""
+    """A time range in seconds from a video's first frame, excluding `end`."""
 
     start: Fraction
     end: Fraction
@@ -190,7 +190,7 @@ def _on_screen(
 
 
 class _View:
-    """Shows a video's frames in RGB, upright and on white, and fits them to the framing."""
+    """Converts a video's frames to RGB, upright and on white, and fits them to the framing."""
 
     def __init__(self, video: Video, framing: Framing) -> None:
         self._video, self._framing, self._scaler = video, framing, VideoReformatter()
@@ -227,6 +227,6 @@ class _View:
 
 
 def _covering(height: Fraction | int, width: Fraction | int, framing: Framing) -> tuple[int, int]:
-    """The smallest size of the same proportions that covers the framing. Halves round up."""
+    """Return the smallest size of this aspect ratio that covers the framing. Halves round up."""
     scale = max(Fraction(framing.height) / height, Fraction(framing.width) / width)
     return (2 * height * scale + 1) // 2, (2 * width * scale + 1) // 2

@@ -1,4 +1,4 @@
-"""Where a file is: a path, or a URL, which stays a string since `Path` would fold its slashes."""
+"""Resolve paths, URLs and Hugging Face ids. A URL stays a string: `Path` would fold its slashes."""
 
 import posixpath
 import re
@@ -19,7 +19,7 @@ def folder_of(file: str | Path) -> str | Path:
 
 
 def url_within(folder: str | Path, name: str) -> str | None:
-    """If the folder is remote and the name relative. No name leads to another host or bucket."""
+    """Join a remote folder and a relative name, or return None. The host never changes."""
     if not is_url(folder) or is_url(name) or name.startswith(("/", "~")):
         return None
     scheme, _, rest = str(folder).partition("://")
@@ -28,7 +28,7 @@ def url_within(folder: str | Path, name: str) -> str | None:
 
 
 def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:
-    """The local folder of `name`. A download is limited to the patterns in `only`, if given."""
+    """Return a model's local folder. For a hub id, download the files that match `only`, or all."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -41,7 +41,7 @@ def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:
 
 @cache
 def _download(name: str, only: tuple[str, ...]) -> Path:
-    """Once a process, so that the end of a long run does not depend on the hub."""
+    """Download once per process, so that the end of a long run does not depend on the hub."""
     from huggingface_hub import snapshot_download
 
     try:

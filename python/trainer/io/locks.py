@@ -1,4 +1,4 @@
-"""Locks between commands, which the system releases however a process ends."""
+"""Keep commands apart with file locks, which the system releases however a process ends."""
 
 import fcntl
 import os
@@ -35,7 +35,7 @@ def lock(path: Path, held: ExitStack, *, shared: bool = False, wait: bool = Fals
 
 
 def lock_or_create(path: Path, held: ExitStack, *, wait: bool = False) -> bool:
-    """Like `lock`, for a file that is only a lock. Where locks fail, its existence is the lock."""
+    """Lock a file that is only a lock. Without system locks, filelock uses its existence."""
     try:
         held.enter_context(filelock.FileLock(path, blocking=wait))
     except filelock.Timeout:
@@ -54,21 +54,21 @@ def lock_new(path: Path, held: ExitStack) -> None:
 
 
 def first_free_number(folder: Path) -> int:
-    """Return the number after those of the folder's files."""
+    """Return one more than the highest number that names a file in the folder."""
     taken = [int(path.stem) for path in folder.glob("*.*") if path.stem.isdecimal()]
     return max(taken, default=-1) + 1
 
 
 @contextmanager
 def reserved_numbers(folder: Path, count: int) -> Iterator[int]:
-    """Yield the first of `count` numbers that no file has, nor any other running command."""
+    """Reserve `count` numbers for samples' names against other commands, and yield the first."""
     is_new = not folder.exists()
     try:
         with ExitStack() as held:
             yield _reserve(folder, count, held)
     finally:
         if is_new:
-            with suppress(OSError):  # It goes only if the command wrote nothing.
+            with suppress(OSError):  # This removes the folder only if it is empty.
                 folder.rmdir()
 
 

@@ -1,4 +1,4 @@
-"""Pixels to files. A clip is a uint8 array [frames, height, width, 3]."""
+"""Write clips as videos and pictures. A clip is a uint8 array [frames, height, width, 3]."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ def write_clip(path: Path, clip: Clip, fps: int) -> None:
 
 
 def write_preview(path: Path, clips: Sequence[Clip]) -> None:
-    """One picture: images side by side, or a row of a few frames for each video."""
+    """Write one PNG: images side by side, or a row of a few frames for each video."""
     stacked = np.stack(clips)
     frames = stacked.shape[1]
     shown = np.linspace(0, frames - 1, min(frames, _FRAMES_IN_A_PREVIEW)).round().astype(int)
@@ -47,7 +47,7 @@ def write_preview(path: Path, clips: Sequence[Clip]) -> None:
 
 
 def write_panels(stem: Path, panels: Mapping[str, NDArray[np.uint8]]) -> Path:
-    """Titled tables of clips, [rows, columns, *clip], side by side: a GIF, or a PNG of images."""
+    """Write titled grids of clips, [rows, columns, *clip], side by side in a GIF or PNG."""
     _, _, frames, height, _, _ = next(iter(panels.values())).shape
     zoom, shrink = max(1, _SMALLEST_PANEL_CELL // height), max(1, height // _LARGEST_PANEL_CELL)
     sheets = [
@@ -66,7 +66,7 @@ def write_panels(stem: Path, panels: Mapping[str, NDArray[np.uint8]]) -> Path:
 
 
 def tile(grid: NDArray[np.uint8], zoom: int = 1) -> Image.Image:
-    """[rows, columns, height, width, 3] as one picture, with white lines between the cells."""
+    """Join [rows, columns, height, width, 3] into one picture, with white lines between cells."""
     cells = grid.repeat(zoom, axis=2).repeat(zoom, axis=3)
     cells = np.pad(cells, [(0, 0), (0, 0), (0, _GAP), (0, _GAP), (0, 0)], constant_values=255)
     rows, columns, height, width, _ = cells.shape
@@ -95,7 +95,7 @@ def _write_mp4(path: Path, clip: Clip, fps: int) -> None:
     # An absolute path cannot begin with the name of a protocol.
     name, index_first = str(path.absolute()), {"movflags": "+faststart"}
     with av.open(name, "w", format="mp4", container_options=index_first) as container:
-        # Without the second, the same clip can come out differently from one call to the next.
+        # Without cpu-independent, the same clip can come out differently from call to call.
         options = {"crf": "18", "x264-params": "cpu-independent=1"}
         video = container.add_stream("libx264", rate=fps, options=options)
         video.height, video.width, video.pix_fmt = clip.shape[1], clip.shape[2], "yuv420p"

@@ -1,4 +1,4 @@
-"""Pictures and animations, as a viewer shows them: upright, in sRGB, and on white."""
+"""Read pictures and animations as a viewer shows them: upright, in sRGB, and on white."""
 
 import io
 import re
@@ -35,7 +35,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# Browsers show a frame for the second time if it asks for the first or less. In milliseconds.
+# Browsers show a frame for 100 ms if it asks for 10 ms or less.
 _NO_DELAY, _USUAL_DELAY = 10, 100
 # Pillow's decoders raise all of these.
 _DAMAGE = (
@@ -52,7 +52,7 @@ Levels = NDArray[np.floating]
 
 # Transfer curves, numbered as in ITU-T H.273.
 _PQ, _HLG = 16, 18
-# From linear light in a set of primaries, by its number, to that in BT.709's.
+# Matrices from linear light in other primaries, by their H.273 number, to BT.709.
 _TO_BT709 = {
     # BT.2020
     9: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
@@ -70,7 +70,7 @@ _ROWS_AT_ONCE = 128
 
 
 class UnusableError(Exception):
-    """A file gives no picture or clip."""
+    """A file cannot be used as a picture or clip."""
 
     def __init__(self, path: Path, cause: Cause, why: str) -> None:
         super().__init__(f"{path}: {why}")
@@ -88,7 +88,7 @@ def blaming_file(path: Path, *damage: type[Exception]) -> Iterator[None]:
         why = f"it has more than {MAX_PICTURE_PIXELS:,} pixels, which is the limit"
         raise UnusableError(path, "oversized", why) from None
     except _DAMAGE + damage as error:
-        # The system's errors have a number, and may pass. Pillow's have none.
+        # System errors have an errno and may be temporary. Pillow's have none.
         is_system = isinstance(error, OSError) and error.errno and not isinstance(error, damage)
         why = f"it cannot be read: {getattr(error, 'strerror', None) or error}"
         raise UnusableError(path, "unreadable" if is_system else "damaged", why) from None
@@ -104,7 +104,7 @@ def read_picture(path: Path) -> Image.Image:
 
 @contextmanager
 def opened_picture(path: Path) -> Iterator[Image.Image | None]:
-    """Open a file without decoding it. Yields None if its content is not that of a picture."""
+    """Open a picture without decoding it. Yield None if the file is not a picture."""
     Image.init()
     formats, stored = [name for name in Image.ID if name in _FORMATS], None
     with path.open("rb") as file:
@@ -147,8 +147,8 @@ def animation_frames(stored: Image.Image) -> Iterator[tuple[Fraction, Image.Imag
 
 
 def as_shown(stored: Image.Image) -> Image.Image:
-    """Return a new picture in 8-bit RGB, by the stored one's colour profile and orientation."""
-    stored.load()  # Before the tag is read, since loading a TIFF applies and removes it.
+    """Return a copy in 8-bit RGB, with the colour profile and orientation applied."""
+    stored.load()  # Loading a TIFF applies and removes its orientation tag, so load first.
     picture = stored
     if picture.mode.startswith("I;16"):  # Converting would clip it, not scale it.
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
@@ -189,7 +189,10 @@ def needs_conversion(transfer: int, primaries: int) -> bool:
 
 
 def to_standard(rgba: NDArray[Any], transfer: int, primaries: int) -> NDArray[np.uint8]:
-    """Convert an 8- or 16-bit picture to 8 bits in BT.709, and tone-map it if it is HDR."""
+    """Convert an 8- or 16-bit picture to 8 bits in BT.709, and tone-map it if it is HDR.
+
+    FFmpeg's scaler can do this too, but first spends seconds per file on a lookup table.
+    """
     converted = np.empty(rgba.shape, np.uint8)
     for top in range(0, len(rgba), _ROWS_AT_ONCE):
         rows = slice(top, top + _ROWS_AT_ONCE)
@@ -214,21 +217,21 @@ def _standard_levels(levels: Levels, transfer: int, primaries: int) -> Levels:
 
 
 def _pq_light(levels: Levels) -> Levels:
-    """BT.2100, table 4. In cd/m²."""
+    """Convert PQ levels to cd/m², by table 4 of BT.2100."""
     root = levels ** (32 / 2523)
     ratio = np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)
     return 10_000 * ratio ** (8192 / 1305)
 
 
 def _hlg_light(levels: Levels) -> Levels:
-    """BT.2100, table 5. In cd/m², on a screen that reaches the peak."""
+    """Convert HLG levels to cd/m² on a screen that reaches the peak, by table 5 of BT.2100."""
     bright = (np.exp((levels - 0.55991073) / 0.17883277) + 0.28466892) / 12
     scene = np.where(levels <= 0.5, levels**2 / 3, bright)
     return _PEAK * scene * (scene @ _BT2020_LUMINANCE)[..., None] ** 0.2
 
 
 def _with_soft_highlights(light: Levels) -> Levels:
-    """Fit the light between the knee and the peak below 1. A pixel's channels scale together."""
+    """Compress light between the knee and the peak to below 1, keeping each pixel's hue."""
     brightest = np.maximum(light.max(-1, keepdims=True), _KNEE)
     excess, bend = brightest - _KNEE, 1 / (1 - _KNEE) - 1 / (_PEAK / _PAPER_WHITE - _KNEE)
     return light * (_KNEE + excess / (1 + bend * excess)) / brightest

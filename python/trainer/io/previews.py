@@ -1,4 +1,4 @@
-"""Sample pictures during training, which are never worth losing the run for."""
+"""Guards that keep a failed preview from ending a training run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from trainer.io.terminal import log
 
 
 def can_preview(sample_every: int | None, find_decoder: Callable[[], object]) -> bool:
-    """A missing decoder is an error only if pictures were asked for."""
+    """Return whether to make previews. Raise if they were asked for and have no decoder."""
     if sample_every == 0:
         return False
     try:
@@ -26,6 +26,7 @@ def can_preview(sample_every: int | None, find_decoder: Callable[[], object]) ->
 
 @contextmanager
 def forgiving(stem: Path) -> Iterator[None]:
+    """Turn a preview's failure into a warning."""
     try:
         yield
     except (UserError, torch.OutOfMemoryError) as error:

@@ -1,4 +1,4 @@
-"""The terminal: one console shared by log lines, progress bars and tables."""
+"""Print a command's log, progress bars and tables on one console, and quiet the libraries."""
 
 import errno
 import logging
@@ -21,7 +21,7 @@ from tokenstream import printable
 
 
 class _Unfailing:
-    """A stream that drops what it cannot write."""
+    """A stream that ignores write errors."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
@@ -34,7 +34,7 @@ class _Unfailing:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            if error.errno in (errno.EPIPE, errno.EIO):  # Or Python's last flush would fail too.
+            if error.errno in (errno.EPIPE, errno.EIO):  # Python's flush at exit would fail too.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
     def flush(self) -> None:
@@ -42,7 +42,7 @@ class _Unfailing:
 
 
 class _Console(Console):
-    """Ctrl-C ends a `tee` too, and terminals close. Neither may keep a run from its save."""
+    """A console that survives a closed pipe or terminal, so that the run can still save."""
 
     @property  # type: ignore[misc]
     def file(self) -> Any:
@@ -53,7 +53,7 @@ class _Console(Console):
 console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 log = logging.getLogger("trainer")
 
-# The work left in a whole run, in any unit, given the items left in a progress bar.
+# Maps the items left in a progress bar to the work left in the whole run, in any unit.
 WorkLeft = Callable[[int], float]
 
 _PLAIN_LINE_SECONDS = 30
@@ -65,7 +65,7 @@ _BAR_IN_A_LOG = {"delay": 30, "mininterval": 30, "position": 0}
 def shown(message: str) -> str:
     """Return a message without credentials or control characters, and with later lines indented.
 
-    A line end in a name that it quotes then cannot pass for the start of another message.
+    The indent keeps a newline in a file's name from forging another message.
     """
     return "\n  ".join(map(printable, message.split("\n")))
 
@@ -80,7 +80,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def start_logging() -> None:
-    """Print the log, on the first rank only: the others would say the same."""
+    """Send the log to the console. Only the first rank prints, since the others say the same."""
     console.quiet = os.environ.get("RANK", "0") != "0"
     log.handlers = [_ConsoleHandler()]
     log.propagate = False
@@ -90,10 +90,7 @@ def start_logging() -> None:
 
 @contextmanager
 def muted(but_for: str) -> Iterator[list[str]]:
-    """Print only log lines that start with `but_for`, indented.
-
-    Yield a list that gathers the errors which are logged and survived.
-    """
+    """Print only log lines that start with `but_for`. Yield a list of the exceptions logged."""
     survived: list[str] = []
 
     def drop(record: logging.LogRecord) -> bool:
@@ -143,7 +140,7 @@ def progress_bar(
 
 @contextmanager
 def progress_if_slow(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield `report(done, total)`, for work that is usually over before anyone wonders."""
+    """Yield `report(done, total)`, which shows a progress bar once two seconds have passed."""
     started, shown = time.monotonic(), 0
     with ExitStack() as opened:
         advance = None
@@ -161,7 +158,7 @@ def progress_if_slow(title: str) -> Iterator[Callable[[int, int], None]]:
 
 
 class _Pace:
-    """Works out the time left from the rate at which work has been done."""
+    """Estimates the time left from the rate of work so far."""
 
     def __init__(self, total: int, done: int, work_left: WorkLeft) -> None:
         self.total, self.done, self._work_left = total, done, work_left
@@ -169,7 +166,7 @@ class _Pace:
         self._is_warm, self._printed = False, time.monotonic()
 
     def advance(self, count: int) -> str:
-        """Count so many items as done, and return the time left in words."""
+        """Mark `count` items as done, and return the time left as text."""
         self.done += count
         now, work = time.monotonic(), self._work_left(self.total - self.done)
         then, work_then = self._since
@@ -202,7 +199,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def quiet_libraries() -> None:
-    """Call before tqdm is imported. It imports no library itself, so help stays quick."""
+    """Hide the libraries' progress bars and harmless warnings. Call it before tqdm is imported.
+
+    No library's verbosity is lowered, so reports of missing weights and slow fallbacks remain.
+    """
     global _is_quiet
     _is_quiet = True
     # transformers' own switch would hide the hub's downloads too.
@@ -220,7 +220,7 @@ def quiet_libraries() -> None:
 
 @contextmanager
 def download_bar() -> Iterator[Any]:
-    """Yield the hub's `tqdm_class`. Its own bars appear even when every file is already cached."""
+    """Yield a `tqdm_class` for the hub, which shows a bar only for a slow download."""
     if not _is_quiet:
         yield None
         return
@@ -248,12 +248,12 @@ def download_bar() -> Iterator[Any]:
 
 
 def _is_not_about_length(record: logging.LogRecord) -> bool:
-    """It foretells indexing errors, but long texts are cut or refused before a model sees them."""
+    """Drop the warning about long texts, which are cut or refused before a model sees them."""
     return not record.getMessage().startswith("Token indices sequence length is longer")
 
 
 class _FirstTruncations(logging.Filter):
-    """diffusers quotes the lost end of every long prompt, once per text encoder."""
+    """Passes only the first of diffusers' warnings about cut prompts, for each text encoder."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -270,12 +270,14 @@ class _FirstTruncations(logging.Filter):
 
 
 class Notices:
+    """Logs each warning once, however many epochs meet it, and at most `most` of them."""
+
     def __init__(self, most: float = math.inf) -> None:
         self._most = most
         self._subjects: set[str] = set()
 
     def warn(self, message: str, subject: str = "") -> None:
-        """Once per subject, which by default is the message itself."""
+        """Log a warning, unless one with the same subject, by default its text, was logged."""
         if (subject or message) not in self._subjects and len(self._subjects) < self._most:
             self._subjects.add(subject or message)
             log.warning(message)

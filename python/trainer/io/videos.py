@@ -1,4 +1,4 @@
-"""The frames of a video, and the times at which a player shows them."""
+"""Decode a video's frames, with the times at which a player shows them."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ _ONLY_THIS_FILE = {
     "protocol_whitelist": "file",
     "format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,ogg,asf,mxf,dv,ivf,yuv4mpegpipe",
 }
-# With room for the padding that decoders add.
+# The extra eighth leaves room for the padding that decoders add.
 _DECODER_LIMIT = {"max_pixels": str(MAX_VIDEO_FRAME_PIXELS * 9 // 8)}
 # FFmpeg would take one tile of such a picture for a video.
 _PICTURE_BRANDS = ("heic", "heix", "mif1", "msf1", "avif")
@@ -30,13 +30,13 @@ _PICTURE_BRANDS = ("heic", "heix", "mif1", "msf1", "avif")
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 # Files of these formats can be joined end to end, and have no index.
 _JOINABLE = ("mpeg", "mpegts", "ogg")
-# As for FFmpeg's command: a transport stream's clock has jumped if it moves by more seconds.
+# A longer gap, in seconds, counts as a jump of the clock, as it does for the ffmpeg command.
 _LONGEST_GAP = 10
 _USUAL_RATE = 25
 
 
 class Timed(NamedTuple, Generic[Frame]):
-    """A frame, with the seconds since the first one, and those for which it lasts if it is last."""
+    """A frame with its time and duration in seconds. Only a last frame's duration is used."""
 
     time: Fraction
     duration: Fraction
@@ -85,7 +85,7 @@ class Video:
 
     @cached_property
     def display_matrix(self) -> tuple[int, int, int, int]:
-        """(a, b, c, d), by which a stored point (x, y) is shown at (ax + cy, bx + dy)."""
+        """Return (a, b, c, d), by which a stored point (x, y) is shown at (ax + cy, bx + dy)."""
         # Some files have it on their very first frame alone.
         with opened_video(self._path) as again:
             first = next(again._container.decode(again._stream), None)
@@ -105,7 +105,7 @@ class Video:
         return length if 0 < length < seconds else None
 
     def frames(self, start: Fraction) -> Iterator[Timed[av.VideoFrame]]:
-        """Yield the frames from `start` on, after some that come before it."""
+        """Yield the frames from `start` on, possibly after some earlier ones."""
         origin = self._stream.start_time or 0
         if self._may_jump:
             packets = _from_key_frame(self._steady_packets(), origin + start / self._tick)
@@ -141,7 +141,7 @@ class Video:
                 end = time + duration
 
     def _steady_packets(self) -> Iterator[av.Packet]:
-        """Yield all packets, on a clock that runs on where recordings were joined."""
+        """Yield all packets, with their timestamps made continuous where recordings were joined."""
         offset, last = 0, None
         for packet in self._container.demux(self._stream):
             if packet.dts is not None:

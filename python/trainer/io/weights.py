@@ -1,4 +1,4 @@
-"""A model's weights, in one file or in shards, read a slice at a time."""
+"""Read and write a model's weights, in one file or in shards."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class StoredWeights:
-    """Safetensors, or one state dict from `torch.save`. By default, as diffusers names either."""
+    """Weights in safetensors or a `torch.save` file. The default file names are diffusers'."""
 
     def __init__(self, folder: Path, file_name: str | None = None) -> None:
         self.folder = folder
@@ -47,7 +47,7 @@ class StoredWeights:
                     self.shapes[name] = file.get_slice(name).get_shape()
 
     def check(self, network: nn.Module, ignoring: tuple[str, ...] = ()) -> None:
-        """The stored names and shapes must be the network's, apart from prefixes to ignore."""
+        """Raise unless the stored names and shapes are the network's, ignored prefixes aside."""
         expected = {name: list(weight.shape) for name, weight in network.named_parameters()}
         for name in sorted(expected.keys() | self.shapes.keys()):
             if not name.startswith(ignoring):
@@ -61,7 +61,7 @@ class StoredWeights:
             )
 
     def read(self, name: str, rows: slice = slice(None), checked: bool = True) -> torch.Tensor:
-        """Only what is read is checked, so a rank pays for its own rows alone."""
+        """Read some rows of a tensor. If `checked`, refuse NaN and infinity in those rows."""
         path, shape = self.files[name], self.shapes[name]
         if (whole := self._pickled.get(name)) is not None:
             # A copy, since tensors of one file may share their memory.
@@ -72,12 +72,12 @@ class StoredWeights:
         return finite(tensor, path, name) if checked else tensor
 
     def check_finite(self) -> None:
-        """For weights that a library is to load."""
+        """Refuse NaN and infinity in any tensor, before a library loads them unchecked."""
         for name in self.shapes:
             self.read(name)
 
     def fingerprint(self, edge: int = 8) -> str:
-        """Tells sets of weights apart by the first and last `edge` rows of every tensor."""
+        """Hash the first and last `edge` rows of every tensor."""
         digest = hashlib.sha256()
         for name, shape in sorted(self.shapes.items()):
             digest.update(f"{name}{shape}".encode())
@@ -103,6 +103,7 @@ def tensor_digest(tensor: torch.Tensor) -> str:
 
 
 def finite(tensor: torch.Tensor, path: Path, name: str) -> torch.Tensor:
+    """Return the tensor, unless it holds NaN or infinity."""
     if tensor.is_floating_point() and tensor.numel():
         # The extremes take one pass and no memory, but have no kernel for 8-bit types.
         extremes = (tensor if tensor.itemsize > 1 else tensor.float()).aminmax()
@@ -112,13 +113,13 @@ def finite(tensor: torch.Tensor, path: Path, name: str) -> torch.Tensor:
 
 
 def unpickle(path: Path, also: Sequence[type] = ()) -> object:
-    """What `torch.save` wrote, if it is only tensors, plain containers and the classes `also`."""
+    """Load a `torch.save` file that holds only tensors, plain containers and the classes `also`."""
     try:
         with torch.serialization.safe_globals(list(also)):
             return torch.load(path, "cpu", weights_only=True, mmap=True)
     except (FileNotFoundError, PermissionError) as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    except Exception:  # Whatever the bytes happen to lead the unpickler to.
+    except Exception:  # Damaged bytes can make the unpickler raise anything.
         raise UserError(
             f"{path} is damaged, older than PyTorch 1.6, or holds more than tensors; "
             "such a file is never run."
@@ -128,7 +129,7 @@ def unpickle(path: Path, also: Sequence[type] = ()) -> object:
 def materialize(
     network: M, read: Callable[[str], torch.Tensor], device: torch.device | str, dtype: torch.dtype
 ) -> M:
-    """Give a network built on the meta device its weights, whole and on one device."""
+    """Load the weights of a network that was built on the meta device, unsharded."""
     weights = {
         name: read(name).to(device, dtype, copy=True) for name, _ in network.named_parameters()
     }

@@ -1,4 +1,4 @@
-"""A run's checkpoints: saving in the background, choosing one to resume, keeping the last few."""
+"""Save a run's checkpoints in the background, prune old ones, and find one to open."""
 
 import re
 import time
@@ -23,12 +23,12 @@ from trainer.runs.checkpoint_format import (
     manifest,
 )
 
-# An empty file in a checkpoint that was saved by the clock, and lasts only until the next.
+# This empty file marks a checkpoint that the clock triggered, and that the next save removes.
 _INTERIM = "interim"
 
 
 def saved_steps(folder: Path) -> dict[int, Path]:
-    """The checkpoints in `folder`, oldest first. A checkpoint gets its name only once whole."""
+    """Return the checkpoints in `folder` by step, oldest first. Unfinished ones are hidden."""
     matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
@@ -44,7 +44,7 @@ def newest_record(folder: Path) -> dict[str, Any] | None:
 def find_checkpoint(
     folder: Path, step: int | None, world: World, held: ExitStack | None = None
 ) -> Checkpoint | None:
-    """Open the checkpoint of `step`; or else the newest undamaged one, if there are any at all.
+    """Open the checkpoint of `step`, or else the newest undamaged one. Return None if none exist.
 
     No run removes or moves it until `held` closes.
     """
@@ -92,7 +92,7 @@ def _open_verified(path: Path, world: World, held: ExitStack | None) -> Checkpoi
 
 
 class SaveClock:
-    """Tells when one more step would put more than `seconds` between two saves. 0 is never."""
+    """Tells when one more step would put over `seconds` between two saves. 0 turns it off."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -102,7 +102,7 @@ class SaveClock:
         self._saved = self._asked = time.monotonic()
 
     def is_running_out(self) -> bool:
-        """Ask once per step."""
+        """Return whether to save now. Call it once per step, since it times the steps."""
         now = time.monotonic()
         step, self._asked = now - self._asked, now
         return 0 < self._seconds < now + step - self._saved
@@ -130,7 +130,7 @@ class CheckpointWriter:
         spared: Collection[int] = (),
         is_interim: bool = False,
     ) -> None:
-        """Return as soon as the state is copied to host memory. The `spared` steps are kept."""
+        """Copy the state to host memory and start writing it. Pruning keeps the `spared` steps."""
         self.wait()
         self._pending = self._thread.submit(
             self._write, step, Snapshot.take(parts, self._world.rank), spared, is_interim
@@ -186,5 +186,5 @@ class CheckpointWriter:
         lasting = [step for step, path in saved.items() if not (path / _INTERIM).exists()]
         for step in saved.keys() - {newest, *spared, *lasting[-self._keep_last :]}:
             with ExitStack() as held:
-                if claim(saved[step], held):  # Or else a later save removes it.
+                if claim(saved[step], held):  # If it is being read, a later save removes it.
                     discard(saved[step])

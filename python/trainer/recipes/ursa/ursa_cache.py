@@ -1,4 +1,4 @@
-"""The training caches of URSA's own trainer: protobuf records, with an index of their places."""
+"""Convert the training caches of URSA's own trainer, indexed protobuf records, to parquet."""
 
 import itertools
 import os
@@ -88,13 +88,13 @@ class _RecordFile:
 
 
 def with_caches_as_parquet(source: Any, cache_dir: str | None) -> Any:
-    """A data source, list or mixture, with a parquet copy in the place of each training cache."""
+    """Replace each training cache in a data source, list or mixture with its parquet copy."""
     if isinstance(source, dict):
         return {with_caches_as_parquet(part, cache_dir): weight for part, weight in source.items()}
     if isinstance(source, list):
         return [with_caches_as_parquet(part, cache_dir) for part in source]
     folder = Path(source).expanduser()
-    # Unlike Path's, it does not raise at a comma list that is too long to be a name.
+    # Path.is_file would raise at a comma list that is too long to be a name.
     if not os.path.isfile(folder / "METADATA"):  # noqa: PTH113
         return source
     try:
@@ -128,7 +128,7 @@ def _record_files(folder: Path) -> list[_RecordFile]:
 
 
 def _copy(files: list[_RecordFile], copies: Path) -> Path:
-    """Made once. Ranks share out the files: each takes those that are free, then waits."""
+    """Convert the files once. Each rank takes the unlocked ones, then waits for the rest."""
     stamps = [(str(path), change_stamp(path)) for file in files for path in (file.index, file.data)]
     key = _COPY_FORMAT, os.getuid(), stamps, [file.has_flow for file in files]
     folder = copies / repr_digest(key)
@@ -174,7 +174,7 @@ def _place(line: str, size: int) -> tuple[int, int]:
 
 
 def _row(record: bytes, has_flow: bool) -> dict[str, Any]:
-    """A feature that the record lacks is empty or zero, as in the message's defaults."""
+    """Decode a record. A feature that it lacks is empty or zero, as in protobuf's defaults."""
     types = _message_types()
     stored = {entry.name: entry.value for entry in types["Map"].FromString(record).entries}
     values = {name: stored.get(name.encode(), types["Value"]()) for name in _FEATURES}
@@ -189,7 +189,7 @@ def _row(record: bytes, has_flow: bool) -> dict[str, Any]:
 
 @cache
 def _message_types() -> dict[str, Any]:
-    # Only here, so that training on parquet runs on a machine without protobuf.
+    # Imported late, so that training on parquet runs on a machine without protobuf.
     from google.protobuf import descriptor_pb2, message_factory, text_format
 
     described = text_format.Parse(_MESSAGES, descriptor_pb2.FileDescriptorProto())

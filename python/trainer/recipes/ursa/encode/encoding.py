@@ -1,4 +1,4 @@
-"""`data encode`: from captioned videos and pictures to the parquet that URSA trains on.
+"""Encode captioned videos and pictures as the parquet that URSA trains on.
 
 The source is cut into parts by its length alone, so the result is the same on any number of
 ranks. A rerun writes only the parts that are missing or outdated, and encodes only those of their
@@ -46,13 +46,13 @@ from trainer.recipes.ursa.encode.receipts import Receipt, SourceRow, rows_of
 # Enough parts to keep many ranks busy, each small enough to hold in memory and to lose.
 _USUAL_PARTS, _FEWEST_ROWS, _MOST_ROWS = 256, 8, 1024
 _MOST_THREADS = 16
-# Of the clips that a rank holds for its encoder.
+# The most bytes of decoded clips that a rank queues for its encoder.
 _MOST_BYTES_AHEAD = 2**31
 # Ranks meet only before and after their shares, and one share may be all missing files.
 _PATIENCE = timedelta(days=30)
 _INTEGERS = pa.list_(pa.int32())
 
-# A row's clips, one per column of codes; or the cells that it has already; or why it has none.
+# A row's receipt, with its clips, or its stored cells, or the reason that it was skipped.
 Outcome = tuple[Receipt, list[Clip] | dict[str, Any] | Skipped]
 
 
@@ -215,7 +215,7 @@ def _check_loss(
     outdated: list[int],
     world: World,
 ) -> None:
-    """Refuse a source that has lost most of the folder's clips: it is not a mended one."""
+    """Refuse a source that lacks most of the folder's clips, since it is likely the wrong one."""
     if not world.on_leader(lambda: bool(outdated or folder.stock())):
         return
     stock = world.each(lambda: folder.stock([*current, *outdated]))
@@ -263,7 +263,7 @@ def _encode_share(
 def _read_ahead(
     parts: Iterable[Part], read: Callable[[SourceRow], Outcome], threads: int, ahead: int
 ) -> Generator[tuple[Part, Future[Outcome]], None, None]:
-    """Yield each row in order, with the reading of at most `ahead` more under way."""
+    """Yield a future for each row in order, while at most `ahead` more are being read."""
     pool, started = ThreadPoolExecutor(threads), deque[tuple[Part, Future[Outcome]]]()
     try:
         for part in parts:
@@ -282,7 +282,7 @@ def _read_row(row: SourceRow, framing: Framing, stock: Stock) -> Outcome:
         return stored
     receipt, clips = row.receipt(), _clips_of(row, framing)
     may_pass = isinstance(clips, Skipped) and clips.cause in ("missing", "unreadable")
-    if may_pass or row.stamp() != receipt.stamp:  # Such a receipt matches no file.
+    if may_pass or row.stamp() != receipt.stamp:  # An empty receipt makes a rerun try again.
         receipt = receipt._replace(stamp="", content="")
     return receipt, clips
 

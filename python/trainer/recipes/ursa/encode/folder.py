@@ -1,4 +1,4 @@
-"""The folder that `data encode` fills. It is hidden until every part is there."""
+"""Manage the output folder of `data encode`, which is hidden until every part is written."""
 
 import functools
 import json
@@ -57,7 +57,7 @@ class Skipped(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PartReceipts:
-    """What a part holds. It is written before the part, which counts only if it matches."""
+    """A part's receipts. They are written first, and the part counts only if it matches them."""
 
     # Digests of the source's rows, and of the parquet file. A part without rows has no file.
     source: str
@@ -84,7 +84,7 @@ class PartReceipts:
 
 
 class Stock:
-    """Rows that were encoded before, by name, for use wherever the source has them now."""
+    """An index of rows that were encoded before, for reuse wherever the source has them now."""
 
     def __init__(self, parts: Iterable[tuple[Path, PartReceipts]]) -> None:
         self._rows: dict[str, list[tuple[Receipt, Path, str | None, int]]] = {}
@@ -131,12 +131,12 @@ class EncodedFolder:
 
     @property
     def place(self) -> Path:
-        """Where the parts are now."""
+        """Return the folder that holds the parts now: the final one, or the hidden one."""
         return self.path if self.is_finished else self.draft
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other commands out, and leave no draft that holds nothing."""
+        """Lock the folder against other commands. Afterwards, remove it if it is empty."""
         with ExitStack() as held:
             with explaining_os_errors(f"{self.place} cannot be written"):
                 self.place.mkdir(parents=True, exist_ok=True)
@@ -150,7 +150,7 @@ class EncodedFolder:
                     self.draft.rmdir()
 
     def stored_record(self) -> dict[str, Any] | None:
-        """Return the folder's record, if anything has been encoded by it."""
+        """Return the folder's record, or None if nothing has been encoded yet."""
         if not (self.is_finished or any(self.draft.glob("**/*.parquet"))):
             return None
         stored = read_record(self.place)
@@ -181,7 +181,7 @@ class EncodedFolder:
         return UserError(f"{self.place} was encoded {origin}. {advice}")
 
     def is_current(self, part: Part) -> bool:
-        """Return whether a part is stored whole, and as its rows would give it now."""
+        """Return whether a part is stored intact, and matches its source rows."""
         stored = PartReceipts.read(self.receipts_file(part.number))
         if stored is None or stored.source != part_digest(part):
             return False
@@ -194,7 +194,7 @@ class EncodedFolder:
         )
 
     def numbers(self, parts: int) -> set[int]:
-        """Return the stored parts' numbers. Past `parts`, one without receipts is not ours."""
+        """Return the stored parts' numbers. Beyond `parts`, only those with receipts count."""
         files = self.place.glob(f"{_RECEIPTS}/part-*.json")
         digits = (file.stem.removeprefix("part-") for file in files)
         receipted = {int(number) for number in digits if number.isdecimal()}
@@ -293,7 +293,7 @@ class EncodedFolder:
             )
 
     def _keep_unlisted(self, listed: Container[str]) -> None:
-        """Of the rows that are set aside, keep just those that no part has."""
+        """Keep the set-aside rows that are in no part, and delete the others."""
         for file, part in self._set_aside(_UNLISTED) + self._set_aside(_EARLIER):
             rows = [row for row, receipt in enumerate(part.encoded) if receipt.name not in listed]
             kept = self.draft / _UNLISTED / file.name

@@ -1,4 +1,4 @@
-"""Upgrades an encoded folder of format 1, which has one digest for its whole source."""
+"""Upgrade an encoded folder of format 1, which has one digest for its whole source."""
 
 import hashlib
 import json
@@ -59,7 +59,7 @@ def add_receipts(
 
 
 def _as_listed_then(source: ClipSource) -> ClipSource:
-    """In a folder, format 1 knew media by their suffixes alone, and no kite.mp4.txt."""
+    """List a folder as format 1 did: media by suffix alone, and no captions in kite.mp4.txt."""
     if source.folder is None:
         return source
     [table] = source.tables
@@ -95,7 +95,7 @@ def _missing_files(folder: EncodedFolder) -> set[str]:
 
 
 def _write_receipts(folder: EncodedFolder, part: Part) -> None:
-    """Skipped rows get none, so they are tried again. So is all of a part that cannot be read."""
+    """Write a part's receipts. Skipped rows and unreadable parts get none, so are tried again."""
     path = folder.file(part.number)
     try:
         kept = pq.ParquetFile(path).read().select(part.table.column_names).to_pylist()

@@ -1,4 +1,4 @@
-"""What each encoded row was made from, so that a rerun encodes only the rows that changed."""
+"""Record what each encoded row was made from, so that a rerun encodes only changed rows."""
 
 import functools
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from trainer.io.files import change_stamp, repr_digest
 
 
 class Receipt(NamedTuple):
-    """Digests of a row. The last two are empty if a file could not be read."""
+    """Digests of a row's inputs. The last two are empty if a file could not be read."""
 
     name: str
     caption: str
@@ -27,7 +27,7 @@ class SourceRow:
 
     @functools.cached_property
     def name(self) -> str:
-        """A digest of the row's files and spans as the source lists them, so that it may move."""
+        """Hash the row's file names and spans as listed, so that the source may be moved."""
         return repr_digest([(one.name, [*map(str, one.span or ())]) for one in self.media])
 
     @property
@@ -38,7 +38,7 @@ class SourceRow:
         return Receipt(self.name, self.caption_digest, self.stamp(), self._content())
 
     def matches(self, receipt: Receipt) -> bool:
-        """Return whether what was made for a receipt of this row's name still stands."""
+        """Return whether the codes that were stored with `receipt` are still valid for this row."""
         stamp = self.stamp()
         if stamp and stamp == receipt.stamp:
             return True
@@ -48,7 +48,7 @@ class SourceRow:
         return receipt.caption == self.caption_digest
 
     def stamp(self) -> str:
-        """Return a digest of the files' sizes and dates. While it holds, they need no reading."""
+        """Hash the files' sizes and dates. While that is unchanged, they need not be read."""
         try:
             return repr_digest([_stamp(path) for path in self._files])
         except (OSError, ValueError):
@@ -83,5 +83,5 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 @functools.lru_cache(4096)
 def _content(path: Path, stamp: tuple[int, ...]) -> str:
-    """Read a long video once for all of its spans."""
+    """Hash a file, cached so that a long video is read once for all of its spans."""
     return file_digest(path)
