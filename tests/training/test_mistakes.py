@@ -2,6 +2,8 @@
 
 import shlex
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import typer
@@ -97,3 +99,9 @@ def test_every_shipped_file_is_listed_and_printed_by_name(capsys):
     for path in files:
         show_configs(path.stem)
         assert capsys.readouterr().out == path.read_text()
+
+
+def test_sample_does_not_suggest_an_option_that_it_lacks(command, tmp_path):
+    pq.write_table(pa.table({"caption": [{"text": "a kite"}]}), tmp_path / "prompts.parquet")
+    said = command("sample", tmp_path, "--prompts", tmp_path / "prompts.parquet", status=2)
+    assert "prompts.parquet" in said and "objects=" not in said

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import filelock
-
 from trainer.errors import explaining_os_errors
 
 _RESERVED = ".reserved-up-to-"
@@ -18,6 +16,8 @@ def lock(path: Path, held: ExitStack, *, shared: bool = False, wait: bool = Fals
 
     On a file system without locks, every attempt succeeds.
     """
+    import filelock  # Late, so that --help does not wait for it.
+
     # NFS needs a file open for reading to share its lock, and for writing to hold it alone.
     file = held.enter_context(path.open("rb" if shared else "r+b"))
     try:
@@ -36,6 +36,8 @@ def lock(path: Path, held: ExitStack, *, shared: bool = False, wait: bool = Fals
 
 def lock_or_create(path: Path, held: ExitStack, *, wait: bool = False) -> bool:
     """Lock a file that is only a lock. Without system locks, filelock uses its existence."""
+    import filelock
+
     try:
         held.enter_context(filelock.FileLock(path, blocking=wait))
     except filelock.Timeout:

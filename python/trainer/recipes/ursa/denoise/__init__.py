@@ -5,7 +5,7 @@ from typing import Any
 from trainer.recipes.declaration import Declaration
 from trainer.recipes.ursa.denoise import commands
 from trainer.recipes.ursa.denoise.settings import DenoiseSettings
-from trainer.recipes.ursa.encode.command import encode
+from trainer.recipes.ursa.encode import encode
 
 
 def _defaults(settings: DenoiseSettings) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -39,9 +39,10 @@ from trainer.models.ursa.checkpoint import SAMPLING_FILE, SamplingRecord
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.blocks import Encoder
 from trainer.models.ursa.prompts import PromptTokenizer
-from trainer.recipes.ursa.encode import format_1
 from trainer.recipes.ursa.encode.folder import EncodedFolder, Skipped, Stock
+from trainer.recipes.ursa.encode.format_1 import add_receipts
 from trainer.recipes.ursa.encode.receipts import Receipt, SourceRow, rows_of
+from trainer.recipes.ursa.encode.request import EncodeRequest
 
 # Enough parts to keep many ranks busy, each small enough to hold in memory and to lose.
 _USUAL_PARTS, _FEWEST_ROWS, _MOST_ROWS = 256, 8, 1024
@@ -56,23 +57,6 @@ _INTEGERS = pa.list_(pa.int32())
 Outcome = tuple[Receipt, list[Clip] | dict[str, Any] | Skipped]
 
 
-@dataclass(frozen=True, kw_only=True)
-class EncodeRequest:
-    source: str
-    model: str
-    output: Path
-    # By default, the model's own.
-    frames: int | None
-    height: int | None
-    width: int | None
-    # At most one of these two. By default, what the folder was begun with, or the model's rate.
-    fps: float | None
-    frame_stride: int | None
-    table: TableOptions
-    threads: int | None
-    device: str
-
-
 def encode_clips(request: EncodeRequest) -> None:
     world, folder = World.from_environment(request.device), EncodedFolder(request.output)
     model = locate_model(request.model, only=["vae/*", "tokenizer/*", SAMPLING_FILE])
@@ -80,7 +64,8 @@ def encode_clips(request: EncodeRequest) -> None:
     if (model / SAMPLING_FILE).exists():
         sampling = read_config(SamplingRecord, model / SAMPLING_FILE)
     size = _clip_size(request, sampling, vae)
-    source, encoder = open_clips(request.source, request.table), vae.load_encoder(world.device)
+    options = TableOptions(**{f.name: getattr(request, f.name) for f in fields(TableOptions)})
+    source, encoder = open_clips(request.source, options), vae.load_encoder(world.device)
 
     with world.connected(_PATIENCE), ExitStack() as held:
         world.on_leader(lambda: held.enter_context(folder.claimed()))
@@ -90,15 +75,15 @@ def encode_clips(request: EncodeRequest) -> None:
             is_same = stored["model"] == vae.fingerprint()
             added = {"verdict": record.verdict, "model": is_same and record.model}
             folder.check_same(record, stored | added)
-            format_1.add_receipts(folder, stored, source, world)
+            add_receipts(folder, stored, source, world)
         elif stored:
             folder.check_same(record, stored)
         parts = math.ceil(source.rows / record.rows_per_part)
-        captions = _CaptionLengths(model, sampling)
-        current = _current_parts(folder, source, record, captions, world, is_begun=bool(stored))
+        job, captions = _Job(folder, source, record, world), _CaptionLengths(model, sampling)
+        current = job.current_parts(captions, is_begun=bool(stored))
         captions.report(world)
         outdated = world.on_leader(lambda: sorted(folder.numbers(parts) - current))
-        _check_loss(folder, source, record, current, outdated, world)
+        job.check_loss(current, outdated)
         missing = [number for number in range(parts) if number not in current]
         if stored and (missing or not folder.is_finished):
             log.info(f"Resuming: {len(current):,} of {parts:,} parts are done.")
@@ -108,7 +93,7 @@ def encode_clips(request: EncodeRequest) -> None:
             cores = (os.cpu_count() or 1) // world.ranks_per_node
             threads = request.threads or min(max(cores, 1), _MOST_THREADS)
             framing = replace(size, fps=record.fps or FPS, frame_stride=record.frame_stride)
-            _encode_share(folder, source, record, framing, missing, encoder, threads, world)
+            job.encode_share(missing, framing, encoder, threads)
             world.gather(None)
         world.on_leader(lambda: folder.finish(record, parts))
 
@@ -184,80 +169,71 @@ class _CaptionLengths:
         return self._cut
 
 
-def _current_parts(
-    folder: EncodedFolder,
-    source: ClipSource,
-    record: Record,
-    captions: _CaptionLengths,
-    world: World,
-    is_begun: bool,
-) -> set[int]:
-    """Return the numbers of the parts that need no work. This checks every row of the source."""
+@dataclass(frozen=True)
+class _Job:
+    """The passes over the source that the ranks share."""
 
-    def check_share() -> list[int]:
-        current = []
-        with progress_if_slow("checking the source") as progress:
-            for part in source.share(record.rows_per_part, world.rank, world.size):
-                captions.add(part.table["caption"].to_pylist())
-                if is_begun and folder.is_current(part):
-                    current.append(part.number)
-                progress(part.rows.stop, source.rows)
-        return current
+    folder: EncodedFolder
+    source: ClipSource
+    record: Record
+    world: World
 
-    return set(itertools.chain(*world.together(check_share)))
+    def current_parts(self, captions: _CaptionLengths, is_begun: bool) -> set[int]:
+        """Check every row of the source, and return the numbers of the parts that need no work."""
 
+        def check_share() -> list[int]:
+            current = []
+            with progress_if_slow("checking the source") as progress:
+                for part in self._share():
+                    captions.add(part.table["caption"].to_pylist())
+                    if is_begun and self.folder.is_current(part):
+                        current.append(part.number)
+                    progress(part.rows.stop, self.source.rows)
+            return current
 
-def _check_loss(
-    folder: EncodedFolder,
-    source: ClipSource,
-    record: Record,
-    current: set[int],
-    outdated: list[int],
-    world: World,
-) -> None:
-    """Refuse a source that lacks most of the folder's clips, since it is likely the wrong one."""
-    if not world.on_leader(lambda: bool(outdated or folder.stock())):
-        return
-    stock = world.each(lambda: folder.stock([*current, *outdated]))
-    parts = source.share(record.rows_per_part, world.rank, world.size)
-    rows = (row for part in parts for row in rows_of(part))
-    kept = set[str]().union(*world.together(lambda: {row.name for row in rows if stock.has(row)}))
-    stored = world.on_leader(lambda: len(stock))
-    lost = f"{stored - len(kept):,} of its {stored:,} clips"
-    if 2 * len(kept) < stored:
-        raise folder.refusal(f"from other rows or files than the source has now, for {lost}")
-    if len(kept) < stored:
-        log.info(f"Updating {folder.path}: {lost} have changed or are no longer listed.")
+        return set(itertools.chain(*self.world.together(check_share)))
 
+    def check_loss(self, current: set[int], outdated: list[int]) -> None:
+        """Refuse a source that lacks most of the folder's clips, as it is likely the wrong one."""
+        folder, world = self.folder, self.world
+        if not world.on_leader(lambda: bool(outdated or folder.stock())):
+            return
+        stock = world.each(lambda: folder.stock([*current, *outdated]))
+        names = (row.name for part in self._share() for row in rows_of(part) if stock.has(row))
+        kept = set[str]().union(*world.together(lambda: set(names)))
+        stored = world.on_leader(lambda: len(stock))
+        lost = f"{stored - len(kept):,} of its {stored:,} clips"
+        if 2 * len(kept) < stored:
+            raise folder.refusal(f"from other rows or files than the source has now, for {lost}")
+        if len(kept) < stored:
+            log.info(f"Updating {folder.path}: {lost} have changed or are no longer listed.")
 
-def _encode_share(
-    folder: EncodedFolder,
-    source: ClipSource,
-    record: Record,
-    framing: Framing,
-    missing: list[int],
-    encoder: Encoder,
-    threads: int,
-    world: World,
-) -> None:
-    pace = f"at {record.fps:g} a second" if record.fps else f"at a stride of {record.frame_stride}"
-    log.info(
-        f"Encoding {source.rows:,} rows at {record.height}×{record.width} on {world.size} × "
-        f"{world.device.type}: {record.frames} frames per video {pace}, and one per picture."
-    )
-    size, share = record.rows_per_part, set(missing[world.rank :: world.size])
-    rows = sum(min(size, source.rows - number * size) for number in share)
-    row_bytes = 3 * record.frames * record.height * record.width * len(source.code_columns)
-    ahead, stock = min(2 * threads, _MOST_BYTES_AHEAD // row_bytes), folder.reusable()
-    read = _read_ahead(
-        source.parts(size, share), lambda row: _read_row(row, framing, stock), threads, ahead
-    )
-    title = "encoding" if world.size == 1 else "rank 0's share"
-    with closing(read), progress_bar(title, rows) as advance:
-        for part, started in itertools.groupby(read, key=lambda row: row[0]):
-            outcomes = (outcome.result() for _, outcome in started)
-            encoded = _encode_part(part, source, outcomes, encoder, advance)
-            folder.write_part(part, *encoded)
+    def encode_share(
+        self, missing: list[int], framing: Framing, encoder: Encoder, threads: int
+    ) -> None:
+        source, record, world = self.source, self.record, self.world
+        fps = record.fps
+        pace = f"at {fps:g} a second" if fps else f"at a stride of {record.frame_stride}"
+        log.info(
+            f"Encoding {source.rows:,} rows at {record.height}×{record.width} on {world.size} × "
+            f"{world.device.type}: {record.frames} frames per video {pace}, and one per picture."
+        )
+        size, share = record.rows_per_part, set(missing[world.rank :: world.size])
+        rows = sum(min(size, source.rows - number * size) for number in share)
+        row_bytes = 3 * record.frames * record.height * record.width * len(source.code_columns)
+        ahead, stock = min(2 * threads, _MOST_BYTES_AHEAD // row_bytes), self.folder.reusable()
+        read = _read_ahead(
+            source.parts(size, share), lambda row: _read_row(row, framing, stock), threads, ahead
+        )
+        title = "encoding" if world.size == 1 else "rank 0's share"
+        with closing(read), progress_bar(title, rows) as advance:
+            for part, started in itertools.groupby(read, key=lambda row: row[0]):
+                outcomes = (outcome.result() for _, outcome in started)
+                encoded = _encode_part(part, source, outcomes, encoder, advance)
+                self.folder.write_part(part, *encoded)
+
+    def _share(self) -> Iterable[Part]:
+        return self.source.share(self.record.rows_per_part, self.world.rank, self.world.size)
 
 
 def _read_ahead(
