@@ -20,7 +20,7 @@ from trainer.config.settings import (
     Settings,
 )
 from trainer.errors import SettingError, UserError
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.models.completions import write_completions
 from trainer.models.family import Batch, Model, SampleRequest
 from trainer.recipes.declaration import CommandLine, Declaration, Translator

@@ -18,6 +18,7 @@ from trainer.models.causal_lm.origin import Origin
 from trainer.recipes.science_lm.curriculum import Curriculum
 from trainer.recipes.science_lm.data import ScienceData
 from trainer.recipes.science_lm.groups import Stage
+from trainer.runs.migrations import RENAMED_SETTINGS
 
 # General for three steps, science for four, and then both.
 STAGES = [
@@ -208,5 +209,7 @@ def test_the_usual_mixtures(read):
 
 def test_a_stored_state_of_version_1_goes_on_as_it_did(read):
     stored = json.loads((DATA / "science_lm/stream-state-1.json").read_text())
-    changes = {"train_files": DATA / "science_lm/corpus.jsonl", **stored["settings"]}
+    renamed = RENAMED_SETTINGS["science_lm"]
+    changes = {renamed.get(key, key): value for key, value in stored["settings"].items()}
+    changes["train_files"] = DATA / "science_lm/corpus.jsonl"
     assert read(changes, 2, stored["state"])[0] == stored["next_steps"]

@@ -53,7 +53,7 @@ def test_a_run_is_plain_adamw_on_transformers_model(base, model, tmp_path):
         "lr_scheduler.params.warmup_steps": 2,
         "training.max_train_steps": 4,
     }
-    saved = run(tmp_path, FULL | QUICK | changes, base)
+    run(tmp_path, FULL | QUICK | changes, base)
     recipe, settings = load(tmp_path, FULL | changes, base)
     objective, theirs = settings.text_diffusion, in_transformers(model)
     encode = Encoder(Pretrained(objective.model).tokenizer, objective, None)

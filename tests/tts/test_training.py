@@ -167,7 +167,7 @@ def test_the_result_is_in_upstreams_layout(baseline):
 
 @torch.no_grad()
 def check_merged(folder):
-    tuned = open_model(str(folder), Choice(overrides=["training.mixed_precision=no"])).model
+    tuned, saved = open_model(str(folder), Choice(overrides=["training.mixed_precision=no"]))
     origin = tuned.origin
     adapted = tuned.load(CPU)
     merged, _ = golden_network({"init_from_checkpoint": folder / "checkpoints/final"})

@@ -1,6 +1,5 @@
-"""Errors from the layers below, which know nothing of settings, with what to do about them."""
+"""Add advice, in terms of settings, to errors from the layers that know nothing of them."""
 
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +8,10 @@ from pathlib import Path
 import tokenstream
 from trainer.config import schema
 from trainer.config.settings import Settings
+from trainer.data.flag_advice import cause_of
 from trainer.errors import UserError
 from trainer.recipes import declaration_of
 
-# tokenstream suggests an option that no recipe offers.
-_NOT_A_SETTING = re.compile(r"; objects= [a-z ]+")
 _LESS_MEMORY_IN_TRAINING = (
     "A lower training.memory_budget_gib keeps fewer activations. `python -m trainer plan`, given "
     "the same settings, --gpus and --gpu, lists the other changes that make the run fit."
@@ -22,6 +20,7 @@ _LESS_MEMORY_IN_TRAINING = (
 
 @contextmanager
 def advising(settings: Settings, less_memory: str = _LESS_MEMORY_IN_TRAINING) -> Iterator[None]:
+    """Name the setting to change in errors about a path, a stream's option or memory."""
     try:
         with advising_on_machine(less_memory):
             yield
@@ -29,7 +28,7 @@ def advising(settings: Settings, less_memory: str = _LESS_MEMORY_IN_TRAINING) ->
         advice = _about_path(Path(error.path), settings) if error.path else None
         if isinstance(error, tokenstream.Error) and error.option:
             advice = _about_option(error.option, settings)
-        cause = _NOT_A_SETTING.sub("", str(error))
+        cause = cause_of(error)
         if advice or cause != str(error):
             raise UserError(f"{cause}\n{advice}" if advice else cause) from None
         raise
@@ -37,7 +36,7 @@ def advising(settings: Settings, less_memory: str = _LESS_MEMORY_IN_TRAINING) ->
 
 @contextmanager
 def advising_on_machine(less_memory: str) -> Iterator[None]:
-    """Turn a lack of memory or of a compiler into a message. `less_memory` is the remedy."""
+    """Explain running out of memory, with the remedy `less_memory`, or a missing compiler."""
     from trainer.compute.torch_private import is_compiler_failure, is_out_of_memory
 
     try:
@@ -75,7 +74,7 @@ def _paths_in(value: object) -> Iterator[Path]:
 
 
 def _about_option(option: str, settings: Settings) -> str | None:
-    """tokenstream's options are the loader's settings, in whichever group a recipe keeps those."""
+    """Name the setting behind a tokenstream option, in whichever group the recipe keeps it."""
     keys = schema.flatten(settings).keys()
     name = "caption_field" if option == "column" else option
     loaders = (key.removesuffix("cache_dir") for key in keys if key.endswith(".cache_dir"))

@@ -13,7 +13,7 @@ from trainer.config import schema
 from trainer.config.load import parse_overrides, read_request
 from trainer.config.settings import Settings
 from trainer.errors import UserError
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.terminal import log
 from trainer.models.family import Model, family_of
 from trainer.recipes import declaration_of, load_settings

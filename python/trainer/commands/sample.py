@@ -25,7 +25,7 @@ from trainer.commands.open_model import (
 )
 from trainer.commands.prompts import PromptSources
 from trainer.errors import UserError
-from trainer.io.numbering import reserved_numbers
+from trainer.io.locks import reserved_numbers
 from trainer.models.family import SampleOptions, SampleRequest
 
 # Ranks work alone, and wait only at the end, for as long as the slowest takes.

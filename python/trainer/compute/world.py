@@ -1,11 +1,15 @@
-"""This process among the ranks of a run."""
+"""Choose this process's device, and communicate with the other ranks."""
 
 import atexit
 import os
+import shutil
+import subprocess
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -13,27 +17,36 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import tokenstream
-from trainer.compute.hardware import claim_gpu, default_kind
+from trainer.compute.gpus import gpu_called
 from trainer.config.settings import ScoringSettings
 from trainer.errors import UserError
+from trainer.io.terminal import log
 
 T = TypeVar("T")
 _ON_EVERY_RANK = "on_every_rank"
+# The oldest NVIDIA driver that runs each major version of CUDA.
+_DRIVER_FOR_CUDA = {"12": 525, "13": 580}
+_REMEDY = (
+    "To install a torch that fits this machine, run\n"
+    "    pip install uv && uv pip install --reinstall-package torch --torch-backend=auto torch"
+)
 
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank and device, and the collectives among all ranks."""
+
     rank: int = 0
     size: int = 1
     ranks_per_node: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     group: dist.ProcessGroup | None = None
-    # By the ranks that share a copy. Every stage takes the same, since NCCL's groups hold memory.
+    # Meshes by the size of a shard group. Stages reuse them, since NCCL's groups hold memory.
     meshes: dict[int, DeviceMesh] = field(default_factory=dict, compare=False)
 
     @classmethod
     def from_environment(cls, device: str = "auto", option: str = "--device ") -> "World":
-        """Read what the launcher set. Nothing connects yet. `option` is how users name a device."""
+        """Read the launcher's variables, without connecting. Errors suggest `option` + "cpu"."""
         size = int(os.environ.get("WORLD_SIZE", 1))
         if device == "mps" and size > 1:
             raise UserError(f"The mps device takes one process, not {size}. Leave out --gpus.")
@@ -83,16 +96,16 @@ class World:
             raise
         except (UserError, tokenstream.Error) as error:
             if self.size > 1 and self.all_raised(error):
-                # At exit, since a save may still be running. gloo may abort if it is left open.
+                # gloo may abort if left open, but a save may still be running, so close at exit.
                 atexit.register(dist.destroy_process_group)
             raise
-        # Not on errors: a clean shutdown would wait for ranks that may be gone.
+        # Errors skip this, since a clean shutdown would wait for ranks that may be gone.
         dist.barrier()
         self.meshes.clear()
         dist.destroy_process_group()
 
     def side_channel(self, timeout: timedelta) -> "World":
-        """The same ranks on a group of their own, for use from another thread."""
+        """Return the same ranks with a new process group, for use from another thread."""
         if self.size == 1:
             return self
         group = dist.new_group(backend="gloo", timeout=timeout)
@@ -100,16 +113,16 @@ class World:
         return replace(self, group=group)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order, on every rank."""
+        """Return every rank's value, in rank order, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
 
     def each(self, action: Callable[[], T]) -> T:
-        """This rank's result of `action`, which must not wait for other ranks.
+        """Run `action` on every rank and return this rank's result. Any error is raised on all.
 
-        An error on any rank is raised on all. Asking them does not wait for the GPU.
+        `action` must not wait for other ranks. Checking for errors does not wait for the GPU.
         """
         try:
             result = action()
@@ -121,11 +134,11 @@ class World:
         return result
 
     def all_raised(self, error: Exception) -> bool:
-        """Whether the ranks are still in step, as they are after an error from `each`."""
+        """Return whether every rank raised this error, as they do from `each`."""
         return self.size == 1 or _ON_EVERY_RANK in vars(error)
 
     def together(self, action: Callable[[], T]) -> list[T]:
-        """Every rank's result of `action`, as for `each`."""
+        """Run `action` as `each` does, and return every rank's result."""
         return self.gather(self.each(action))
 
     def on_leader(self, action: Callable[[], T]) -> T:
@@ -154,7 +167,7 @@ class World:
         return tensor
 
     def concatenate(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Equal-sized tensors of all ranks, joined along the first dimension."""
+        """Join the ranks' equal-sized tensors along the first dimension."""
         if self.size == 1:
             return tensor
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
@@ -170,3 +183,85 @@ def _pick_device(kind: str, local_rank: int) -> torch.device:
     if kind == "mps" and not torch.backends.mps.is_available():
         raise UserError("This machine has no mps device.")
     return torch.device(kind)
+
+
+def default_kind() -> str:
+    """Return "cuda" or "cpu". Refuse a machine with GPUs that PyTorch cannot use."""
+    if torch.cuda.is_available():
+        return "cuda"
+    _refuse_unusable_gpus()
+    return "cpu"
+
+
+def claim_gpu(index: int) -> torch.device:
+    """Make GPU `index` this process's device, and check that a kernel runs on it."""
+    if not torch.cuda.is_available():
+        _refuse_unusable_gpus()
+        raise UserError(
+            f"This process needs GPU {index}, but PyTorch sees none. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    if index >= (count := torch.cuda.device_count()):
+        raise UserError(
+            f"This process needs GPU {index}, but PyTorch sees {count} here. "
+            f"Give at most --gpus {count}."
+        )
+    device = torch.device("cuda", index)
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        remedy = _REMEDY if "no kernel image" in cause else "See if nvidia-smi shows it in use."
+        raise UserError(
+            f"torch {torch.__version__} cannot run on GPU {index}: {cause}. {remedy}"
+        ) from None
+    return device
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Return the device's peak FLOP/s, from its data sheet or else from a timed matmul."""
+    is_gpu = device.type == "cuda"
+    gpu = gpu_called(torch.cuda.get_device_name(device)) if is_gpu else None
+    if gpu and dtype != torch.float32:
+        log.info(f"mfu is relative to the {gpu.name}'s stated {gpu.tflops} TFLOP/s.")
+        return gpu.flops
+    size, dtype = (4096, dtype) if is_gpu else (512, torch.float32)
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    timings = []
+    for _ in range(5):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        timings.append(time.perf_counter() - started)
+    flops = 2 * size**3 / min(timings)
+    log.info(f"mfu is relative to a matmul timed on this device: {flops / 1e12:.3g} TFLOP/s.")
+    return flops
+
+
+def _refuse_unusable_gpus() -> None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    # PyTorch counts GPUs even under a driver that is too old, but not if it was built without CUDA.
+    drivers = _driver_of_each_gpu()
+    if not (count := torch.cuda.device_count() or len(drivers)):
+        return
+    if cuda := torch.version.cuda:
+        least = _DRIVER_FOR_CUDA.get(cuda.partition(".")[0])
+        needed = f"NVIDIA driver {least} or later" if least else "an NVIDIA driver that runs it"
+        cause = f"It was built for CUDA {cuda}, which needs {needed}."
+    else:
+        cause = "It was built without CUDA."
+    found = f" This machine has driver {drivers[0]}." if drivers else ""
+    raise UserError(
+        f"There {'is a GPU' if count == 1 else f'are {count} GPUs'} here that torch "
+        f"{torch.__version__} cannot use. {cause}{found} {_REMEDY}"
+    )
+
+
+def _driver_of_each_gpu() -> list[str]:
+    if not (program := shutil.which("nvidia-smi")):
+        return []
+    query = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return [] if answer.returncode else answer.stdout.split()

@@ -29,6 +29,7 @@ from typing import (
 
 from tokenstream import redact
 from trainer.errors import SettingError
+from trainer.io.locations import is_url
 
 T = TypeVar("T")
 
@@ -289,7 +290,7 @@ def _absolute(source: Any) -> Any:
         return [_absolute(part) for part in source]
     if isinstance(source, dict):
         return {_absolute(part): weight for part, weight in source.items()}
-    if "://" in source:
+    if is_url(source):
         return source
     if whole := _anchored(source):
         return whole

@@ -23,6 +23,7 @@ from trainer.config.schema import (
 )
 from trainer.errors import SettingError, UserError
 from trainer.io.limits import MAX_PROMPT_TOKENS, MAX_SAMPLER_STEPS
+from trainer.io.locations import is_url
 
 Precision = Literal["no", "fp32", "bf16", "fp16"]
 Sharding = Literal["replicated", "zero2", "zero3", "hybrid"]
@@ -80,7 +81,7 @@ class ExperimentSettings:
 
     def __post_init__(self) -> None:
         for name in ("output_dir", "checkpoint_dir", "tensorboard_dir"):
-            if "://" in getattr(self, name):
+            if is_url(getattr(self, name)):
                 raise SettingError(
                     name, "must be a folder on this machine. Only data can be remote."
                 )

@@ -1,4 +1,4 @@
-"""Captioned videos and pictures, listed by a table or by a folder."""
+"""List the captioned videos and pictures of a table or a folder."""
 
 import functools
 import hashlib
@@ -17,11 +17,18 @@ import tokenstream
 from trainer.data.captioned_files import captioned_files
 from trainer.data.flag_advice import advising_flags
 from trainer.data.rows import blaming_place
-from trainer.data.span_lists import RowPerSpan, lists_spans
-from trainer.data.tables import WholeTable
-from trainer.data.verdicts import PAIR_COLUMNS, PairLayout, checked_score, pair_layout
+from trainer.data.tables import (
+    PAIR_COLUMNS,
+    PairLayout,
+    RowPerSpan,
+    WholeTable,
+    checked_score,
+    lists_spans,
+    pair_layout,
+)
 from trainer.errors import UserError
 from trainer.io.footage import Span
+from trainer.io.locations import is_url
 from trainer.io.terminal import log
 
 _CAPTION_COLUMNS = ("caption", "text", "prompt")
@@ -38,11 +45,13 @@ Cells = Mapping[str, Any]
 
 
 class Medium(NamedTuple):
-    # As the source lists it, which stays the same if the source is moved.
+    """A video or picture that a row names."""
+
+    # The name as the source lists it, which stays the same if the source is moved.
     name: str
     path: Path
     span: Span | None = None
-    # Of a picture that a cell holds. `path` is then only its column's name.
+    # The bytes of a picture that a cell holds. `path` is then only its column's name.
     content: bytes | None = None
 
 
@@ -77,23 +86,25 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class ClipSource:
+    """The rows of a table or folder, and the way to find each row's media."""
+
     rows: int
     # Can be iterated over more than once.
     tables: Iterable[pa.Table]
-    # If it has no table, the folder whose files are its rows.
+    # The folder whose files are the rows, if there is no table.
     folder: Path | None = None
     caption_column: str = "caption"
     code_columns: tuple[str, ...] = ("codes",)
     # For pairs, the column that says which side wins.
     verdict_column: str | None = None
-    # Those that hold whole files, which the result does not repeat.
+    # The columns that hold whole files, which are left out of the output.
     file_columns: tuple[str, ...] = ()
     # Raises a ValueError for a row that names no media.
     media_of: Callable[[Cells], tuple[Medium, ...]]
     locate: Callable[[int], str]
 
     def parts(self, size: int, wanted: Container[int]) -> Iterator[Part]:
-        """Of the source cut every `size` rows, the parts with the wanted numbers."""
+        """Cut the source every `size` rows, and yield the parts with the wanted numbers."""
         for number, table in enumerate(_cut(self.tables, size)):
             if number in wanted:
                 media, rows = [], range(number * size, number * size + len(table))
@@ -105,11 +116,11 @@ class ClipSource:
                 yield Part(number, rows, kept.rename_columns(names), media)
 
     def share(self, size: int, rank: int, ranks: int) -> Iterator[Part]:
-        """Yield the parts that fall to one rank, when all are dealt out in turn."""
+        """Yield one rank's parts, dealt out round-robin."""
         return self.parts(size, range(rank, self.rows, ranks))
 
     def _output_names(self, columns: list[str]) -> list[str]:
-        """A column whose name the result needs gets `source_` before it, until the name is free."""
+        """Rename the caption column, and prefix `source_` to names that the output needs."""
         needed = {"caption", "shape", *self.code_columns}
         taken, names = needed | set(map(str.lower, columns)), []
         for name in columns:
@@ -167,7 +178,7 @@ def _listed_in_table(source: str, options: TableOptions) -> ClipSource:
     if options.ignore_timestamps and not timestamp:
         raise UserError("--ignore-timestamps: the table has no timestamp column.")
     layout = None if options.file_column or table.find(*_CLIP_COLUMNS) else pair_layout(table)
-    if "://" in source and not options.media and not (layout and layout.holds_files):
+    if is_url(source) and not options.media and not (layout and layout.holds_files):
         raise UserError("The table is remote. Say with --media which local folder has its files.")
     if layout and timestamp and not options.ignore_timestamps:
         raise UserError("Pairs take their files from the start, so add --ignore-timestamps.")
@@ -242,7 +253,7 @@ def _listed_pairs(table: WholeTable, layout: PairLayout, options: TableOptions) 
 def _best_and_worst(
     table: WholeTable, score: str, medium_of: Callable[[Cells], Medium], folder: Path
 ) -> ClipSource:
-    """One pair per caption. Of clips with equal scores, the first is taken."""
+    """Pair each caption's best and worst clips. Among equal scores, the first clip is taken."""
     extremes: dict[str, tuple[Scored, Scored]] = {}
     seen: set[tuple[str, Path, Span | None]] = set()
     for row, cells in enumerate(cells for part in table for cells in part.to_pylist()):
@@ -290,7 +301,7 @@ def _required(table: WholeTable, column: str, option: str) -> str:
 
 
 def _open_table(source: str, options: TableOptions) -> WholeTable:
-    """Open it with the first of the usual columns of captions that it has."""
+    """Open a table by --column, or else by the first usual caption column that it has."""
     failed: dict[str, tokenstream.Error] = {}
     with advising_flags(column="--column", encoding="--encoding"):
         for column in [options.column] if options.column else _CAPTION_COLUMNS:
@@ -299,7 +310,7 @@ def _open_table(source: str, options: TableOptions) -> WholeTable:
             except tokenstream.Error as error:
                 failed[column] = error
                 continue
-            # If an earlier one is there after all, its error had another cause.
+            # If an earlier column exists after all, its error had another cause.
             if not table.find(*failed):
                 return table
         # The error for a column that is absent lists those that there are.
@@ -341,22 +352,22 @@ def _file_finder(table: WholeTable, folder: Path, named: str | None) -> Callable
 
 
 def _local_file(folder: Path, cell: object) -> Path:
-    """Unlike Path's, the functions of `os.path` never raise."""
+    """Return the path that a cell names. This uses `os.path`, which unlike Path never raises."""
     if isinstance(cell, bytes | dict | list):
         raise ValueError(f"it has {cell!r:.40} in place of a file's name. See --file-column")
     name = "" if cell is None else str(cell).strip()
     if not name:
         raise ValueError("it names no file")
-    if re.match(r"[a-z][a-z0-9+.-]*://", name, re.IGNORECASE):
-        raise ValueError(f"{name} is a URL. Download it, and give the file's path")
     if os.path.isfile(folder / name):  # noqa: PTH113
         return folder / name
+    if is_url(name):
+        raise ValueError(f"{name} is a URL. Download it, and give the file's path")
     # The table may have been written on Windows.
     return folder / os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
 
 
 def _koala_video(folder: Path, video_id: object, url: object) -> Path:
-    """A file named for the row, or else for the YouTube video that its URL names."""
+    """Find the file named after the row's videoID, or else after the YouTube id in its URL."""
     if video_id is None:
         raise ValueError("it has no videoID")
     stems = [video_id, *parse_qs(urlsplit(str(url)).query).get("v", [])]
@@ -365,7 +376,7 @@ def _koala_video(folder: Path, video_id: object, url: object) -> Path:
 
 
 def _span(cell: object) -> Span | None:
-    """From two times in a list, or in a list's text."""
+    """Parse a start and an end time from a list, or from a list's text."""
     if cell is None or cell == "":
         return None
     if not (match := _TIMESTAMP.fullmatch(str(cell).strip())):

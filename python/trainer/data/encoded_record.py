@@ -1,18 +1,19 @@
-"""The record of an encoded folder, by which training knows that the folder is complete."""
+"""Read an encoded folder's record, and check before training that the folder is complete."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from trainer.data.memo import remembered
 from trainer.data.tokenstream_private import file_sha256
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.files import change_stamp, read_json, read_text
+from trainer.runs import migrations
 
 # Readers of a folder of parquet pass over names that begin with an underscore.
 RECORD, SKIPPED = "_encoding.json", "_skipped.log"
-FORMAT = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class Record:
     # One of these two is None.
     frame_stride: int | None
     fps: float | None
-    # Of pairs, the column that says which side wins.
+    # For pairs, the column that says which side wins.
     verdict: str | None
     rows_per_part: int
     # A fingerprint of the encoder.
@@ -35,8 +36,7 @@ class Record:
 def read_record(folder: Path) -> dict[str, Any]:
     stored = read_json(folder / RECORD)
     size = stored.get("rows_per_part")
-    if stored.get("format_version") not in range(1, FORMAT + 1):
-        raise UserError(f"{folder} is from a newer release. Upgrade tokenstream-trainer.")
+    migrations.ENCODED_FOLDER.check(stored, folder / RECORD)
     names = {field.name for field in fields(Record)} - {"fps", "verdict"}
     if not (stored.keys() >= names and isinstance(size, int) and size > 0):
         raise UserError(f"{folder / RECORD} is damaged.")
@@ -44,7 +44,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def require_complete(source: Any, cache_dir: str | None = None) -> None:
-    """Refuse a data source that has an encoded folder with a missing or damaged part.
+    """Raise if a data source includes an encoded folder with a missing or damaged part.
 
     The source is a folder, a glob within one, or a list or mixture of those. Others pass.
     """
@@ -55,7 +55,7 @@ def require_complete(source: Any, cache_dir: str | None = None) -> None:
     for name in {str(source), *map(str.strip, str(source).split(","))}:
         path = Path(os.path.expanduser(name))  # noqa: PTH111
         folder = path.parent if "*" in path.name else path
-        # Unlike Path's, it does not raise at a name that is too long.
+        # Path.is_file would raise at a name that is too long.
         if os.path.isfile(folder / RECORD) and (flaw := _flaw(folder, cache_dir)):  # noqa: PTH113
             raise UserError(
                 f"{folder} is incomplete: {flaw}. "
@@ -78,13 +78,13 @@ def _flaw(folder: Path, cache_dir: str | None) -> str | None:
 
 
 def _holds(path: Path, digest: str, cache_dir: str | None) -> bool:
-    """Read a part that was touched or copied, unless the cache says that it was found whole."""
+    """Return whether a part still has its digest. The answer is cached until the file changes."""
     key = ["part", str(path.resolve()), change_stamp(path), digest]
     return remembered(key, lambda: digest_if_there(path) == digest, cache_dir)
 
 
 def _flaw_in_format_1(folder: Path, rows_per_part: int) -> str | None:
-    """It lists no parts, so their rows are counted. The loss of the last ones cannot be seen."""
+    """Find a gap by counting rows, since format 1 lists no parts. Lost last parts go unseen."""
     import pyarrow.parquet as pq
 
     counted, expected = len(read_text(folder / SKIPPED).splitlines()), 0
@@ -99,12 +99,9 @@ def _flaw_in_format_1(folder: Path, rows_per_part: int) -> str | None:
 
 
 def digest_if_there(path: Path) -> str | None:
-    try:
+    with explaining_os_errors(f"{path} cannot be read"), suppress(FileNotFoundError):
         return file_digest(path)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    return None
 
 
 def file_digest(path: Path) -> str:

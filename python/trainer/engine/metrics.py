@@ -1,19 +1,26 @@
-"""Where logged steps go: metrics.jsonl, TensorBoard and wandb."""
+"""Measure each step, and log it to metrics.jsonl, TensorBoard and wandb."""
 
 import dataclasses
 import hashlib
 import importlib.util
 import json
 import math
+import resource
+import sys
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 
+from trainer.compute.world import World, peak_flops
 from trainer.config.settings import Settings
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.terminal import log
 from trainer.runs.folder import RunFolder
 
@@ -29,7 +36,7 @@ def check_sinks(settings: Settings) -> None:
 @contextmanager
 def metrics_log(settings: Settings, folder: RunFolder, resumed_step: int) -> Iterator[Sink]:
     with ExitStack() as opened:
-        sinks = {str(folder.metrics): _json_lines(folder)}
+        sinks: dict[str, Sink] = {str(folder.metrics): partial(_append_line, folder.metrics)}
         if settings.experiment.tensorboard:
             place = folder.within(settings.experiment.tensorboard_dir)
             sinks["TensorBoard"] = opened.enter_context(_tensorboard(place, resumed_step))
@@ -46,16 +53,13 @@ def metrics_log(settings: Settings, folder: RunFolder, resumed_step: int) -> Ite
         yield write
 
 
-def _json_lines(folder: RunFolder) -> Sink:
-    def write(step: int, metrics: Mapping[str, float], pictures: Mapping[str, Path]) -> None:
-        if not step:  # Readers count on every line being an update's, with its loss.
-            return
-        # JSON has no NaN.
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with folder.metrics.open("a") as file:
-            file.write(json.dumps({"step": step, **finite}) + "\n")
-
-    return write
+def _append_line(path: Path, step: int, metrics: Mapping[str, float], _pictures: object) -> None:
+    if not step:  # Readers expect every line to be an update's, with its loss.
+        return
+    # JSON has no NaN.
+    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    with path.open("a") as file:
+        file.write(json.dumps({"step": step, **finite}) + "\n")
 
 
 @contextmanager
@@ -63,10 +67,8 @@ def _tensorboard(place: Path, resumed_step: int) -> Iterator[Sink]:
     from tensorboard.compat.proto.summary_pb2 import Summary
     from torch.utils.tensorboard import SummaryWriter
 
-    try:
+    with explaining_os_errors(f"TensorBoard cannot log to {place}"):
         writer: Any = SummaryWriter(str(place), purge_step=resumed_step and resumed_step + 1)
-    except OSError as error:
-        raise UserError(f"TensorBoard cannot log to {place}: {error.strerror}.") from None
 
     def write(step: int, metrics: Mapping[str, float], pictures: Mapping[str, Path]) -> None:
         for name, value in metrics.items():
@@ -95,7 +97,7 @@ def _wandb(settings: Settings, folder: RunFolder) -> Iterator[Sink]:
         return wandb.init(
             project=settings.experiment.wandb_project,
             name=settings.experiment.name,
-            # One id a folder, so that a resumed run continues the same charts.
+            # The id follows the folder, so that a resumed run continues the same charts.
             id=hashlib.sha256(bytes(folder.path.resolve())).hexdigest()[:16],
             resume="allow",
             dir=folder.path,
@@ -124,3 +126,84 @@ def _wandb(settings: Settings, folder: RunFolder) -> Iterator[Sink]:
         # wandb's own step may never go back, and a resume does.
         run.define_metric("*", step_metric="step")
         yield write
+
+
+class Meter:
+    """Collects a step's metrics. Tensors stay on the device unless the step is logged."""
+
+    def __init__(self, world: World, dtype: torch.dtype) -> None:
+        self._world, self._dtype = world, dtype
+        self._values: dict[str, list[torch.Tensor | float]] = defaultdict(list)
+        self._settled: dict[str, float] = {}
+        self._waiting: list[tuple[torch.Tensor, Callable[[float], None]]] = []
+        self._passes = 0
+        self.start_window()
+
+    def record(self, name: str, value: torch.Tensor | float) -> None:
+        """Record a value, to be logged as the mean over this step's calls and over the ranks."""
+        self._values[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
+
+    def set(self, name: str, value: float) -> None:
+        """Record a value that is the same on every rank."""
+        self._settled[name] = value
+
+    def later(self, value: torch.Tensor, use: Callable[[float], None]) -> None:
+        """Call `use(value)` at the next log or save. Reading it now would wait for the device."""
+        self._waiting.append((value, use))
+
+    def settle(self) -> None:
+        while self._waiting:
+            value, use = self._waiting.pop(0)
+            use(float(value))
+
+    def count(
+        self, *, tokens: int = 0, passes: int = 0, flops: float = 0, data_wait: float = 0
+    ) -> None:
+        """Add to this rank's work. `flops` excludes recomputation, as MFU does."""
+        self._tokens += tokens
+        self._passes += passes
+        self._flops += flops
+        self._data_wait += data_wait
+
+    def start_step(self) -> None:
+        self._values.clear()
+        self._settled.clear()
+        self._passes = 0
+        self._steps += 1
+
+    def start_window(self) -> None:
+        self._started = time.perf_counter()
+        self._steps = self._tokens = 0
+        self._flops = self._data_wait = 0.0
+
+    def read(self) -> dict[str, float]:
+        """Return this step's values, and the speeds since the last read. All ranks must call it."""
+        self.settle()
+        means = {name: sum(map(float, seen)) / len(seen) for name, seen in self._values.items()}
+        seconds = time.perf_counter() - self._started
+        means["mfu"] = self._flops / seconds / peak_flops(self._world.device, self._dtype)
+        mine = (means, self._tokens, self._data_wait, _memory_use(self._world.device))
+        all_means, tokens, waits, memories = zip(*self._world.gather(mine), strict=True)
+        reading = {name: sum(rank[name] for rank in all_means) / len(all_means) for name in means}
+        reading |= self._settled | {
+            "backbone_passes": self._passes,
+            "tokens_per_second": sum(tokens) / seconds,
+            "step_seconds": seconds / self._steps,
+            "data_wait_seconds": max(waits) / self._steps,
+            **{name: max(rank[name] for rank in memories) for name in memories[0]},
+        }
+        self.start_window()
+        return reading
+
+
+def _memory_use(device: torch.device) -> dict[str, float]:
+    if device.type != "cuda":
+        unit = 1 if sys.platform == "darwin" else 1024
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        return {"peak_memory_gib": resident / 2**30}
+    allocator = torch.cuda.memory_stats(device)
+    return {
+        "peak_memory_gib": allocator["allocated_bytes.all.peak"] / 2**30,
+        "reserved_memory_gib": allocator["reserved_bytes.all.peak"] / 2**30,
+        "allocator_retries": allocator["num_alloc_retries"],
+    }

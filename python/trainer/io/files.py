@@ -1,6 +1,7 @@
-"""Reading small files with clear errors, and writing files that are whole or absent."""
+"""Read small files with clear errors, hash values, and write files atomically."""
 
 import gzip
+import hashlib
 import json
 import os
 import shutil
@@ -11,12 +12,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.locks import lock_new
 
 
 def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark. `.gz` is gzipped."""
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Unzip a `.gz`."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             content = file.read()
@@ -65,30 +66,27 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or folder, which replaces `path` once it is on disk.
+    """Yield a temporary path for a file or folder, which replaces `path` once it is on disk.
 
-    Commands that write one path take turns, and none replaces a folder that appeared meanwhile.
+    Writers of one path take turns, and none replaces a folder that appeared while it waited.
     """
     draft = draft_of(path)
-    # A short name, since that of `path` may be as long as names can be.
+    # The lock's name is a checksum, since that of `path` may be at the length limit already.
     turn = draft_of(path.with_name(f"{zlib.crc32(os.fsencode(path.name)):08x}"))
-    try:
-        with ExitStack() as held:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            was_used = _is_used(path)
-            lock_new(turn, held)
-            usual_mode = turn.stat().st_mode
-            if path.is_dir() and not was_used:
-                require_unused(path)
-            held.callback(remove, draft)
-            remove(draft)
-            yield draft
-            for part in [*draft.rglob("*"), draft]:
-                set_permissions(part, usual_mode)
-                flush(part)
-            publish(draft, path)
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror or error}.") from None
+    with explaining_os_errors(f"{path} cannot be written"), ExitStack() as held:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        was_used = _is_used(path)
+        lock_new(turn, held)
+        usual_mode = turn.stat().st_mode
+        if path.is_dir() and not was_used:
+            require_unused(path)
+        held.callback(remove, draft)
+        remove(draft)
+        yield draft
+        for part in [*draft.rglob("*"), draft]:
+            set_permissions(part, usual_mode)
+            flush(part)
+        publish(draft, path)
 
 
 @contextmanager
@@ -108,8 +106,18 @@ def require_unused(folder: Path) -> None:
         raise UserError(f"{folder} exists and is not empty. Choose another --output.")
 
 
+def digest(content: object) -> str:
+    """Return the SHA-256 of a JSON value. Runs store these, so the encoding must not change."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def repr_digest(value: object) -> str:
+    """Return a short digest of a value's `ascii`. Encoded folders store these."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
 def change_stamp(path: Path) -> tuple[int, int, int]:
-    """Return a file's size and dates. A writer can put the first date back, but not the second."""
+    """Return a file's size, mtime and ctime. A writer can restore the mtime, but not the ctime."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -122,10 +130,12 @@ def set_permissions(path: Path, mode: int) -> None:
 
 
 def draft_of(path: Path) -> Path:
+    """Return the hidden temporary name under which `path` is written."""
     return path.with_name(f".{path.name}.partial")
 
 
 def publish(draft: Path, path: Path) -> None:
+    """Rename a finished temporary file or folder to `path`, durably."""
     if draft.is_dir():
         discard(path)
     draft.replace(path)

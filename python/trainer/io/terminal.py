@@ -1,12 +1,16 @@
-"""The terminal: one console shared by log lines, progress bars and tables."""
+"""Print a command's log, progress bars and tables on one console, and quiet the libraries."""
 
 import errno
 import logging
+import math
 import os
+import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import IO, Any
 
 from rich import box, progress
@@ -14,11 +18,10 @@ from rich.console import Console
 from rich.table import Table
 
 from tokenstream import printable
-from trainer.io.quiet import quiet_libraries
 
 
 class _Unfailing:
-    """A stream that drops what it cannot write."""
+    """A stream that ignores write errors."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
@@ -31,7 +34,7 @@ class _Unfailing:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            if error.errno in (errno.EPIPE, errno.EIO):  # Or Python's last flush would fail too.
+            if error.errno in (errno.EPIPE, errno.EIO):  # Python's flush at exit would fail too.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
     def flush(self) -> None:
@@ -39,7 +42,7 @@ class _Unfailing:
 
 
 class _Console(Console):
-    """Ctrl-C ends a `tee` too, and terminals close. Neither may keep a run from its save."""
+    """A console that survives a closed pipe or terminal, so that the run can still save."""
 
     @property  # type: ignore[misc]
     def file(self) -> Any:
@@ -50,16 +53,19 @@ class _Console(Console):
 console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 log = logging.getLogger("trainer")
 
-# The work left in a whole run, in any unit, given the items left in a progress bar.
+# Maps the items left in a progress bar to the work left in the whole run, in any unit.
 WorkLeft = Callable[[int], float]
 
 _PLAIN_LINE_SECONDS = 30
+_is_quiet = False
+# A second bar at a position of its own would move the cursor with escape codes.
+_BAR_IN_A_LOG = {"delay": 30, "mininterval": 30, "position": 0}
 
 
 def shown(message: str) -> str:
     """Return a message without credentials or control characters, and with later lines indented.
 
-    A line end in a name that it quotes then cannot pass for the start of another message.
+    The indent keeps a newline in a file's name from forging another message.
     """
     return "\n  ".join(map(printable, message.split("\n")))
 
@@ -74,7 +80,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def start_logging() -> None:
-    """Print the log, on the first rank only: the others would say the same."""
+    """Send the log to the console. Only the first rank prints, since the others say the same."""
     console.quiet = os.environ.get("RANK", "0") != "0"
     log.handlers = [_ConsoleHandler()]
     log.propagate = False
@@ -84,10 +90,7 @@ def start_logging() -> None:
 
 @contextmanager
 def muted(but_for: str) -> Iterator[list[str]]:
-    """Print only log lines that start with `but_for`, indented.
-
-    Yield a list that gathers the errors which are logged and survived.
-    """
+    """Print only log lines that start with `but_for`. Yield a list of the exceptions logged."""
     survived: list[str] = []
 
     def drop(record: logging.LogRecord) -> bool:
@@ -115,7 +118,7 @@ def progress_bar(
     """Yield `advance(note="", count=1)`. Off a terminal, notes become plain lines."""
     pace = _Pace(total, done, work_left or float)
     if not console.is_terminal:
-        yield _PlainProgress(title, pace).advance
+        yield partial(pace.print_line, title)
         return
     columns = (
         progress.TextColumn("{task.description}", markup=False),
@@ -137,7 +140,7 @@ def progress_bar(
 
 @contextmanager
 def progress_if_slow(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield `report(done, total)`, for work that is usually over before anyone wonders."""
+    """Yield `report(done, total)`, which shows a progress bar once two seconds have passed."""
     started, shown = time.monotonic(), 0
     with ExitStack() as opened:
         advance = None
@@ -155,15 +158,15 @@ def progress_if_slow(title: str) -> Iterator[Callable[[int, int], None]]:
 
 
 class _Pace:
-    """Works out the time left from the rate at which work has been done."""
+    """Estimates the time left from the rate of work so far."""
 
     def __init__(self, total: int, done: int, work_left: WorkLeft) -> None:
         self.total, self.done, self._work_left = total, done, work_left
         self._since = time.monotonic(), work_left(total - done)
-        self._is_warm = False
+        self._is_warm, self._printed = False, time.monotonic()
 
     def advance(self, count: int) -> str:
-        """Count so many items as done, and return the time left in words."""
+        """Mark `count` items as done, and return the time left as text."""
         self.done += count
         now, work = time.monotonic(), self._work_left(self.total - self.done)
         then, work_then = self._since
@@ -176,16 +179,11 @@ class _Pace:
         )
         return f"{here} left ({in_all} in the whole run)" if later else f"{here} left"
 
-
-class _PlainProgress:
-    def __init__(self, title: str, pace: _Pace) -> None:
-        self._title, self._pace, self._printed = title, pace, time.monotonic()
-
-    def advance(self, note: str = "", count: int = 1) -> None:
-        pace, now = self._pace, time.monotonic()
-        left = pace.advance(count)
+    def print_line(self, title: str, note: str = "", count: int = 1) -> None:
+        """Advance, and print a plain line if there is a note or the last line is old."""
+        left, now = self.advance(count), time.monotonic()
         if note or now - self._printed > _PLAIN_LINE_SECONDS:
-            line = f"{self._title} {pace.done}/{pace.total}  {left}  {note}"
+            line = f"{title} {self.done}/{self.total}  {left}  {note}"
             console.print(printable(line.rstrip(" ")))
             self._printed = now
 
@@ -198,3 +196,88 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*map(printable, row))
     console.print(table)
+
+
+def quiet_libraries() -> None:
+    """Hide the libraries' progress bars and harmless warnings. Call it before tqdm is imported.
+
+    No library's verbosity is lowered, so reports of missing weights and slow fallbacks remain.
+    """
+    global _is_quiet
+    _is_quiet = True
+    # transformers' own switch would hide the hub's downloads too.
+    os.environ.setdefault("TQDM_DISABLE", "1")
+    # peft imports bitsandbytes if it is there, which then misses a CPU kernel that we never use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    logging.getLogger("transformers.tokenization_utils_base").addFilter(_is_not_about_length)
+    pipeline = "diffusers.pipelines.stable_diffusion_3.pipeline_stable_diffusion_3"
+    logging.getLogger(pipeline).filters = [_FirstTruncations()]
+    # peft corrects this itself, for GPT-2's transposed layers.
+    warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")
+    # Harmful only if the result is changed in place, and these two modules' results never are.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP(Head|ScienceNetwork)\) ret")
+
+
+@contextmanager
+def download_bar() -> Iterator[Any]:
+    """Yield a `tqdm_class` for the hub, which shows a bar only for a slow download."""
+    if not _is_quiet:
+        yield None
+        return
+    from huggingface_hub.utils import tqdm
+
+    bars: list[tqdm] = []
+
+    class BytesIfSlow(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            pace = {"delay": 2} if sys.stderr.isatty() else _BAR_IN_A_LOG
+            options |= {"disable": options.get("unit") != "B", **pace}
+            super().__init__(*arguments, **options)
+            bars.append(self)
+
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            # The hub asks for a redraw at the end, which tqdm grants whatever the delay.
+            is_due = self.n > 0 and self.format_dict["elapsed"] >= self.delay
+            return is_due and super().display(*arguments, **options)
+
+    try:
+        yield BytesIfSlow
+    finally:
+        for bar in bars:  # The hub leaves them open, and the log would go on in their line.
+            bar.close()
+
+
+def _is_not_about_length(record: logging.LogRecord) -> bool:
+    """Drop the warning about long texts, which are cut or refused before a model sees them."""
+    return not record.getMessage().startswith("Token indices sequence length is longer")
+
+
+class _FirstTruncations(logging.Filter):
+    """Passes only the first of diffusers' warnings about cut prompts, for each text encoder."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._causes: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        cause = record.getMessage().partition(":")[0]
+        if "was truncated because" not in cause:
+            return True
+        is_first = cause not in self._causes
+        self._causes.add(cause)
+        record.msg = f"{record.msg} (Further prompts that this limit cuts are not reported.)"
+        return is_first
+
+
+class Notices:
+    """Logs each warning once, however many epochs meet it, and at most `most` of them."""
+
+    def __init__(self, most: float = math.inf) -> None:
+        self._most = most
+        self._subjects: set[str] = set()
+
+    def warn(self, message: str, subject: str = "") -> None:
+        """Log a warning, unless one with the same subject, by default its text, was logged."""
+        if (subject or message) not in self._subjects and len(self._subjects) < self._most:
+            self._subjects.add(subject or message)
+            log.warning(message)

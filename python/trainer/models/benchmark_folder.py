@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.benchmarks import Benchmark, VBench
 from trainer.io.files import draft_of, remove, write_text
 from trainer.io.locks import lock
@@ -84,11 +84,9 @@ class BenchmarkFolder:
         return max(earlier, prompts, key=len)
 
     def _lock(self, held: ExitStack) -> None:
-        try:
+        with explaining_os_errors(f"{self._path} cannot be written"):
             self._path.mkdir(parents=True, exist_ok=True)
-            (marker := draft_of(self._path)).touch()
+            (marker := self._path.with_name(f".{self._path.name}.lock")).touch()
             if not lock(marker, held):
                 raise UserError(f"Another command is sampling into {self._path}.")
             held.callback(marker.unlink)
-        except OSError as error:
-            raise UserError(f"{self._path} cannot be written: {error.strerror}.") from None

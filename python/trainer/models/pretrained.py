@@ -1,6 +1,5 @@
 """The folder that a run starts from, whatever the family of its model."""
 
-import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -13,8 +12,8 @@ from tokenizers import Tokenizer
 
 from trainer.data.memo import remembered
 from trainer.errors import UserError
-from trainer.io.files import change_stamp, read_json
-from trainer.io.hub import locate_model
+from trainer.io.files import change_stamp, digest, read_json
+from trainer.io.locations import locate_model
 from trainer.io.weights import TRANSFORMERS_FILE, StoredWeights
 
 
@@ -71,10 +70,6 @@ class PretrainedFolder(ABC):
 def config_in(folder: Path) -> dict[str, Any]:
     """For telling which family a folder is of. Empty if it has no config.json."""
     return read_json(path) if (path := folder / "config.json").is_file() else {}
-
-
-def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def content_digest(weights: StoredWeights) -> str:

@@ -1,4 +1,4 @@
-"""A run's checkpoints: saving in the background, choosing one to resume, keeping the last few."""
+"""Save a run's checkpoints in the background, prune old ones, and find one to open."""
 
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -15,7 +15,7 @@ from trainer.io.terminal import log
 from trainer.runs.checkpoint_format import Checkpoint, DamagedCheckpoint, Snapshot, State, manifest
 from trainer.runs.folder import MANIFEST, claim, hold, saved_steps
 
-# An empty file in a checkpoint that was saved by the clock, and lasts only until the next.
+# This empty file marks a checkpoint that the clock triggered, and that the next save removes.
 _INTERIM = "interim"
 
 
@@ -30,7 +30,7 @@ def newest_record(folder: Path) -> dict[str, Any] | None:
 def find_checkpoint(
     folder: Path, step: int | None, world: World, held: ExitStack | None = None
 ) -> Checkpoint | None:
-    """Open the checkpoint of `step`; or else the newest undamaged one, if there are any at all.
+    """Open the checkpoint of `step`, or else the newest undamaged one. Return None if none exist.
 
     No run removes or moves it until `held` closes.
     """
@@ -64,7 +64,7 @@ def _open_verified(path: Path, world: World, held: ExitStack | None) -> Checkpoi
 
 
 class SaveClock:
-    """Tells when one more step would put more than `seconds` between two saves. 0 is never."""
+    """Tells when one more step would put over `seconds` between two saves. 0 turns it off."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -74,7 +74,7 @@ class SaveClock:
         self._saved = self._asked = time.monotonic()
 
     def is_running_out(self) -> bool:
-        """Ask once per step."""
+        """Return whether to save now. Call it once per step, since it times the steps."""
         now = time.monotonic()
         step, self._asked = now - self._asked, now
         return 0 < self._seconds < now + step - self._saved
@@ -102,7 +102,7 @@ class CheckpointWriter:
         spared: Collection[int] = (),
         is_interim: bool = False,
     ) -> None:
-        """Return as soon as the state is copied to host memory. The `spared` steps are kept."""
+        """Copy the state to host memory and start writing it. Pruning keeps the `spared` steps."""
         self.wait()
         self._pending = self._thread.submit(
             self._write, step, Snapshot.take(parts, self._world.rank), spared, is_interim
@@ -158,5 +158,5 @@ class CheckpointWriter:
         lasting = [step for step, path in saved.items() if not (path / _INTERIM).exists()]
         for step in saved.keys() - {newest, *spared, *lasting[-self._keep_last :]}:
             with ExitStack() as held:
-                if claim(saved[step], held):  # Or else a later save removes it.
+                if claim(saved[step], held):  # If it is being read, a later save removes it.
                     discard(saved[step])

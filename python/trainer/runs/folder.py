@@ -1,6 +1,5 @@
 """A run's folder, which one run at a time may write to. This module imports no torch."""
 
-import hashlib
 import itertools
 import json
 import os
@@ -13,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer.errors import UserError
-from trainer.io.files import read_json, read_text, remove, write_json, write_text
+from trainer.errors import UserError, explaining_os_errors
+from trainer.io.files import digest, read_json, read_text, remove, write_json, write_text
 from trainer.io.locks import lock
 from trainer.io.terminal import log
 from trainer.runs import migrations
@@ -204,7 +203,7 @@ class RunFolder:
 
     def _lock(self, held: ExitStack) -> None:
         path = self.path / ".lock"
-        try:
+        with explaining_os_errors(f"experiment.output_dir: {self.path} cannot be written"):
             self.path.mkdir(parents=True, exist_ok=True)
             path.touch()
             if not lock(path, held):
@@ -213,10 +212,6 @@ class RunFolder:
                     "Stop that run, or choose another experiment.output_dir."
                 )
             path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-        except OSError as error:
-            raise UserError(
-                f"experiment.output_dir: {self.path} cannot be written: {error.strerror}."
-            ) from None
 
 
 def saved_steps(folder: Path) -> dict[int, Path]:
@@ -246,8 +241,7 @@ def is_run_config(path: Path) -> bool:
 
 def tag_of(changes: Mapping[str, Any]) -> str:
     """Return what a file's name gets to tell it from those made with other settings."""
-    digest = hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()
-    return f"-{digest[:8]}" if changes else ""
+    return f"-{digest(changes)[:8]}" if changes else ""
 
 
 def _step_of(path: Path) -> int:

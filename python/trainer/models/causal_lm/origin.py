@@ -10,12 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from trainer.errors import UserError
+from trainer.io.files import digest
 from trainer.io.weights import StoredWeights
 from trainer.models.causal_lm.converted import ConvertedWeights
 from trainer.models.causal_lm.fresh import FreshWeights
 from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.models.library import LibraryNetwork, Reader, blueprint
-from trainer.models.pretrained import PretrainedFolder, config_in, digest, refusing
+from trainer.models.pretrained import PretrainedFolder, config_in, refusing
 
 
 def is_causal_lm(folder: Path) -> bool:

@@ -11,12 +11,12 @@ from torch import Tensor
 from transformers import DiffusionGemmaConfig
 
 from trainer.errors import UserError
-from trainer.io.files import read_json, write_json
+from trainer.io.files import digest, read_json, write_json
 from trainer.io.weights import write_shards
 from trainer.models.diffusion_gemma.model import DiffusionGemma
 from trainer.models.diffusion_gemma.text import ChatTokenizer
 from trainer.models.library import LibraryNetwork, Reader, blueprint
-from trainer.models.pretrained import PretrainedFolder, config_in, digest, refusing
+from trainer.models.pretrained import PretrainedFolder, config_in, refusing
 
 MODEL_TYPE = "diffusion_gemma"
 _DECODER, _ENCODER = "model.decoder.", "model.encoder.language_model."

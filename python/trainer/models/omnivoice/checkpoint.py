@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedMode
 
 from trainer.compute.draws import normal_rows
 from trainer.errors import UserError
-from trainer.io.files import write_json
+from trainer.io.files import digest, write_json
 from trainer.io.weights import TRANSFORMERS_FILE, write_safetensors
 from trainer.models import document_attention
 from trainer.models.config_file import read_config
@@ -22,7 +22,7 @@ from trainer.models.omnivoice.codec import CODEC_FOLDER
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.settings import AudioConfig
 from trainer.models.omnivoice.text import TextTokenizer
-from trainer.models.pretrained import PretrainedFolder, config_in, digest, refusing
+from trainer.models.pretrained import PretrainedFolder, config_in, refusing
 
 MODEL_TYPE = "omnivoice"
 _FRESH_DEVIATION = 0.02

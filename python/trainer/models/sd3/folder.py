@@ -10,11 +10,11 @@ from diffusers import FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
 from torch import Tensor
 
 from trainer.errors import UserError
-from trainer.io.files import read_json
-from trainer.io.hub import locate_model
+from trainer.io.files import digest, read_json
+from trainer.io.locations import locate_model
 from trainer.io.weights import WEIGHTS_FILE, write_safetensors
 from trainer.models.library import LibraryNetwork
-from trainer.models.pretrained import PretrainedFolder, digest, refusing
+from trainer.models.pretrained import PretrainedFolder, refusing
 
 _TRANSFORMER_CONFIG = "transformer/config.json"
 _SCHEDULER_CONFIG = "scheduler/scheduler_config.json"

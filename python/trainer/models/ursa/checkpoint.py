@@ -15,7 +15,7 @@ import torch
 from trainer.compute.recomputation import compile_block
 from trainer.errors import UserError
 from trainer.io.files import write_json
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.io.terminal import log
 from trainer.io.weights import (
     INDEX_FILE,

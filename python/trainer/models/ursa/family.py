@@ -14,14 +14,13 @@ from torch import Tensor
 from trainer.compute.draws import Draws
 from trainer.config.settings import KernelSettings
 from trainer.errors import UserError
-from trainer.io.files import write_json
+from trainer.io.files import digest, write_json
 from trainer.io.media import write_clip
 from trainer.io.terminal import progress_bar
 from trainer.io.weights import tensor_digest
 from trainer.models.benchmark_folder import BenchmarkFolder
 from trainer.models.family import Batch, Model, Sample, SampleRequest
 from trainer.models.lora.merge import WholeReader
-from trainer.models.pretrained import digest
 from trainer.models.ursa import standalone
 from trainer.models.ursa.checkpoint import CODEBOOK_FILE, URSACheckpoint, is_checkpoint
 from trainer.models.ursa.conditioning import given_clip, given_noise

@@ -15,9 +15,10 @@ from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.errors import UserError
+from trainer.io.files import digest
 from trainer.io.previews import can_preview, forgiving
 from trainer.io.terminal import log
-from trainer.models.pretrained import config_in, digest
+from trainer.models.pretrained import config_in
 from trainer.models.sd3.encoders import Autoencoder
 from trainer.models.sd3.family import SD3Model, write_sheet
 from trainer.models.sd3.folder import SD3Folder

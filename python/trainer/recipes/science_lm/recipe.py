@@ -13,11 +13,10 @@ from trainer.engine.engine import Engine
 from trainer.engine.plan import GIB, Cluster, Workload
 from trainer.engine.recipe import Recipe
 from trainer.engine.validation import Report, ValidationSchedule
-from trainer.io.files import write_json
+from trainer.io.files import digest, write_json
 from trainer.io.terminal import log
 from trainer.models.causal_lm.generate import continuations, position_limit
 from trainer.models.causal_lm.origin import Origin
-from trainer.models.pretrained import digest
 from trainer.models.quantized import require_bitsandbytes
 from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.data import ScienceData

@@ -13,13 +13,13 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 import tokenstream
-from trainer.data.notices import Notices
-from trainer.data.prefetch import PrefetchingStream
+from trainer.data.planned_stream import PrefetchingStream
 from trainer.errors import UserError
+from trainer.io.terminal import Notices
 from trainer.recipes.science_lm.curriculum import Curriculum, Phase
 from trainer.recipes.science_lm.documents import Document, DocumentReader, Piece
+from trainer.runs import migrations
 
-VERSION = 1
 _COUNTS = ("documents", "split_documents", "bad_records", "unknown_domains")
 
 T = TypeVar("T")
@@ -109,10 +109,7 @@ class CurriculumStream(PrefetchingStream[Step[T]]):
         super().__init__(prefetch)
 
     def _seek(self, state: Mapping[str, Any], allow_changed_data: bool) -> None:
-        if state.get("version") != VERSION or "sources" not in state:
-            raise tokenstream.StateError(
-                f"this is not a state of version {VERSION} of a curriculum"
-            )
+        migrations.CURRICULUM_STREAM.check(state, "The state of the curriculum")
         if state["sources"].keys() != self._sources.keys():
             then, now = (", ".join(sorted(names)) for names in (state["sources"], self._sources))
             raise tokenstream.StateError(f"the sources were {then}, and are now {now}")
@@ -126,7 +123,7 @@ class CurriculumStream(PrefetchingStream[Step[T]]):
 
     def _state(self) -> dict[str, Any]:
         return {
-            "version": VERSION,
+            "version": migrations.CURRICULUM_STREAM.version,
             "step": self._step,
             "shares": self._shares,
             "drawn": dict(self._drawn),

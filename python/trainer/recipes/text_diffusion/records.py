@@ -12,8 +12,8 @@ from trainer.compute.world import World
 from trainer.data.held_out import ScoredRows
 from trainer.data.streams import open_stream
 from trainer.errors import UserError
+from trainer.io.files import digest
 from trainer.io.terminal import log
-from trainer.models.pretrained import digest
 from trainer.recipes.text_diffusion.pubmedqa import DECISIONS, MARKER, stated_decision
 from trainer.recipes.text_diffusion.settings import RecordLoaderSettings, TextDiffusionSettings
 

@@ -15,6 +15,7 @@ from trainer.engine.plan import Cluster, Workload
 from trainer.engine.recipe import Recipe
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.errors import UserError
+from trainer.io.files import digest
 from trainer.io.terminal import log
 from trainer.models.document_attention import Kernel, fastest_kernel
 from trainer.models.library import LibraryNetwork
@@ -23,7 +24,6 @@ from trainer.models.omnivoice.inputs import Inputs
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.provenance import Provenance
 from trainer.models.omnivoice.sampler import Sampler
-from trainer.models.pretrained import digest
 from trainer.recipes.tts import evaluation
 from trainer.recipes.tts.data import SpeechData, read_splits
 from trainer.recipes.tts.omnivoice_json import training_config

@@ -19,7 +19,7 @@ from trainer.config.settings import (
     Settings,
 )
 from trainer.errors import UserError
-from trainer.io.hub import locate_model
+from trainer.io.locations import locate_model
 from trainer.models.ursa.settings import SAMPLING_FILE, SamplingRecord
 from trainer.recipes import load_settings
 from trainer.runs.folder import RunFolder, saved_steps

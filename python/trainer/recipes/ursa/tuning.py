@@ -17,12 +17,11 @@ from trainer.compute.placement import Place, for_inference
 from trainer.compute.world import World
 from trainer.config.schema import changed
 from trainer.data.held_out import HeldOutRows, ScoredRows, check_same_holdout
-from trainer.data.notices import Notices
 from trainer.data.streams import training_stream
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
 from trainer.engine.validation import Report, ValidationSchedule
-from trainer.io.terminal import log
+from trainer.io.terminal import Notices, log
 from trainer.models import lora
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.config import Grid, TransformerConfig

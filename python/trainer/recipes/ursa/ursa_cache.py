@@ -1,10 +1,9 @@
-"""The training caches of URSA's own trainer: protobuf records, with an index of their places."""
+"""Convert the training caches of URSA's own trainer, indexed protobuf records, to parquet."""
 
-import hashlib
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
 from trainer.data.tokenstream_private import SOURCES, cache_folder
 from trainer.errors import UserError
-from trainer.io.files import atomically, change_stamp, read_json, read_text, write_text
+from trainer.io.files import atomically, change_stamp, read_json, read_text, repr_digest, write_text
+from trainer.io.locks import lock_or_create
 from trainer.io.terminal import progress_if_slow
 
 _MESSAGES = """
@@ -79,7 +78,7 @@ class _RecordFile:
 
         with self.data.open("rb") as file:
             size = self.data.stat().st_size
-            for number, line in enumerate(_index_lines(self.index), start=1):
+            for number, line in enumerate(read_text(self.index).splitlines(), start=1):
                 try:
                     offset, length = _place(line, size)
                     file.seek(offset)
@@ -89,13 +88,13 @@ class _RecordFile:
 
 
 def with_caches_as_parquet(source: Any, cache_dir: str | None) -> Any:
-    """A data source, list or mixture, with a parquet copy in the place of each training cache."""
+    """Replace each training cache in a data source, list or mixture with its parquet copy."""
     if isinstance(source, dict):
         return {with_caches_as_parquet(part, cache_dir): weight for part, weight in source.items()}
     if isinstance(source, list):
         return [with_caches_as_parquet(part, cache_dir) for part in source]
     folder = Path(source).expanduser()
-    # Unlike Path's, it does not raise at a comma list that is too long to be a name.
+    # Path.is_file would raise at a comma list that is too long to be a name.
     if not os.path.isfile(folder / "METADATA"):  # noqa: PTH113
         return source
     try:
@@ -119,7 +118,7 @@ def _record_files(folder: Path) -> list[_RecordFile]:
         if features.get(name) != kind and (name in features or name not in ("text", "flow")):
             raise UserError(f"{path}: the feature {name} is {features.get(name)}, not {kind}.")
     indexes = sorted(folder.glob("[!.]*.index"))
-    records = sum(len(_index_lines(index)) for index in indexes)
+    records = sum(len(read_text(index).splitlines()) for index in indexes)
     if records != metadata.get("entries") or not records:
         raise UserError(
             f"{folder}: the .index files list {records:,} records, "
@@ -129,10 +128,10 @@ def _record_files(folder: Path) -> list[_RecordFile]:
 
 
 def _copy(files: list[_RecordFile], copies: Path) -> Path:
-    """Made once. Ranks share out the files: each takes those that are free, then waits."""
+    """Convert the files once. Each rank takes the unlocked ones, then waits for the rest."""
     stamps = [(str(path), change_stamp(path)) for file in files for path in (file.index, file.data)]
-    key = ascii((_COPY_FORMAT, os.getuid(), stamps, [file.has_flow for file in files]))
-    folder = copies / hashlib.sha256(key.encode()).hexdigest()[:32]
+    key = _COPY_FORMAT, os.getuid(), stamps, [file.has_flow for file in files]
+    folder = copies / repr_digest(key)
     folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
     if not (folder / SOURCES).exists():
         with atomically(folder / SOURCES) as mark:
@@ -141,8 +140,9 @@ def _copy(files: list[_RecordFile], copies: Path) -> Path:
         for wait, (number, file) in itertools.product((False, True), enumerate(files)):
             target, seal = folder / f"{number:06d}.parquet", folder / f".{number}.stamp"
             if not _is_sealed(target, seal):
-                with suppress(Timeout), FileLock(folder / f".{number}.lock", blocking=wait):
-                    if not _is_sealed(target, seal):
+                with ExitStack() as held:
+                    is_mine = lock_or_create(folder / f".{number}.lock", held, wait=wait)
+                    if is_mine and not _is_sealed(target, seal):
                         _write_parquet(file.rows(), target)
                         write_text(seal, str(change_stamp(target)))
                 progress(number, len(files))
@@ -163,10 +163,6 @@ def _write_parquet(rows: Iterator[dict[str, Any]], path: Path) -> None:
             writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
 
 
-def _index_lines(index: Path) -> list[str]:
-    return read_text(index).splitlines()
-
-
 def _place(line: str, size: int) -> tuple[int, int]:
     numbers = line.split()
     if len(numbers) != 2 or not all(map(str.isdecimal, numbers)):
@@ -178,7 +174,7 @@ def _place(line: str, size: int) -> tuple[int, int]:
 
 
 def _row(record: bytes, has_flow: bool) -> dict[str, Any]:
-    """A feature that the record lacks is empty or zero, as in the message's defaults."""
+    """Decode a record. A feature that it lacks is empty or zero, as in protobuf's defaults."""
     types = _message_types()
     stored = {entry.name: entry.value for entry in types["Map"].FromString(record).entries}
     values = {name: stored.get(name.encode(), types["Value"]()) for name in _FEATURES}
@@ -193,7 +189,7 @@ def _row(record: bytes, has_flow: bool) -> dict[str, Any]:
 
 @cache
 def _message_types() -> dict[str, Any]:
-    # Only here, so that training on parquet runs on a machine without protobuf.
+    # Imported late, so that training on parquet runs on a machine without protobuf.
     from google.protobuf import descriptor_pb2, message_factory, text_format
 
     described = text_format.Parse(_MESSAGES, descriptor_pb2.FileDescriptorProto())

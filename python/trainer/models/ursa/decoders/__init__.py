@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 
 from trainer.errors import UserError
-from trainer.io.files import read_json
+from trainer.io.files import digest, read_json
 from trainer.io.limits import MAX_CLIP_PIXELS, MAX_CODES
 from trainer.io.terminal import log
 from trainer.io.weights import StoredWeights, materialize
 from trainer.models.config_file import read_config
-from trainer.models.pretrained import content_digest, digest
+from trainer.models.pretrained import content_digest
 from trainer.models.ursa.decoders.blocks import Decoder, DecoderConfig, Encoder
 from trainer.models.ursa.decoders.cosmos import CosmosDecoder, CosmosEncoder
 from trainer.models.ursa.decoders.ibq import IBQDecoder, IBQEncoder

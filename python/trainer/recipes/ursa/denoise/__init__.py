@@ -7,7 +7,7 @@ from typer import Option
 
 from trainer.recipes.declaration import Declaration
 from trainer.recipes.ursa.denoise.settings import DenoiseSettings
-from trainer.recipes.ursa.encode.command import encode
+from trainer.recipes.ursa.encode import encode
 
 
 def digits(output: Annotated[Path, Option(help="A new folder.")] = Path("data/digits")) -> None:

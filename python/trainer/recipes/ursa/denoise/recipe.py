@@ -13,7 +13,7 @@ from trainer.compute.draws import Draws
 from trainer.compute.tensors import send
 from trainer.data.held_out import HeldOutRows
 from trainer.errors import UserError
-from trainer.models.pretrained import digest
+from trainer.io.files import digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.recipes.ursa.denoise.captions import draw_prompts, read_caption
 from trainer.recipes.ursa.denoise.settings import DenoiseSettings

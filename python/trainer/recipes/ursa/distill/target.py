@@ -20,12 +20,11 @@ from trainer.config.settings import (
     ScheduleParameters,
     ScheduleSettings,
 )
-from trainer.engine.forecast import Forecast
+from trainer.engine.budget import Forecast
 from trainer.engine.recipe import Stages
 from trainer.errors import UserError
-from trainer.io.files import atomically
+from trainer.io.files import atomically, digest
 from trainer.io.terminal import log
-from trainer.models.pretrained import digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.recipes.ursa.denoise.recipe import Denoise
 from trainer.recipes.ursa.denoise.settings import DenoiseSettings, ObjectiveSettings

@@ -1,4 +1,4 @@
-"""The folder that `data encode` fills. It is hidden until every part is there."""
+"""Manage the output folder of `data encode`, which is hidden until every part is written."""
 
 import functools
 import json
@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
 from trainer.data.clips import Part
 from trainer.data.encoded_record import (
-    FORMAT,
     RECORD,
     SKIPPED,
     Record,
@@ -24,7 +22,7 @@ from trainer.data.encoded_record import (
     file_digest,
     read_record,
 )
-from trainer.errors import UserError
+from trainer.errors import UserError, explaining_os_errors
 from trainer.io.files import (
     atomically,
     change_stamp,
@@ -33,11 +31,12 @@ from trainer.io.files import (
     read_json,
     remove,
     require_unused,
-    write_json,
     write_text,
 )
+from trainer.io.locks import lock_or_create
 from trainer.io.terminal import log
 from trainer.recipes.ursa.encode.receipts import Receipt, SourceRow, part_digest, rows_of
+from trainer.runs import migrations
 
 _RECEIPTS = "_receipts"
 # Outdated parts wait in the first until the rows that still stand are taken from them. Those that
@@ -57,7 +56,7 @@ class Skipped(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PartReceipts:
-    """What a part holds. It is written before the part, which counts only if it matches."""
+    """A part's receipts. They are written first, and the part counts only if it matches them."""
 
     # Digests of the source's rows, and of the parquet file. A part without rows has no file.
     source: str
@@ -84,7 +83,7 @@ class PartReceipts:
 
 
 class Stock:
-    """Rows that were encoded before, by name, for use wherever the source has them now."""
+    """An index of rows that were encoded before, for reuse wherever the source has them now."""
 
     def __init__(self, parts: Iterable[tuple[Path, PartReceipts]]) -> None:
         self._rows: dict[str, list[tuple[Receipt, Path, str | None, int]]] = {}
@@ -131,20 +130,17 @@ class EncodedFolder:
 
     @property
     def place(self) -> Path:
-        """Where the parts are now."""
+        """Return the folder that holds the parts now: the final one, or the hidden one."""
         return self.path if self.is_finished else self.draft
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other commands out, and leave no draft that holds nothing."""
+        """Lock the folder against other commands. Afterwards, remove it if it is empty."""
         with ExitStack() as held:
-            try:
+            with explaining_os_errors(f"{self.place} cannot be written"):
                 self.place.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(self.place / _LOCK, blocking=False))
-            except Timeout:
-                raise UserError(f"Another command is writing {self.path}.") from None
-            except OSError as error:
-                raise UserError(f"{self.place} cannot be written: {error.strerror}.") from None
+                if not lock_or_create(self.place / _LOCK, held):
+                    raise UserError(f"Another command is writing {self.path}.")
             try:
                 yield
             finally:
@@ -153,7 +149,7 @@ class EncodedFolder:
                     self.draft.rmdir()
 
     def stored_record(self) -> dict[str, Any] | None:
-        """Return the folder's record, if anything has been encoded by it."""
+        """Return the folder's record, or None if nothing has been encoded yet."""
         if not (self.is_finished or any(self.draft.glob("**/*.parquet"))):
             return None
         stored = read_record(self.place)
@@ -184,7 +180,7 @@ class EncodedFolder:
         return UserError(f"{self.place} was encoded {origin}. {advice}")
 
     def is_current(self, part: Part) -> bool:
-        """Return whether a part is stored whole, and as its rows would give it now."""
+        """Return whether a part is stored intact, and matches its source rows."""
         stored = PartReceipts.read(self.receipts_file(part.number))
         if stored is None or stored.source != part_digest(part):
             return False
@@ -197,7 +193,7 @@ class EncodedFolder:
         )
 
     def numbers(self, parts: int) -> set[int]:
-        """Return the stored parts' numbers. Past `parts`, one without receipts is not ours."""
+        """Return the stored parts' numbers. Beyond `parts`, only those with receipts count."""
         files = self.place.glob(f"{_RECEIPTS}/part-*.json")
         digits = (file.stem.removeprefix("part-") for file in files)
         receipted = {int(number) for number in digits if number.isdecimal()}
@@ -224,7 +220,7 @@ class EncodedFolder:
             if self.is_finished:
                 self.path.rename(self.draft)
             (self.draft / _RECEIPTS).mkdir(exist_ok=True)
-            write_json(self.draft / RECORD, {"format_version": FORMAT, **asdict(record)})
+            migrations.ENCODED_FOLDER.write(self.draft / RECORD, asdict(record))
             for number in outdated:
                 file, receipts = self.file(number), self.receipts_file(number)
                 if (part := PartReceipts.read(receipts)) and part.file and file.exists():
@@ -271,9 +267,7 @@ class EncodedFolder:
             for name in (RECORD, SKIPPED, _RECEIPTS):
                 remove(self.draft / name)
             raise UserError(f"No file could be encoded: {counts}.")
-        write_json(
-            self.place / RECORD, {"format_version": FORMAT, **asdict(record), "parts": files}
-        )
+        migrations.ENCODED_FOLDER.write(self.place / RECORD, {**asdict(record), "parts": files})
         if self.is_finished:
             log.info(f"{self.path} is complete already, with {rows:,} rows.")
         else:
@@ -296,7 +290,7 @@ class EncodedFolder:
             )
 
     def _keep_unlisted(self, listed: Container[str]) -> None:
-        """Of the rows that are set aside, keep just those that no part has."""
+        """Keep the set-aside rows that are in no part, and delete the others."""
         for file, part in self._set_aside(_UNLISTED) + self._set_aside(_EARLIER):
             rows = [row for row, receipt in enumerate(part.encoded) if receipt.name not in listed]
             kept = self.draft / _UNLISTED / file.name
@@ -304,12 +298,8 @@ class EncodedFolder:
                 continue
             if rows and digest_if_there(file) == part.file:
                 receipts = replace(part, encoded=[part.encoded[row] for row in rows], skipped=[])
-                _write(
-                    pq.ParquetFile(file).read().take(rows),
-                    kept,
-                    receipts,
-                    kept.with_suffix(".json"),
-                )
+                table = pq.ParquetFile(file).read().take(rows)
+                _write(table, kept, receipts, kept.with_suffix(".json"))
             else:
                 remove(file)
                 remove(file.with_suffix(".json"))

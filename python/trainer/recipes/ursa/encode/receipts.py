@@ -1,18 +1,17 @@
-"""What each encoded row was made from, so that a rerun encodes only the rows that changed."""
+"""Record what each encoded row was made from, so that a rerun encodes only changed rows."""
 
 import functools
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from trainer.data.clips import Medium, Part
 from trainer.data.encoded_record import file_digest
-from trainer.io.files import change_stamp
+from trainer.io.files import change_stamp, repr_digest
 
 
 class Receipt(NamedTuple):
-    """Digests of a row. The last two are empty if a file could not be read."""
+    """Digests of a row's inputs. The last two are empty if a file could not be read."""
 
     name: str
     caption: str
@@ -28,18 +27,18 @@ class SourceRow:
 
     @functools.cached_property
     def name(self) -> str:
-        """A digest of the row's files and spans as the source lists them, so that it may move."""
-        return _digest([(one.name, [*map(str, one.span or ())]) for one in self.media])
+        """Hash the row's file names and spans as listed, so that the source may be moved."""
+        return repr_digest([(one.name, [*map(str, one.span or ())]) for one in self.media])
 
     @property
     def caption_digest(self) -> str:
-        return _digest(self.caption)
+        return repr_digest(self.caption)
 
     def receipt(self) -> Receipt:
         return Receipt(self.name, self.caption_digest, self.stamp(), self._content())
 
     def matches(self, receipt: Receipt) -> bool:
-        """Return whether what was made for a receipt of this row's name still stands."""
+        """Return whether the codes that were stored with `receipt` are still valid for this row."""
         stamp = self.stamp()
         if stamp and stamp == receipt.stamp:
             return True
@@ -49,15 +48,15 @@ class SourceRow:
         return receipt.caption == self.caption_digest
 
     def stamp(self) -> str:
-        """Return a digest of the files' sizes and dates. While it holds, they need no reading."""
+        """Hash the files' sizes and dates. While that is unchanged, they need not be read."""
         try:
-            return _digest([_stamp(path) for path in self._files])
+            return repr_digest([_stamp(path) for path in self._files])
         except (OSError, ValueError):
             return ""
 
     def _content(self) -> str:
         try:
-            return _digest([_content(path, _stamp(path)) for path in self._files])
+            return repr_digest([_content(path, _stamp(path)) for path in self._files])
         except (OSError, ValueError):
             return ""
 
@@ -73,11 +72,7 @@ def rows_of(part: Part) -> list[SourceRow]:
 def part_digest(part: Part) -> str:
     """Return a digest of the part's columns, cells, and names of files."""
     columns = [(field.name, str(field.type)) for field in part.table.schema]
-    return _digest((columns, part.table.to_pylist(), [row.name for row in rows_of(part)]))
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+    return repr_digest((columns, part.table.to_pylist(), [row.name for row in rows_of(part)]))
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -88,5 +83,5 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 @functools.lru_cache(4096)
 def _content(path: Path, stamp: tuple[int, ...]) -> str:
-    """Read a long video once for all of its spans."""
+    """Hash a file, cached so that a long video is read once for all of its spans."""
     return file_digest(path)

@@ -10,8 +10,8 @@ from trainer.compute.draws import Draws
 from trainer.compute.tensors import send
 from trainer.data.held_out import HeldOutRows
 from trainer.errors import UserError
+from trainer.io.files import digest
 from trainer.models.preference_loss import pair_scores
-from trainer.models.pretrained import digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.ursa.preference.settings import PreferenceSettings

@@ -1,16 +1,34 @@
-"""A model setting is a folder or a Hugging Face id."""
+"""Resolve paths, URLs and Hugging Face ids. A URL stays a string: `Path` would fold its slashes."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.io.quiet import download_bar
+from trainer.io.terminal import download_bar
+
+
+def is_url(location: str | Path) -> bool:
+    return "://" in str(location)
+
+
+def folder_of(file: str | Path) -> str | Path:
+    return posixpath.dirname(str(file).partition("?")[0]) if is_url(file) else Path(file).parent
+
+
+def url_within(folder: str | Path, name: str) -> str | None:
+    """Join a remote folder and a relative name, or return None. The host never changes."""
+    if not is_url(folder) or is_url(name) or name.startswith(("/", "~")):
+        return None
+    scheme, _, rest = str(folder).partition("://")
+    host, _, path = rest.partition("/")
+    return f"{scheme}://{host}{posixpath.normpath(posixpath.join('/', path, name))}"
 
 
 def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:
-    """The local folder of `name`. A download is limited to the patterns in `only`, if given."""
+    """Return a model's local folder. For a hub id, download the files that match `only`, or all."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -23,7 +41,7 @@ def locate_model(name: str | Path, only: Sequence[str] | None = None) -> Path:
 
 @cache
 def _download(name: str, only: tuple[str, ...]) -> Path:
-    """Once a process, so that the end of a long run does not depend on the hub."""
+    """Download once per process, so that the end of a long run does not depend on the hub."""
     from huggingface_hub import snapshot_download
 
     try:
