@@ -156,6 +156,7 @@ FILTERS = {
     "id*-2<-50 /* it's large */ OR -id > -2": lambda row: row["id"] > 25 or row["id"] < 2,
     "CASE WHEN id > 9 THEN id * 2 ELSE 0 END - 1 IN (19, 21)": lambda row: row["id"] in (10, 11),
     "substr(caption, 2 * 3, id - id + 1) = '2'": lambda row: str(row["id"])[0] == "2",
+    "CAST(REPLACE(caption, 'clip ', '') AS BIGINT) > 20": lambda row: row["id"] > 20,
     "true": lambda row: True,
 }
 
@@ -175,6 +176,7 @@ def test_a_filter_reads_parquet_types_that_batches_cannot_hold(tmp_path):
     columns = {"caption": captions(clips(3)), "day": days, "size": [{"w": w} for w in (9, 9, 1)]}
     path = parquet(tmp_path / "a.parquet", columns)
     assert texts(path, filter="day > DATE '2024-01-01' AND size.w > 5") == ["clip 1"]
+    assert texts(path, filter="day + INTERVAL '1 day' > '2024-01-03'") == ["clip 2"]
 
 
 @pytest.mark.parametrize(
@@ -186,6 +188,8 @@ def test_a_filter_reads_parquet_types_that_batches_cannot_hold(tmp_path):
         ("score + 1", "true or false"),
         ("score > avg(score)", "across rows"),
         ("id IN (SELECT 1)", "across rows"),
+        ("id IN (VALUES (1))", "across rows"),
+        ("true) AS verdict FROM self WHERE (true", "write an SQL condition"),
         *[
             (sql, r'a\.csv, line 2 has "clip 0"')
             for sql in ("caption > 3", "caption > 4.5", "-.5 < caption", "caption = 7")
@@ -219,6 +223,7 @@ ARITHMETIC = {
     "coalesce(a, b) + size.w + pair[2]": lambda a, b: a + a + b,
     "array_sum(pair)": lambda a, b: a + b,
     "pow(2, 70) + a": lambda a, b: 2**70 + a,
+    "a - 4 * 1024 * 1024 * 1024": lambda a, b: a - 2**32,
 }
 
 
@@ -249,11 +254,67 @@ def test_large_integers_are_filtered_exactly_or_refused(tmp_path, suffix):
             texts(path, filter=sql)
 
 
+EDGES = [edge + step for edge in (2**53, 2**63, 2**64 - 2) for step in (-1, 0, 1)]
+
+
+@pytest.mark.parametrize("edge", EDGES)
+def test_filters_agree_with_python_where_floats_and_int64_end(tmp_path, edge):
+    path = parquet(tmp_path / "a.parquet", {"caption": ["x"] * 9, "id": pa.array(EDGES, "uint64")})
+    conditions = {
+        f"id = {edge}": lambda n: n == edge,
+        f"id >= {edge}": lambda n: n >= edge,
+        f"id IN (1, {edge})": lambda n: n == edge,
+        f"id + id - 1 < {2 * edge}": lambda n: n <= edge,
+        f"-id * 1000003 = {-edge * 1000003}": lambda n: n == edge,
+        f"id % 7 = {edge % 7}": lambda n: n % 7 == edge % 7,
+    }
+    for sql, holds in conditions.items():
+        wanted = [row for row, n in enumerate(EDGES) if holds(n)]
+        assert row_ids(in_order(path, filter=sql)) == wanted, sql
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "CAST(id AS TINYINT) + CAST(id AS TINYINT) > 0",
+        "CAST(id AS UTINYINT) - CAST(101 AS UTINYINT) > 0",
+        "CAST(id AS SMALLINT) * CAST(400 AS SMALLINT) > 0",
+        "id < 2000000000 + 2000000000",
+    ],
+)
+def test_overflow_in_a_narrow_type_is_refused(tmp_path, sql):
+    with pytest.raises(SettingsError, match=r"overflows.*HUGEINT"):
+        texts(write(tmp_path / "a.csv", clips(1, 100)), filter=sql)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "id IN (SELECT id FROM read_csv('{}'))",
+        "id IN (FROM READ_CSV('{}'))",
+        "EXISTS (SELECT 1 FROM \"read_parquet\"('{}'))",
+        "caption = E'\\'' OR id IN (SELECT id FROM read_json('{}')) -- '",
+    ],
+)
+def test_a_filter_reads_no_file(tmp_path, sql):
+    path = write(tmp_path / "a.csv", clips(3))
+    # If polars opened the file, the two would fail differently.
+    for other in (path, tmp_path / "absent.csv"):
+        with pytest.raises(SettingsError, match="reads no files"):
+            texts(path, filter=sql.format(other))
+
+
+def test_a_filter_may_spell_what_it_cannot_run(tmp_path):
+    rows = [{"caption": text, "read_count": 1} for text in ("select read_csv(2 * 3)", "cat")]
+    sql = "read_count = 1 AND caption = 'select read_csv(2 * 3)'"
+    assert texts(write(tmp_path / "a.csv", rows), filter=sql) == [rows[0]["caption"]]
+
+
 def test_long_filters_agree_with_python(tmp_path):
     path, generator = write(tmp_path / "a.csv", clips(200)), random.Random(0)
-    spans = [(start, start + 3) for start in generator.sample(range(3000), 100)]
+    spans = [(start, start + 3) for start in generator.sample(range(300), 40)]
     others = " AND ".join(f"id NOT BETWEEN {low} AND {high}" for low, high in spans)
-    wanted = generator.sample(range(20_000), 4_000)
+    wanted = generator.sample(range(600), 150)
     sql = " OR ".join(f"id = {n}" for n in wanted) + f" OR id > 100 AND {others}"
     kept = {n for n in range(101, 200) if not any(low <= n <= high for low, high in spans)}
     assert row_ids(in_order(path, filter=sql)) == sorted({*kept, *wanted} & {*range(200)})
@@ -264,14 +325,12 @@ def test_long_filters_agree_with_python(tmp_path):
 @pytest.mark.parametrize(
     ("sql", "cause"),
     [
-        (" OR ".join(["id = 1"] * 10_001), "10,001 terms, and the limit is 10,000"),
-        ("id" + " + id" * 1_001 + " > 1", "more than 1,000 additions"),
-        ("CASE" + " WHEN id = 1 THEN true" * 1_001 + " END", "1,000 additions or WHENs"),
-        ("id" + " * id" * 251 + " > 1", "more than 250 operators"),
-        ("NOT " * 251 + "true", "more than 250 operators"),
-        ("id" + "::INT" * 251 + " > 1", "more than 250 operators"),
-        ("1 IN (id" + ", id" * 251 + ")", "250 operators or arguments"),
-        ("(" * 10_000 + "true" + ")" * 10_000, "nested more than 64 deep"),
+        (" OR ".join(["id = 1"] * 251), "1,003 names, values and signs; the limit is 1,000"),
+        ("id" + " + id" * 101 + " > 1", "101 of .* the limit is 100"),
+        ("id" + " * id" * 101 + " > 1", "101 of .* the limit is 100"),
+        ("1 IN (id" + ", id" * 500 + ")", "the limit is 1,000"),
+        ("(" * 10_000 + "true" + ")" * 10_000, "the limit is 1,000"),
+        ("(" * 400 + "true" + ")" * 400, "unable to parse"),
     ],
     ids=lambda text: text[:12],
 )
