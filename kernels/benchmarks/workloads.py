@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedloss
-from fusedloss._memory import workspace
+from fusedloss._chunks import workspace
 
 SCALE = 7.0
 CODEBOOK_WEIGHTS = (8, 8, 6, 6, 4, 4, 2, 2)

@@ -6,11 +6,9 @@ of logits to a back end: Triton kernels on a GPU, or PyTorch operations anywhere
 
 from fusedloss._chunks import logits_bytes
 from fusedloss._cross_entropy import CodebookLoss, codebook_cross_entropy, cross_entropy
-from fusedloss._divergence import dimo_bridge, guided_kl
-from fusedloss._jump import metric_jump
-from fusedloss._logit_kl import guided_kl_from_logits
+from fusedloss._divergence import dimo_bridge, guided_kl, guided_kl_from_logits
 from fusedloss._noise import NoiseKey
-from fusedloss._sampling import guided_sample
+from fusedloss._sampling import guided_sample, metric_jump
 
 __all__ = [
     "CodebookLoss",

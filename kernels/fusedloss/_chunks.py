@@ -5,6 +5,9 @@ saves recomputing them, and leaves the backward pass with one multiplication and
 weight, which FSDP may have freed by then.
 """
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,9 +15,7 @@ import torch
 from torch import Tensor
 
 from fusedloss._arguments import wide_dtype
-from fusedloss._heads import ROW_ALIGNMENT, Head
-from fusedloss._matmul import matmul
-from fusedloss._memory import workspace
+from fusedloss._heads import ROW_ALIGNMENT, Head, matmul
 from fusedloss._torch_private import keeps_graph
 
 # The tokens of one chunk: a run of them, or their indices.
@@ -22,6 +23,8 @@ Rows = slice | Tensor
 
 _GPU_WORKSPACE_BYTES = 1 << 30
 _CPU_WORKSPACE_BYTES = 256 << 20
+
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def chunk_rows(device: torch.device, vocabulary: int, width: int, bytes_per_logit: int) -> int:
@@ -257,3 +260,19 @@ def _scale_(gradient: Tensor, factor: Tensor) -> None:
 def _is_last_backward() -> bool:
     """Whether autograd drops what was saved after this pass. A compiled graph plans for itself."""
     return not (torch.compiler.is_compiling() or keeps_graph())
+
+
+def workspace(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, asking Linux for huge pages as NumPy does for its large arrays.
+
+    Each call gets fresh pages, and faulting them in 4 KiB at a time takes four times as long.
+    """
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor:  # It has no memory yet.
+        return tensor
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE_BYTES:
+        skip = -tensor.data_ptr() % _HUGE_PAGE_BYTES
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), tensor.nbytes - skip
+        # Only advice: a kernel that declines leaves ordinary pages.
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor

@@ -1,13 +1,15 @@
-"""Sampling from a guided linear head."""
+"""Sampling from a guided linear head, and the Euler step of discrete flow matching."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fusedloss import _arguments as arguments
 from fusedloss._backends import Backend, check_backend, select
 from fusedloss._chunks import chunked_logits
 from fusedloss._heads import Head, guided_head, operand_dtype, operands, unrounded, with_bias
 from fusedloss._noise import NoiseKey, hash_keys
+from fusedloss._rows import Jump
 
 
 def guided_sample(
@@ -68,7 +70,7 @@ def _sample(
     token_keys, counter_keys = hash_keys(
         NoiseKey(*key), samples, positions, weight.shape[0], weight.device
     )
-    codes = _outputs(hidden)
+    codes = _sample_outputs(hidden)
     for rows, (logits,) in chunked_logits(head):
         codes[rows] = operations.sample(
             logits.to(dtype), temperature, token_keys[rows], counter_keys
@@ -77,5 +79,74 @@ def _sample(
 
 
 @_sample.register_fake
-def _outputs(hidden: Tensor, *settings: object) -> Tensor:
+def _sample_outputs(hidden: Tensor, *settings: object) -> Tensor:
     return hidden.new_empty(hidden.shape[0], dtype=torch.int64)
+
+
+def metric_jump(
+    codes: Tensor,
+    goals: Tensor,
+    codebook: Tensor,
+    uniform: Tensor,
+    *,
+    beta: float,
+    beta_step: float,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Move some of `codes` nearer to their `goals`, and return the int64 result.
+
+    With d(x) the squared distance from the vector of x to that of the goal, a code c goes to x
+    at the rate r(x) = softmax(−beta · d)(x) · max(0, d(c) − d(x)). It moves with probability
+    1 − exp(−beta_step · Σ r), to an x drawn in proportion to r.
+
+    Args:
+        codes: Integers in [0, V), of any shape.
+        goals: The same.
+        codebook: [V, D].
+        uniform: Two numbers in [0, 1) per code, [..., 2]: whether it moves, and where.
+        beta: The path's inverse temperature, at least 0.
+        beta_step: How much `beta` grows in this step, to first order.
+        backend: "auto", "triton" or "torch".
+    """
+    arguments.check_floats("codebook", codebook)
+    if codebook.ndim != 2 or 0 in codebook.shape:
+        raise ValueError(f"codebook has shape {list(codebook.shape)}; expected [vocabulary, width]")
+    arguments.check_tensor("codes", codes)
+    for name, integers in (("codes", codes), ("goals", goals)):
+        arguments.check_labels(integers, codes.shape, codebook.device, name)
+    arguments.check_floats("uniform", uniform, codebook.device)
+    if uniform.shape != (*codes.shape, 2):
+        raise ValueError(f"uniform has shape {list(uniform.shape)}; expected {[*codes.shape, 2]}")
+    for name, number in (("beta", beta), ("beta_step", beta_step)):
+        arguments.check_finite(name, number)
+        if number < 0:
+            raise ValueError(f"{name} must be at least 0, not {number}")
+    check_backend(backend)
+    dtype = arguments.wide_dtype(codebook)
+    pairs = torch.stack([codes.flatten(), goals.flatten()], dim=1).long()
+    draws = uniform.detach().reshape(-1, 2).to(dtype).contiguous()
+    moved: Tensor = _jump(pairs, codebook.detach().to(dtype), draws, beta, beta_step, backend)
+    return moved.view(codes.shape)
+
+
+@torch.library.custom_op("fusedloss::jump", mutates_args=())
+def _jump(
+    pairs: Tensor, codebook: Tensor, uniform: Tensor, beta: float, beta_step: float, backend: str
+) -> Tensor:
+    operations = select(backend, codebook)
+    # Up to a constant per row, −d(x) is [2 e_goal, −1] · [e_x, ‖e_x‖²]: a linear head.
+    # Looking up both columns has torch refuse a code out of range before a kernel reads it.
+    goal_vectors = F.embedding(pairs, codebook)[:, 1]
+    hidden = F.pad(2 * goal_vectors, (0, 1), value=-1.0)
+    weight = torch.cat([codebook, codebook.square().sum(1, keepdim=True)], dim=1)
+    moved = _jump_outputs(pairs)
+    for rows, (nearness,) in chunked_logits(unrounded(Head(hidden, weight))):
+        moved[rows] = operations.jump(
+            nearness.to(codebook.dtype), pairs[rows], uniform[rows], Jump(beta, beta_step)
+        )
+    return moved
+
+
+@_jump.register_fake
+def _jump_outputs(pairs: Tensor, *rest: object) -> Tensor:
+    return pairs.new_empty(pairs.shape[0])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedloss._arguments import wide_dtype
-from fusedloss._memory import workspace
+from fusedloss._chunks import workspace
 from fusedloss._noise import TILE, gumbel
 from fusedloss._rows import CrossEntropy, Divergence, Jump
 

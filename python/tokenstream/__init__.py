@@ -12,12 +12,11 @@ from tokenstream._errors import (
     TokenizerError,
     WorkerError,
 )
-from tokenstream._fetch import fetch
-from tokenstream._messages import printable
+from tokenstream._messages import printable, redact
+from tokenstream._mirror import fetch
 from tokenstream._remote import pinned_versions
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import encode
-from tokenstream._urls import redact
 
 __all__ = [
     "Batch",

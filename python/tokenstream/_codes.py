@@ -1,29 +1,30 @@
-"""A stream over tar shards of code arrays and their labels."""
+"""A stream over tar shards of code arrays and their labels, local or remote."""
 
-from __future__ import annotations
-
+import hashlib
 import json
 import os
+import posixpath
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenstream import _checks as check
 from tokenstream import _native
-from tokenstream._data import Progress, cache_folder, thread_count
-from tokenstream._errors import DamagedIndexError, FileError, SettingsError
-from tokenstream._fetch import local_manifest
-from tokenstream._messages import harmless
-from tokenstream._ranks import in_process_group, refuse_second_split
-from tokenstream._sources import PathLike
+from tokenstream._cache import cache_folder, write_whole
+from tokenstream._checks import PathLike, Progress
+from tokenstream._data import thread_count
+from tokenstream._errors import DamagedIndexError, DataError, FileError, SettingsError
+from tokenstream._messages import harmless, is_url, redact
+from tokenstream._mirror import Mirror, fetch
+from tokenstream._nodes import Node
+from tokenstream._processes import in_process_group, refuse_second_split
+from tokenstream._remote import RemoteNode, concurrently
 from tokenstream._state import Identity
-from tokenstream._urls import is_url
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +94,7 @@ class CodeStream:
         self._repeats = [check.integer("each repeat", repeat) for _, repeat in repeats]
         workspace = (cache_folder(cache_dir), thread_count(threads))
         local = (
-            local_manifest(path, root, *workspace, check.progress(progress)) for path, _ in repeats
+            _local_manifest(path, root, *workspace, check.progress(progress)) for path, _ in repeats
         )
         paths = [_manifest_path(path) for path in local]
         self._order = check.order(shuffle, seed)
@@ -194,3 +195,67 @@ def _absolute(name: str, path: Any) -> str:
     if not isinstance(path, str | os.PathLike):
         raise SettingsError(f"{name} must be a path, not {path!r}")
     return str(Path(path).expanduser().absolute())
+
+
+def _local_manifest(
+    manifest: PathLike, root: PathLike | None, cache_dir: Path, threads: int, progress: Progress
+) -> PathLike:
+    """A manifest of the same shards on this machine. One with nothing remote is itself."""
+    if not isinstance(manifest, str | os.PathLike):
+        return manifest
+    path = fetch(manifest, cache_dir=cache_dir).expanduser()
+    content = path.read_bytes() if path.is_file() and path.suffix != ".tar" else b""
+    if not content or not (is_url(manifest) or is_url(root) or b"://" in content):
+        return path if is_url(manifest) else manifest
+
+    mirror = Mirror(cache_dir, threads, progress)
+    shown = redact(str(manifest))
+    roots = [] if root is None else [str(root)]
+    if is_url(manifest):  # The working directory means nothing to it.
+        folders = [*roots, posixpath.dirname(str(manifest).partition("?")[0])]
+    else:
+        folders = ["", *roots, str(path.parent)]
+    try:
+        lines = [line.split() for line in content.decode("utf-8-sig").split("\n")]
+    except UnicodeDecodeError:
+        raise DataError(f"{shown}: not UTF-8; save it as UTF-8") from None
+
+    def find(name: str) -> Node:
+        is_anchored = is_url(name) or name.startswith("/")
+        places = [name] if is_anchored else [_join(folder, name) for folder in folders]
+        for node in map(mirror.node, dict.fromkeys(places)):
+            if node.kind == "file":
+                return node
+        tried = " and ".join(dict.fromkeys(places))
+        raise DataError(
+            f"{shown}: there is no file {redact(name)}; it was sought at {redact(tried)}"
+        )
+
+    names = list(dict.fromkeys(name for fields in lines for name in fields[:2]))
+    nodes = dict(zip(names, concurrently(find, names), strict=True))
+    mirror.fetch(nodes.values())
+    # Relative, since a manifest's paths cannot hold a space and the cache's may.
+    paths = {
+        name: f"../{node.path.relative_to(mirror.folder)}"
+        if isinstance(node, RemoteNode)
+        else node.location
+        for name, node in nodes.items()
+    }
+    text = "\n".join(" ".join([*map(paths.__getitem__, line[:2]), *line[2:]]) for line in lines)
+    return _store(text.encode(), mirror, path.name)
+
+
+def _join(folder: str, name: str) -> str:
+    """A store does not resolve `./` or `../` itself."""
+    scheme, separator, path = folder.rpartition("://")
+    joined = posixpath.join(path, name)
+    return scheme + separator + (posixpath.normpath(joined) if scheme else joined)
+
+
+def _store(content: bytes, mirror: Mirror, name: str) -> Path:
+    path = mirror.folder / hashlib.sha256(content).hexdigest()[:24] / name
+    with mirror.writing():
+        mirror.copies.hold([path.parent.name])
+        if not (path.is_file() and path.read_bytes() == content):
+            write_whole(path, content)
+    return path

@@ -6,39 +6,38 @@ import pickle
 import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sized
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 from tokenstream import _checks as check
 from tokenstream import _native
-from tokenstream._errors import DamagedIndexError, Error, NoRowsError, SettingsError, WorkerError
+from tokenstream._cache import cache_folder
+from tokenstream._checks import PathLike, Progress, ReadOptions
+from tokenstream._errors import (
+    DamagedIndexError,
+    DataError,
+    Error,
+    NoRowsError,
+    SettingsError,
+    WorkerError,
+)
 from tokenstream._filter import ForkedError, SqlFilter
-from tokenstream._manifest import IDS_COLUMN, Manifest
-from tokenstream._options import ReadOptions
-from tokenstream._partitions import find_partitions
-from tokenstream._sources import PathLike, SourceLike, find_sources
-from tokenstream._urls import is_url
+from tokenstream._manifest import IDS_COLUMN, Manifest, file_sha256
+from tokenstream._names import find_partitions
+from tokenstream._sources import SourceLike, find_sources
 
-#: Called with the bytes done and the total while an index is being built.
-Progress: TypeAlias = Callable[[int, int], object]
 #: Given what is about to be done, returns where to report its progress.
 Stages: TypeAlias = Callable[[str], Progress]
+_Rows = TypeVar("_Rows", bound=Sized)
 
 CAUSES = ("empty", "bad", "filtered")
 #: Each file costs memory in every process, and a few files in the cache.
 MAX_FILES = 1_000_000
 # More threads than this outrun any training step, and each costs memory.
 _DEFAULT_THREADS = 4
-
-
-def cache_folder(given: PathLike | None) -> Path:
-    if is_url(given):
-        raise SettingsError("cache_dir must be a folder on this machine, not a URL")
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenstream"
-    return Path(given or os.environ.get("TOKENSTREAM_CACHE") or home).expanduser().absolute()
 
 
 def thread_count(given: int | None) -> int:
@@ -166,6 +165,36 @@ class Data:
                 why = f" left: {', '.join(lost)}" if lost else ""
                 raise NoRowsError(f"{source.label} has no rows{why}")
         return counts
+
+
+def verified(request: Request, stages: Stages) -> Data:
+    """Open the data after checking its prepared shards' checksums, and read every row."""
+    shards = [
+        (folder / shard.name, shard.sha256)
+        for folder, manifest in request.manifests.items()
+        for shard in manifest.shards
+    ]
+    progress, damaged = stages("Checking shards"), []
+    for done, (path, sha256) in enumerate(shards, 1):
+        if file_sha256(path) != sha256:
+            damaged.append(f"{path}: the shard does not match the manifest's checksum")
+        progress(done, len(shards))
+    if damaged:
+        raise DataError("; ".join(damaged))
+
+    data = Data(request, stages("Indexing"), thorough=True)
+    for _ in reporting(data.native.batches(list(data.kinds)), data.kept, stages("Reading")):
+        pass
+    return data
+
+
+def reporting(batches: Iterable[_Rows], total: int, progress: Progress) -> Iterator[_Rows]:
+    """Yield `batches`, and report how many of `total` rows have been consumed."""
+    done = 0
+    for batch in batches:
+        yield batch
+        done += len(batch)
+        progress(done, total)
 
 
 def _count_skipped(files: list[FileSummary]) -> dict[str, int]:

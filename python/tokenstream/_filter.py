@@ -12,13 +12,14 @@ from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenstream import _native
 from tokenstream._errors import SettingsError
 
 if TYPE_CHECKING:
-    import numpy as np
     import polars as pl
-    from numpy.typing import NDArray
 
 #: Polars plans a chain of operators in cubic time, so a filter's length is capped.
 MAX_TOKENS = 1_000

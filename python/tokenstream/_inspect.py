@@ -1,4 +1,4 @@
-"""What `tokenstream inspect` finds out."""
+"""`tokenstream inspect`: counts, duplicates, quantiles and lengths of a source's rows."""
 
 import tempfile
 from collections.abc import Iterator
@@ -11,9 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenstream._data import Data, Stages
-from tokenstream._duplicates import mark_repeats
 from tokenstream._errors import writing
-from tokenstream._tables import main_values, tables
+from tokenstream._tables import main_values, mark_repeats, tables
 from tokenstream._tokenizer import Tokenizer
 
 QUANTILES = {"min": 0, "p1": 1, "p10": 10, "p25": 25, "p50": 50, "p75": 75}

@@ -3,6 +3,7 @@
 A copy gets its name only when it is whole, and each version of a file has its own.
 """
 
+import importlib
 import os
 import shutil
 import threading
@@ -11,21 +12,49 @@ from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecut
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenstream._copies import Copies
-from tokenstream._errors import DataChangedError, Error, FileError
+from tokenstream import _checks as check
+from tokenstream._cache import Copies, cache_folder
+from tokenstream._checks import PathLike, Progress
+from tokenstream._errors import DataChangedError, Error, FileError, MissingFileError
 from tokenstream._manifest import file_sha256
-from tokenstream._nodes import Node
-from tokenstream._remote import RemoteNode, look_up, reaching
+from tokenstream._messages import is_url, redact
+from tokenstream._nodes import LocalNode, Node
+from tokenstream._remote import RemoteNode, Store, look_up, reaching
 
+#: For each scheme, the module that it needs and the extra that installs it.
+_DRIVERS = {
+    "hf": ("huggingface_hub", None),
+    "s3": ("s3fs", "s3"),
+    "gs": ("gcsfs", "gs"),
+    "https": ("aiohttp", "http"),
+    "http": ("aiohttp", "http"),
+}
 _POLL_SECONDS = 0.1
 
 
 class Mirror:
-    def __init__(
-        self, cache_dir: Path, threads: int, progress: Callable[[int, int], object]
-    ) -> None:
+    def __init__(self, cache_dir: Path, threads: int, progress: Progress) -> None:
         self.copies, self.threads, self.progress = Copies(cache_dir), threads, progress
         self.folder = self.copies.folder
+        self._stores: dict[str, Store] = {}
+        self._lock = threading.Lock()
+
+    def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
+        """Return the node at which a search for `url` starts, and the names below it."""
+        scheme = url.partition("://")[0]
+        with self._lock:
+            if scheme not in self._stores:
+                self._stores[scheme] = _open_store(scheme, self.folder, redact(url))
+            return self._stores[scheme].root_of(url)
+
+    def node(self, location: str) -> Node:
+        """Return the node of a path or URL, taking no part of it for a glob."""
+        if not is_url(location):
+            return LocalNode(str(Path(location).expanduser().absolute()))
+        node, parts = self.root_of(location)
+        for part in parts:
+            node = node.child(part)
+        return node
 
     def fetch(self, nodes: Iterable[Node]) -> None:
         """Returns once each remote one is at its `path`, where it stays while this process runs."""
@@ -53,6 +82,44 @@ class Mirror:
             raise FileError(message, option="cache_dir") from None
 
 
+def fetch(
+    location: PathLike, *, cache_dir: PathLike | None = None, progress: Progress | None = None
+) -> Path:
+    """The path of one file: its own, or for a URL that of an up-to-date copy in the cache."""
+    if not is_url(location):
+        return Path(location)
+    mirror = Mirror(cache_folder(cache_dir), 1, check.progress(progress))
+    node, shown = mirror.node(str(location)), redact(str(location))
+    if node.kind is None:
+        raise MissingFileError(f"{shown}: no such file", path=shown)
+    if node.kind != "file":
+        raise FileError(f"{shown} is a folder; name a file")
+    mirror.fetch([node])
+    return node.path
+
+
+def _open_store(scheme: str, folder: Path, shown: str) -> Store:
+    if scheme not in _DRIVERS:
+        known = ", ".join(f"{name}://" for name in _DRIVERS)
+        raise MissingFileError(f"{shown}: only {known} can be read; download or mount it")
+    module, extra = _DRIVERS[scheme]
+    try:
+        importlib.import_module(module)
+    except ImportError:
+        wanted = f"'tokenstream-trainer[{extra}]'" if extra else module
+        raise FileError(f"{shown} needs {module}: pip install {wanted}") from None
+    with reaching(shown):
+        if extra == "http":
+            from tokenstream._web import WebStore
+
+            return WebStore(scheme, folder)
+        if scheme == "hf":
+            from tokenstream._hub import HubStore
+
+            return HubStore(scheme, folder)
+        return Store(scheme, folder)
+
+
 class _Downloads:
     def __init__(self, mirror: Mirror, nodes: list[RemoteNode]) -> None:
         self._mirror, self._nodes = mirror, nodes
@@ -65,7 +132,7 @@ class _Downloads:
             raise OSError(f"{needed:,} bytes must be downloaded, and {free:,} are free")
 
     def run(self) -> None:
-        # Each file is first tried in passing, which is how ranks come to share them out.
+        # First download the files that no other rank has locked, then wait for the rest.
         self._on_threads(self._try)
         self._on_threads(self._await)
 

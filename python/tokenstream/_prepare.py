@@ -1,34 +1,39 @@
-"""`tokenstream prepare`: from raw files to a folder of shards, in bounded memory."""
+"""`tokenstream prepare`: writes raw files as a folder of even shards, in bounded memory."""
 
+import base64
 import fcntl
 import hashlib
+import json
+import math
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import zstandard
 from numpy.typing import NDArray
 
 from tokenstream import _manifest
-from tokenstream._data import Data, Progress, Request, Stages
-from tokenstream._duplicates import mark_repeats, whole_rows
+from tokenstream._data import Data, Request, Stages, reporting
 from tokenstream._errors import FileError, SettingsError, writing
-from tokenstream._manifest import IDS_COLUMN, Manifest, file_sha256
-from tokenstream._shards import write_shards
-from tokenstream._tables import cast, tables, usual_type
+from tokenstream._manifest import IDS_COLUMN, Manifest, Shard, file_sha256
+from tokenstream._tables import mark_repeats, uniform_tables, whole_rows
 from tokenstream._tokenizer import Tokenizer
 
 SHARD_BYTES = 256 << 20
 BUCKET_BYTES = 128 << 20
 _MAX_BUCKETS = 512
 _PIECE_BYTES = 16 << 20
+
+_ROW_GROUP_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,10 +99,10 @@ def prepare(
     with writing(output, "make room there, or choose another --output"), _draft_of(output) as draft:
         scratch = draft / "scratch"
         scratch.mkdir()
-        rows = _uniform_tables(data, columns, stages)
+        rows = uniform_tables(data, columns, stages)
         dropped = {**data.skipped, "duplicates": 0}
         if recipe.deduplicate:
-            chunks = _uniform_tables(data, compared, lambda _: stages("Finding duplicates"))
+            chunks = uniform_tables(data, compared, lambda _: stages("Finding duplicates"))
             repeats = mark_repeats(map(whole_rows, chunks), scratch)
             rows, dropped["duplicates"] = _without(rows, repeats), int(repeats.sum())
         total = data.kept - dropped["duplicates"]
@@ -107,7 +112,7 @@ def prepare(
         if tokenizer:
             rows = (_tokenised(table, data.column, tokenizer, recipe.max_length) for table in rows)
         count = min(total, recipe.shards or size // SHARD_BYTES + 1)
-        rows = _reporting(rows, total, stages("Writing"))
+        rows = reporting(rows, total, stages("Writing"))
         shards = write_shards(rows, total, count, recipe.format, draft)
         shutil.rmtree(scratch)
 
@@ -189,22 +194,6 @@ def _estimate_bytes(data: Data) -> int:
     )
 
 
-def _uniform_tables(data: Data, columns: list[str], stages: Stages) -> Iterator[pa.Table]:
-    """Tables of one schema. A parquet column keeps its type if every file agrees on it."""
-    schemas = [pq.read_schema(file.path) if file.is_parquet else None for file in data.files]
-    types = {}
-    for name in columns:
-        found = {
-            schema and schema.field(name).type
-            for schema in schemas
-            if not schema or name in schema.names
-        } - {pa.null()}
-        agreed = next(iter(found)) if len(found) == 1 and name != data.column else None
-        types[name] = agreed or usual_type(data, name) or next(filter(None, found), pa.null())
-    for table in tables(data, columns, stages("Reading")):
-        yield pa.table({name: cast(table[name], name, to) for name, to in types.items()})
-
-
 def _without(rows: Iterable[pa.Table], unwanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
     for table in rows:
         here, unwanted = unwanted[: len(table)], unwanted[len(table) :]
@@ -268,9 +257,72 @@ def _tokenised(table: pa.Table, column: str, tokenizer: Tokenizer, limit: int | 
     return table.append_column(IDS_COLUMN, lists)
 
 
-def _reporting(rows: Iterable[pa.Table], total: int, progress: Progress) -> Iterator[pa.Table]:
-    done = 0
-    for table in rows:
-        yield table
-        done += len(table)
-        progress(done, total)
+def write_shards(
+    tables: Iterable[pa.Table], rows: int, count: int, format: str, folder: Path
+) -> list[Shard]:
+    """Splits the `rows` rows of `tables` among `count` shards, which differ by one row at most."""
+    sizes = [rows // count + (number < rows % count) for number in range(count)]
+    digits = max(5, len(str(count)))
+    write, suffix = (
+        (_write_parquet, "parquet") if format == "parquet" else (_write_jsonl, "jsonl.zst")
+    )
+    shards = []
+    for number, pieces in groupby(_cut(tables, sizes), key=lambda piece: piece[0]):
+        path = folder / f"shard-{number:0{digits}}-of-{count:0{digits}}.{suffix}"
+        with path.open("wb") as file:
+            write((table for _, table in pieces), file)
+            file.flush()
+            os.fsync(file.fileno())
+        shards.append(Shard(path.name, sizes[number], path.stat().st_size, file_sha256(path)))
+    return shards
+
+
+def _cut(tables: Iterable[pa.Table], sizes: list[int]) -> Iterator[tuple[int, pa.Table]]:
+    """The same rows, in pieces that each belong to one shard."""
+    number, filled = 0, 0
+    for table in tables:
+        while len(table):
+            if filled == sizes[number]:
+                number, filled = number + 1, 0
+            piece = table.slice(0, sizes[number] - filled)
+            table, filled = table.slice(len(piece)), filled + len(piece)
+            yield number, piece
+
+
+def _write_parquet(tables: Iterator[pa.Table], file: BinaryIO) -> None:
+    table = next(tables)
+    with pq.ParquetWriter(
+        file, table.schema, compression="zstd", write_page_checksum=True
+    ) as writer:
+        while table is not None:
+            group_rows = max(1, _ROW_GROUP_BYTES * len(table) // max(1, table.nbytes))
+            writer.write_table(table, row_group_size=group_rows)
+            table = next(tables, None)
+
+
+def _write_jsonl(tables: Iterator[pa.Table], file: BinaryIO) -> None:
+    compressor = zstandard.ZstdCompressor(write_checksum=True)
+    with compressor.stream_writer(file, closefd=False) as writer:
+        for table in tables:
+            for batch in table.to_batches(1024):
+                lines = (json.dumps(_plain(row), ensure_ascii=False) for row in batch.to_pylist())
+                writer.write("".join(f"{line}\n" for line in lines).encode())
+
+
+def _plain(value: Any) -> Any:
+    """`value` in standard JSON's terms."""
+    match value:
+        case dict():
+            return {key: _plain(item) for key, item in value.items()}
+        case list([int(), *_]):  # Not a tuple, which is a map's key and value.
+            return value
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case float():
+            return value if math.isfinite(value) else None
+        case bytes():
+            return base64.b64encode(value).decode()
+        case str() | int() | None:
+            return value
+        case _:
+            return str(value)

@@ -1,8 +1,6 @@
 """Files in object stores and on the hub, reached through fsspec. Drivers load at first use."""
 
 import hashlib
-import importlib
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,20 +10,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeAlias, TypeVar
 
 from tokenstream._errors import NO_ROOM, Error, FileError, MissingFileError, SettingsError
+from tokenstream._messages import redact
 from tokenstream._nodes import Kind, Node
-from tokenstream._urls import redact
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-#: For each scheme, the module that it needs and the extra that installs it.
-_DRIVERS = {
-    "hf": ("huggingface_hub", None),
-    "s3": ("s3fs", "s3"),
-    "gs": ("gcsfs", "gs"),
-    "https": ("aiohttp", "http"),
-    "http": ("aiohttp", "http"),
-}
 # The stores' names for what changes with a file's content, best first.
 _VERSION_KEYS = ("ETag", "generation", "blob_id", "xet_hash", "Last-Modified")
 #: The most that one request asks for, and so the most that a dropped connection costs.
@@ -264,43 +254,6 @@ class Store:
                 return
             file.write(chunk)
             report()
-
-
-class Stores:
-    """One store per scheme, mirrored below `folder`."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._stores: dict[str, Store] = {}
-        self._lock = threading.Lock()
-
-    def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
-        scheme = url.partition("://")[0]
-        with self._lock:
-            if scheme not in self._stores:
-                self._stores[scheme] = self._open(scheme, redact(url))
-            return self._stores[scheme].root_of(url)
-
-    def _open(self, scheme: str, shown: str) -> Store:
-        if scheme not in _DRIVERS:
-            known = ", ".join(f"{name}://" for name in _DRIVERS)
-            raise MissingFileError(f"{shown}: only {known} can be read; download or mount it")
-        module, extra = _DRIVERS[scheme]
-        try:
-            importlib.import_module(module)
-        except ImportError:
-            wanted = f"'tokenstream-trainer[{extra}]'" if extra else module
-            raise FileError(f"{shown} needs {module}: pip install {wanted}") from None
-        with reaching(shown):
-            if extra == "http":
-                from tokenstream._web import WebStore
-
-                return WebStore(scheme, self._folder)
-            if scheme == "hf":
-                from tokenstream._hub import HubStore
-
-                return HubStore(scheme, self._folder)
-            return Store(scheme, self._folder)
 
 
 def concurrently(ask: Callable[[T], U], items: Sequence[T]) -> list[U]:

@@ -1,4 +1,4 @@
-"""How the commands look in a terminal. Users' text is never taken for markup."""
+"""Terminal output of the commands. Text from the user or the data is never read as markup."""
 
 import sys
 import warnings
@@ -12,9 +12,11 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress as Bars
 from rich.table import Table
+from typer.core import TyperGroup
 
 from tokenstream._cache import Item
-from tokenstream._data import Data, Progress, Stages
+from tokenstream._checks import Progress
+from tokenstream._data import Data, Stages
 from tokenstream._messages import harmless, printable
 
 _BAR_WIDTH = 40
@@ -108,3 +110,26 @@ def print_cache(cache_dir: Path, items: list[Item]) -> None:
     print(
         f"{harmless(str(cache_dir))} holds {size_of(items)}: {in_use} in use, {outdated} outdated."
     )
+
+
+class PrintableUsage(TyperGroup):
+    """Makes usage errors safe to print, since they quote the arguments as they were typed."""
+
+    def make_context(self, *arguments: Any, **options: Any) -> Any:
+        with _printable_usage_errors():
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Typer exports no base class of them. The one for no arguments at all holds the help.
+        if hasattr(error, "format_message") and sys.argv[1:]:
+            vars(error)["message"] = printable(vars(error)["message"])
+        raise

@@ -7,10 +7,10 @@ from pathlib import Path
 from tokenstream import _manifest, _names
 from tokenstream._errors import DataError, FileError, MissingFileError
 from tokenstream._manifest import Manifest
+from tokenstream._messages import is_url, redact
 from tokenstream._mirror import Mirror
 from tokenstream._nodes import LocalNode, Node, glob, is_pattern
-from tokenstream._remote import RemoteNode, Stores, keep_together
-from tokenstream._urls import is_url, redact
+from tokenstream._remote import RemoteNode, keep_together
 
 
 @dataclass
@@ -33,10 +33,10 @@ class Found:
             yield from (file.mirror_of(folder) for file in files if isinstance(file, RemoteNode))
 
 
-def matches(name: str, stores: Stores) -> tuple[list[Node], bool]:
+def matches(name: str, mirror: Mirror) -> tuple[list[Node], bool]:
     """What is at `name`, and whether it had to be taken for a glob."""
     if is_url(name):
-        root, parts = stores.root_of(name)
+        root, parts = mirror.root_of(name)
         nodes = glob(root, parts)
         is_named = [node.location for node in nodes] == ["/".join([root.location, *parts])]
         return nodes, any(map(is_pattern, parts)) and not is_named
@@ -51,9 +51,9 @@ def matches(name: str, stores: Stores) -> tuple[list[Node], bool]:
 
 
 class Search:
-    def __init__(self, name: str, stores: Stores, mirror: Mirror) -> None:
+    def __init__(self, name: str, mirror: Mirror) -> None:
         self.found, self._mirror = Found(redact(name)), mirror
-        nodes, is_glob = matches(name, stores)
+        nodes, is_glob = matches(name, mirror)
         if is_glob:
             self._add_matches(nodes)
         elif nodes:

@@ -1,28 +1,32 @@
-"""From what a user writes as a source to a list of files on this machine."""
+"""Resolves a source, as the user wrote it, to a list of local files without repeats."""
 
+import gzip
 import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from tokenstream._checks import PathLike, Progress
 from tokenstream._errors import FileError, SettingsError
 from tokenstream._manifest import Manifest
-from tokenstream._messages import warn
+from tokenstream._messages import is_url, redact, warn
 from tokenstream._mirror import Mirror
-from tokenstream._remote import Stores, concurrently
-from tokenstream._repeats import without_repeats
+from tokenstream._names import unpacked
+from tokenstream._nodes import Node
+from tokenstream._remote import concurrently
 from tokenstream._search import Found, Search, matches
-from tokenstream._urls import is_url, redact
 
-PathLike: TypeAlias = str | os.PathLike[str]
 SourceLike: TypeAlias = PathLike | Sequence[PathLike] | Mapping[Any, float]
 
 _WEIGHT_UNITS = 2**32
 _LONGEST_NAME = 255
+
+_CHUNK_BYTES = 1 << 20
 
 
 @dataclass
@@ -47,7 +51,7 @@ def find_sources(
     *,
     cache_dir: Path,
     threads: int = 1,
-    progress: Callable[[int, int], object] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
 ) -> list[Source]:
     """One `Source`, or one for each part of a mixture."""
     parts = list(source.items()) if isinstance(source, Mapping) else [(source, 1.0)]
@@ -56,9 +60,8 @@ def find_sources(
             cause = f"must be a positive number, not {weight!r}"
             raise SettingsError(f"the weight of {_label(part)} {cause}")
     mirror = Mirror(cache_dir, threads, progress)
-    stores = Stores(mirror.folder)
     try:
-        searches = [_search(part, stores, mirror) for part, _ in parts]
+        searches = [_search(part, mirror) for part, _ in parts]
     except OSError as error:
         raise error if isinstance(error, FileError) else FileError(str(error)) from None
     if not parts or not all(searches):
@@ -85,21 +88,21 @@ def _label(part: Any) -> str:
     return redact(", ".join(map(str, part)) if isinstance(part, (list, tuple)) else str(part))
 
 
-def _search(source: Any, stores: Stores, mirror: Mirror) -> list[Found]:
+def _search(source: Any, mirror: Mirror) -> list[Found]:
     def search(name: str) -> Found:
-        return Search(name, stores, mirror).found
+        return Search(name, mirror).found
 
-    names = list(_names(source, stores))
+    names = list(_names(source, mirror))
     if len(names) > 1 and any(map(is_url, names)):
         return concurrently(search, names)
     return [search(name) for name in names]
 
 
-def _names(source: Any, stores: Stores) -> Iterator[str]:
+def _names(source: Any, mirror: Mirror) -> Iterator[str]:
     """Each file, folder or glob of a list or comma list."""
     if isinstance(source, (list, tuple)):
         for item in source:
-            yield from _names(item, stores)
+            yield from _names(item, mirror)
         return
     if not isinstance(source, (str, os.PathLike)) or not os.fspath(source):
         cause = f"a source is a file, folder, glob or list of them, not {source!r}"
@@ -109,7 +112,7 @@ def _names(source: Any, stores: Stores) -> Iterator[str]:
         if is_url(text) or "," not in text:
             yield text
         else:
-            yield from _split(text, lambda name: bool(matches(name, stores)[0]))
+            yield from _split(text, lambda name: bool(matches(name, mirror)[0]))
 
 
 def _split(text: str, exists: Callable[[str], bool]) -> list[str]:
@@ -145,3 +148,69 @@ def _say_left_out(results: Sequence[Found]) -> None:
                 "txt, jsonl or parquet shard; a glob can name just the files to read",
                 stacklevel=5,
             )
+
+
+def without_repeats(searches: Sequence[Found]) -> list[Node]:
+    """The files of one source. One folder or glob gives a file once; naming it again repeats it."""
+    everything = [node for found in searches for node in found.files]
+    originals = _originals(everything)
+    files, dropped, doubled = [], [], []
+    first_seen: dict[Hashable, tuple[str, Node]] = {}
+    for found in searches:
+        here: dict[Hashable, Node] = {}
+        for node in found.files:
+            identity = originals.get(node.location, node).identity
+            if (earlier := here.setdefault(identity, node)) is not node:
+                dropped.append((node, earlier))
+                continue
+            name, earlier = first_seen.setdefault(identity, (found.name, node))
+            if name != found.name:
+                doubled.append((node, name, found.name))
+            files.append(node)
+    if dropped:
+        node, earlier = dropped[0]
+        warn(
+            f"left out {node.location}, which repeats {earlier.location}{_and_more(dropped)}; "
+            "to read both, list both",
+            stacklevel=5,
+        )
+    if doubled:
+        node, *names = doubled[0]
+        cause = f"{node.location} is read twice, through {' and '.join(names)}"
+        warn(cause + _and_more(doubled), stacklevel=5)
+    return files
+
+
+def _originals(nodes: Sequence[Node]) -> dict[str, Node]:
+    """For each compressed copy, such as `a.csv.gz` beside `a.csv`, the file that it is of."""
+    namesakes: dict[str, Node] = {}
+    originals = {}
+    for node in nodes:
+        first = namesakes.setdefault(unpacked(node.location), node)
+        if first.location != node.location and _have_same_content(first, node):
+            originals[node.location] = first
+    return originals
+
+
+def _have_same_content(first: Node, second: Node) -> bool:
+    """To the last byte, since one may be the other's beginning, as a cut-off unpacking leaves."""
+    import zstandard
+
+    def unpack(node: Node) -> Any:
+        packing = node.name.removeprefix(unpacked(node.name)).lower()
+        opener = gzip.open if "gz" in packing else zstandard.open if "zst" in packing else open
+        return opener(node.path, "rb")
+
+    try:
+        with unpack(first) as one, unpack(second) as other:
+            while (chunk := one.read(_CHUNK_BYTES)) == other.read(_CHUNK_BYTES):
+                if not chunk:
+                    return True
+    except (OSError, EOFError, zlib.error, zstandard.ZstdError):
+        return False  # The reader will say what is wrong with it.
+    warn(f"{first.location} and {second.location} differ, so both are read", stacklevel=5)
+    return False
+
+
+def _and_more(cases: Sequence[object]) -> str:
+    return f" (and {len(cases) - 1:,} more like it)" if len(cases) > 1 else ""

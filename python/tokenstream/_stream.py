@@ -9,20 +9,22 @@ from typing import Any, Self
 
 from tokenstream import _checks as check
 from tokenstream import _native
-from tokenstream._batch import Batch, LazyTexts
-from tokenstream._batching import Batching
-from tokenstream._cursor import Cursor, Turn
-from tokenstream._data import Data, Progress, Request
+from tokenstream._batch import Batch, Batching, LazyTexts, decode_objects
+from tokenstream._checks import MAX_ROW_BYTES, PathLike, Progress, ReadOptions
+from tokenstream._data import Data, Request
 from tokenstream._errors import DamagedIndexError, DataChangedError, SettingsError, StateError
-from tokenstream._holdout import Holdout
 from tokenstream._messages import harmless
-from tokenstream._objects import decode_objects
-from tokenstream._options import MAX_ROW_BYTES, ReadOptions
-from tokenstream._ranks import in_process_group, refuse_second_split
-from tokenstream._sources import PathLike, SourceLike
-from tokenstream._state import Identity
+from tokenstream._processes import (
+    Board,
+    Cursor,
+    Turn,
+    current_turn,
+    in_process_group,
+    refuse_second_split,
+)
+from tokenstream._sources import SourceLike
+from tokenstream._state import Holdout, Identity
 from tokenstream._tokenizer import Padding, load_tokenizer
-from tokenstream._workers import Board, current_turn
 
 
 class Stream:

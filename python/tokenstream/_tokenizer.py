@@ -1,7 +1,5 @@
 """Loading tokenizers, choosing their padding, and tokenising outside a stream."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -9,16 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenstream import _checks as check
 from tokenstream import _native
+from tokenstream._checks import PathLike
 from tokenstream._errors import MissingFileError, SettingsError, TokenizerError
-from tokenstream._sources import PathLike
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
 
 _USUAL_PADS = ("<pad>", "[PAD]", "<|pad|>", "<|endoftext|>", "<|end_of_text|>", "</s>")
 

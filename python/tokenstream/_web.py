@@ -13,8 +13,8 @@ from fsspec.callbacks import Callback
 from fsspec.implementations.http import HTTPFileSystem
 
 from tokenstream._errors import SettingsError
+from tokenstream._messages import redact
 from tokenstream._remote import PASSING_STATUSES, Listing, RemoteNode, Status, Store
-from tokenstream._urls import redact
 
 T = TypeVar("T")
 

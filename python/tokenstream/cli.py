@@ -21,13 +21,14 @@ from typer import Argument, Option
 from tokenstream import _cache
 from tokenstream import _report as report
 from tokenstream._batch import Batch
-from tokenstream._data import Data, Request, cache_folder
+from tokenstream._cache import cache_folder
+from tokenstream._checks import MAX_ROW_BYTES, ReadOptions
+from tokenstream._data import Data, Request, verified
 from tokenstream._errors import DataError, Error, NoRowsError, SettingsError, writing
 from tokenstream._messages import harmless, printable
-from tokenstream._options import MAX_ROW_BYTES, ReadOptions
+from tokenstream._report import PrintableUsage
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import load_tokenizer
-from tokenstream._usage import PrintableUsage
 
 __all__ = ["main"]
 
@@ -286,10 +287,8 @@ def prepare(
 @_command
 def verify(request: Request) -> None:
     """Read every row, and check prepared shards against their manifest."""
-    from tokenstream import _verify
-
     with report.progress_bars() as stages:
-        data = _verify.verify(request, stages)
+        data = verified(request, stages)
     print(f"OK: {report.summary(data)}.")
 
 

@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedloss
-from fusedloss import _backends, _matmul, _torch_rows
+from fusedloss import _backends, _heads, _torch_rows
 from tests.losses.reference import DEVICE
 from tests.losses.test_every_operation import DIVERGENCES, case, each_tensor, trainable
 
@@ -25,7 +25,7 @@ def fake_gpu(monkeypatch, real_operators):
     """Makes tensors on a GPU that need not exist."""
     if not torch.backends.cuda.is_built():
         pytest.skip("needs a build of torch for GPUs")
-    monkeypatch.setattr(_matmul, "_can_widen", lambda device, dtype: True)
+    monkeypatch.setattr(_heads, "_can_widen", lambda device, dtype: True)
     with FakeTensorMode():
         yield lambda *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype, device="cuda")
 
@@ -83,7 +83,7 @@ def test_a_device_that_cannot_multiply_bf16_into_fp32_is_reported(monkeypatch):
 
     monkeypatch.setattr(torch, "addmm", refuse)
     with pytest.warns(RuntimeWarning, match="slower fp32 matmuls.*compute capability"):
-        assert not _matmul._can_widen.__wrapped__(DEVICE, torch.bfloat16)
+        assert not _heads._can_widen.__wrapped__(DEVICE, torch.bfloat16)
 
 
 @never_waiting

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tokenstream._cache import SOURCES
-from tokenstream._data import Data, Request, cache_folder
+from tokenstream._cache import SOURCES, cache_folder
+from tokenstream._checks import ReadOptions
+from tokenstream._data import Data, Request
 from tokenstream._manifest import file_sha256
-from tokenstream._options import ReadOptions
-from tokenstream._usage import PrintableUsage
+from tokenstream._report import PrintableUsage
 
 __all__ = [
     "SOURCES",
@@ -22,6 +22,6 @@ __all__ = [
 
 def uniform_tables(*arguments: Any) -> Any:
     # Only here, so that training runs on a machine without polars.
-    from tokenstream._prepare import _uniform_tables
+    from tokenstream import _tables
 
-    return _uniform_tables(*arguments)
+    return _tables.uniform_tables(*arguments)
