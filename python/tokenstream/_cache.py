@@ -129,6 +129,8 @@ class Copies:
             if self.folder.stat().st_uid != os.geteuid():
                 self.folder = cache_dir / f"remote-{os.geteuid()}"
         self.unfinished = self.folder / "unfinished"
+        # No claim may come between a look at the leases and a removal.
+        self._removal_lock = self.folder / "removal.lock"
 
     def hold(self, digests: Iterable[str]) -> None:
         """Keeps the copies and downloads of these names from removal until the process ends."""
@@ -136,17 +138,17 @@ class Copies:
         self.folder.mkdir(0o700, exist_ok=True)
         with suppress(OSError):
             self.folder.chmod(0o700)
-        with self._excluding_removal():
+        with locked(self._removal_lock):
             self._lease().claim(list(map(version_in, digests)))
 
     def has(self, node: RemoteNode) -> bool:
         """Whether the copy is there, and untouched since it was last found sound."""
         record = Record.read(self._record_path(node.location, node.copy_digest))
-        return bool(node.has_version and record and record.stamp == _stamp(node.path))
+        return bool(node.has_version and record and record.stamp == change_stamp(node.path))
 
     def examine(self, node: RemoteNode) -> bool:
         """Reads through a copy that was touched or has no record, and tells whether it is sound."""
-        stamp = _stamp(node.path)
+        stamp = change_stamp(node.path)
         if not (node.has_version and stamp and node.status.size in (None, stamp[0])):
             return False
         record = Record.read(self._record_path(node.location, node.copy_digest))
@@ -180,7 +182,7 @@ class Copies:
     def remove(self, records: Iterable[Record], downloads: Iterable[Path]) -> None:
         """Removes those that no process holds, and what was made of them."""
         removed = set()
-        with self._excluding_removal():
+        with locked(self._removal_lock):
             if (claimed := self._lease().claimed_by_anyone()) is None:
                 return
             for path in downloads:
@@ -197,7 +199,7 @@ class Copies:
 
     def _record(self, node: RemoteNode, sha256: str) -> None:
         path = str(node.path.relative_to(self.folder))
-        record = Record(node.location, digest(node.identity), path, sha256, _stamp(node.path))
+        record = Record(node.location, digest(node.identity), path, sha256, change_stamp(node.path))
         write_whole(
             self._record_path(node.location, record.digest), json.dumps(asdict(record)).encode()
         )
@@ -210,11 +212,7 @@ class Copies:
         with suppress(OSError):
             path.unlink(missing_ok=True)
             for folder in path.parents:
-                if (
-                    folder == self.folder
-                    or folder.parent.name == "records"
-                    or folder == self.unfinished
-                ):
+                if folder in (self.folder, self.unfinished) or folder.parent.name == "records":
                     break
                 folder.rmdir()
 
@@ -224,21 +222,25 @@ class Copies:
             lease = _leases[self._cache_dir] = _native.Lease(self._cache_dir)
         return lease
 
-    @contextmanager
-    def _excluding_removal(self) -> Iterator[None]:
-        """So that no claim comes between a look at the leases and a removal."""
-        from filelock import FileLock
-
-        with ExitStack() as stack:
-            # A cache that cannot be written or locked has no leases, and is never tidied.
-            with suppress(OSError, NotImplementedError):
-                stack.enter_context(FileLock(self.folder / "removal.lock"))
-            yield
-
 
 def replaced(records: list[Record]) -> list[Record]:
     """Those of one location's records that another replaces."""
     return [old for old in records if any(new.replaces(old) for new in records)]
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Hold a lock file for the block. Yield False if another process has it and `wait` is off."""
+    from filelock import FileLock, Timeout
+
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(path, blocking=wait))
+            is_ours = True
+        except (OSError, NotImplementedError) as error:
+            # Some cluster file systems have no locks, and work goes on without them.
+            is_ours = not isinstance(error, Timeout)
+        yield is_ours
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -253,7 +255,7 @@ def write_whole(path: Path, content: bytes) -> None:
         Path(name).unlink(missing_ok=True)
 
 
-def _stamp(path: Path) -> list[int]:
+def change_stamp(path: Path) -> list[int]:
     """Empty if there is no such file."""
     try:
         status = path.stat()
@@ -306,10 +308,8 @@ def contents(cache_dir: Path) -> list[Item]:
         old = replaced(records)
         for record in records:
             found = state(version_in(record.digest), record in old)
-            remove, size = (
-                partial(copies.remove, [record], []),
-                _size([copies.folder / record.path]),
-            )
+            remove = partial(copies.remove, [record], [])
+            size = _size([copies.folder / record.path])
             items.append(Item(record.location, "download", found, size, remove))
     for path in copies.unfinished.glob("*.part"):
         found, remove = state(version_in(path.name), True), partial(copies.remove, [], [path])

@@ -67,6 +67,12 @@ class DamagedIndexError(FileError):
     """An index was damaged and has been removed. Callers open the data again, which rebuilds it."""
 
 
+def check_version(subject: str, found: object, newest: int, error: type[Error]) -> None:
+    """Raise `error` unless `found` is a version of a stored format from 1 to `newest`."""
+    if type(found) is not int or not 1 <= found <= newest:
+        raise error(f"{subject} is of version {found!r}; this release reads up to version {newest}")
+
+
 @contextmanager
 def writing(place: object, advice: str, option: str | None = None) -> Iterator[None]:
     """Reports a full disk at `place`, since the system's own error names no file."""

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tokenstream._errors import DataError, MissingFileError
+from tokenstream._errors import DataError, MissingFileError, check_version
 
 # Other tools pass over a name that begins with an underscore, and so can read the whole folder.
 NAME = "_manifest.json"
@@ -51,9 +51,7 @@ class Manifest:
             body = json.loads(path.read_bytes())
             if "shards" not in body and body.get("format") != FORMAT:
                 return None
-            if body["version"] != VERSION:
-                cause = f"it is of version {body['version']}; this tokenstream reads {VERSION}"
-                raise DataError(f"{path}: {cause}")
+            check_version(f"{path}: the manifest", body["version"], VERSION, DataError)
             if body.pop("checksum") != _checksum(body):
                 raise DataError(f"{path}: the manifest does not match its checksum")
             shards = [Shard(**shard) for shard in body["shards"]]

@@ -1,12 +1,10 @@
 """`tokenstream prepare`: writes raw files as a folder of even shards, in bounded memory."""
 
 import base64
-import fcntl
 import hashlib
 import json
 import math
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,9 +20,11 @@ import zstandard
 from numpy.typing import NDArray
 
 from tokenstream import _manifest
+from tokenstream._cache import locked
 from tokenstream._data import Data, Request, Stages, reporting
 from tokenstream._errors import FileError, SettingsError, writing
 from tokenstream._manifest import IDS_COLUMN, Manifest, Shard, file_sha256
+from tokenstream._messages import is_url
 from tokenstream._tables import mark_repeats, uniform_tables, whole_rows
 from tokenstream._tokenizer import Tokenizer
 
@@ -52,12 +52,11 @@ class Recipe:
     max_length: int | None
 
 
-def check_output(output: Path, request: Request) -> None:
+def check_output(given: str, request: Request) -> None:
     """Refuses an output that holds its own input, or that a rerun would take for input."""
-    # `Path` has folded the two slashes of `s3://`.
-    if re.match(r"\w+:/", str(output)):
+    if is_url(given):
         raise SettingsError("the output must be a folder on this machine; upload it afterwards")
-    output = output.resolve()
+    output = Path(given).resolve()
     for path in request.files:
         if path.resolve().is_relative_to(output):
             raise SettingsError(f"the output {output} holds the input {path}; choose a new folder")
@@ -96,7 +95,10 @@ def prepare(
             f"{output} exists and was not made from these settings; choose a new folder"
         )
 
-    with writing(output, "make room there, or choose another --output"), _draft_of(output) as draft:
+    with (
+        writing(output, "make room there, or choose another --output"),
+        _atomic_folder(output) as draft,
+    ):
         scratch = draft / "scratch"
         scratch.mkdir()
         rows = uniform_tables(data, columns, stages)
@@ -161,18 +163,14 @@ def _fingerprint(data: Data) -> str:
 
 
 @contextmanager
-def _draft_of(output: Path) -> Iterator[Path]:
+def _atomic_folder(output: Path) -> Iterator[Path]:
     """An empty hidden folder that becomes `output` in one step, once the block has succeeded."""
     draft = output.with_name(f".{output.name}.draft")
     draft.mkdir(parents=True, exist_ok=True)
     lock = draft / ".lock"
-    with lock.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileError(f"another process is preparing {output}") from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
+    with locked(lock, wait=False) as is_ours:
+        if not is_ours:
+            raise FileError(f"another process is preparing {output}")
         shards = draft / "shards"
         try:
             shutil.rmtree(shards, ignore_errors=True)
@@ -181,7 +179,7 @@ def _draft_of(output: Path) -> Iterator[Path]:
             shards.rename(output)
         finally:
             shutil.rmtree(shards, ignore_errors=True)
-            lock.unlink()
+            lock.unlink(missing_ok=True)
     with suppress(OSError):
         draft.rmdir()
 

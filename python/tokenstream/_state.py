@@ -13,12 +13,12 @@ from tokenstream import _checks as check
 from tokenstream import _native
 from tokenstream._batch import Batching
 from tokenstream._data import Data
-from tokenstream._errors import DataChangedError, StateError
+from tokenstream._errors import DataChangedError, StateError, check_version
 from tokenstream._tokenizer import Padding
 
 # Version 2 adds a cursor's epoch and turn. Version 3 adds the rows of each source, the held-out
 # rows, and a second fingerprint for each file.
-VERSIONS = (1, 2, 3)
+VERSION = 3
 # With more files than this, neighbours share a fingerprint, so that a state stays small.
 _MAX_FINGERPRINTS = 32
 
@@ -79,7 +79,7 @@ class Identity:
 
     def save(self, position: int, **extra: Any) -> dict[str, Any]:
         return {
-            "version": VERSIONS[-1],
+            "version": VERSION,
             "position": position,
             **extra,
             "settings": {**self.settings},
@@ -91,9 +91,7 @@ class Identity:
     def position_in(self, state: Mapping[str, Any], allow_changed_data: bool = False) -> int:
         """The position in this stream at which `state` was saved."""
         with reading_state():
-            if state["version"] not in VERSIONS:
-                cause = f"the state is of version {state['version']!r}"
-                raise StateError(f"{cause}; this tokenstream reads up to version {VERSIONS[-1]}")
+            check_version("the state", state["version"], VERSION, StateError)
             position = state["position"]
             settings = {name: state["settings"][name] for name in self.settings}
             change = self._change_since(state)

@@ -224,7 +224,7 @@ def inspect(
 @_command
 def prepare(
     request: Request,
-    output: Annotated[Path, _option("DIR", "A new folder for the shards.", "--output", "-o")],
+    output: Annotated[str, _option("DIR", "A new folder for the shards.", "--output", "-o")],
     output_format: Annotated[
         Literal["parquet", "jsonl"],
         Option(help="The shards' format; either is compressed with zstd."),
@@ -277,10 +277,10 @@ def prepare(
                 raise
             hint = "--format is the source's format; --output-format chooses the shards'"
             raise DataError(f"{error}. {hint}") from None
-        manifest, is_new = _prepare.prepare(data, output, recipe, loaded, stages)
+        manifest, is_new = _prepare.prepare(data, Path(output), recipe, loaded, stages)
     rows, files = report.count(manifest.rows, "row"), report.count(len(manifest.shards), "shard")
     verb = "now" if is_new else "already"
-    folder = harmless(str(output))
+    folder = harmless(str(Path(output)))
     print(f"{folder} {verb} holds {rows} in {files}{report.left_out(manifest.dropped)}.")
 
 

@@ -5,7 +5,9 @@ from typing import Any
 from tokenstream._cache import SOURCES, cache_folder
 from tokenstream._checks import ReadOptions
 from tokenstream._data import Data, Request
+from tokenstream._errors import check_version
 from tokenstream._manifest import file_sha256
+from tokenstream._messages import is_url
 from tokenstream._report import PrintableUsage
 
 __all__ = [
@@ -15,7 +17,9 @@ __all__ = [
     "ReadOptions",
     "Request",
     "cache_folder",
+    "check_version",
     "file_sha256",
+    "is_url",
     "uniform_tables",
 ]
 
