@@ -88,7 +88,7 @@ def prepare(
     }
     output = output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        if (done := Manifest.find(output)) and _is_made_from(done, made_from):
+        if (done := Manifest.find(output)) and done.recipe == made_from:
             done.paths(output)
             return done, False
         raise FileError(
@@ -141,15 +141,6 @@ def _resolved(data: Data, names: list[str], option: str) -> list[str]:
     except SettingsError as error:
         hint = f"; give each column a {option} of its own" if "," in "".join(names) else ""
         raise SettingsError(f"{error}{hint}") from None
-
-
-def _is_made_from(manifest: Manifest, wanted: dict[str, Any]) -> bool:
-    """Whether preparing `wanted` would give the shards of `manifest`."""
-    # A manifest without these two comes from a release that compared the main column alone. If
-    # that found no duplicates, no comparison that includes the column would.
-    is_unique = not manifest.dropped["duplicates"] and manifest.column in wanted["deduplicate_by"]
-    compared = wanted["deduplicate_by"] if is_unique else [manifest.column]
-    return {"deduplicate_by": compared, "headers": wanted["headers"], **manifest.recipe} == wanted
 
 
 def _fingerprint(data: Data) -> str:

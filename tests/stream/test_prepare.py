@@ -297,13 +297,11 @@ def test_a_rerun_notices_a_changed_header(tmp_path):
     assert "was not made from these settings" in outcome.err
 
 
-@pytest.mark.parametrize("captions_repeat", [False, True])
-def test_a_rerun_accepts_older_shards_unless_they_lost_rows(tmp_path, captions_repeat):
-    rows = [{"caption": "a", "id": 1}, {"caption": "a" if captions_repeat else "b", "id": 2}]
-    source = write(tmp_path / "a.csv", rows)
-    output = prepared(source, tmp_path / "out", "--dedup-by", "caption")
+def test_shards_that_do_not_record_every_setting_stream_but_are_no_finished_run(tmp_path):
+    source = write(tmp_path / "a.csv", clips(2))
+    output = prepared(source, tmp_path / "out", "--no-shuffle")
     manifest = Manifest.find(output)
     del manifest.recipe["deduplicate_by"], manifest.recipe["headers"]
     (output / "_manifest.json").write_text(manifest.to_json())
-    assert "already holds" in command("prepare", source, "-o", output, "--dedup-by", "caption").out
-    assert command("prepare", source, "-o", output).status == (2 if captions_repeat else 0)
+    assert texts(output) == ["clip 0", "clip 1"]
+    assert "choose a new folder" in command("prepare", source, "-o", output, "--no-shuffle").err
