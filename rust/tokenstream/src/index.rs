@@ -6,13 +6,14 @@
 
 use std::io;
 use std::ops::Range;
+use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use crate::cache::{Draft, Entry};
-use crate::error::Result;
+use crate::error::{Error, Place, Result};
 use crate::order::mix;
 use crate::stored::Stored;
 
@@ -22,6 +23,12 @@ pub(crate) const MAGIC: &str = "tsindex2";
 const SPAN_BYTES: usize = 16;
 /// How many spans are read at once, when all are wanted.
 const STRETCH: u64 = 1 << 16;
+
+pub(crate) fn row_number(path: &Path, row: u64) -> Result<u32> {
+    let too_many =
+        |_| Error::data(path, Place::File, "a file can have 2^32 rows at most; split it");
+    u32::try_from(row).map_err(too_many)
+}
 
 /// Rows left out, by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,18 +20,12 @@ use crate::format::examine::{Examiner, Record};
 use crate::format::keys::Keys;
 use crate::format::sniff::Opening;
 use crate::format::{Layout, ReadOptions, Syntax, line_at, read_at};
-use crate::index::{Skipped, Span};
+use crate::index::{Skipped, Span, row_number};
 use crate::pipeline::Pipeline;
 
 /// Small enough to stay in the processor's cache between reading, parsing and hashing.
 pub(crate) const BLOCK_BYTES: u64 = 1 << 19;
 const MAX_GUESSES: usize = 64;
-
-pub(crate) fn row_number(path: &Path, row: u64) -> Result<u32> {
-    let too_many =
-        |_| Error::data(path, Place::File, "a file can have 2^32 rows at most; split it");
-    u32::try_from(row).map_err(too_many)
-}
 
 pub(crate) struct Scan<'a> {
     pub path: &'a Path,

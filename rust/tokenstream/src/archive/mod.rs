@@ -4,7 +4,6 @@
 //! lengths then come from the index alone, and a tar is read only for the arrays that are asked for.
 
 mod index;
-mod labels;
 mod manifest;
 mod npy;
 mod scan;

@@ -1,5 +1,7 @@
-//! Reads a shard through once, checking each sample and writing its index.
+//! Reads a shard through once, checking each sample and its label, and writing its index.
 
+use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
@@ -8,9 +10,13 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::index::{IndexWriter, Sample};
 use super::manifest::{ShardPaths, read_text};
-use super::{labels, npy};
+use super::npy;
 use crate::cache::Entry;
+use crate::columns::Cell;
 use crate::error::{Error, IoContext, Place, Result};
+use crate::format::encoding::unmarked;
+use crate::format::jsonl;
+use crate::format::keys::Keys;
 use crate::tasks::Watch;
 
 const BLOCK: u64 = 512;
@@ -19,7 +25,7 @@ const MAX_ARRAY_BYTES: u64 = 1 << 28;
 
 pub(super) fn build_index(paths: &ShardPaths, entry: &Entry, watch: &Watch) -> Result<()> {
     let text = read_text(&paths.labels)?;
-    let labels = labels::by_id(&paths.labels, &text)?;
+    let labels = labels_by_id(&paths.labels, &text)?;
     let refuse = |cause: String| Error::data(&paths.tar, Place::File, cause);
     let (input, size) = open_plain(&paths.tar)?;
     let mut archive = tar::Archive::new(input);
@@ -79,4 +85,38 @@ fn ids_in(member: &str) -> Option<(&str, &str)> {
     let whole = member.trim_start_matches("./").strip_suffix(".npy")?;
     let short = whole.rsplit('/').next()?;
     (!short.starts_with("._")).then_some((whole, short))
+}
+
+struct Label<'a> {
+    json: &'a str,
+    line: u64,
+}
+
+fn labels_by_id<'a>(path: &Path, text: &'a str) -> Result<HashMap<Cow<'a, str>, Label<'a>>> {
+    let mut labels = HashMap::new();
+    // A first column is matched loosely, which these two must not be.
+    let mut keys = Keys::new(["", "id", "text"].map(String::from).into());
+    let lines = text.lines().map(|line| unmarked(line).trim());
+    for (json, line) in lines.zip(1..).filter(|(json, _)| !json.is_empty()) {
+        let refuse = |cause| Error::data(path, Place::Line(line), cause);
+        let id = id_of(json, &mut keys).map_err(refuse)?;
+        if let Some(earlier) = labels.insert(id.clone(), Label { json, line })
+            && earlier.json != json
+        {
+            let cause = format!("sample {id:?} has another label on line {}", earlier.line);
+            return Err(refuse(cause));
+        }
+    }
+    Ok(labels)
+}
+
+fn id_of<'a>(json: &'a str, keys: &mut Keys) -> Result<Cow<'a, str>, String> {
+    let mut cells = jsonl::cells(json, keys)?.into_iter().skip(1);
+    let Some(Cell::Text(id) | Cell::Untyped(id)) = cells.next().flatten() else {
+        return Err("the label has no \"id\"".into());
+    };
+    match cells.next().flatten() {
+        Some(Cell::Text(_)) => Ok(id),
+        _ => Err(format!("the label of sample {id:?} has no \"text\" that is a string")),
+    }
 }

@@ -27,6 +27,9 @@ use crate::error::{Cause, Error, Place, Result};
 use delimited::{Dialect, Field};
 use keys::Keys;
 
+/// How much of a file is read to detect its dialect.
+const SAMPLE_BYTES: usize = 1 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {

@@ -6,8 +6,7 @@ use std::path::Path;
 use memchr::{memchr, memchr_iter, memmem, memrchr};
 
 use super::delimited::{Dialect, Field, Quotes};
-use super::sniff::SAMPLE_BYTES;
-use super::{Flaw, line_at, read_sample};
+use super::{Flaw, SAMPLE_BYTES, line_at, read_sample};
 use crate::error::{Cause, Error, IoContext, Result};
 
 /// What a file's own content says of its quotes.

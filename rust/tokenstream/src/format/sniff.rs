@@ -8,11 +8,10 @@ use memchr::memchr_iter;
 use super::delimited::{Dialect, Field, Quotes};
 use super::keys::Keys;
 use super::quoting::{self, Quoting};
-use super::{Format, Parser, ReadOptions, Syntax, encoding, line_at, read_sample};
+use super::{Format, Parser, ReadOptions, SAMPLE_BYTES, Syntax, encoding, line_at, read_sample};
 use crate::columns::{find_name, parse_float, same_name};
 use crate::error::{Cause, Error, IoContext, Place, Result};
 
-pub(super) const SAMPLE_BYTES: usize = 1 << 20;
 const MAX_TITLE_LINES: usize = 50;
 const MAX_COLUMNS: usize = 100_000;
 /// How many lines of a `.txt` file tell whether it is a table.

@@ -11,8 +11,7 @@ use crate::cache::Draft;
 use crate::columns::{Column, Kind};
 use crate::error::{Error, Place, Result};
 use crate::format::{Layout, ReadOptions, Syntax, cells, nested};
-use crate::index::{IndexWriter, Skipped, Span};
-use crate::scan::row_number;
+use crate::index::{IndexWriter, Skipped, Span, row_number};
 use crate::tasks::Watch;
 
 /// Rows are gathered to this size, at which a draft writes them without copying them again.
