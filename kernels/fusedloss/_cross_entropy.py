@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedloss import _arguments as arguments
 from fusedloss import _chunks as chunks
 from fusedloss._backends import Backend, check_backend, select
-from fusedloss._heads import Head, guided_head, operand_dtype, operands, with_bias
+from fusedloss._heads import Head, guided_head, operand_dtype, operands
 from fusedloss._rows import CrossEntropy
 from fusedloss._torch_private import assert_on_device
 
@@ -76,7 +76,7 @@ def cross_entropy(
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
     settings = _Settings(ignore_index, label_smoothing, softcap, backend)
-    head = with_bias(guided_head(hidden, weight), bias)
+    head = guided_head(hidden, weight, bias)
     weights = arguments.token_weights(token_weight, hidden)
     labels = labels.long()[None]
     if weights is not None:
@@ -168,7 +168,7 @@ def codebook_cross_entropy(
     arguments.check_tensor("counts", counts, hidden.device)
     if counts.shape != shares.shape:
         raise ValueError(f"counts has shape {list(counts.shape)}; expected [{codebooks}]")
-    head = with_bias(guided_head(hidden, weight), bias)
+    head = guided_head(hidden, weight, bias)
     factors = shares / torch.where(counts > 0, counts, 1).to(shares.dtype)
     weights = _zero_where_ignored(factors[:, None], labels, _UNLABELLED)
     loss, values = _summed(head, labels, weights, _Settings(_UNLABELLED, 0.0, None, backend))

@@ -1,7 +1,7 @@
 """Divergences between a teacher and a student: the guided KL and the DiMO bridge."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from fusedloss import _arguments as arguments
 from fusedloss import _chunks as chunks
 from fusedloss._backends import Backend, check_backend, select
 from fusedloss._chunks import workspace
-from fusedloss._heads import Head, guided_head, mix, operand_dtype, operands, with_bias
+from fusedloss._heads import Head, guided_head, mix, operand_dtype, operands
 from fusedloss._rows import Divergence
 
 Direction = Literal["forward", "reverse", "jeffrey"]
@@ -52,22 +52,17 @@ def guided_kl(
         direction: "reverse" swaps the two distributions, and "jeffrey" is the mean of both.
         backend: "auto", "triton" or "torch".
     """
-    student = (student_hidden, student_weight)
+    student, teacher = (student_hidden, student_weight), (teacher_hidden, teacher_weight)
     arguments.check_head("student_", *student, student_uncond)
-    arguments.check_head("teacher_", teacher_hidden, teacher_weight, teacher_uncond, student)
+    arguments.check_head("teacher_", *teacher, teacher_uncond, student)
     arguments.check_guided(
         "scale", scale, teacher_uncond=teacher_uncond, student_uncond=student_uncond
     )
     loss = _kl_settings(direction, temperature)
-    return _mean_divergence(
-        with_bias(guided_head(*student, student_uncond, scale), student_bias, "student_bias"),
-        operand_dtype(*student),
-        _teacher(teacher_hidden, teacher_weight, teacher_bias, teacher_uncond, scale, "scale"),
-        None,
-        loss,
-        arguments.token_weights(token_weight, student_hidden),
-        backend,
-    )
+    head = guided_head(*student, student_bias, student_uncond, scale, bias_name="student_bias")
+    compared = _frozen(*teacher, teacher_bias, teacher_uncond, scale, bias_name="teacher_bias")
+    weights = arguments.token_weights(token_weight, student_hidden)
+    return _mean_divergence(head, operand_dtype(*student), compared, None, loss, weights, backend)
 
 
 def dimo_bridge(
@@ -100,33 +95,23 @@ def dimo_bridge(
     The student's guided logits get the gradient w · g / number of tokens, and are never computed.
     The value, Σ w · ½‖g‖² / number of tokens, is only a diagnostic. Shapes are as in `guided_kl`.
     """
-    student = (student_hidden, student_weight)
+    student, teacher = (student_hidden, student_weight), (teacher_hidden, teacher_weight)
     arguments.check_head("student_", *student, student_uncond)
-    arguments.check_head("teacher_", teacher_hidden, teacher_weight, teacher_uncond, student)
+    arguments.check_head("teacher_", *teacher, teacher_uncond, student)
     arguments.check_head("aux_", aux_hidden, aux_weight, None, student)
     arguments.check_guided("student_scale", student_scale, student_uncond=student_uncond)
     arguments.check_guided("teacher_scale", teacher_scale, teacher_uncond=teacher_uncond)
     arguments.check_positive("temperature", temperature)
     arguments.check_finite("forward_weight", forward_weight)
     arguments.check_finite("reverse_weight", reverse_weight)
-    guided = guided_head(*student, student_uncond, student_scale, "student_scale")
-    aux = with_bias(guided_head(aux_hidden, aux_weight), aux_bias, "aux_bias")
-    return _mean_divergence(
-        with_bias(guided, student_bias, "student_bias"),
-        operand_dtype(*student),
-        _teacher(
-            teacher_hidden,
-            teacher_weight,
-            teacher_bias,
-            teacher_uncond,
-            teacher_scale,
-            "teacher_scale",
-        ),
-        operands(aux, operand_dtype(aux_hidden, aux_weight)),
-        Divergence(temperature, forward_weight, reverse_weight, bridge=True),
-        arguments.token_weights(token_weight, student_hidden),
-        backend,
-    )
+    names = {"bias_name": "student_bias", "scale_name": "student_scale"}
+    head = guided_head(*student, student_bias, student_uncond, student_scale, **names)
+    names = {"bias_name": "teacher_bias", "scale_name": "teacher_scale"}
+    compared = _frozen(*teacher, teacher_bias, teacher_uncond, teacher_scale, **names)
+    aux = _frozen(aux_hidden, aux_weight, aux_bias, bias_name="aux_bias")
+    loss = Divergence(temperature, forward_weight, reverse_weight, bridge=True)
+    weights = arguments.token_weights(token_weight, student_hidden)
+    return _mean_divergence(head, operand_dtype(*student), compared, aux, loss, weights, backend)
 
 
 def _kl_settings(direction: str, temperature: float) -> Divergence:
@@ -137,18 +122,10 @@ def _kl_settings(direction: str, temperature: float) -> Divergence:
     return Divergence(temperature, 1 - reverse_shares[direction], reverse_shares[direction])
 
 
-def _teacher(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    uncond: Tensor | None,
-    scale: float | Tensor,
-    scale_name: str,
-) -> Head:
+def _frozen(hidden: Tensor, weight: Tensor, *rest: Any, **names: str) -> Head:
+    """Return `guided_head`'s result as matmul operands that get no gradient."""
     with torch.no_grad():
-        head = with_bias(
-            guided_head(hidden, weight, uncond, scale, scale_name), bias, "teacher_bias"
-        )
+        head = guided_head(hidden, weight, *rest, **names)
     return operands(head, operand_dtype(hidden, weight))
 
 

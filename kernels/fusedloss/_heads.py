@@ -26,8 +26,11 @@ class Head(NamedTuple):
 def guided_head(
     hidden: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     uncond: Tensor | None = None,
     scale: float | Tensor = 1.0,
+    *,
+    bias_name: str = "bias",
     scale_name: str = "scale",
 ) -> Head:
     """Flatten the tokens, and guide before the head: it is linear, so one matmul serves."""
@@ -35,13 +38,12 @@ def guided_head(
     if uncond is not None:
         dtype = wide_dtype(hidden, uncond)
         hidden = mix(uncond.to(dtype), hidden.to(dtype), scale)
-    return Head(hidden.flatten(0, -2), weight)
+    head = Head(hidden.flatten(0, -2), weight)
+    return head if bias is None else _with_bias(head, bias, bias_name)
 
 
-def with_bias(head: Head, bias: Tensor | None, name: str = "bias") -> Head:
+def _with_bias(head: Head, bias: Tensor, name: str) -> Head:
     """The bias becomes a column of the weight, which costs less than a pass over the logits."""
-    if bias is None:
-        return head
     hidden, weight = head
     check_floats(name, bias, weight.device)
     if bias.shape != weight.shape[:1]:

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from fusedloss import _arguments as arguments
 from fusedloss._backends import Backend, check_backend, select
 from fusedloss._chunks import chunked_logits
-from fusedloss._heads import Head, guided_head, operand_dtype, operands, unrounded, with_bias
+from fusedloss._heads import Head, guided_head, operand_dtype, operands, unrounded
 from fusedloss._noise import NoiseKey, hash_keys
 from fusedloss._rows import Jump
 
@@ -47,7 +47,7 @@ def guided_sample(
             f"key must be a fusedloss.NoiseKey, not {type(key).__name__}; pass NoiseKey(seed, step)"
         )
     with torch.no_grad():
-        head = with_bias(guided_head(hidden, weight, uncond, scale), bias)
+        head = guided_head(hidden, weight, bias, uncond, scale)
         head = operands(head, operand_dtype(hidden, weight))
     samples = hidden.shape[0] if hidden.ndim == 3 else 1
     words = [key.seed, key.step, key.draw, key.first_sample]
