@@ -28,7 +28,7 @@ _HUGE_PAGE_BYTES = 2 << 20
 
 
 def chunk_rows(device: torch.device, vocabulary: int, width: int, bytes_per_logit: int) -> int:
-    """How many tokens' logits may exist at once."""
+    """Return how many tokens' logits may exist at once."""
     if device.type == "cuda":
         rows = _GPU_WORKSPACE_BYTES // (vocabulary * bytes_per_logit)
     else:
@@ -49,9 +49,9 @@ def logits_bytes(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cuda",
 ) -> int:
-    """The memory for logits in a loss over `heads` weights of [vocabulary, width] and `dtype`.
+    """Return the bytes that logits take in a loss over `heads` weights of [vocabulary, width].
 
-    It is worked out from the sizes, so `device` need not exist.
+    `dtype` is the weights'. Only the sizes are used, so `device` need not exist.
     """
     each = _bytes_per_logit(heads, dtype, torch.promote_types(dtype, torch.float32))
     return (
@@ -60,7 +60,7 @@ def logits_bytes(
 
 
 def _bytes_per_logit(heads: int, weight: torch.dtype, logit: torch.dtype) -> int:
-    """A gradient overwrites its logit, unless it is narrower."""
+    """Return the bytes per logit. A gradient overwrites its logit, unless it is narrower."""
     return heads * logit.itemsize + (weight.itemsize if weight.itemsize < logit.itemsize else 0)
 
 
@@ -89,19 +89,19 @@ def chunked_logits(
 
 
 def _logit_buffer(rows: int, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """[rows, vocabulary]."""
+    """Allocate [rows, vocabulary] logits, with aligned rows if the weight is 16-bit."""
     vocabulary = weight.shape[0]
     padding = -vocabulary % ROW_ALIGNMENT if weight.itemsize == 2 else 0
     return workspace((rows, vocabulary + padding), dtype, weight.device)[:, :vocabulary]
 
 
 def gradient_gain(dtype: torch.dtype) -> float:
-    """The factor on stored logit gradients. Without it, fp16 underflows on large vocabularies."""
+    """Return the scale of stored logit gradients, which keeps fp16 from underflowing."""
     return 256.0 if dtype == torch.float16 else 1.0
 
 
 def gradient_buffers(head: Head, needs: list[bool]) -> Head:
-    """For `Backprop` to fill. One that is not needed is empty."""
+    """Allocate the gradients that `Backprop` fills. One that is not needed is empty."""
     dtype = wide_dtype(head.weight)
     hidden, weight = (
         workspace(tensor.shape if needed else (0, 0), dtype, tensor.device)
@@ -126,7 +126,7 @@ class Backprop:
         self.gain = gradient_gain(head.weight.dtype)
 
     def buffer(self, logits: Tensor) -> Tensor | None:
-        """Where the back end should write the gradient of `logits`, if anything needs it."""
+        """Return the buffer for the gradient of `logits`, or None if none is needed."""
         if not (self._totals.hidden.numel() or self._totals.weight.numel()):
             return None
         weight = self._head.weight
@@ -183,7 +183,7 @@ def normalised(token_weight: Tensor | None) -> tuple[Tensor | None, Tensor | flo
 def split_weights(
     token_weight: Tensor | None, factor: Tensor | float, shape: torch.Size, operand: Tensor
 ) -> tuple[Tensor | None, Tensor | float]:
-    """factor · token_weight, as what the matmuls carry and what is left for the backward pass."""
+    """Split factor · token_weight into weights for the matmuls and a factor for backward."""
     if operand.itemsize > 2:
         return (operand.new_ones(shape) if token_weight is None else token_weight) * factor, 1.0
     weights, largest = normalised(token_weight)
@@ -191,7 +191,7 @@ def split_weights(
 
 
 def weighted_sum(values: Tensor, token_weight: Tensor | None) -> Tensor:
-    """Σ w · value, to which a token of weight zero adds nothing even if its value is infinite."""
+    """Return Σ w · value. A token of weight zero adds nothing, even if its value is infinite."""
     if token_weight is None:
         return values.sum()
     return torch.where(token_weight == 0, 0, values * token_weight).sum()
@@ -222,7 +222,7 @@ def attach_head(value: Tensor, head: Head, gradients: Head, factor: Tensor | flo
 
 
 def refuse_second_derivatives() -> None:
-    """For backward passes, whose results autograd would otherwise take for constants."""
+    """Raise under `create_graph=True`, where autograd would take our gradients for constants."""
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
         raise RuntimeError("fusedloss has no second derivatives; do not use create_graph=True")
 
@@ -252,18 +252,18 @@ class _Attach(torch.autograd.Function):
 
 @torch.library.custom_op("fusedloss::scale_", mutates_args=["gradient"])
 def _scale_(gradient: Tensor, factor: Tensor) -> None:
-    """With few tokens, this costs as much as a matmul. A CPU can ask for free whether it must."""
+    """Scale a gradient in place. A CPU skips a factor of 1, since it can check without a sync."""
     if not (factor.is_cpu and (factor == 1).all()):
         gradient.mul_(factor)
 
 
 def _is_last_backward() -> bool:
-    """Whether autograd drops what was saved after this pass. A compiled graph plans for itself."""
+    """Return whether autograd frees saved tensors after this pass; False when compiling."""
     return not (torch.compiler.is_compiling() or keeps_graph())
 
 
 def workspace(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, asking Linux for huge pages as NumPy does for its large arrays.
+    """Allocate as `torch.empty` does, but ask Linux for huge pages, as NumPy does.
 
     Each call gets fresh pages, and faulting them in 4 KiB at a time takes four times as long.
     """

@@ -47,7 +47,7 @@ def cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     backend: Backend = "auto",
 ) -> Tensor:
-    """The cross-entropy of hidden @ weight.T, with logits only for labelled tokens.
+    """Compute the cross-entropy of hidden @ weight.T, with logits only for labelled tokens.
 
     Args:
         hidden: [N, H] or [B, N, H].
@@ -55,7 +55,7 @@ def cross_entropy(
         labels: [N] or [B, N], each in [0, V) or `ignore_index`. They are not shifted.
         bias: [V], added to the logits.
         token_weight: Multiplies each token's loss, and broadcasts to the tokens.
-        ignore_index: The label of tokens that have none. None says that all have one, and then
+        ignore_index: The label that marks a token to skip. With None, no token is skipped, and
             the call never waits for a GPU.
         label_smoothing: The share of the target that is spread evenly over the vocabulary.
         softcap: Replaces each logit z with softcap · tanh(z / softcap).
@@ -129,8 +129,9 @@ def codebook_cross_entropy(
     return_stats: bool = False,
     backend: Backend = "auto",
 ) -> Tensor | CodebookLoss:
-    """Σ_c (w_c / Σ w) · S_c / max(n_c, 1), for summed cross-entropies S and label counts n.
+    """Compute the weighted mean of the cross-entropies of several codebooks.
 
+    It is Σ_c (w_c / Σ w) · S_c / max(n_c, 1), for summed cross-entropies S and label counts n.
     Logits are computed only for labelled (position, codebook) pairs.
 
     Args:
@@ -198,7 +199,7 @@ _shares.register_fake(lambda weights: torch.empty_like(weights))
 
 
 def _ignored(labels: Tensor, ignore_index: int | None) -> Tensor:
-    """[codebooks, tokens]."""
+    """Return the mask of unlabelled tokens, [codebooks, tokens]."""
     labels = labels.flatten(1)
     return (
         torch.zeros_like(labels, dtype=torch.bool)
@@ -208,7 +209,7 @@ def _ignored(labels: Tensor, ignore_index: int | None) -> Tensor:
 
 
 def _zero_where_ignored(weights: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
-    """Weights are scaled by their largest, which must not be an ignored token's 1 / 0."""
+    """Zero the weights of ignored tokens, whose 1 / 0 would spoil scaling by the largest."""
     return torch.where(_ignored(labels, ignore_index), 0, weights)
 
 
@@ -219,7 +220,7 @@ def _summed(
     settings: _Settings,
     divisor: Tensor | int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """The weighted sum with its gradient, and the [codebooks, tokens] losses without theirs."""
+    """Return the weighted sum, and the [codebooks, tokens] losses without gradients."""
     cast, needs = operands(head, operand_dtype(*head)), chunks.needs_gradient(*head)
     weights, factor = chunks.split_weights(
         token_weight, 1 / divisor, labels.flatten(1).shape, cast.weight
@@ -230,7 +231,7 @@ def _summed(
 
 
 class _PerToken(torch.autograd.Function):
-    """The weight's gradient depends on each token's upstream one, so it must wait for them."""
+    """Per-token losses. Backward recomputes logits, as it needs each token's upstream gradient."""
 
     @staticmethod
     def forward(
@@ -272,7 +273,7 @@ def _cross_entropy(
     softcap: float | None,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`labels` is [codebooks, *tokens], and `token_weight` [codebooks, tokens]."""
+    """Return the losses and gradients. `labels` and `token_weight` have a row per codebook."""
     operations = select(backend, weight)
     loss = CrossEntropy(label_smoothing, softcap)
     values, hidden_total, weight_total = _outputs(hidden, weight, labels, token_weight, needs)
@@ -309,7 +310,7 @@ def _outputs(
 def _labelled_tokens(
     labels: Tensor, vocabulary: int, ignore_index: int | None
 ) -> list[Tensor | None]:
-    """Each codebook's labelled tokens, or None for all. Finding them waits for the device once."""
+    """Return each codebook's labelled tokens, or None for all. This syncs the device once."""
     ignored = _ignored(labels, ignore_index)
     invalid = ((labels < 0) | (labels >= vocabulary)).flatten(1) & ~ignored
     allowed = f"in [0, {vocabulary})" + f" or {ignore_index}" * (ignore_index is not None)

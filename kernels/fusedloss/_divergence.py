@@ -35,7 +35,9 @@ def guided_kl(
     direction: Direction = "forward",
     backend: Backend = "auto",
 ) -> Tensor:
-    """T² · Σ w · KL(softmax(teacher / T) ‖ softmax(student / T)) / number of tokens.
+    """Compute the KL divergence between a teacher's head and a student's, with guidance.
+
+    It is T² · Σ w · KL(softmax(teacher / T) ‖ softmax(student / T)) / number of tokens.
 
     Args:
         student_hidden: [N, H] or [B, N, H].
@@ -47,8 +49,8 @@ def guided_kl(
         teacher_uncond: Unconditional states u; the teacher becomes u + scale · (hidden − u).
         student_uncond: The same for the student. Both branches get a gradient.
         scale: A number, or [B]. It guides each side that has unconditional states.
-        temperature: T.
-        token_weight: w, which broadcasts to the tokens.
+        temperature: T, which divides both sides' logits.
+        token_weight: w, each token's weight, which broadcasts to the tokens.
         direction: "reverse" swaps the two distributions, and "jeffrey" is the mean of both.
         backend: "auto", "triton" or "torch".
     """
@@ -86,7 +88,7 @@ def dimo_bridge(
     token_weight: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Inject into the student's logits the gradient of a divergence between teacher and aux.
+    """Give the student's logits the gradient of a divergence between the teacher and the aux.
 
     With p and a the softmaxes of the guided teacher and the aux at `temperature`,
 
@@ -200,7 +202,7 @@ def guided_kl_from_logits(
     direction: Direction = "forward",
     backend: Backend = "auto",
 ) -> Tensor:
-    """`guided_kl` for logits, [N, V] or [B, N, V]. The unconditional inputs are logits too.
+    """Compute `guided_kl` from logits, [N, V] or [B, N, V], unconditional inputs included.
 
     A code whose conditional logit is −inf stays ruled out under guidance.
     """
@@ -243,7 +245,7 @@ def _branches(cond: Tensor, uncond: Tensor | None) -> list[Tensor]:
 
 
 def _token_scales(scale: float | Tensor, logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """The scale of each token, [tokens, 1]."""
+    """Return each token's guidance scale, [tokens, 1]."""
     if isinstance(scale, Tensor):
         arguments.check_constant("scale", scale)
     ones = logits.new_ones(*logits.shape[:-1], 1, dtype=dtype)

@@ -33,7 +33,7 @@ def guided_head(
     bias_name: str = "bias",
     scale_name: str = "scale",
 ) -> Head:
-    """Flatten the tokens, and guide before the head: it is linear, so one matmul serves."""
+    """Flatten the tokens, and apply guidance and bias. The head is linear, so one matmul serves."""
     scale = sample_scale(scale_name, scale, hidden)
     if uncond is not None:
         dtype = wide_dtype(hidden, uncond)
@@ -43,7 +43,7 @@ def guided_head(
 
 
 def _with_bias(head: Head, bias: Tensor, name: str) -> Head:
-    """The bias becomes a column of the weight, which costs less than a pass over the logits."""
+    """Append the bias to the weight as a column, which is cheaper than a pass over the logits."""
     hidden, weight = head
     check_floats(name, bias, weight.device)
     if bias.shape != weight.shape[:1]:
@@ -57,14 +57,14 @@ def _with_bias(head: Head, bias: Tensor, name: str) -> Head:
 
 
 def mix(uncond: Tensor, cond: Tensor, scale: float | Tensor) -> Tensor:
-    """uncond + scale · (cond − uncond), which is exactly `cond` where the scale is 1."""
+    """Return uncond + scale · (cond − uncond), which is exactly `cond` where the scale is 1."""
     if isinstance(scale, Tensor):
         return torch.lerp(uncond, cond, scale.to(cond.dtype))
     return torch.lerp(uncond, cond, scale)
 
 
 def operand_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """The dtype in which a head's matmuls read their operands. They always write fp32 or wider."""
+    """Return the dtype of a head's matmul operands. The results are always fp32 or wider."""
     wide = wide_dtype(hidden, weight)
     device = hidden.device.type
     if wide == torch.float64 or device not in _NARROW_MATMUL_DEVICES:
@@ -75,18 +75,18 @@ def operand_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
 
 
 def operands(head: Head, dtype: torch.dtype) -> Head:
-    """The head as the matmuls read it, cut off from autograd."""
+    """Return the head detached and cast to `dtype`, as the matmuls read it."""
     return Head(head.hidden.detach().to(dtype), head.weight.detach().to(dtype))
 
 
 def unrounded(head: Head) -> Head:
-    """A narrow fp32 head as operands that keep their precision, even where TF32 is allowed."""
+    """Cast a narrow fp32 head to fp64 if TF32 or bf16 matmuls would otherwise round it."""
     is_at_risk = head.weight.shape[1] <= _EXACT_WIDTH and _rounds_operands(head.weight)
     return operands(head, torch.float64) if is_at_risk else head
 
 
 def _rounds_operands(weight: Tensor) -> bool:
-    """Whether PyTorch's global settings let an fp32 matmul round its operands."""
+    """Return whether PyTorch's global settings let an fp32 matmul round its operands."""
     if weight.dtype != torch.float32:
         return False
     libraries = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
@@ -107,7 +107,7 @@ def matmul(
 
 @functools.cache
 def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the vendor library multiplies `dtype` into fp32, as older GPUs and builds do not."""
+    """Return whether the vendor library can multiply `dtype` into fp32, and warn if not."""
     operand = torch.ones(16, 16, device=device, dtype=dtype)
     out = torch.ones(16, 32, device=device, dtype=torch.float32)[:, :16]  # Rows may be padded.
     try:

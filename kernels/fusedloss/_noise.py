@@ -21,7 +21,7 @@ MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 
 @dataclass(frozen=True)
 class NoiseKey:
-    """Names one draw of noise. Keys that differ in `seed`, `step` or `draw` are independent.
+    """A key for sampling noise. Keys that differ in `seed`, `step` or `draw` are independent.
 
     Sample b of a batch draws as sample `first_sample + b`, so a rank that passes the global index
     of its first sample gets the tokens that one process would.
@@ -44,7 +44,7 @@ class NoiseKey:
 def hash_keys(
     key: NoiseKey, samples: int, positions: int, vocabulary: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """The int32 keys of all tokens, flattened, and of all counters."""
+    """Return the int32 keys of all tokens, flattened, and of all counters."""
     digest = hashlib.blake2b(struct.pack("<3q", key.seed, key.step, key.draw), digest_size=12)
     salts = struct.unpack("<3i", digest.digest())
     sizes = [samples, positions, TILE + -(-vocabulary // TILE)]
@@ -66,7 +66,7 @@ def mix(bits: Tensor) -> Tensor:
 
 
 def gumbel(token_keys: Tensor, counter_keys: Tensor) -> Tensor:
-    """Standard Gumbel noise, [tokens, counters]."""
+    """Return standard Gumbel noise, [tokens, counters]."""
     bits = mix(token_keys[:, None] ^ counter_keys)
     # An odd multiple of 2⁻²⁴ is exact in fp32 and strictly inside (0, 1).
     uniform = bits.bitwise_and_(0xFFFFFF).bitwise_or_(1).float().mul_(2.0**-24)

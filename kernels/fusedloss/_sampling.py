@@ -23,7 +23,7 @@ def guided_sample(
     temperature: float = 1.0,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Draw one int64 code a token from softmax(guided hidden @ weight.T / temperature).
+    """Sample one int64 code per token from softmax(guided hidden @ weight.T / temperature).
 
     The noise depends only on `key` and the token's place, not on the batch or the back end.
     Outside autocast, fp32 heads up to 512 wide keep full precision even where TF32 is allowed.
@@ -31,7 +31,7 @@ def guided_sample(
     Args:
         hidden: [B, N, H], or [N, H] for one sample.
         weight: [V, H].
-        key: Names the noise. The same key gives the same codes.
+        key: Chooses the noise. The same key gives the same codes.
         bias: [V], added to the logits.
         uncond: Unconditional states u; the head then reads u + scale · (hidden − u).
         scale: A number, or [B].
@@ -93,7 +93,7 @@ def metric_jump(
     beta_step: float,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Move some of `codes` nearer to their `goals`, and return the int64 result.
+    """Take one Euler step of discrete flow matching from `codes` towards `goals`, as int64.
 
     With d(x) the squared distance from the vector of x to that of the goal, a code c goes to x
     at the rate r(x) = softmax(−beta · d)(x) · max(0, d(c) − d(x)). It moves with probability
@@ -101,7 +101,7 @@ def metric_jump(
 
     Args:
         codes: Integers in [0, V), of any shape.
-        goals: The same.
+        goals: The codes to move towards, of the same shape.
         codebook: [V, D].
         uniform: Two numbers in [0, 1) per code, [..., 2]: whether it moves, and where.
         beta: The path's inverse temperature, at least 0.

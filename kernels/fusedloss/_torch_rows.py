@@ -29,7 +29,7 @@ _CLOSE_KL = 0.02
 def divergence(
     logits: Tensor, teacher: Tensor, loss: Divergence, gradient: Tensor | None, gain: float
 ) -> Tensor:
-    """The KLs are −Σ p · r and Σ q · r, with r = log q − log p.
+    """Compute each row's KLs, −Σ p · r and Σ q · r, with r = log q − log p.
 
     Distillation starts at q ≈ p, where those sums and q − p are mostly rounding. There q − p is
     taken as (q + p) · tanh(r / 2), and each KL adds ±Σ (q − p). That sum is zero in theory, and in
@@ -86,7 +86,7 @@ def _compare(
 
 
 def _is_moderate(logits: Tensor, temperature: float) -> bool:
-    """Whether exp needs no guards, which are a third of the work. Only a CPU can ask for free."""
+    """Return whether exp can skip its guards, a third of the work. Only a CPU checks cheaply."""
     if not logits.is_cpu:
         return False
     limit = -_LOG_FLOOR / 2 * temperature
@@ -122,7 +122,7 @@ def cross_entropy(
 
 
 def sample(logits: Tensor, temperature: float, token_keys: Tensor, counter_keys: Tensor) -> Tensor:
-    """Gumbel-max over the tiles by their total mass, then over the codes of the winning tile."""
+    """Sample by Gumbel-max: first a tile by its total mass, then a code within that tile."""
     vocabulary = logits.shape[1]
     if vocabulary <= TILE:
         return _gumbel_max(logits, temperature, token_keys, counter_keys[:vocabulary])
@@ -150,7 +150,7 @@ def jump(nearness: Tensor, pairs: Tensor, uniform: Tensor, step: Jump) -> Tensor
 
 
 def _quantile(weights: Tensor, share: Tensor) -> Tensor:
-    """Where each row's running sum reaches a share of its total: first the tile, then the place."""
+    """Find where each row's running sum reaches a share of its total, by tile and then within it."""
     if weights.shape[1] <= TILE:
         return _reach(weights, share)[0]
     tile, share = _reach(_tile_sums(weights), share)
@@ -158,7 +158,7 @@ def _quantile(weights: Tensor, share: Tensor) -> Tensor:
 
 
 def _reach(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-    """The same by a plain running sum, with the share of that place's own weight that it took."""
+    """Find that place by a plain running sum, with the share of its own weight that was needed."""
     running = weights.cumsum(1)
     # A point in (0, total] never lands on a weight of zero.
     total = running[:, -1:]
@@ -177,7 +177,7 @@ def _tile_sums(values: Tensor) -> Tensor:
 
 
 def _tile_from(values: Tensor, first: Tensor, padding: float) -> Tensor:
-    """Each row's tile that starts at its code in `first`."""
+    """Return each row's tile that starts at its code in `first`."""
     vocabulary = values.shape[1]
     codes = first[:, None] + torch.arange(TILE, device=values.device)
     tile = values.gather(1, codes.clamp(max=vocabulary - 1))
@@ -214,14 +214,14 @@ def _shift(logits: Tensor, temperature: float, out: Tensor) -> Tensor:
 
 
 def _divide(logits: Tensor, temperature: float, out: Tensor) -> Tensor:
-    """logits / temperature in the dtype of `out`, which is written only if need be."""
+    """Return logits / temperature in the dtype of `out`, writing to `out` only if needed."""
     if logits.dtype != out.dtype:
         logits = out.copy_(logits)
     return logits if temperature == 1 else torch.mul(logits, 1 / temperature, out=out)
 
 
 def _exp(values: Tensor, out: Tensor) -> Tensor:
-    """By way of exp2, which PyTorch computes twice as fast on AMD's CPUs."""
+    """Compute exp through exp2, which PyTorch runs twice as fast on AMD's CPUs."""
     return torch.mul(values, math.log2(math.e), out=out).exp2_()
 
 
@@ -230,12 +230,12 @@ def _floored_exp(shifted: Tensor, out: Tensor) -> Tensor:
 
 
 def _exp_or_zero(shifted: Tensor, out: Tensor) -> Tensor:
-    """For masses that meet a factor which may be huge, and so must not be raised."""
+    """Compute exp without raising tiny masses, since a huge factor may multiply them."""
     return torch.threshold_(_floored_exp(shifted, out), 2 * math.exp(_LOG_FLOOR), 0.0)
 
 
 def _destination(gradient: Tensor | None, rows: slice, scratch: Tensor) -> Tensor:
-    """Where to build these rows' gradient: in its place, unless that would round it early."""
+    """Return the buffer for these rows' gradient: its own, unless that would round it early."""
     return gradient[rows] if gradient is not None and gradient.dtype == scratch.dtype else scratch
 
 

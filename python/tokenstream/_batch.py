@@ -27,7 +27,7 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 class LazyTexts(Sequence[str]):
-    """Behaves as a list of strings, which are made when the first is read."""
+    """A sequence of strings that are built only when the first is read."""
 
     def __init__(self, texts: _native.Texts) -> None:
         self._texts = texts
@@ -59,10 +59,10 @@ class LazyTexts(Sequence[str]):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """One rank's rows of one step. The arrays are the caller's to keep and to change.
+    """One rank's rows of one step. The caller owns the arrays, and may keep or change them.
 
-    As a mapping it holds what a model takes: `input_ids`, `attention_mask` and the columns. Without
-    ids, `row_ids` and `text` are in their place. `len` counts rows, not keys.
+    A batch is also a mapping of a model's inputs: `input_ids`, `attention_mask` and the columns.
+    Without ids, it has `row_ids` and `text` in their place. `len` counts rows, not keys.
     """
 
     # Not a registered Mapping, which a DataLoader would turn into a dict.
@@ -106,7 +106,7 @@ class Batch:
             return default
 
     def to(self, device: str | int | torch.device, non_blocking: bool = False) -> dict[str, Any]:
-        """The mapping as a dict: numbers as tensors on `device`, and the rest as lists."""
+        """Return the mapping as a dict: numbers as tensors on `device`, and the rest as lists."""
         import torch
 
         def moved(values: Any) -> Any:
@@ -125,6 +125,8 @@ class Batch:
 
 @dataclass(frozen=True, kw_only=True)
 class Batching:
+    """The settings that turn a stream's rows into batches."""
+
     order: dict[str, Any]
     schedule: dict[str, Any]
     tokenizer: Tokenizer | None
@@ -132,7 +134,7 @@ class Batching:
     prefix: str
 
     def check_prepared(self, request: Request) -> None:
-        """Refuses shards that were prepared with another tokenizer."""
+        """Refuse shards that were prepared with another tokenizer."""
         for folder, manifest in request.manifests.items():
             ours, theirs = self.tokenizer, manifest.tokenizer
             if ours and theirs and theirs["fingerprint"] != ours.fingerprint:
@@ -169,14 +171,14 @@ class Batching:
 
 
 def _stored_ids_suffice(request: Request, length: int | None) -> bool:
-    """Whether prepared shards hold all the ids wanted. If not, their text is tokenised again."""
+    """Return whether prepared shards store enough ids. If not, their text is tokenised again."""
     limits = [m.tokenizer["max_length"] for m in request.manifests.values() if m.tokenizer]
     enough = all(limit is None or (length is not None and length <= limit) for limit in limits)
     return request.has_stored_ids and enough
 
 
 def decode_objects(name: str, values: Any, row_ids: Any, locate: Callable[[int], str]) -> None:
-    """Replaces each value that the native reader left as JSON."""
+    """Decode, in place, the values of an `objects` column that the native reader left as JSON."""
     for row, value in enumerate(values):
         try:
             if isinstance(value, str):
@@ -189,7 +191,7 @@ def decode_objects(name: str, values: Any, row_ids: Any, locate: Callable[[int],
 
 
 def _load_marked(text: str, blob: bytes) -> Any:
-    """A parquet value in which `nested.rs` has marked the types that JSON lacks."""
+    """Decode a parquet value in which `nested.rs` has marked the types that JSON lacks."""
 
     def convert(fields: dict[str, Any]) -> Any:
         match next(iter(fields.items()), None):

@@ -42,7 +42,7 @@ SOURCES = ".sources"
 
 @dataclass(frozen=True)
 class Index:
-    """The files that were made from one version of one source file."""
+    """The cached files that were built from one version of one source file."""
 
     version: int
     #: The marks come last, so that a removal that is cut short can be finished.
@@ -51,7 +51,7 @@ class Index:
     source: Path | None
 
     def is_outdated(self) -> bool:
-        """Whether its source has gone, or has changed since it was marked."""
+        """Return whether the source file has gone or changed since it was indexed."""
         return has_changed([self.source] if self.source else [], self.files[-1])
 
     def remove(self) -> None:
@@ -62,7 +62,7 @@ class Index:
 
 
 def has_changed(sources: list[Path], mark: Path) -> bool:
-    """Whether the sources are unknown, or one has gone or changed since `mark` was written."""
+    """Return whether the sources are unknown, gone, or changed since `mark` was written."""
     try:
         return not sources or max(path.stat().st_ctime for path in sources) > mark.stat().st_mtime
     except OSError:
@@ -70,14 +70,14 @@ def has_changed(sources: list[Path], mark: Path) -> bool:
 
 
 def sources_in(mark: Path) -> list[Path]:
-    """The paths in a mark, which has a null character between each two."""
+    """Return the source paths in a mark file, which separates them with null characters."""
     with suppress(OSError):
         return [Path(os.fsdecode(name)) for name in mark.read_bytes().split(b"\0") if name]
     return []
 
 
 def version_in(name: str) -> int:
-    """The number under which a lease claims the file or folder of this name; 0 if there is none."""
+    """Return the number under which a lease claims this file or folder name, or 0 if none."""
     found = _VERSION.match(name)
     return int(found[0], 16) if found else 0
 
@@ -94,10 +94,12 @@ def indexes(cache_dir: Path) -> Iterator[Index]:
 
 @dataclass(frozen=True)
 class Record:
+    """The size and checksum that a remote file's copy had when it was complete."""
+
     location: str
     #: Tells apart the files that the queries of one location choose.
     identity: str
-    #: Of the copy, from the folder of all copies.
+    #: The copy's path, relative to the folder of all copies.
     path: str
     sha256: str
     #: The copy's size, modification time and change time. While they hold, it is not read again.
@@ -115,13 +117,13 @@ class Record:
         return self.path.partition("/")[0]
 
     def replaces(self, other: Self) -> bool:
-        """Whether this is a later version of `other`, or the same bytes under another signature."""
+        """Return whether this is a later download of the same file, or of the same bytes."""
         is_same_file = self.identity == other.identity or self.sha256 == other.sha256
         return is_same_file and self.stamp[1] > other.stamp[1]
 
 
 class Copies:
-    """This user's copies in one cache. Others cannot read them: any may have needed credentials."""
+    """This user's copies of remote files. They are private, as any may have needed credentials."""
 
     def __init__(self, cache_dir: Path) -> None:
         self._cache_dir, self.folder = cache_dir, cache_dir / "remote"
@@ -133,7 +135,7 @@ class Copies:
         self._removal_lock = self.folder / "removal.lock"
 
     def hold(self, digests: Iterable[str]) -> None:
-        """Keeps the copies and downloads of these names from removal until the process ends."""
+        """Protect these copies and downloads from removal until the process ends."""
         self._cache_dir.mkdir(parents=True, exist_ok=True)
         self.folder.mkdir(0o700, exist_ok=True)
         with suppress(OSError):
@@ -142,12 +144,12 @@ class Copies:
             self._lease().claim(list(map(version_in, digests)))
 
     def has(self, node: RemoteNode) -> bool:
-        """Whether the copy is there, and untouched since it was last found sound."""
+        """Return whether the copy exists and is unchanged since it was last verified."""
         record = Record.read(self._record_path(node.location, node.copy_digest))
         return bool(node.has_version and record and record.stamp == change_stamp(node.path))
 
     def examine(self, node: RemoteNode) -> bool:
-        """Reads through a copy that was touched or has no record, and tells whether it is sound."""
+        """Verify the checksum of a copy that was touched or has no record; return if it is good."""
         stamp = change_stamp(node.path)
         if not (node.has_version and stamp and node.status.size in (None, stamp[0])):
             return False
@@ -159,18 +161,18 @@ class Copies:
         return True
 
     def add(self, node: RemoteNode, download: Path, sha256: str) -> None:
-        """Makes a whole download the copy."""
+        """Move a finished download into place, and record it."""
         node.path.parent.mkdir(parents=True, exist_ok=True)
         download.rename(node.path)
         self._record(node, sha256)
 
     def records(self, location: str | None = None) -> list[Record]:
-        """The records of one location, or of all."""
+        """Return the records of one location, or of all."""
         paths = self.folder.glob(f"records/{digest(location) if location else '*'}/*.json")
         return [record for path in paths if (record := Record.read(path))]
 
     def tidy(self, locations: Iterable[str]) -> None:
-        """Removes the unused old versions of these files, and abandoned downloads."""
+        """Remove unused old versions of these files, and abandoned downloads."""
         old = [record for location in locations for record in replaced(self.records(location))]
         abandoned = []
         with suppress(OSError):
@@ -180,7 +182,7 @@ class Copies:
             self.remove(old, abandoned)
 
     def remove(self, records: Iterable[Record], downloads: Iterable[Path]) -> None:
-        """Removes those that no process holds, and what was made of them."""
+        """Remove the copies and downloads that no process holds, with their indexes."""
         removed = set()
         with locked(self._removal_lock):
             if (claimed := self._lease().claimed_by_anyone()) is None:
@@ -208,7 +210,7 @@ class Copies:
         return self.folder / "records" / digest(location) / f"{copy_digest}.json"
 
     def _unlink(self, path: Path) -> None:
-        """Removes a file, and the folders of its copy if that leaves them empty."""
+        """Remove a file, and the folders of its copy if that leaves them empty."""
         with suppress(OSError):
             path.unlink(missing_ok=True)
             for folder in path.parents:
@@ -224,7 +226,7 @@ class Copies:
 
 
 def replaced(records: list[Record]) -> list[Record]:
-    """Those of one location's records that another replaces."""
+    """Return those of one location's records that a later one replaces."""
     return [old for old in records if any(new.replaces(old) for new in records)]
 
 
@@ -244,7 +246,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Writes a small private file, which others see whole or not at all."""
+    """Write a small private file atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent)
     try:
@@ -256,7 +258,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def change_stamp(path: Path) -> list[int]:
-    """Empty if there is no such file."""
+    """Return a file's size, modification time and change time, or `[]` if it is missing."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -282,7 +284,7 @@ def cache_folder(given: PathLike | None) -> Path:
 
 
 def contents(cache_dir: Path) -> list[Item]:
-    """Everything that streams and recipes have put in a cache, the largest first."""
+    """List everything that streams and recipes have put in a cache, the largest first."""
     if not cache_dir.is_dir():
         return []
     claimed = _native.Lease(cache_dir).claimed_by_anyone()
@@ -329,7 +331,7 @@ def contents(cache_dir: Path) -> list[Item]:
 
 
 def prune(cache_dir: Path, states: set[State]) -> None:
-    """Removes the items that are in one of `states`."""
+    """Remove the items that are in one of `states`."""
     if cache_dir.is_dir() and _native.Lease(cache_dir).claimed_by_anyone() is None:
         cause = "it cannot be written or locked, so there is no telling what is in use"
         raise FileError(f"cannot prune the cache at {cache_dir}: {cause}")

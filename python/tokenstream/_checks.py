@@ -38,7 +38,7 @@ _WEB_NAMES = {
 
 
 def integer(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
-    """`value` as a plain int, which numpy's integers are not."""
+    """Check an integer's range, and return it as a plain `int` even if it was numpy's."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise SettingsError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
@@ -70,7 +70,7 @@ def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
 
 
 def progress(value: Any) -> Progress:
-    """Checked at once, since a call comes only when indexing is slow."""
+    """Check a progress callback now, since it is called only when indexing is slow."""
     if value and not callable(value):
         raise SettingsError(f"progress must be a function of (done, total), not {value!r}")
     return value or (lambda done, total: None)
@@ -109,7 +109,7 @@ def schedule(
 
 @dataclass(kw_only=True)
 class ReadOptions:
-    """How files are read. `None` means detect."""
+    """The options that say how files are read. An option that is `None` is detected."""
 
     column: str = "caption"
     columns: Sequence[str] = ()
@@ -145,7 +145,7 @@ class ReadOptions:
         self.skip_bad_rows = flag("skip_bad_rows", self.skip_bad_rows)
 
     def for_engine(self) -> dict[str, Any]:
-        """The options as the native module takes them."""
+        """Return the options as the native module takes them."""
         return asdict(self) | {
             "delimiter": self.delimiter and ord(self.delimiter),
             "encoding": self.encoding and _web_name(self.encoding),

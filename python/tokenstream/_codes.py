@@ -29,11 +29,11 @@ from tokenstream._state import Identity
 
 @dataclass(frozen=True, eq=False)
 class CodeBatch:
-    """One rank's samples of one step. No tar is read until `codes` is called."""
+    """One rank's samples of one step. Their arrays are read only when `codes` is called."""
 
     #: [B]: each sample's place in the manifests. A repeated sample has the same one each time.
     row_ids: NDArray[np.int64]
-    #: Their places in the stream, which tell one visit to a sample from another.
+    #: The samples' positions in the stream, which differ between visits to the same sample.
     positions: range
     ids: list[str]
     labels: list[dict[str, Any]]
@@ -45,16 +45,16 @@ class CodeBatch:
         return len(self.row_ids)
 
     def codes(self, index: int) -> NDArray[np.int64]:
-        """[codebooks, frames]"""
+        """Read the codes of the batch's sample `index`, with shape [codebooks, frames]."""
         return self._archive.codes(self.row_ids[index].item())
 
     def locate(self, index: int) -> str:
-        """The shard and the id, for messages."""
+        """Return the shard and id of the batch's sample `index`, for use in messages."""
         return harmless(self._archive.locate(self.row_ids[index].item()))
 
 
 class CodeStream:
-    """Batches of labelled code arrays, with `Stream`'s order and state.
+    """A stream of labelled code arrays, which shuffles and resumes as `Stream` does.
 
     Construction indexes any shard that needs it, and so checks every sample. Arguments that are
     not listed here mean what they do for `Stream`.
@@ -62,8 +62,8 @@ class CodeStream:
     Args:
         manifests: A manifest, a list of them, or `{manifest: repeat}`.
         root: Where else to look for the manifests' relative paths.
-        codebooks: The rows that every array must have.
-        codebook_size: What every code must be below. None may then be negative.
+        codebooks: The number of rows that every array must have.
+        codebook_size: If given, every code must be at least 0 and below this.
     """
 
     def __init__(
@@ -113,22 +113,22 @@ class CodeStream:
 
     @property
     def num_rows(self) -> int:
-        """The samples of an epoch over all ranks, repeats included."""
+        """The number of samples in an epoch, over all ranks and with repeats."""
         return self._archive.rows()
 
     @property
     def unused_labels(self) -> int:
-        """How many labels name no array of their shard."""
+        """The number of labels that have no array in their shard."""
         return sum(unused for _, _, unused, _ in self._archive.shards())
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the stream stands, as plain JSON values that are the same on all ranks."""
+        """Return the stream's position as plain JSON values, which are the same on all ranks."""
         return self._identity.save(self._position)
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, allow_changed_data: bool = False
     ) -> None:
-        """Moves to a saved position, as `Stream.load_state_dict` does."""
+        """Move to a saved position, as `Stream.load_state_dict` does."""
         self._position = self._identity.position_in(state, allow_changed_data)
         self._has_ended = False
 
@@ -200,7 +200,7 @@ def _absolute(name: str, path: Any) -> str:
 def _local_manifest(
     manifest: PathLike, root: PathLike | None, cache_dir: Path, threads: int, progress: Progress
 ) -> PathLike:
-    """A manifest of the same shards on this machine. One with nothing remote is itself."""
+    """Download a manifest's remote shards, and return a manifest that lists the local copies."""
     if not isinstance(manifest, str | os.PathLike):
         return manifest
     path = fetch(manifest, cache_dir=cache_dir).expanduser()
@@ -246,7 +246,7 @@ def _local_manifest(
 
 
 def _join(folder: str, name: str) -> str:
-    """A store does not resolve `./` or `../` itself."""
+    """Join a folder and a name, resolving `./` and `../` in a URL since stores do not."""
     scheme, separator, path = folder.rpartition("://")
     joined = posixpath.join(path, name)
     return scheme + separator + (posixpath.normpath(joined) if scheme else joined)

@@ -1,4 +1,4 @@
-"""A source's files, indexed and filtered: what streams and commands all start from."""
+"""Opens a source's files, indexed and filtered. Every stream and command starts here."""
 
 import json
 import os
@@ -48,7 +48,7 @@ def thread_count(given: int | None) -> int:
 
 
 class Request:
-    """Everything needed to open the same data again, in this process or another."""
+    """The files and options needed to open the same data again, in this process or another."""
 
     def __init__(
         self,
@@ -92,13 +92,13 @@ class Request:
         return all(path.parent in tokenised for path in self.files)
 
     def with_repeats(self) -> Self:
-        """The same, with the links and copies that were left out."""
+        """Return this request with the links and copies that were left out as repeats."""
         twin = copy(self)
         twin.sources = [replace(one, files=one.with_repeats or one.files) for one in self.sources]
         return twin
 
     def mentions(self, column: str) -> bool:
-        """Whether the extra columns or the filter have this name in them."""
+        """Return whether the extra columns or the filter contain this name."""
         word = re.compile(rf"(?<!\w){re.escape(column)}(?!\w)", re.IGNORECASE)
         texts = (*self.options.columns, *self.options.objects, self.filter or "")
         return any(map(word.search, texts))
@@ -119,7 +119,7 @@ class FileSummary:
 
 
 class Data:
-    """The opened files of a request. `thorough` first reads each index through."""
+    """The opened files of a request. With `thorough`, every index is checked in full."""
 
     def __init__(
         self, request: Request, progress: Progress | None = None, *, thorough: bool = False
@@ -138,7 +138,7 @@ class Data:
         self.skipped = _count_skipped(self.files)
 
     def headings(self) -> list[object]:
-        """For each file, the content outside its rows: its header, and its folders' columns."""
+        """Return each file's header hash and partition values, which its rows' hash omits."""
         names, values, folders = (self.partitions[key] for key in ("names", "values", "folders"))
         read = [at for at, name in enumerate(names) if self.request.mentions(name)]
         return [
@@ -147,12 +147,12 @@ class Data:
         ]
 
     def sources(self) -> list[dict[str, int]]:
-        """Each source's rows and weight, as the native order takes them."""
+        """Return each source's rows and weight, as the native order takes them."""
         sources = zip(self.request.sources, self.rows_by_source(), strict=True)
         return [{"rows": rows, "weight": source.weight} for source, rows in sources]
 
     def rows_by_source(self) -> list[int]:
-        """The kept rows of each source, none of which may be without."""
+        """Count each source's kept rows, and refuse a source that has none."""
         counts, start = [], 0
         for source in self.request.sources:
             files = self.files[start : start + len(source.files)]
@@ -240,7 +240,7 @@ def _index_in_new_process(request: Request) -> None:
 
 
 def index_for_parent() -> None:
-    """The other end of `_index_in_new_process`."""
+    """Build the indexes of a request, in the child process of `_index_in_new_process`."""
     try:
         Data(pickle.load(sys.stdin.buffer))
     except Error as error:

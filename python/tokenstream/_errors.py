@@ -75,7 +75,7 @@ def check_version(subject: str, found: object, newest: int, error: type[Error]) 
 
 @contextmanager
 def writing(place: object, advice: str, option: str | None = None) -> Iterator[None]:
-    """Reports a full disk at `place`, since the system's own error names no file."""
+    """Report a full disk as a `FileError` that names `place`, as the system's error does not."""
     try:
         yield
     except OSError as error:

@@ -32,10 +32,10 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 
 
 class HubStore(Store):
-    """An address is `KIND/ORG/NAME/COMMIT/PATH`."""
+    """A store for `hf://` URLs, whose addresses are `KIND/ORG/NAME/COMMIT/PATH`."""
 
     def _connect(self, scheme: str) -> None:
-        """The hub library keeps one session for the process."""
+        """Do nothing, since the hub library keeps one session for the process."""
 
     def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
         super().root_of(url)

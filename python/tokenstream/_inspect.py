@@ -23,7 +23,7 @@ _BINS = 12
 def inspect(
     data: Data, tokenizer: Tokenizer | None, max_length: int | None, sample: int, stages: Stages
 ) -> dict[str, Any]:
-    """Counts are exact. Quantiles and lengths come from about `sample` random rows."""
+    """Report on the data. Counts are exact; quantiles and lengths use about `sample` rows."""
     numeric = [name for name, kind in data.kinds.items() if kind in ("int", "float")]
     scores: dict[str, list[NDArray[np.float64]]] = {n: [] for n in numeric if n != data.column}
     lengths: list[NDArray[np.int64]] = []
@@ -86,7 +86,7 @@ def _quantiles(values: NDArray[Any]) -> dict[str, float] | None:
 
 
 def _histogram(lengths: NDArray[np.int64]) -> list[dict[str, int]]:
-    """Even bins, of which the last also takes the longest hundredth."""
+    """Count lengths in even bins, of which the last also takes the longest hundredth."""
     if not len(lengths):
         return []
     least, most = int(lengths.min()), int(lengths.max())

@@ -1,4 +1,4 @@
-"""The manifest that makes a folder of shards a prepared source."""
+"""The manifest that lists and checksums a prepared folder's shards."""
 
 import hashlib
 import json
@@ -43,7 +43,7 @@ class Manifest:
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
-        """The folder's manifest, if it has one of ours."""
+        """Read the folder's manifest. Return None if it has none, or another tool's."""
         path = folder / NAME
         if not path.is_file():
             return None
@@ -62,7 +62,7 @@ class Manifest:
             raise DataError(f"{path}: the manifest is damaged ({error})") from None
 
     def paths(self, folder: Path) -> list[Path]:
-        """The shards, each checked to be there and of the right size."""
+        """Return the shards' paths, checking that each exists and has the right size."""
         for shard in self.shards:
             path = folder / shard.name
             if Path(shard.name).name != shard.name or not path.is_file():

@@ -27,17 +27,17 @@ def is_url(location: object) -> bool:
 
 
 def redact(text: str) -> str:
-    """`text` without the `user:password@` or the query string of any URL in it."""
+    """Remove the `user:password@` and the query string from every URL in `text`."""
     return _QUERY.sub(r"\1", _LOGIN.sub(r"\1", text))
 
 
 def harmless(text: str) -> str:
-    """`text` with its control characters spelled out, as JSON would spell them."""
+    """Escape the control characters in `text`, as JSON would."""
     return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def printable(message: str) -> str:
-    """`message` on one line, without control characters or the credentials of a URL."""
+    """Return `message` on one line, with control characters escaped and URLs redacted."""
     return harmless(redact(message))
 
 

@@ -1,6 +1,6 @@
 """Downloads remote files into the cache, once however many processes ask for them.
 
-A copy gets its name only when it is whole, and each version of a file has its own.
+A download is renamed into place when it is complete, and each version of a file has its own path.
 """
 
 import importlib
@@ -33,6 +33,8 @@ _POLL_SECONDS = 0.1
 
 
 class Mirror:
+    """Finds remote files in their stores, and keeps copies of them in the cache."""
+
     def __init__(self, cache_dir: Path, threads: int, progress: Progress) -> None:
         self.copies, self.threads, self.progress = Copies(cache_dir), threads, progress
         self.folder = self.copies.folder
@@ -57,7 +59,7 @@ class Mirror:
         return node
 
     def fetch(self, nodes: Iterable[Node]) -> None:
-        """Returns once each remote one is at its `path`, where it stays while this process runs."""
+        """Download each remote node to its `path`, where it stays while this process runs."""
         wanted = [node for node in nodes if isinstance(node, RemoteNode)]
         if not wanted:
             return
@@ -72,7 +74,7 @@ class Mirror:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Reports the block's failures as the cache's."""
+        """Report the block's failures as failures to write the cache."""
         try:
             yield
         except Error:
@@ -85,7 +87,7 @@ class Mirror:
 def fetch(
     location: PathLike, *, cache_dir: PathLike | None = None, progress: Progress | None = None
 ) -> Path:
-    """The path of one file: its own, or for a URL that of an up-to-date copy in the cache."""
+    """Return a local path for a file: its own, or for a URL an up-to-date copy in the cache."""
     if not is_url(location):
         return Path(location)
     mirror = Mirror(cache_folder(cache_dir), 1, check.progress(progress))
@@ -157,12 +159,12 @@ class _Downloads:
                 raise
 
     def _await(self, node: RemoteNode) -> None:
-        """Takes over if the process that is downloading it dies."""
+        """Wait for another process's download, and take over if that process dies."""
         while not self._try(node):
             self._stopped.wait(_POLL_SECONDS)
 
     def _try(self, node: RemoteNode) -> bool:
-        """Whether the copy is there now. If not, another process is making it."""
+        """Download a file and return True, or return False if another process has locked it."""
         from filelock import FileLock, Timeout
 
         self._report(node, self._held(node))
@@ -214,7 +216,7 @@ class _Downloads:
 
 
 def _fault_of(node: RemoteNode, length: int, sha256: str) -> Error | None:
-    """What is wrong with a download of this length and checksum, if anything is."""
+    """Return the error for a download with this length and checksum, or None if it is good."""
     if node.store.has_changed(node):
         return DataChangedError(f"{node.location} changed while it was being downloaded")
     if node.status.size not in (None, length):

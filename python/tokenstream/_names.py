@@ -35,7 +35,7 @@ _INTEGER = re.compile(r"-?0*[0-9]{1,10}")
 
 
 def unpacked(name: str) -> str:
-    """The name without its compression suffix."""
+    """Return the name without its compression suffix."""
     return _PACKING.sub("", name)
 
 
@@ -44,7 +44,7 @@ def is_data(name: str) -> bool:
 
 
 def is_badly_packed(name: str) -> bool:
-    """Whether it is a data file's name, but for a compression that cannot be read."""
+    """Return whether this names a data file whose compression is not supported."""
     return is_data(unpacked(name)) and not is_data(name) and not CLUTTER.fullmatch(name)
 
 
@@ -53,7 +53,7 @@ def is_packed_json(name: str) -> bool:
 
 
 def may_hold_rows(left_out: Iterable[str], read: Collection[str]) -> list[str]:
-    """Those of one folder's files that are not media, documents, or about another file there."""
+    """Return the left-out files that are not media, documents or another file's sidecar."""
     left_out = list(left_out)
     described = {_stem(name) for name in (*read, *filter(_MEDIA.fullmatch, left_out))}
     return [name for name in left_out if _stem(name) not in described and _is_suspect(name)]
@@ -76,7 +76,7 @@ def _stem(name: str) -> str:
 def find_partitions(
     files: Sequence[Path], searched: Iterable[Path], is_asked_for: Callable[[str], bool]
 ) -> dict[str, Any]:
-    """The partition columns of `files`, in the form that the engine takes.
+    """Return the columns in Hive's `key=value` folder names, as the engine takes them.
 
     Data may merely lie under a folder such as `mode=a`. So a key is a column only if it is below
     one of the `searched` folders, has several values, or is asked for by name.
@@ -111,13 +111,13 @@ def _decoded(name: str) -> str:
 
 
 def _part_below(roots: set[str], folder: str) -> str:
-    """What follows the outermost of `roots` that holds `folder`."""
+    """Return the part of `folder` below the outermost of `roots` that contains it."""
     ends = (slash.start() for slash in re.finditer("/", folder))
     return next((folder[end:] for end in ends if folder[:end] in roots), "")
 
 
 def _typed(values: list[str | None]) -> Sequence[int | str | None]:
-    """Integers if all fit in 32 bits, which is pyarrow's rule."""
+    """Convert the values to integers if all fit in 32 bits, as pyarrow does."""
     present = (value for value in values if value is not None)
     if all(_INTEGER.fullmatch(value) and -(2**31) <= int(value) < 2**31 for value in present):
         return [None if value is None else int(value) for value in values]

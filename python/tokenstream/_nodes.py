@@ -1,4 +1,4 @@
-"""Files and folders as a search sees them, the same way on disk and in a remote store."""
+"""One interface to files and folders, on disk or in a remote store, and globbing over it."""
 
 import os
 import stat
@@ -26,16 +26,16 @@ class Node(Protocol):
 
     @property
     def identity(self) -> Hashable:
-        """The same for all links to it."""
+        """A key that is the same for all links to this file or folder."""
 
     @property
     def path(self) -> Path:
-        """Where it is read."""
+        """The local path at which the file is read."""
 
     def child(self, name: str) -> Self: ...
 
     def children(self, *, descending: bool = False) -> Sequence[Self]:
-        """In name order. `descending` says that their own children will be asked for too."""
+        """List a folder in name order. `descending` hints that subfolders will be listed too."""
 
 
 class LocalNode:
@@ -88,7 +88,7 @@ def is_pattern(text: str) -> bool:
 
 @contextmanager
 def _unless_denied() -> Iterator[None]:
-    """As in a shell, a folder such as `lost+found` is no reason for a glob to stop."""
+    """Warn of an unreadable folder, such as `lost+found`, and let the glob go on."""
     try:
         yield
     except PermissionError as error:
@@ -96,7 +96,7 @@ def _unless_denied() -> Iterator[None]:
 
 
 def glob(root: Node, parts: Sequence[str]) -> list[Node]:
-    """What matches, in the order of the paths. A part such as `[old]` that exists is that name."""
+    """Return the matches in path order. A part such as `[old]` is literal if that name exists."""
     is_recursive = any("**" in part for part in parts)
 
     def listed(folder: Node, part: str) -> Iterator[Node]:

@@ -38,7 +38,7 @@ _ROW_GROUP_BYTES = 8 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Everything but the source that decides what the shards hold."""
+    """The settings that, with the source, decide what the shards hold."""
 
     format: str
     shards: int | None
@@ -53,7 +53,7 @@ class Recipe:
 
 
 def check_output(given: str, request: Request) -> None:
-    """Refuses an output that holds its own input, or that a rerun would take for input."""
+    """Refuse an output that contains its own input, or that a rerun would read as input."""
     if is_url(given):
         raise SettingsError("the output must be a folder on this machine; upload it afterwards")
     output = Path(given).resolve()
@@ -68,7 +68,7 @@ def check_output(given: str, request: Request) -> None:
 def prepare(
     data: Data, output: Path, recipe: Recipe, tokenizer: Tokenizer | None, stages: Stages
 ) -> tuple[Manifest, bool]:
-    """The manifest of `output`, and whether it had to be written."""
+    """Write the shards unless `output` has them. Return the manifest, and whether it is new."""
     data.rows_by_source()
     if tokenizer and data.holds_ids:
         raise SettingsError(f"column {data.column!r} holds ids already; leave out the tokenizer")
@@ -135,7 +135,7 @@ def prepare(
 
 
 def _resolved(data: Data, names: list[str], option: str) -> list[str]:
-    """The columns that an option names, as the files spell them."""
+    """Return the columns that an option names, as the files spell them."""
     try:
         return list(dict.fromkeys(map(data.native.resolve, names)))
     except SettingsError as error:
@@ -144,7 +144,7 @@ def _resolved(data: Data, names: list[str], option: str) -> list[str]:
 
 
 def _fingerprint(data: Data) -> str:
-    """Follows every column of the kept rows, which a parquet file's own fingerprint does not."""
+    """Hash every column of the kept rows, which a parquet file's own fingerprint does not."""
     marks = [
         (file.fingerprint, file_sha256(file.path) if file.is_parquet else None)
         for file in data.files
@@ -155,7 +155,7 @@ def _fingerprint(data: Data) -> str:
 
 @contextmanager
 def _atomic_folder(output: Path) -> Iterator[Path]:
-    """An empty hidden folder that becomes `output` in one step, once the block has succeeded."""
+    """Yield an empty temporary folder, and rename it to `output` if the block succeeds."""
     draft = output.with_name(f".{output.name}.draft")
     draft.mkdir(parents=True, exist_ok=True)
     lock = draft / ".lock"
@@ -176,7 +176,7 @@ def _atomic_folder(output: Path) -> Iterator[Path]:
 
 
 def _estimate_bytes(data: Data) -> int:
-    """Of a parquet file, only the main column has been measured, so its size counts as well."""
+    """Estimate the kept rows' size. A parquet index measures only the main column."""
     return sum(
         max(file.kept_bytes, file.path.stat().st_size * file.kept // max(1, file.rows))
         for file in data.files
@@ -192,7 +192,7 @@ def _without(rows: Iterable[pa.Table], unwanted: NDArray[np.bool_]) -> Iterator[
 def _shuffled(
     rows: Iterable[pa.Table], size: int, random: np.random.Generator, stem: Path
 ) -> Iterator[pa.Table]:
-    """A uniform permutation: deal the rows at random into files, then shuffle each in memory."""
+    """Permute the rows uniformly: deal them at random into files, then shuffle each in memory."""
     count = min(size // BUCKET_BYTES + 1, _MAX_BUCKETS)
     paths = [stem.with_name(f"{stem.name}-{number}") for number in range(count)]
     for path, length in zip(paths, _deal(rows, paths, random), strict=True):
@@ -207,7 +207,7 @@ def _shuffled(
 def _deal(
     rows: Iterable[pa.Table], paths: list[Path], random: np.random.Generator
 ) -> NDArray[np.intp]:
-    """Writes each row to one of `paths`, and counts the rows of each."""
+    """Write each row to a random one of `paths`, and return each file's row count."""
     totals = np.zeros(len(paths), np.intp)
     with ExitStack() as stack:
         writers: list[pa.RecordBatchStreamWriter] = []
@@ -226,7 +226,7 @@ def _deal(
 
 
 def _drain(path: Path) -> Iterator[pa.Table]:
-    """The rows of a bucket, whose file is then removed."""
+    """Yield a bucket's rows, then remove its file."""
     with pa.OSFile(str(path)) as file:
         yield from (pa.table(batch) for batch in pa.ipc.open_stream(file))
     path.unlink()
@@ -249,7 +249,7 @@ def _tokenised(table: pa.Table, column: str, tokenizer: Tokenizer, limit: int | 
 def write_shards(
     tables: Iterable[pa.Table], rows: int, count: int, format: str, folder: Path
 ) -> list[Shard]:
-    """Splits the `rows` rows of `tables` among `count` shards, which differ by one row at most."""
+    """Write the `rows` rows of `tables` as `count` shards, which differ by one row at most."""
     sizes = [rows // count + (number < rows % count) for number in range(count)]
     digits = max(5, len(str(count)))
     write, suffix = (
@@ -267,7 +267,7 @@ def write_shards(
 
 
 def _cut(tables: Iterable[pa.Table], sizes: list[int]) -> Iterator[tuple[int, pa.Table]]:
-    """The same rows, in pieces that each belong to one shard."""
+    """Yield the rows in pieces that each belong to one shard, with that shard's number."""
     number, filled = 0, 0
     for table in tables:
         while len(table):
@@ -299,7 +299,7 @@ def _write_jsonl(tables: Iterator[pa.Table], file: BinaryIO) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """`value` in standard JSON's terms."""
+    """Convert `value` to types that standard JSON can hold."""
     match value:
         case dict():
             return {key: _plain(item) for key, item in value.items()}

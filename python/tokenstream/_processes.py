@@ -29,7 +29,7 @@ _SIZE = 2 * _PLACE.size
 
 
 def _process_group() -> tuple[int, int] | None:
-    """The rank and world size of torch.distributed, if it has been started."""
+    """Return the rank and world size of torch.distributed, if it has been started."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
@@ -37,7 +37,7 @@ def _process_group() -> tuple[int, int] | None:
 
 
 def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Takes those that are not given from torch.distributed, or else from the launcher."""
+    """Fill in a missing rank or world size from torch.distributed, or else from the launcher."""
     if world_size is not None and (rank is not None or world_size == 1):
         return rank or 0, world_size
     own_rank, own_size = _process_group() or _launched() or (0, 1)
@@ -50,7 +50,7 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
 
 
 def in_process_group(schedule: dict[str, Any]) -> dict[str, Any]:
-    """`schedule` with the rank and world size of torch.distributed, if that has been started."""
+    """Return `schedule` with the rank and world size of torch.distributed, if it has started."""
     group = _process_group()
     return {**schedule, "rank": group[0], "world_size": group[1]} if group else schedule
 
@@ -67,7 +67,7 @@ def _launched() -> tuple[int, int] | None:
 
 
 def refuse_second_split() -> None:
-    """Refuses to be read by a loader of Accelerate's that divides batches among processes.
+    """Raise if the caller is an Accelerate loader that divides batches among processes.
 
     Such a loader tells its dataset nothing, so it can only be recognised among the callers.
     """
@@ -86,7 +86,7 @@ def refuse_second_split() -> None:
 
 @dataclass(frozen=True)
 class Turn:
-    """Workers take the steps in turn, as a DataLoader asks them to, so the order stays the same."""
+    """A DataLoader worker's share of the steps. Workers alternate, which keeps the order."""
 
     worker: int
     workers: int
@@ -95,6 +95,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Cursor:
+    """A stream's place among its epochs and, in a DataLoader, among the workers' turns."""
+
     #: The epoch with which this loop began.
     epoch: int = 0
     position: int = 0
@@ -103,13 +105,13 @@ class Cursor:
     skip: int = 0
 
     def saved(self) -> dict[str, Any]:
-        """What a state holds besides the position."""
+        """Return the fields that a state stores besides the position."""
         extra: dict[str, Any] = {"epoch": self.epoch} if self.epoch else {}
         return extra | ({"turn": asdict(self.turn), "skip": self.skip} if self.turn else {})
 
     @classmethod
     def restored(cls, position: int, state: Mapping[str, Any], turn: Turn | None) -> Self:
-        """`turn` is that of this process, if it is a worker."""
+        """Read a cursor from a state. `turn` is this process's, if it is a worker."""
         epoch, skip = state.get("epoch", 0), state.get("skip", 0)
         if not all(type(count) is int and 0 <= count < 2**31 for count in (epoch, skip)):
             raise StateError(f"the state's epoch and skip cannot be {epoch!r} and {skip!r}")
@@ -125,14 +127,14 @@ class Cursor:
 
 
 def current_turn(global_batch: int) -> Turn | None:
-    """This process's turn, if it is a DataLoader's worker."""
+    """Return this process's turn if it is a DataLoader worker, or else None."""
     torch_data = sys.modules.get("torch.utils.data")
     worker = torch_data.get_worker_info() if torch_data else None
     return Turn(worker.id, worker.num_workers, global_batch) if worker else None
 
 
 class Board:
-    """Shared memory, through which workers that outlive a loop learn where the next begins."""
+    """Shared memory that tells persistent DataLoader workers where the next loop begins."""
 
     def __init__(self, inherited: Any = None, loads: int = 1, owner: int | None = None) -> None:
         self.loads, self._owner = loads, owner or os.getpid()
@@ -150,7 +152,7 @@ class Board:
         return Cursor(epoch, position)
 
     def repeats(self, start: Cursor) -> bool:
-        """Records where workers begin a loop, and tells whether the last began there too."""
+        """Record where the workers begin a loop, and return whether the last began there too."""
         last, now = (
             _PLACE.unpack_from(self._memory, _PLACE.size),
             (self.loads, start.epoch, start.position),
@@ -171,7 +173,7 @@ class Board:
         return Board, (reduction.DupFd(self._descriptor), self.loads, self._owner)
 
     def _map(self, descriptor: int) -> None:
-        """−1 maps no file, which is enough for forked workers."""
+        """Map a file, or for −1 anonymous memory, which is enough for forked workers."""
         self._descriptor, self._memory = descriptor, mmap.mmap(descriptor, _SIZE)
         if descriptor != -1:
             weakref.finalize(self, os.close, descriptor)

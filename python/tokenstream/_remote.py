@@ -1,4 +1,4 @@
-"""Files in object stores and on the hub, reached through fsspec. Drivers load at first use."""
+"""Remote files as nodes, and the base class of stores, which reads them through fsspec."""
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -30,7 +30,7 @@ _pinned: dict[Hashable, Any] | None = None
 
 @contextmanager
 def pinned_versions() -> Iterator[None]:
-    """Keeps each remote file and folder as it was when this process first opened it in the block.
+    """Pin each remote file and folder to the version that the block first opens.
 
     Put it around a job that opens the same source more than once. Later openings then get the same
     rows whatever has been uploaded since, and ask the store nothing.
@@ -48,7 +48,7 @@ class Status:
     kind: Kind
     size: int | None = None
     version: str | None = None
-    #: Of the content, if the store says.
+    #: The content's checksum, if the store gives one.
     sha256: str | None = None
 
     @classmethod
@@ -64,7 +64,7 @@ Listing: TypeAlias = list[tuple[list[str], Status | None]]
 
 
 class RemoteNode:
-    """`address` is for the driver alone, since it may hold credentials."""
+    """A remote file or folder. Print its `location`, never `address`, which may hold secrets."""
 
     def __init__(
         self, store: "Store", location: str, address: str, *, is_root: bool = False
@@ -99,12 +99,12 @@ class RemoteNode:
 
     @cached_property
     def digest(self) -> str:
-        """Names this version of the file, as far as the store tells versions apart."""
+        """A hash of this version of the file, as far as the store tells versions apart."""
         return digest([self.identity, self.status.size, self.status.version])
 
     @property
     def copy_digest(self) -> str:
-        """Names the folder of its copy."""
+        """The name of the folder that holds the file's copy."""
         return self._shared_digest or self.store.by_content.get(self.digest, self.digest)
 
     @property
@@ -113,16 +113,16 @@ class RemoteNode:
         return bool(self.status.version) or self.copy_digest != self.digest
 
     def take_version_from(self, sha256: str) -> None:
-        """Lets the content stand for the version that the store does not give."""
+        """Use the content's checksum as the version, for a store that gives none."""
         self.store.by_content[self.digest] = digest([self.identity, sha256])
 
     @property
     def path(self) -> Path:
-        """Each version has its own, so that a new one leaves the old to those who read it."""
+        """The path of this version's copy, so that readers of an old version keep theirs."""
         return self.mirror_of(self)
 
     def mirror_of(self, above: Node) -> Path:
-        """The folders above a copy are the remote ones, for messages and for `key=value` names."""
+        """Return the local path of `above`. Remote folder names are kept, for `key=value`."""
         parts = [part for part in above.location.split("/")[2:] if part not in ("", ".", "..")]
         return self.store.folder.joinpath(self.copy_digest, *parts)
 
@@ -155,7 +155,7 @@ class RemoteNode:
 
 
 def look_up(nodes: Sequence[RemoteNode]) -> None:
-    """Asks about all the files that only an index page has named."""
+    """Fetch the status of the files that are known only from a web index page."""
     unknown = [node for node in nodes if node._status is None]
     for node, status in zip(unknown, concurrently(lambda node: node.status, unknown), strict=True):
         if status.kind != "file":
@@ -163,7 +163,7 @@ def look_up(nodes: Sequence[RemoteNode]) -> None:
 
 
 def keep_together(shards: Sequence[RemoteNode], manifest: RemoteNode) -> None:
-    """Mirrors a prepared folder's shards into one folder."""
+    """Give a prepared folder's shards one local folder."""
     look_up(shards)
     # The manifest has the shards' checksums, so it changes when they do.
     versions = [(shard if shard.status.version else manifest).copy_digest for shard in shards]
@@ -183,7 +183,7 @@ class Store:
         self.by_content: dict[str, str] = self.recall(None, dict)
 
     def recall(self, question: Hashable, ask: Callable[[], T]) -> T:
-        """Returns the first answer that the store gave to `question`."""
+        """Return the store's first answer to `question`, calling `ask` if there is none yet."""
         if question not in self._answers:
             self._answers.setdefault(question, ask())
         answer: T = self._answers[question]
@@ -196,7 +196,7 @@ class Store:
         return fsspec.filesystem(scheme, skip_instance_cache=True, use_listings_cache=False)
 
     def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
-        """Where a search for `url` starts, and the names from there on."""
+        """Return the node at which a search for `url` starts, and the names below it."""
         if redact(url) != url:
             raise SettingsError(f"{redact(url)}: give credentials in the environment, not the URL")
         scheme, _, path = url.partition("://")
@@ -228,7 +228,7 @@ class Store:
         return node.current_status() != node.status
 
     def listing(self, address: str, descending: bool) -> Listing:
-        """What is in a folder, or with `descending` anywhere below it."""
+        """List a folder's entries, or with `descending` everything below it."""
         if descending:
             infos = self._files.find(address, detail=True).values()
         else:
@@ -245,7 +245,7 @@ class Store:
         return bytes(self._files.cat_file(address, start=start, end=end))
 
     def download(self, node: RemoteNode, file: BinaryIO, report: Callable[[], None]) -> None:
-        """Appends what `file` lacks, calling `report` now and then."""
+        """Append the bytes that `file` lacks, calling `report` after each chunk."""
         size = node.status.size or 0
         for start in range(file.tell(), size, CHUNK_BYTES):
             end = min(start + CHUNK_BYTES, size)
@@ -257,7 +257,7 @@ class Store:
 
 
 def concurrently(ask: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """For questions to a server, which are all waiting."""
+    """Map `ask` over `items` on threads, for requests that mostly wait on a server."""
     pool = ThreadPoolExecutor(_CONCURRENT_REQUESTS)
     try:
         return list(pool.map(ask, items))
@@ -267,7 +267,7 @@ def concurrently(ask: Callable[[T], U], items: Sequence[T]) -> list[U]:
 
 @contextmanager
 def reaching(location: str) -> Iterator[None]:
-    """Drivers raise errors of every kind, and quote signed URLs in them."""
+    """Turn a driver's errors into ours, without the signed URLs that they quote."""
     try:
         yield
     except Error:

@@ -25,7 +25,7 @@ _LISTED_ITEMS = 20
 
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Prints the block's warnings as one line each, once it has ended."""
+    """Print the block's warnings as one line each, once it has ended."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         yield
@@ -35,7 +35,7 @@ def plain_warnings() -> Iterator[None]:
 
 @contextmanager
 def progress_bars() -> Iterator[Stages]:
-    """Each stage gets a bar on standard error, from its first report until the block ends."""
+    """Show a bar on standard error for each stage, from its first report to the block's end."""
     console = Console(stderr=True)
     quiet = not console.is_terminal
     with Bars(console=console, transient=True, disable=quiet, redirect_stdout=False) as bars:
@@ -113,7 +113,7 @@ def print_cache(cache_dir: Path, items: list[Item]) -> None:
 
 
 class PrintableUsage(TyperGroup):
-    """Makes usage errors safe to print, since they quote the arguments as they were typed."""
+    """A command group whose usage errors are safe to print, though they quote the arguments."""
 
     def make_context(self, *arguments: Any, **options: Any) -> Any:
         with _printable_usage_errors():

@@ -1,4 +1,4 @@
-"""From one name, of a file, folder or glob, to its data files."""
+"""Finds the data files behind one name: a file, a folder or a glob."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Found:
     left_out: list[Node] = field(default_factory=list)
 
     def folders(self) -> Iterator[Path]:
-        """Where the searched folders are read. A remote one has a mirror for each file."""
+        """Yield the searched folders' local paths. A remote folder has one for each file."""
         for folder, files in self.searched:
             if isinstance(folder, LocalNode):
                 yield folder.path
@@ -34,7 +34,7 @@ class Found:
 
 
 def matches(name: str, mirror: Mirror) -> tuple[list[Node], bool]:
-    """What is at `name`, and whether it had to be taken for a glob."""
+    """Return what is at `name`, and whether it was taken for a glob."""
     if is_url(name):
         root, parts = mirror.root_of(name)
         nodes = glob(root, parts)
@@ -134,7 +134,7 @@ class Search:
         return True
 
     def _leave_out(self, nodes: Sequence[Node], chosen: Sequence[Node]) -> None:
-        """Notes those that may hold rows. Leaving one out in silence would lose them."""
+        """Record the unchosen files that may hold rows, so that the user can be warned."""
         if len(chosen) == len(nodes):
             return
         read = _by_folder(chosen)
@@ -148,7 +148,7 @@ class Search:
             self.found.left_out += [files[name] for name in _names.may_hold_rows(others, kept)]
 
     def _refuse_json_shards(self) -> None:
-        """Plain `.json` is mostly about the data, but a run of compressed ones is the data."""
+        """Refuse to leave out several compressed `.json` files, which are likely the data."""
         shards = [node for node in self.found.left_out if _names.is_packed_json(node.name)]
         if len(shards) > 1:
             raise DataError(

@@ -31,7 +31,7 @@ _CHUNK_BYTES = 1 << 20
 
 @dataclass
 class Source:
-    """The files behind one cursor of a stream."""
+    """The files of a source, or of one part of a mixture."""
 
     label: str
     #: Its share of a mixture, in parts of 2³².
@@ -53,7 +53,7 @@ def find_sources(
     threads: int = 1,
     progress: Progress = lambda done, total: None,
 ) -> list[Source]:
-    """One `Source`, or one for each part of a mixture."""
+    """Find and download the files. Return one `Source`, or one for each part of a mixture."""
     parts = list(source.items()) if isinstance(source, Mapping) else [(source, 1.0)]
     for part, weight in parts:
         if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
@@ -99,7 +99,7 @@ def _search(source: Any, mirror: Mirror) -> list[Found]:
 
 
 def _names(source: Any, mirror: Mirror) -> Iterator[str]:
-    """Each file, folder or glob of a list or comma list."""
+    """Yield each file, folder or glob of a list or comma list."""
     if isinstance(source, (list, tuple)):
         for item in source:
             yield from _names(item, mirror)
@@ -116,7 +116,7 @@ def _names(source: Any, mirror: Mirror) -> Iterator[str]:
 
 
 def _split(text: str, exists: Callable[[str], bool]) -> list[str]:
-    """Splits at the commas that are not in a name, as that of `mode=a,skip=2/*.csv` is."""
+    """Split a comma list, except at commas in existing names such as `mode=a,skip=2/*.csv`."""
     if os.path.lexists(Path(text).expanduser()):
         return [text]
     pieces = text.split(",")
@@ -151,7 +151,7 @@ def _say_left_out(results: Sequence[Found]) -> None:
 
 
 def without_repeats(searches: Sequence[Found]) -> list[Node]:
-    """The files of one source. One folder or glob gives a file once; naming it again repeats it."""
+    """Return a source's files, less the links and copies that one folder or glob finds twice."""
     everything = [node for found in searches for node in found.files]
     originals = _originals(everything)
     files, dropped, doubled = [], [], []
@@ -182,7 +182,7 @@ def without_repeats(searches: Sequence[Found]) -> list[Node]:
 
 
 def _originals(nodes: Sequence[Node]) -> dict[str, Node]:
-    """For each compressed copy, such as `a.csv.gz` beside `a.csv`, the file that it is of."""
+    """Map each compressed copy, such as `a.csv.gz` beside `a.csv`, to its original."""
     namesakes: dict[str, Node] = {}
     originals = {}
     for node in nodes:
@@ -193,7 +193,7 @@ def _originals(nodes: Sequence[Node]) -> dict[str, Node]:
 
 
 def _have_same_content(first: Node, second: Node) -> bool:
-    """To the last byte, since one may be the other's beginning, as a cut-off unpacking leaves."""
+    """Compare two files' unpacked bytes in full, since one may be a truncated copy."""
     import zstandard
 
     def unpack(node: Node) -> Any:

@@ -16,8 +16,8 @@ from tokenstream._data import Data
 from tokenstream._errors import DataChangedError, StateError, check_version
 from tokenstream._tokenizer import Padding
 
-# Version 2 adds a cursor's epoch and turn. Version 3 adds the rows of each source, the held-out
-# rows, and a second fingerprint for each file.
+# Version 1 lacks a cursor's epoch and turn. Versions 1 and 2 lack the rows of each source, the
+# held-out rows, and each file's second fingerprint.
 VERSION = 3
 # With more files than this, neighbours share a fingerprint, so that a state stays small.
 _MAX_FINGERPRINTS = 32
@@ -27,6 +27,8 @@ _HASH_BYTES = 8
 
 @dataclass(frozen=True)
 class Identity:
+    """The settings and data that must match for a position to mean the same rows."""
+
     #: The arguments that decide the order.
     settings: dict[str, Any]
     #: The options of the native order, with the rows of each source.
@@ -62,7 +64,7 @@ class Identity:
         files: list[str],
         *marks: Sequence[object],
     ) -> Self:
-        """Each of `marks` has an item for each file, and gives one fingerprint of its content."""
+        """Build an identity. Each of `marks` has an item per file, and gives one fingerprint."""
         size = -(-len(files) // _MAX_FINGERPRINTS)
         runs = []
         for start in range(0, len(files), size):
@@ -89,7 +91,7 @@ class Identity:
         }
 
     def position_in(self, state: Mapping[str, Any], allow_changed_data: bool = False) -> int:
-        """The position in this stream at which `state` was saved."""
+        """Check `state` against this identity, and return the position to resume at."""
         with reading_state():
             check_version("the state", state["version"], VERSION, StateError)
             position = state["position"]
@@ -116,12 +118,12 @@ class Identity:
             return self._same_place(position, state.get("rows", self.rows))
 
     def require_same(self, earlier: Self) -> None:
-        """Refuses data that has changed since a running stream opened it."""
+        """Refuse data that has changed since a running stream opened it."""
         if change := self._change_since(earlier.save(0)):
             raise DataChangedError(f"the data is not what the stream opened: {change}")
 
     def _change_since(self, state: Mapping[str, Any]) -> str | None:
-        """Says which files differ from those that `state` was saved from, if any do."""
+        """Describe the files that differ from those in `state`, or return None if none do."""
         files, data = int(state["files"]), [list(map(str, run)) for run in state["data"]]
         if files != self.files or len(data) != len(self.data):
             change = f"there were {files} files and there are now {self.files}"
@@ -139,7 +141,7 @@ class Identity:
         return "; ".join(changed) or None
 
     def _same_place(self, position: int, old_rows: list[int]) -> int:
-        """The position that lies in the same epoch, and as many rows into it."""
+        """Return the position that lies in the same epoch, and as many rows into it."""
         sources = zip(self.order["sources"], old_rows, strict=True)
         old_sources = [{**source, "rows": rows} for source, rows in sources]
         old = _native.Order(json.dumps({**self.order, "sources": old_sources}))
@@ -150,7 +152,7 @@ class Identity:
 
 @contextmanager
 def reading_state() -> Iterator[None]:
-    """Reports a missing or ill-formed part of a state as a `StateError`."""
+    """Report a missing or ill-formed part of a state as a `StateError`."""
     try:
         yield
     except StateError:
@@ -161,18 +163,22 @@ def reading_state() -> Iterator[None]:
 
 
 class Holdout:
-    """The rows that a training stream leaves out."""
+    """Keeps held-out rows out of training when a run continues on changed data.
+
+    Rows are held out by number, so adding or removing one may put others in their places. A state
+    therefore stores a short hash of each held-out row's main column.
+    """
 
     def __init__(self, data: Data, count: int) -> None:
         hashes = [hashed for _, hashed in _hashed_rows(data, count, "holdout")] if count else []
         self._encoded = base64.b64encode(b"".join(hashes)).decode()
 
     def saved(self) -> dict[str, str]:
-        """What a state holds of them."""
+        """Return the hashes as a state stores them."""
         return {"held_out": self._encoded} if self._encoded else {}
 
     def check_kept(self, state: Mapping[str, Any], data: Data) -> None:
-        """Refuses changed `data` in which other rows are held out than when `state` was saved."""
+        """Refuse changed `data` in which other rows are held out than when `state` was saved."""
         if not self._encoded:
             return
         if state["version"] < 3:
@@ -206,7 +212,7 @@ def _hashes(encoded: str) -> set[bytes]:
 
 
 def _hashed_rows(data: Data, holdout: int, split: str) -> Iterator[tuple[int, bytes]]:
-    """Yields the id of each row of a split, and the hash of its main column."""
+    """Yield the id of each row of a split, and the hash of its main column."""
     sources = [{"rows": data.kept, "weight": 1}]
     batching = Batching(
         order={**check.order(False, 0), "holdout": holdout, "split": split, "sources": sources},

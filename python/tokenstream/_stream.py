@@ -28,28 +28,28 @@ from tokenstream._tokenizer import Padding, load_tokenizer
 
 
 class Stream:
-    """Batches for one rank, in an order that depends only on the data, seed and epoch.
+    """A stream of one rank's batches, whose order depends only on the data, seed and epoch.
 
     Construction checks every argument and indexes any file that needs it. A stream is its own
-    iterator: like a file, it carries on from where it stands. At its end it stays, until
-    `set_epoch` moves it on.
+    iterator: like a file, it continues from its current position. Once exhausted, it yields
+    nothing until `set_epoch` is called.
 
     Args:
-        source: A file, folder, glob or comma list, here or at a URL; a list of those; or
+        source: A file, folder, glob or comma list, local or at a URL; a list of those; or
             `{source: weight}`.
         batch_size: Rows per step on this rank.
         column: The column of texts or of token ids. Rows where it is empty are skipped.
         shuffle: Whether to permute all rows, anew each epoch.
-        seed: Chooses the permutations.
+        seed: The seed of the shuffle.
         epochs: Passes over the data in one loop. `None` never ends.
         filter: An SQL condition on any columns, such as `"aesthetic_score > 4.5"`.
         tokenizer: A `tokenizer.json`, or a folder with one.
-        max_length: Ids per row, keeping the first. `None` pads to each batch's longest row.
+        max_length: The length to pad or truncate to. `None` pads to each batch's longest row.
         padding_side: `"left"` or `"right"`.
-        pad_id: By default the tokenizer's own, or 0 for a column of ids without one.
-        add_special_tokens: Whether to add those of the tokenizer's template.
+        pad_id: The padding id; by default the tokenizer's, or 0 if there is no tokenizer.
+        add_special_tokens: Whether to add the special tokens of the tokenizer's template.
         split_special_tokens: Whether a special token typed in a text, or the prefix, stays text.
-        prefix: Put before each text when it is tokenised; `batch.text` is without it.
+        prefix: Text to put before each row when it is tokenised. `batch.text` omits it.
         rank: Which slice of each global batch to take. By default it is this process's rank in
             `torch.distributed`, or else the one that its launcher gave it.
         world_size: The number of ranks, by default found in the same way. With 1, this process
@@ -61,12 +61,12 @@ class Stream:
         split: `"holdout"` streams those rows, and `"train"` the rest.
         skip_bad_rows: Whether to skip and count malformed rows, instead of raising.
         format: `"csv"`, `"tsv"`, `"text"`, `"jsonl"` or `"parquet"`; by default from each name.
-        delimiter: Of CSV and TSV files; by default detected.
+        delimiter: The field separator of CSV and TSV files; by default detected.
         quoting: Whether their quotes follow CSV's rules; by default detected for TSV.
-        escape: What stands before a quote within a field, as `"\\\\"` does in Spark's CSV.
+        escape: The character that escapes a quote in a field, as `"\\\\"` does in Spark's CSV.
         decimal_comma: Whether `1,234` is a fraction; by default detected.
-        encoding: Of text files, if not UTF-8 or UTF-16.
-        max_row_bytes: A longer row is a bad row.
+        encoding: The encoding of text files, if not UTF-8 or UTF-16.
+        max_row_bytes: The size limit of a row. A longer one counts as malformed.
         threads: Reader threads; by default one per core, up to four.
         prefetch: About how many batches to keep ready; by default what fits in 32 MB.
         cache_dir: Where indexes and downloads go; by default `$TOKENSTREAM_CACHE` or
@@ -173,23 +173,23 @@ class Stream:
 
     @property
     def num_rows(self) -> int:
-        """The distinct rows of this split, over all ranks."""
+        """The number of distinct rows in this split, over all ranks."""
         return self._loader.rows()
 
     @property
     def skipped(self) -> dict[str, int]:
-        """How many rows of the source are left out as `"empty"`, `"bad"` or `"filtered"`."""
+        """The numbers of rows that are left out as `"empty"`, `"bad"` or `"filtered"`."""
         return dict(self._data.skipped)
 
     def locate(self, row_id: int) -> str:
-        """The file and line, or row, of one of `batch.row_ids`."""
+        """Return the file and the line or row of one of `batch.row_ids`."""
         place = self._data.native.locate(check.integer("row_id", row_id, 0, 2**63))
         if place is None:
             raise SettingsError(f"the source has no row {row_id}")
         return harmless(place)
 
     def __len__(self) -> int:
-        """The batches of a whole loop, which are as many on every rank."""
+        """Return the number of batches in a whole loop, which is the same on every rank."""
         self._follow_process_group()
         epoch = self._cursor.epoch
         steps = self._loader.steps(epoch, self._loader.start_of(epoch))
@@ -201,9 +201,9 @@ class Stream:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next loop begin with this epoch's order, in a DataLoader's workers too.
+        """Make the next loop begin with this epoch's order, in a DataLoader's workers too.
 
-        Nothing before a loaded state comes again, and an endless stream only moves on.
+        Rows before a loaded state are never repeated. An endless stream ignores its current epoch.
         """
         epoch, now = check.integer("epoch", epoch, 0), self._cursor
         if epoch == now.epoch and self._schedule["epochs"] is None:
@@ -216,7 +216,7 @@ class Stream:
         self._put(replace(kept, epoch=epoch) if kept.position > start else Cursor(epoch, start))
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
-        """Where the stream stands, as plain JSON values that are the same on all ranks.
+        """Return the stream's position as plain JSON values, which are the same on all ranks.
 
         Batches that were only prefetched do not count. When `DataLoader` workers do the iterating
         this object does not move, so pass the last batch used as `after`.
@@ -229,7 +229,7 @@ class Stream:
     def load_state_dict(
         self, state: Mapping[str, Any], *, allow_changed_data: bool = False
     ) -> None:
-        """Moves to a saved position, which may be from another world size or batch size.
+        """Move to a saved position, which may be from another world size or batch size.
 
         Args:
             state: What `state_dict` returned.
@@ -260,7 +260,7 @@ class Stream:
             raise StateError(f"{cause}; resume with set_epoch({self._loaded.epoch}), not {epoch}")
 
     def close(self) -> None:
-        """Stops the reader threads, as dropping the stream also does."""
+        """Stop the reader threads. Dropping the stream also stops them."""
         self._closed = True
         self._running = None
 
@@ -314,7 +314,7 @@ class Stream:
         return self._schedule["batch_size"] * self._schedule["world_size"]
 
     def _follow_process_group(self) -> None:
-        """Takes up the rank of a process group that started after the stream was made."""
+        """Adopt the rank of a process group that started after the stream was made."""
         if self._ranks_are_default and (now := in_process_group(self._schedule)) != self._schedule:
             self._schedule, self._batching = now, replace(self._batching, schedule=now)
             self._loader, self._running = self._batching.loader(self._data), None
@@ -392,7 +392,7 @@ class Stream:
         return batch
 
     def _position_in_other_data(self, state: Mapping[str, Any], allow_changed_data: bool) -> int:
-        # An earlier release read links and copies twice, and its runs go on as they began.
+        # A stored state may count links and copies as files, and must resume with the same rows.
         request = self._request.with_repeats()
         if len(self._request.files) < len(request.files) == state["files"]:
             if self._order["holdout"]:  # The other split would not learn of them.
@@ -427,7 +427,7 @@ class Stream:
         self._identity, self._holdout = identity, holdout
 
     def _reopen(self) -> None:
-        """Opens the data anew, and refuses it if it has changed."""
+        """Open the data again, and refuse it if it has changed."""
         data, identity, holdout = self._open(self._request)
         identity.require_same(self._identity)
         self._adopt(data, identity, holdout)

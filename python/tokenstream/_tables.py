@@ -27,13 +27,13 @@ _RECORD = np.dtype([("high", "u8"), ("low", "u8"), ("row", "i8")])
 
 
 def tables(data: Data, columns: Sequence[str], progress: Progress) -> Iterator[pa.Table]:
-    """The kept rows in source order. A parquet file's columns have its own types."""
+    """Return the kept rows in source order. A parquet file's columns keep their own types."""
     batches = reporting(data.native.batches(columns), data.kept, progress)
     return (pa.table(batch) for batch in batches if len(batch))
 
 
 def _usual_type(data: Data, column: str) -> pa.DataType | None:
-    """A type that holds the column's values from every file, if it is of a kind that we know."""
+    """Return a type that holds the column's values from every file, or None if unknown."""
     if column == data.column and not data.holds_ids:
         return pa.string()
     return _TYPES.get(data.kinds[column])
@@ -47,12 +47,12 @@ def _cast(values: pa.ChunkedArray, name: str, to: pa.DataType) -> pa.ChunkedArra
 
 
 def main_values(data: Data, table: pa.Table) -> pl.Series:
-    """The table's texts, or lists of ids."""
+    """Return the table's main column: its texts, or lists of ids."""
     return pl.Series(_cast(table[data.column], data.column, _usual_type(data, data.column)))
 
 
 def uniform_tables(data: Data, columns: list[str], stages: Stages) -> Iterator[pa.Table]:
-    """Tables of one schema. A parquet column keeps its type if every file agrees on it."""
+    """Yield tables of one schema. A parquet column keeps its type if every file agrees on it."""
     schemas = [pq.read_schema(file.path) if file.is_parquet else None for file in data.files]
     types = {}
     for name in columns:
@@ -68,13 +68,13 @@ def uniform_tables(data: Data, columns: list[str], stages: Stages) -> Iterator[p
 
 
 def whole_rows(table: pa.Table) -> pl.Series:
-    """A table's rows as one value each."""
+    """Return each row of a table as one hashable value."""
     schema = pa.schema(_hashable(field) for field in table.schema)
     return pl.DataFrame(table.cast(schema)).to_struct()
 
 
 def _hashable(field: pa.Field) -> pa.Field:
-    """The field, with a type that polars takes and hashes by its values alone."""
+    """Return the field with a type that polars accepts, and hashes by its values alone."""
     match kind := field.type:
         case pa.DictionaryType():
             return _hashable(field.with_type(kind.value_type))
@@ -94,7 +94,7 @@ def _hashable(field: pa.Field) -> pa.Field:
 
 
 def mark_repeats(chunks: Iterable[pl.Series], scratch: Path) -> NDArray[np.bool_]:
-    """For each value, whether an earlier one equals it.
+    """Return, for each value, whether an earlier one equals it.
 
     Values are compared by 128 bits of hash. Equal hashes land in the same file under `scratch`,
     so only one of those files need be in memory at a time.

@@ -48,7 +48,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Follows what decides the ids, and not how the file happens to be written."""
+        """A hash of what decides the ids, which ignores how the file is formatted."""
         whole = json.loads(self._contents)
         parts = {key: whole.get(key) for key in ("added_tokens", "normalizer", "pre_tokenizer")}
         model = {key: value for key, value in whole["model"].items() if value and key != "type"}
@@ -59,7 +59,7 @@ class Tokenizer:
         ).hexdigest()
 
     def complete(self, padding: Padding) -> Padding:
-        """`padding` with a pad id, checked to leave room for the special tokens."""
+        """Fill in the pad id, and check that `padding` leaves room for the special tokens."""
         specials = self.native.special_count() if padding.add_special_tokens else 0
         if padding.length is not None and padding.length < specials:
             raise SettingsError(
@@ -74,7 +74,7 @@ class Tokenizer:
         raise TokenizerError(f"{self.path} has no pad token; set pad_id")
 
     def _declared(self, role: str) -> Iterator[str]:
-        """The token that transformers' files, beside this one, give that role."""
+        """Yield the tokens that transformers' files beside this one give `role`."""
         for path in map(self.path.with_name, ("tokenizer_config.json", "special_tokens_map.json")):
             try:
                 token = json.loads(path.read_bytes()).get(role) if path.is_file() else None
@@ -90,7 +90,7 @@ def _parse(path: Path, contents: bytes, split_special_tokens: bool) -> Tokenizer
 
 
 def load_tokenizer(location: PathLike, split_special_tokens: bool = False) -> Tokenizer:
-    """The tokenizer in a `tokenizer.json`, or in a folder that has one."""
+    """Load a `tokenizer.json`, or the one in a folder."""
     if not isinstance(location, (str, os.PathLike)):
         raise SettingsError(
             f"tokenizer must be the path of a tokenizer.json, not a {type(location).__name__}; "
@@ -120,7 +120,7 @@ def encode(
     add_special_tokens: bool = False,
     split_special_tokens: bool = False,
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The `input_ids` and `attention_mask` that a stream would give these texts."""
+    """Tokenise texts as a stream would, and return their `input_ids` and `attention_mask`."""
     if isinstance(texts, str):
         raise SettingsError("texts must be a list of strings, not one string")
     loaded = load_tokenizer(tokenizer, split_special_tokens)

@@ -35,7 +35,7 @@ __all__ = ["main"]
 
 _app = typer.Typer(
     cls=PrintableUsage,
-    help="Look at, index and prepare training data: CSV, TSV, text, JSON Lines and parquet.",
+    help="Inspect, index and prepare training data: CSV, TSV, text, JSON Lines and parquet.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -53,9 +53,7 @@ _TokenizerPath = Annotated[
 ]
 _CacheDir = Annotated[
     str | None,
-    _option(
-        "DIR", "Holds indexes and downloads; by default $TOKENSTREAM_CACHE or ~/.cache/tokenstream."
-    ),
+    _option("DIR", "The cache; by default $TOKENSTREAM_CACHE or ~/.cache/tokenstream."),
 ]
 
 
@@ -69,16 +67,14 @@ def _request(
         _option("NAME", "The column of texts or ids; by default caption, or a prepared folder's."),
     ] = None,
     filter: Annotated[
-        str | None, _option("SQL", 'Keep the rows where this holds: "aesthetic_score > 4.5".')
+        str | None, _option("SQL", 'Keep rows that meet this condition: "aesthetic_score > 4.5".')
     ] = None,
     skip_bad_rows: Annotated[
         bool, Option("--skip-bad-rows", help="Skip and count malformed rows, instead of stopping.")
     ] = False,
     format: Annotated[
         str | None,
-        _option(
-            "FORMAT", "Read the source as csv, tsv, text, jsonl or parquet, whatever its name."
-        ),
+        _option("FORMAT", "Read as csv, tsv, text, jsonl or parquet, whatever the file's name."),
     ] = None,
     delimiter: Annotated[
         str | None,
@@ -99,14 +95,14 @@ def _request(
         str | None, _option("NAME", "The encoding, such as cp1252, if not UTF-8 or UTF-16.")
     ] = None,
     max_row_bytes: Annotated[
-        int, _option("N", "A longer row counts as malformed.")
+        int, _option("N", "The size limit of a row; a longer one counts as malformed.")
     ] = MAX_ROW_BYTES,
     threads: Annotated[
         int | None, _option("N", "Reader threads; by default one per core, up to four.")
     ] = None,
     cache_dir: _CacheDir = None,
 ) -> Request:
-    """The arguments of every command that reads a source."""
+    """Build a request from the arguments that every command with a source shares."""
     options = ReadOptions(
         format=format,
         delimiter="\t" if delimiter == r"\t" else delimiter,
@@ -132,7 +128,7 @@ def _request(
 
 
 def _command(run: Callable[..., None]) -> Callable[..., None]:
-    """Registers `run`, with the arguments of `_request` in the place of its first."""
+    """Register `run` as a command, with the arguments of `_request` in place of its first."""
     shared = signatures.signature(_request).parameters
     _, *own = signatures.signature(run).parameters.values()
 
@@ -230,7 +226,7 @@ def prepare(
         Option(help="The shards' format; either is compressed with zstd."),
     ] = "parquet",
     shards: Annotated[
-        int | None, _option("N", "How many to write; by default one per 256 MiB of rows.", min=1)
+        int | None, _option("N", "The number of shards; by default one per 256 MiB.", min=1)
     ] = None,
     keep: Annotated[
         list[str] | None,
@@ -241,10 +237,10 @@ def prepare(
     ] = True,
     dedup_by: Annotated[
         list[str] | None,
-        _option("NAME", "Count rows as duplicates if just this column is equal; repeat for more."),
+        _option("NAME", "Find duplicates by this column alone; repeat for more columns."),
     ] = None,
-    shuffle: Annotated[bool, Option(help="Permute all rows.")] = True,
-    seed: Annotated[int, _option("N", "Chooses the permutation.", min=0)] = 0,
+    shuffle: Annotated[bool, Option(help="Shuffle all rows.")] = True,
+    seed: Annotated[int, _option("N", "The seed of the shuffle.", min=0)] = 0,
     tokenizer: _TokenizerPath = None,
     max_length: Annotated[
         int | None, _option("N", "Store only the first N ids of each row.", min=1)
@@ -296,14 +292,14 @@ def verify(request: Request) -> None:
 def cache(
     prune: Annotated[
         bool,
-        Option("--prune", help="Remove what is outdated: its source has changed or gone."),
+        Option("--prune", help="Remove entries whose source has changed or gone."),
     ] = False,
     clear: Annotated[
         bool, Option("--clear", help="Remove everything that no running job uses.")
     ] = False,
     cache_dir: _CacheDir = None,
 ) -> None:
-    """Show what the cache holds, and free its space."""
+    """List the cache's contents, or remove them to free space."""
     folder = cache_folder(cache_dir)
     items = _cache.contents(folder)
     if prune or clear:
@@ -314,7 +310,7 @@ def cache(
 
 
 def _with_flags(message: str) -> str:
-    """Respells the arguments that a message suggests as this command's options."""
+    """Rewrite the Python arguments that a message suggests as command-line options."""
     message = re.sub(r"; (objects= [a-z ]+|set max_length)", "", message)
     message = re.sub(r" (quoting|decimal_comma)=False\b", r" no_\1=True", message)
     message = message.replace(r' escape="\\"', r" --escape '\'")
