@@ -150,7 +150,7 @@ def jump(nearness: Tensor, pairs: Tensor, uniform: Tensor, step: Jump) -> Tensor
 
 
 def _quantile(weights: Tensor, share: Tensor) -> Tensor:
-    """Find where each row's running sum reaches a share of its total, by tile and then within it."""
+    """Find where each row's running sum reaches a share of its total, first by tile."""
     if weights.shape[1] <= TILE:
         return _reach(weights, share)[0]
     tile, share = _reach(_tile_sums(weights), share)
@@ -230,7 +230,7 @@ def _floored_exp(shifted: Tensor, out: Tensor) -> Tensor:
 
 
 def _exp_or_zero(shifted: Tensor, out: Tensor) -> Tensor:
-    """Compute exp without raising tiny masses, since a huge factor may multiply them."""
+    """Compute exp with tiny results set to 0, since a huge factor may multiply them."""
     return torch.threshold_(_floored_exp(shifted, out), 2 * math.exp(_LOG_FLOOR), 0.0)
 
 

@@ -18,7 +18,7 @@ from tokenstream import _native
 from tokenstream._cache import cache_folder, write_whole
 from tokenstream._checks import PathLike, Progress
 from tokenstream._data import thread_count
-from tokenstream._errors import DamagedIndexError, DataError, FileError, SettingsError
+from tokenstream._errors import DataError, FileError, SettingsError, despite_damage
 from tokenstream._messages import harmless, is_url, redact
 from tokenstream._mirror import Mirror, fetch
 from tokenstream._nodes import Node
@@ -151,13 +151,7 @@ class CodeStream:
         if self._ranks_are_default and (now := in_process_group(self._schedule)) != self._schedule:
             self._schedule = now
             self._reopen()
-        # One batch may meet damage in every shard's index.
-        for _ in range(self._identity.files):
-            try:
-                return self._take()
-            except DamagedIndexError:
-                self._reopen()
-        return self._take()
+        return despite_damage(self._take, self._identity.files, self._reopen)
 
     def _take(self) -> CodeBatch:
         parts = self._archive.batch(self._position)

@@ -2,10 +2,13 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from tokenstream._messages import printable
+
+_T = TypeVar("_T")
 
 #: The numbers of the errors that mean a full disk, a used-up quota or too large a file.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -65,6 +68,16 @@ class NoRowsError(DataError):
 
 class DamagedIndexError(FileError):
     """An index was damaged and has been removed. Callers open the data again, which rebuilds it."""
+
+
+def despite_damage(attempt: Callable[[], _T], files: int, reopen: Callable[[], None]) -> _T:
+    """Return `attempt()`, reopening after each damaged index. Every one of `files` may have one."""
+    for _ in range(files):
+        try:
+            return attempt()
+        except DamagedIndexError:
+            reopen()
+    return attempt()
 
 
 def check_version(subject: str, found: object, newest: int, error: type[Error]) -> None:

@@ -12,7 +12,7 @@ from tokenstream import _native
 from tokenstream._batch import Batch, Batching, LazyTexts, decode_objects
 from tokenstream._checks import MAX_ROW_BYTES, PathLike, Progress, ReadOptions
 from tokenstream._data import Data, Request
-from tokenstream._errors import DamagedIndexError, DataChangedError, SettingsError, StateError
+from tokenstream._errors import DataChangedError, SettingsError, StateError, despite_damage
 from tokenstream._messages import harmless
 from tokenstream._processes import (
     Board,
@@ -352,13 +352,7 @@ class Stream:
         if self._closed:
             raise SettingsError("the stream is closed")
         self._follow_process_group()
-        # One batch may meet damage in every file.
-        for _ in self._data.files:
-            try:
-                return self._take()
-            except DamagedIndexError:
-                self._reopen()
-        return self._take()
+        return despite_damage(self._take, len(self._data.files), self._reopen)
 
     def _take(self) -> Batch | None:
         # Until the position is updated, an error or Ctrl-C must not leave the threads ahead of it.
@@ -378,15 +372,8 @@ class Stream:
         for name in options.objects:
             decode_objects(name, columns[name], row_ids, self.locate)
         input_ids, attention_mask = tokens or (None, None)
-        batch = Batch(
-            row_ids,
-            () if texts is None else LazyTexts(texts),
-            input_ids,
-            attention_mask,
-            columns,
-            end,
-            epoch,
-        )
+        text = () if texts is None else LazyTexts(texts)
+        batch = Batch(row_ids, text, input_ids, attention_mask, columns, end, epoch)
         self._cursor, self._running = Cursor(cursor.epoch, end, cursor.turn, stride - 1), running
         self._post()
         return batch
@@ -415,11 +402,9 @@ class Stream:
             holdout = Holdout(data, self._order["holdout"] if is_training else 0)
             return data, Identity.of(data, self._order), holdout
 
-        # Reading the held-out rows may meet damage in every file.
-        for _ in request.files if self._order["holdout"] else ():
-            with suppress(DamagedIndexError):
-                return attempt()
-        return attempt()
+        # Only reading the held-out rows can meet damage that `Data` has not repaired.
+        files = len(request.files) if self._order["holdout"] else 0
+        return despite_damage(attempt, files, reopen=lambda: None)
 
     def _adopt(self, data: Data, identity: Identity, holdout: Holdout) -> None:
         self._loader = self._batching.loader(data)

@@ -1,6 +1,7 @@
 """`tokenstream prepare`, and streams over what it writes."""
 
 import datetime
+import errno
 import fcntl
 import hashlib
 import json
@@ -230,6 +231,14 @@ def test_two_runs_cannot_share_an_output(source, tmp_path):
     with (tmp_path / ".out.draft/.lock").open("w") as other_run:
         fcntl.flock(other_run, fcntl.LOCK_EX)
         assert "another process" in command("prepare", source, "-o", tmp_path / "out").err
+
+
+def test_a_file_system_without_locks_can_hold_the_output(source, tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    assert len(texts(prepared(source, tmp_path / "out"))) == 100
 
 
 def test_damage_to_a_prepared_folder_is_named(source, tmp_path):

@@ -77,7 +77,9 @@ def test_a_setting_that_changes_the_order_is_named(folder, option):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 4}, "version 4"),
+        ({"version": 4}, "version 4; this release reads up to version 3"),
+        ({"version": 0}, "version 0"),
+        ({"version": "3"}, "version '3'"),
         ({"position": -1}, "position"),
         ({"position": "4"}, "position"),
         ({"settings": None}, "not a stream's state"),
