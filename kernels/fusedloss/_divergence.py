@@ -106,7 +106,7 @@ def dimo_bridge(
     arguments.check_positive("temperature", temperature)
     arguments.check_finite("forward_weight", forward_weight)
     arguments.check_finite("reverse_weight", reverse_weight)
-    names = {"bias_name": "student_bias", "scale_name": "student_scale"}
+    names: dict[str, Any] = {"bias_name": "student_bias", "scale_name": "student_scale"}
     head = guided_head(*student, student_bias, student_uncond, student_scale, **names)
     names = {"bias_name": "teacher_bias", "scale_name": "teacher_scale"}
     compared = _frozen(*teacher, teacher_bias, teacher_uncond, teacher_scale, **names)
@@ -124,7 +124,7 @@ def _kl_settings(direction: str, temperature: float) -> Divergence:
     return Divergence(temperature, 1 - reverse_shares[direction], reverse_shares[direction])
 
 
-def _frozen(hidden: Tensor, weight: Tensor, *rest: Any, **names: str) -> Head:
+def _frozen(hidden: Tensor, weight: Tensor, *rest: Any, **names: Any) -> Head:
     """Return `guided_head`'s result as matmul operands that get no gradient."""
     with torch.no_grad():
         head = guided_head(hidden, weight, *rest, **names)

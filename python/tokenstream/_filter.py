@@ -27,7 +27,7 @@ MAX_TOKENS = 1_000
 MAX_ARITHMETIC = 100
 
 _STRING = r"'(?:[^']++|'')*+'"
-_QUOTED = rf"""{_STRING}|"(?:[^"]++|"")*+"|`[^`]*`|--[^\n]*|/\*[\s\S]*?\*/"""
+_QUOTED = rf"""{_STRING}|"(?:[^"]++|"")*+"|`[^`]*`|\$\$[\s\S]*?\$\$|--[^\n]*|/\*[\s\S]*?\*/"""
 _NUMBER = r"(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d+)?"
 _CONSTANT = rf"\s*+(?:(?:date\s*|timestamp\s*)?{_STRING}|[-+]?{_NUMBER})\s*+"
 # Polars takes a list of constants as one value, so it counts as one token.

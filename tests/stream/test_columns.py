@@ -157,6 +157,7 @@ FILTERS = {
     "CASE WHEN id > 9 THEN id * 2 ELSE 0 END - 1 IN (19, 21)": lambda row: row["id"] in (10, 11),
     "substr(caption, 2 * 3, id - id + 1) = '2'": lambda row: str(row["id"])[0] == "2",
     "CAST(REPLACE(caption, 'clip ', '') AS BIGINT) > 20": lambda row: row["id"] > 20,
+    "$$2*3$$ = '2*3'": lambda row: True,
     "true": lambda row: True,
 }
 

@@ -1,6 +1,6 @@
 //! Parquet values of any type, in the form in which they cross to a batch.
 //!
-//! That is JSON. A type that JSON lacks is marked as `{"\u0000TYPE": [arguments]}`, and `_objects.py`
+//! That is JSON. A type that JSON lacks is marked as `{"\u0000TYPE": [arguments]}`, and `_batch.py`
 //! turns each mark into a Python value.
 
 use std::fmt::{Arguments, Write};
