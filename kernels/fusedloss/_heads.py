@@ -1,5 +1,7 @@
-"""A linear head: its guidance, its bias, and the precision of its matmuls."""
+"""A linear head: its guidance, its bias, and matmuls that write fp32 or wider."""
 
+import functools
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -24,22 +26,24 @@ class Head(NamedTuple):
 def guided_head(
     hidden: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     uncond: Tensor | None = None,
     scale: float | Tensor = 1.0,
+    *,
+    bias_name: str = "bias",
     scale_name: str = "scale",
 ) -> Head:
-    """Flatten the tokens, and guide before the head: it is linear, so one matmul serves."""
+    """Flatten the tokens, and apply guidance and bias. The head is linear, so one matmul serves."""
     scale = sample_scale(scale_name, scale, hidden)
     if uncond is not None:
         dtype = wide_dtype(hidden, uncond)
         hidden = mix(uncond.to(dtype), hidden.to(dtype), scale)
-    return Head(hidden.flatten(0, -2), weight)
+    head = Head(hidden.flatten(0, -2), weight)
+    return head if bias is None else _with_bias(head, bias, bias_name)
 
 
-def with_bias(head: Head, bias: Tensor | None, name: str = "bias") -> Head:
-    """The bias becomes a column of the weight, which costs less than a pass over the logits."""
-    if bias is None:
-        return head
+def _with_bias(head: Head, bias: Tensor, name: str) -> Head:
+    """Append the bias to the weight as a column, which is cheaper than a pass over the logits."""
     hidden, weight = head
     check_floats(name, bias, weight.device)
     if bias.shape != weight.shape[:1]:
@@ -53,14 +57,14 @@ def with_bias(head: Head, bias: Tensor | None, name: str = "bias") -> Head:
 
 
 def mix(uncond: Tensor, cond: Tensor, scale: float | Tensor) -> Tensor:
-    """uncond + scale · (cond − uncond), which is exactly `cond` where the scale is 1."""
+    """Return uncond + scale · (cond − uncond), which is exactly `cond` where the scale is 1."""
     if isinstance(scale, Tensor):
         return torch.lerp(uncond, cond, scale.to(cond.dtype))
     return torch.lerp(uncond, cond, scale)
 
 
 def operand_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """The dtype in which a head's matmuls read their operands. They always write fp32 or wider."""
+    """Return the dtype of a head's matmul operands. The results are always fp32 or wider."""
     wide = wide_dtype(hidden, weight)
     device = hidden.device.type
     if wide == torch.float64 or device not in _NARROW_MATMUL_DEVICES:
@@ -71,20 +75,52 @@ def operand_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
 
 
 def operands(head: Head, dtype: torch.dtype) -> Head:
-    """The head as the matmuls read it, cut off from autograd."""
+    """Return the head detached and cast to `dtype`, as the matmuls read it."""
     return Head(head.hidden.detach().to(dtype), head.weight.detach().to(dtype))
 
 
 def unrounded(head: Head) -> Head:
-    """A narrow fp32 head as operands that keep their precision, even where TF32 is allowed."""
+    """Cast a narrow fp32 head to fp64 if TF32 or bf16 matmuls would otherwise round it."""
     is_at_risk = head.weight.shape[1] <= _EXACT_WIDTH and _rounds_operands(head.weight)
     return operands(head, torch.float64) if is_at_risk else head
 
 
 def _rounds_operands(weight: Tensor) -> bool:
-    """Whether PyTorch's global settings let an fp32 matmul round its operands."""
+    """Return whether PyTorch's global settings let an fp32 matmul round its operands."""
     if weight.dtype != torch.float32:
         return False
     libraries = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
     library = libraries.get(weight.device.type)
     return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")
+
+
+def matmul(
+    left: Tensor, right: Tensor, out: Tensor, *, alpha: float = 1.0, accumulate: bool = False
+) -> Tensor:
+    """Write or add alpha · left @ right to `out`, which may be wider than the operands."""
+    beta = int(accumulate)
+    if left.dtype != out.dtype and left.is_cuda and _can_widen(left.device, left.dtype):
+        return torch.addmm(out, left, right, out_dtype=out.dtype, alpha=alpha, beta=beta, out=out)
+    left, right = left.to(out.dtype), right.to(out.dtype)
+    return torch.addmm(out, left, right, alpha=alpha, beta=beta, out=out)
+
+
+@functools.cache
+def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the vendor library can multiply `dtype` into fp32, and warn if not."""
+    operand = torch.ones(16, 16, device=device, dtype=dtype)
+    out = torch.ones(16, 32, device=device, dtype=torch.float32)[:, :16]  # Rows may be padded.
+    try:
+        torch.addmm(out, operand, operand, out_dtype=out.dtype, out=out)
+        torch.testing.assert_close(out, torch.full_like(out, 17))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError) as error:
+        warnings.warn(
+            f"fusedloss is using slower fp32 matmuls on {device}, because PyTorch cannot multiply "
+            f"{dtype} into fp32 there: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True

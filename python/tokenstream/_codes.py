@@ -1,38 +1,39 @@
-"""A stream over tar shards of code arrays and their labels."""
+"""A stream over tar shards of code arrays and their labels, local or remote."""
 
-from __future__ import annotations
-
+import hashlib
 import json
 import os
+import posixpath
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenstream import _checks as check
 from tokenstream import _native
-from tokenstream._data import Progress, cache_folder, thread_count
-from tokenstream._errors import DamagedIndexError, FileError, SettingsError
-from tokenstream._fetch import local_manifest
-from tokenstream._messages import harmless
-from tokenstream._ranks import in_process_group, refuse_second_split
-from tokenstream._sources import PathLike
+from tokenstream._cache import cache_folder, write_whole
+from tokenstream._checks import PathLike, Progress
+from tokenstream._data import thread_count
+from tokenstream._errors import DataError, FileError, SettingsError, despite_damage
+from tokenstream._messages import harmless, is_url, redact
+from tokenstream._mirror import Mirror, fetch
+from tokenstream._nodes import Node
+from tokenstream._processes import in_process_group, refuse_second_split
+from tokenstream._remote import RemoteNode, concurrently
 from tokenstream._state import Identity
-from tokenstream._urls import is_url
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False)
 class CodeBatch:
-    """One rank's samples of one step. No tar is read until `codes` is called."""
+    """One rank's samples of one step. Their arrays are read only when `codes` is called."""
 
     #: [B]: each sample's place in the manifests. A repeated sample has the same one each time.
     row_ids: NDArray[np.int64]
-    #: Their places in the stream, which tell one visit to a sample from another.
+    #: The samples' positions in the stream, which differ between visits to the same sample.
     positions: range
     ids: list[str]
     labels: list[dict[str, Any]]
@@ -44,16 +45,16 @@ class CodeBatch:
         return len(self.row_ids)
 
     def codes(self, index: int) -> NDArray[np.int64]:
-        """[codebooks, frames]"""
+        """Read the codes of the batch's sample `index`, with shape [codebooks, frames]."""
         return self._archive.codes(self.row_ids[index].item())
 
     def locate(self, index: int) -> str:
-        """The shard and the id, for messages."""
+        """Return the shard and id of the batch's sample `index`, for use in messages."""
         return harmless(self._archive.locate(self.row_ids[index].item()))
 
 
 class CodeStream:
-    """Batches of labelled code arrays, with `Stream`'s order and state.
+    """A stream of labelled code arrays, which shuffles and resumes as `Stream` does.
 
     Construction indexes any shard that needs it, and so checks every sample. Arguments that are
     not listed here mean what they do for `Stream`.
@@ -61,8 +62,8 @@ class CodeStream:
     Args:
         manifests: A manifest, a list of them, or `{manifest: repeat}`.
         root: Where else to look for the manifests' relative paths.
-        codebooks: The rows that every array must have.
-        codebook_size: What every code must be below. None may then be negative.
+        codebooks: The number of rows that every array must have.
+        codebook_size: If given, every code must be at least 0 and below this.
     """
 
     def __init__(
@@ -93,7 +94,7 @@ class CodeStream:
         self._repeats = [check.integer("each repeat", repeat) for _, repeat in repeats]
         workspace = (cache_folder(cache_dir), thread_count(threads))
         local = (
-            local_manifest(path, root, *workspace, check.progress(progress)) for path, _ in repeats
+            _local_manifest(path, root, *workspace, check.progress(progress)) for path, _ in repeats
         )
         paths = [_manifest_path(path) for path in local]
         self._order = check.order(shuffle, seed)
@@ -112,22 +113,22 @@ class CodeStream:
 
     @property
     def num_rows(self) -> int:
-        """The samples of an epoch over all ranks, repeats included."""
+        """The number of samples in an epoch, over all ranks and with repeats."""
         return self._archive.rows()
 
     @property
     def unused_labels(self) -> int:
-        """How many labels name no array of their shard."""
+        """The number of labels that have no array in their shard."""
         return sum(unused for _, _, unused, _ in self._archive.shards())
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the stream stands, as plain JSON values that are the same on all ranks."""
+        """Return the stream's position as plain JSON values, which are the same on all ranks."""
         return self._identity.save(self._position)
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, allow_changed_data: bool = False
     ) -> None:
-        """Moves to a saved position, as `Stream.load_state_dict` does."""
+        """Move to a saved position, as `Stream.load_state_dict` does."""
         self._position = self._identity.position_in(state, allow_changed_data)
         self._has_ended = False
 
@@ -150,13 +151,7 @@ class CodeStream:
         if self._ranks_are_default and (now := in_process_group(self._schedule)) != self._schedule:
             self._schedule = now
             self._reopen()
-        # One batch may meet damage in every shard's index.
-        for _ in range(self._identity.files):
-            try:
-                return self._take()
-            except DamagedIndexError:
-                self._reopen()
-        return self._take()
+        return despite_damage(self._take, self._identity.files, self._reopen)
 
     def _take(self) -> CodeBatch:
         parts = self._archive.batch(self._position)
@@ -194,3 +189,67 @@ def _absolute(name: str, path: Any) -> str:
     if not isinstance(path, str | os.PathLike):
         raise SettingsError(f"{name} must be a path, not {path!r}")
     return str(Path(path).expanduser().absolute())
+
+
+def _local_manifest(
+    manifest: PathLike, root: PathLike | None, cache_dir: Path, threads: int, progress: Progress
+) -> PathLike:
+    """Download a manifest's remote shards, and return a manifest that lists the local copies."""
+    if not isinstance(manifest, str | os.PathLike):
+        return manifest
+    path = fetch(manifest, cache_dir=cache_dir).expanduser()
+    content = path.read_bytes() if path.is_file() and path.suffix != ".tar" else b""
+    if not content or not (is_url(manifest) or is_url(root) or b"://" in content):
+        return path if is_url(manifest) else manifest
+
+    mirror = Mirror(cache_dir, threads, progress)
+    shown = redact(str(manifest))
+    roots = [] if root is None else [str(root)]
+    if is_url(manifest):  # The working directory means nothing to it.
+        folders = [*roots, posixpath.dirname(str(manifest).partition("?")[0])]
+    else:
+        folders = ["", *roots, str(path.parent)]
+    try:
+        lines = [line.split() for line in content.decode("utf-8-sig").split("\n")]
+    except UnicodeDecodeError:
+        raise DataError(f"{shown}: not UTF-8; save it as UTF-8") from None
+
+    def find(name: str) -> Node:
+        is_anchored = is_url(name) or name.startswith("/")
+        places = [name] if is_anchored else [_join(folder, name) for folder in folders]
+        for node in map(mirror.node, dict.fromkeys(places)):
+            if node.kind == "file":
+                return node
+        tried = " and ".join(dict.fromkeys(places))
+        raise DataError(
+            f"{shown}: there is no file {redact(name)}; it was sought at {redact(tried)}"
+        )
+
+    names = list(dict.fromkeys(name for fields in lines for name in fields[:2]))
+    nodes = dict(zip(names, concurrently(find, names), strict=True))
+    mirror.fetch(nodes.values())
+    # Relative, since a manifest's paths cannot hold a space and the cache's may.
+    paths = {
+        name: f"../{node.path.relative_to(mirror.folder)}"
+        if isinstance(node, RemoteNode)
+        else node.location
+        for name, node in nodes.items()
+    }
+    text = "\n".join(" ".join([*map(paths.__getitem__, line[:2]), *line[2:]]) for line in lines)
+    return _store(text.encode(), mirror, path.name)
+
+
+def _join(folder: str, name: str) -> str:
+    """Join a folder and a name, resolving `./` and `../` in a URL since stores do not."""
+    scheme, separator, path = folder.rpartition("://")
+    joined = posixpath.join(path, name)
+    return scheme + separator + (posixpath.normpath(joined) if scheme else joined)
+
+
+def _store(content: bytes, mirror: Mirror, name: str) -> Path:
+    path = mirror.folder / hashlib.sha256(content).hexdigest()[:24] / name
+    with mirror.writing():
+        mirror.copies.hold([path.parent.name])
+        if not (path.is_file() and path.read_bytes() == content):
+            write_whole(path, content)
+    return path

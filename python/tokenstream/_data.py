@@ -1,4 +1,4 @@
-"""A source's files, indexed and filtered: what streams and commands all start from."""
+"""Opens a source's files, indexed and filtered. Every stream and command starts here."""
 
 import json
 import os
@@ -6,39 +6,38 @@ import pickle
 import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sized
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 from tokenstream import _checks as check
 from tokenstream import _native
-from tokenstream._errors import DamagedIndexError, Error, NoRowsError, SettingsError, WorkerError
+from tokenstream._cache import cache_folder
+from tokenstream._checks import PathLike, Progress, ReadOptions
+from tokenstream._errors import (
+    DamagedIndexError,
+    DataError,
+    Error,
+    NoRowsError,
+    SettingsError,
+    WorkerError,
+)
 from tokenstream._filter import ForkedError, SqlFilter
-from tokenstream._manifest import IDS_COLUMN, Manifest
-from tokenstream._options import ReadOptions
-from tokenstream._partitions import find_partitions
-from tokenstream._sources import PathLike, SourceLike, find_sources
-from tokenstream._urls import is_url
+from tokenstream._manifest import IDS_COLUMN, Manifest, file_sha256
+from tokenstream._names import find_partitions
+from tokenstream._sources import SourceLike, find_sources
 
-#: Called with the bytes done and the total while an index is being built.
-Progress: TypeAlias = Callable[[int, int], object]
 #: Given what is about to be done, returns where to report its progress.
 Stages: TypeAlias = Callable[[str], Progress]
+_Rows = TypeVar("_Rows", bound=Sized)
 
 CAUSES = ("empty", "bad", "filtered")
 #: Each file costs memory in every process, and a few files in the cache.
 MAX_FILES = 1_000_000
 # More threads than this outrun any training step, and each costs memory.
 _DEFAULT_THREADS = 4
-
-
-def cache_folder(given: PathLike | None) -> Path:
-    if is_url(given):
-        raise SettingsError("cache_dir must be a folder on this machine, not a URL")
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tokenstream"
-    return Path(given or os.environ.get("TOKENSTREAM_CACHE") or home).expanduser().absolute()
 
 
 def thread_count(given: int | None) -> int:
@@ -49,7 +48,7 @@ def thread_count(given: int | None) -> int:
 
 
 class Request:
-    """Everything needed to open the same data again, in this process or another."""
+    """The files and options needed to open the same data again, in this process or another."""
 
     def __init__(
         self,
@@ -93,13 +92,13 @@ class Request:
         return all(path.parent in tokenised for path in self.files)
 
     def with_repeats(self) -> Self:
-        """The same, with the links and copies that were left out."""
+        """Return this request with the links and copies that were left out as repeats."""
         twin = copy(self)
         twin.sources = [replace(one, files=one.with_repeats or one.files) for one in self.sources]
         return twin
 
     def mentions(self, column: str) -> bool:
-        """Whether the extra columns or the filter have this name in them."""
+        """Return whether the extra columns or the filter contain this name."""
         word = re.compile(rf"(?<!\w){re.escape(column)}(?!\w)", re.IGNORECASE)
         texts = (*self.options.columns, *self.options.objects, self.filter or "")
         return any(map(word.search, texts))
@@ -120,7 +119,7 @@ class FileSummary:
 
 
 class Data:
-    """The opened files of a request. `thorough` first reads each index through."""
+    """The opened files of a request. With `thorough`, every index is checked in full."""
 
     def __init__(
         self, request: Request, progress: Progress | None = None, *, thorough: bool = False
@@ -139,7 +138,7 @@ class Data:
         self.skipped = _count_skipped(self.files)
 
     def headings(self) -> list[object]:
-        """For each file, the content outside its rows: its header, and its folders' columns."""
+        """Return each file's header hash and partition values, which its rows' hash omits."""
         names, values, folders = (self.partitions[key] for key in ("names", "values", "folders"))
         read = [at for at, name in enumerate(names) if self.request.mentions(name)]
         return [
@@ -148,12 +147,12 @@ class Data:
         ]
 
     def sources(self) -> list[dict[str, int]]:
-        """Each source's rows and weight, as the native order takes them."""
+        """Return each source's rows and weight, as the native order takes them."""
         sources = zip(self.request.sources, self.rows_by_source(), strict=True)
         return [{"rows": rows, "weight": source.weight} for source, rows in sources]
 
     def rows_by_source(self) -> list[int]:
-        """The kept rows of each source, none of which may be without."""
+        """Count each source's kept rows, and refuse a source that has none."""
         counts, start = [], 0
         for source in self.request.sources:
             files = self.files[start : start + len(source.files)]
@@ -166,6 +165,36 @@ class Data:
                 why = f" left: {', '.join(lost)}" if lost else ""
                 raise NoRowsError(f"{source.label} has no rows{why}")
         return counts
+
+
+def verified(request: Request, stages: Stages) -> Data:
+    """Open the data after checking its prepared shards' checksums, and read every row."""
+    shards = [
+        (folder / shard.name, shard.sha256)
+        for folder, manifest in request.manifests.items()
+        for shard in manifest.shards
+    ]
+    progress, damaged = stages("Checking shards"), []
+    for done, (path, sha256) in enumerate(shards, 1):
+        if file_sha256(path) != sha256:
+            damaged.append(f"{path}: the shard does not match the manifest's checksum")
+        progress(done, len(shards))
+    if damaged:
+        raise DataError("; ".join(damaged))
+
+    data = Data(request, stages("Indexing"), thorough=True)
+    for _ in reporting(data.native.batches(list(data.kinds)), data.kept, stages("Reading")):
+        pass
+    return data
+
+
+def reporting(batches: Iterable[_Rows], total: int, progress: Progress) -> Iterator[_Rows]:
+    """Yield `batches`, and report how many of `total` rows have been consumed."""
+    done = 0
+    for batch in batches:
+        yield batch
+        done += len(batch)
+        progress(done, total)
 
 
 def _count_skipped(files: list[FileSummary]) -> dict[str, int]:
@@ -211,7 +240,7 @@ def _index_in_new_process(request: Request) -> None:
 
 
 def index_for_parent() -> None:
-    """The other end of `_index_in_new_process`."""
+    """Build the indexes of a request, in the child process of `_index_in_new_process`."""
     try:
         Data(pickle.load(sys.stdin.buffer))
     except Error as error:

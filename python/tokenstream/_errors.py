@@ -2,10 +2,13 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from tokenstream._messages import printable
+
+_T = TypeVar("_T")
 
 #: The numbers of the errors that mean a full disk, a used-up quota or too large a file.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -67,9 +70,25 @@ class DamagedIndexError(FileError):
     """An index was damaged and has been removed. Callers open the data again, which rebuilds it."""
 
 
+def despite_damage(attempt: Callable[[], _T], files: int, reopen: Callable[[], None]) -> _T:
+    """Return `attempt()`, reopening after each damaged index. Every one of `files` may have one."""
+    for _ in range(files):
+        try:
+            return attempt()
+        except DamagedIndexError:
+            reopen()
+    return attempt()
+
+
+def check_version(subject: str, found: object, newest: int, error: type[Error]) -> None:
+    """Raise `error` unless `found` is a version of a stored format from 1 to `newest`."""
+    if type(found) is not int or not 1 <= found <= newest:
+        raise error(f"{subject} is of version {found!r}; this release reads up to version {newest}")
+
+
 @contextmanager
 def writing(place: object, advice: str, option: str | None = None) -> Iterator[None]:
-    """Reports a full disk at `place`, since the system's own error names no file."""
+    """Report a full disk as a `FileError` that names `place`, as the system's error does not."""
     try:
         yield
     except OSError as error:

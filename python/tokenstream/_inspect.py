@@ -1,4 +1,4 @@
-"""What `tokenstream inspect` finds out."""
+"""`tokenstream inspect`: counts, duplicates, quantiles and lengths of a source's rows."""
 
 import tempfile
 from collections.abc import Iterator
@@ -11,9 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenstream._data import Data, Stages
-from tokenstream._duplicates import mark_repeats
 from tokenstream._errors import writing
-from tokenstream._tables import main_values, tables
+from tokenstream._tables import main_values, mark_repeats, tables
 from tokenstream._tokenizer import Tokenizer
 
 QUANTILES = {"min": 0, "p1": 1, "p10": 10, "p25": 25, "p50": 50, "p75": 75}
@@ -24,7 +23,7 @@ _BINS = 12
 def inspect(
     data: Data, tokenizer: Tokenizer | None, max_length: int | None, sample: int, stages: Stages
 ) -> dict[str, Any]:
-    """Counts are exact. Quantiles and lengths come from about `sample` random rows."""
+    """Report on the data. Counts are exact; quantiles and lengths use about `sample` rows."""
     numeric = [name for name, kind in data.kinds.items() if kind in ("int", "float")]
     scores: dict[str, list[NDArray[np.float64]]] = {n: [] for n in numeric if n != data.column}
     lengths: list[NDArray[np.int64]] = []
@@ -87,7 +86,7 @@ def _quantiles(values: NDArray[Any]) -> dict[str, float] | None:
 
 
 def _histogram(lengths: NDArray[np.int64]) -> list[dict[str, int]]:
-    """Even bins, of which the last also takes the longest hundredth."""
+    """Count lengths in even bins, of which the last also takes the longest hundredth."""
     if not len(lengths):
         return []
     least, most = int(lengths.min()), int(lengths.max())

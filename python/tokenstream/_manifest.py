@@ -1,4 +1,4 @@
-"""The manifest that makes a folder of shards a prepared source."""
+"""The manifest that lists and checksums a prepared folder's shards."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tokenstream._errors import DataError, MissingFileError
+from tokenstream._errors import DataError, MissingFileError, check_version
 
 # Other tools pass over a name that begins with an underscore, and so can read the whole folder.
 NAME = "_manifest.json"
@@ -43,7 +43,7 @@ class Manifest:
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
-        """The folder's manifest, if it has one of ours."""
+        """Read the folder's manifest. Return None if it has none, or another tool's."""
         path = folder / NAME
         if not path.is_file():
             return None
@@ -51,9 +51,7 @@ class Manifest:
             body = json.loads(path.read_bytes())
             if "shards" not in body and body.get("format") != FORMAT:
                 return None
-            if body["version"] != VERSION:
-                cause = f"it is of version {body['version']}; this tokenstream reads {VERSION}"
-                raise DataError(f"{path}: {cause}")
+            check_version(f"{path}: the manifest", body["version"], VERSION, DataError)
             if body.pop("checksum") != _checksum(body):
                 raise DataError(f"{path}: the manifest does not match its checksum")
             shards = [Shard(**shard) for shard in body["shards"]]
@@ -64,7 +62,7 @@ class Manifest:
             raise DataError(f"{path}: the manifest is damaged ({error})") from None
 
     def paths(self, folder: Path) -> list[Path]:
-        """The shards, each checked to be there and of the right size."""
+        """Return the shards' paths, checking that each exists and has the right size."""
         for shard in self.shards:
             path = folder / shard.name
             if Path(shard.name).name != shard.name or not path.is_file():

@@ -1,28 +1,31 @@
-"""`tokenstream prepare`: from raw files to a folder of shards, in bounded memory."""
+"""`tokenstream prepare`: writes raw files as a folder of even shards, in bounded memory."""
 
-import fcntl
+import base64
 import hashlib
+import json
+import math
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import zstandard
 from numpy.typing import NDArray
 
 from tokenstream import _manifest
-from tokenstream._data import Data, Progress, Request, Stages
-from tokenstream._duplicates import mark_repeats, whole_rows
+from tokenstream._cache import locked
+from tokenstream._data import Data, Request, Stages, reporting
 from tokenstream._errors import FileError, SettingsError, writing
-from tokenstream._manifest import IDS_COLUMN, Manifest, file_sha256
-from tokenstream._shards import write_shards
-from tokenstream._tables import cast, tables, usual_type
+from tokenstream._manifest import IDS_COLUMN, Manifest, Shard, file_sha256
+from tokenstream._messages import is_url
+from tokenstream._tables import mark_repeats, uniform_tables, whole_rows
 from tokenstream._tokenizer import Tokenizer
 
 SHARD_BYTES = 256 << 20
@@ -30,10 +33,12 @@ BUCKET_BYTES = 128 << 20
 _MAX_BUCKETS = 512
 _PIECE_BYTES = 16 << 20
 
+_ROW_GROUP_BYTES = 8 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Everything but the source that decides what the shards hold."""
+    """The settings that, with the source, decide what the shards hold."""
 
     format: str
     shards: int | None
@@ -47,12 +52,11 @@ class Recipe:
     max_length: int | None
 
 
-def check_output(output: Path, request: Request) -> None:
-    """Refuses an output that holds its own input, or that a rerun would take for input."""
-    # `Path` has folded the two slashes of `s3://`.
-    if re.match(r"\w+:/", str(output)):
+def check_output(given: str, request: Request) -> None:
+    """Refuse an output that contains its own input, or that a rerun would read as input."""
+    if is_url(given):
         raise SettingsError("the output must be a folder on this machine; upload it afterwards")
-    output = output.resolve()
+    output = Path(given).resolve()
     for path in request.files:
         if path.resolve().is_relative_to(output):
             raise SettingsError(f"the output {output} holds the input {path}; choose a new folder")
@@ -64,7 +68,7 @@ def check_output(output: Path, request: Request) -> None:
 def prepare(
     data: Data, output: Path, recipe: Recipe, tokenizer: Tokenizer | None, stages: Stages
 ) -> tuple[Manifest, bool]:
-    """The manifest of `output`, and whether it had to be written."""
+    """Write the shards unless `output` has them. Return the manifest, and whether it is new."""
     data.rows_by_source()
     if tokenizer and data.holds_ids:
         raise SettingsError(f"column {data.column!r} holds ids already; leave out the tokenizer")
@@ -84,20 +88,23 @@ def prepare(
     }
     output = output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        if (done := Manifest.find(output)) and _is_made_from(done, made_from):
+        if (done := Manifest.find(output)) and done.recipe == made_from:
             done.paths(output)
             return done, False
         raise FileError(
             f"{output} exists and was not made from these settings; choose a new folder"
         )
 
-    with writing(output, "make room there, or choose another --output"), _draft_of(output) as draft:
+    with (
+        writing(output, "make room there, or choose another --output"),
+        _atomic_folder(output) as draft,
+    ):
         scratch = draft / "scratch"
         scratch.mkdir()
-        rows = _uniform_tables(data, columns, stages)
+        rows = uniform_tables(data, columns, stages)
         dropped = {**data.skipped, "duplicates": 0}
         if recipe.deduplicate:
-            chunks = _uniform_tables(data, compared, lambda _: stages("Finding duplicates"))
+            chunks = uniform_tables(data, compared, lambda _: stages("Finding duplicates"))
             repeats = mark_repeats(map(whole_rows, chunks), scratch)
             rows, dropped["duplicates"] = _without(rows, repeats), int(repeats.sum())
         total = data.kept - dropped["duplicates"]
@@ -107,7 +114,7 @@ def prepare(
         if tokenizer:
             rows = (_tokenised(table, data.column, tokenizer, recipe.max_length) for table in rows)
         count = min(total, recipe.shards or size // SHARD_BYTES + 1)
-        rows = _reporting(rows, total, stages("Writing"))
+        rows = reporting(rows, total, stages("Writing"))
         shards = write_shards(rows, total, count, recipe.format, draft)
         shutil.rmtree(scratch)
 
@@ -128,7 +135,7 @@ def prepare(
 
 
 def _resolved(data: Data, names: list[str], option: str) -> list[str]:
-    """The columns that an option names, as the files spell them."""
+    """Return the columns that an option names, as the files spell them."""
     try:
         return list(dict.fromkeys(map(data.native.resolve, names)))
     except SettingsError as error:
@@ -136,17 +143,8 @@ def _resolved(data: Data, names: list[str], option: str) -> list[str]:
         raise SettingsError(f"{error}{hint}") from None
 
 
-def _is_made_from(manifest: Manifest, wanted: dict[str, Any]) -> bool:
-    """Whether preparing `wanted` would give the shards of `manifest`."""
-    # A manifest without these two comes from a release that compared the main column alone. If
-    # that found no duplicates, no comparison that includes the column would.
-    is_unique = not manifest.dropped["duplicates"] and manifest.column in wanted["deduplicate_by"]
-    compared = wanted["deduplicate_by"] if is_unique else [manifest.column]
-    return {"deduplicate_by": compared, "headers": wanted["headers"], **manifest.recipe} == wanted
-
-
 def _fingerprint(data: Data) -> str:
-    """Follows every column of the kept rows, which a parquet file's own fingerprint does not."""
+    """Hash every column of the kept rows, which a parquet file's own fingerprint does not."""
     marks = [
         (file.fingerprint, file_sha256(file.path) if file.is_parquet else None)
         for file in data.files
@@ -156,18 +154,14 @@ def _fingerprint(data: Data) -> str:
 
 
 @contextmanager
-def _draft_of(output: Path) -> Iterator[Path]:
-    """An empty hidden folder that becomes `output` in one step, once the block has succeeded."""
+def _atomic_folder(output: Path) -> Iterator[Path]:
+    """Yield an empty temporary folder, and rename it to `output` if the block succeeds."""
     draft = output.with_name(f".{output.name}.draft")
     draft.mkdir(parents=True, exist_ok=True)
     lock = draft / ".lock"
-    with lock.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileError(f"another process is preparing {output}") from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
+    with locked(lock, wait=False) as is_ours:
+        if not is_ours:
+            raise FileError(f"another process is preparing {output}")
         shards = draft / "shards"
         try:
             shutil.rmtree(shards, ignore_errors=True)
@@ -176,33 +170,17 @@ def _draft_of(output: Path) -> Iterator[Path]:
             shards.rename(output)
         finally:
             shutil.rmtree(shards, ignore_errors=True)
-            lock.unlink()
+            lock.unlink(missing_ok=True)
     with suppress(OSError):
         draft.rmdir()
 
 
 def _estimate_bytes(data: Data) -> int:
-    """Of a parquet file, only the main column has been measured, so its size counts as well."""
+    """Estimate the kept rows' size. A parquet index measures only the main column."""
     return sum(
         max(file.kept_bytes, file.path.stat().st_size * file.kept // max(1, file.rows))
         for file in data.files
     )
-
-
-def _uniform_tables(data: Data, columns: list[str], stages: Stages) -> Iterator[pa.Table]:
-    """Tables of one schema. A parquet column keeps its type if every file agrees on it."""
-    schemas = [pq.read_schema(file.path) if file.is_parquet else None for file in data.files]
-    types = {}
-    for name in columns:
-        found = {
-            schema and schema.field(name).type
-            for schema in schemas
-            if not schema or name in schema.names
-        } - {pa.null()}
-        agreed = next(iter(found)) if len(found) == 1 and name != data.column else None
-        types[name] = agreed or usual_type(data, name) or next(filter(None, found), pa.null())
-    for table in tables(data, columns, stages("Reading")):
-        yield pa.table({name: cast(table[name], name, to) for name, to in types.items()})
 
 
 def _without(rows: Iterable[pa.Table], unwanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
@@ -214,7 +192,7 @@ def _without(rows: Iterable[pa.Table], unwanted: NDArray[np.bool_]) -> Iterator[
 def _shuffled(
     rows: Iterable[pa.Table], size: int, random: np.random.Generator, stem: Path
 ) -> Iterator[pa.Table]:
-    """A uniform permutation: deal the rows at random into files, then shuffle each in memory."""
+    """Permute the rows uniformly: deal them at random into files, then shuffle each in memory."""
     count = min(size // BUCKET_BYTES + 1, _MAX_BUCKETS)
     paths = [stem.with_name(f"{stem.name}-{number}") for number in range(count)]
     for path, length in zip(paths, _deal(rows, paths, random), strict=True):
@@ -229,7 +207,7 @@ def _shuffled(
 def _deal(
     rows: Iterable[pa.Table], paths: list[Path], random: np.random.Generator
 ) -> NDArray[np.intp]:
-    """Writes each row to one of `paths`, and counts the rows of each."""
+    """Write each row to a random one of `paths`, and return each file's row count."""
     totals = np.zeros(len(paths), np.intp)
     with ExitStack() as stack:
         writers: list[pa.RecordBatchStreamWriter] = []
@@ -248,7 +226,7 @@ def _deal(
 
 
 def _drain(path: Path) -> Iterator[pa.Table]:
-    """The rows of a bucket, whose file is then removed."""
+    """Yield a bucket's rows, then remove its file."""
     with pa.OSFile(str(path)) as file:
         yield from (pa.table(batch) for batch in pa.ipc.open_stream(file))
     path.unlink()
@@ -268,9 +246,72 @@ def _tokenised(table: pa.Table, column: str, tokenizer: Tokenizer, limit: int | 
     return table.append_column(IDS_COLUMN, lists)
 
 
-def _reporting(rows: Iterable[pa.Table], total: int, progress: Progress) -> Iterator[pa.Table]:
-    done = 0
-    for table in rows:
-        yield table
-        done += len(table)
-        progress(done, total)
+def write_shards(
+    tables: Iterable[pa.Table], rows: int, count: int, format: str, folder: Path
+) -> list[Shard]:
+    """Write the `rows` rows of `tables` as `count` shards, which differ by one row at most."""
+    sizes = [rows // count + (number < rows % count) for number in range(count)]
+    digits = max(5, len(str(count)))
+    write, suffix = (
+        (_write_parquet, "parquet") if format == "parquet" else (_write_jsonl, "jsonl.zst")
+    )
+    shards = []
+    for number, pieces in groupby(_cut(tables, sizes), key=lambda piece: piece[0]):
+        path = folder / f"shard-{number:0{digits}}-of-{count:0{digits}}.{suffix}"
+        with path.open("wb") as file:
+            write((table for _, table in pieces), file)
+            file.flush()
+            os.fsync(file.fileno())
+        shards.append(Shard(path.name, sizes[number], path.stat().st_size, file_sha256(path)))
+    return shards
+
+
+def _cut(tables: Iterable[pa.Table], sizes: list[int]) -> Iterator[tuple[int, pa.Table]]:
+    """Yield the rows in pieces that each belong to one shard, with that shard's number."""
+    number, filled = 0, 0
+    for table in tables:
+        while len(table):
+            if filled == sizes[number]:
+                number, filled = number + 1, 0
+            piece = table.slice(0, sizes[number] - filled)
+            table, filled = table.slice(len(piece)), filled + len(piece)
+            yield number, piece
+
+
+def _write_parquet(tables: Iterator[pa.Table], file: BinaryIO) -> None:
+    table = next(tables)
+    with pq.ParquetWriter(
+        file, table.schema, compression="zstd", write_page_checksum=True
+    ) as writer:
+        while table is not None:
+            group_rows = max(1, _ROW_GROUP_BYTES * len(table) // max(1, table.nbytes))
+            writer.write_table(table, row_group_size=group_rows)
+            table = next(tables, None)
+
+
+def _write_jsonl(tables: Iterator[pa.Table], file: BinaryIO) -> None:
+    compressor = zstandard.ZstdCompressor(write_checksum=True)
+    with compressor.stream_writer(file, closefd=False) as writer:
+        for table in tables:
+            for batch in table.to_batches(1024):
+                lines = (json.dumps(_plain(row), ensure_ascii=False) for row in batch.to_pylist())
+                writer.write("".join(f"{line}\n" for line in lines).encode())
+
+
+def _plain(value: Any) -> Any:
+    """Convert `value` to types that standard JSON can hold."""
+    match value:
+        case dict():
+            return {key: _plain(item) for key, item in value.items()}
+        case list([int(), *_]):  # Not a tuple, which is a map's key and value.
+            return value
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case float():
+            return value if math.isfinite(value) else None
+        case bytes():
+            return base64.b64encode(value).decode()
+        case str() | int() | None:
+            return value
+        case _:
+            return str(value)

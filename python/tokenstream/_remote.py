@@ -1,8 +1,6 @@
-"""Files in object stores and on the hub, reached through fsspec. Drivers load at first use."""
+"""Remote files as nodes, and the base class of stores, which reads them through fsspec."""
 
 import hashlib
-import importlib
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,20 +10,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeAlias, TypeVar
 
 from tokenstream._errors import NO_ROOM, Error, FileError, MissingFileError, SettingsError
+from tokenstream._messages import redact
 from tokenstream._nodes import Kind, Node
-from tokenstream._urls import redact
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-#: For each scheme, the module that it needs and the extra that installs it.
-_DRIVERS = {
-    "hf": ("huggingface_hub", None),
-    "s3": ("s3fs", "s3"),
-    "gs": ("gcsfs", "gs"),
-    "https": ("aiohttp", "http"),
-    "http": ("aiohttp", "http"),
-}
 # The stores' names for what changes with a file's content, best first.
 _VERSION_KEYS = ("ETag", "generation", "blob_id", "xet_hash", "Last-Modified")
 #: The most that one request asks for, and so the most that a dropped connection costs.
@@ -40,7 +30,7 @@ _pinned: dict[Hashable, Any] | None = None
 
 @contextmanager
 def pinned_versions() -> Iterator[None]:
-    """Keeps each remote file and folder as it was when this process first opened it in the block.
+    """Pin each remote file and folder to the version that the block first opens.
 
     Put it around a job that opens the same source more than once. Later openings then get the same
     rows whatever has been uploaded since, and ask the store nothing.
@@ -58,7 +48,7 @@ class Status:
     kind: Kind
     size: int | None = None
     version: str | None = None
-    #: Of the content, if the store says.
+    #: The content's checksum, if the store gives one.
     sha256: str | None = None
 
     @classmethod
@@ -74,7 +64,7 @@ Listing: TypeAlias = list[tuple[list[str], Status | None]]
 
 
 class RemoteNode:
-    """`address` is for the driver alone, since it may hold credentials."""
+    """A remote file or folder. Print its `location`, never `address`, which may hold secrets."""
 
     def __init__(
         self, store: "Store", location: str, address: str, *, is_root: bool = False
@@ -109,12 +99,12 @@ class RemoteNode:
 
     @cached_property
     def digest(self) -> str:
-        """Names this version of the file, as far as the store tells versions apart."""
+        """A hash of this version of the file, as far as the store tells versions apart."""
         return digest([self.identity, self.status.size, self.status.version])
 
     @property
     def copy_digest(self) -> str:
-        """Names the folder of its copy."""
+        """The name of the folder that holds the file's copy."""
         return self._shared_digest or self.store.by_content.get(self.digest, self.digest)
 
     @property
@@ -123,16 +113,16 @@ class RemoteNode:
         return bool(self.status.version) or self.copy_digest != self.digest
 
     def take_version_from(self, sha256: str) -> None:
-        """Lets the content stand for the version that the store does not give."""
+        """Use the content's checksum as the version, for a store that gives none."""
         self.store.by_content[self.digest] = digest([self.identity, sha256])
 
     @property
     def path(self) -> Path:
-        """Each version has its own, so that a new one leaves the old to those who read it."""
+        """The path of this version's copy, so that readers of an old version keep theirs."""
         return self.mirror_of(self)
 
     def mirror_of(self, above: Node) -> Path:
-        """The folders above a copy are the remote ones, for messages and for `key=value` names."""
+        """Return the local path of `above`. Remote folder names are kept, for `key=value`."""
         parts = [part for part in above.location.split("/")[2:] if part not in ("", ".", "..")]
         return self.store.folder.joinpath(self.copy_digest, *parts)
 
@@ -165,7 +155,7 @@ class RemoteNode:
 
 
 def look_up(nodes: Sequence[RemoteNode]) -> None:
-    """Asks about all the files that only an index page has named."""
+    """Fetch the status of the files that are known only from a web index page."""
     unknown = [node for node in nodes if node._status is None]
     for node, status in zip(unknown, concurrently(lambda node: node.status, unknown), strict=True):
         if status.kind != "file":
@@ -173,7 +163,7 @@ def look_up(nodes: Sequence[RemoteNode]) -> None:
 
 
 def keep_together(shards: Sequence[RemoteNode], manifest: RemoteNode) -> None:
-    """Mirrors a prepared folder's shards into one folder."""
+    """Give a prepared folder's shards one local folder."""
     look_up(shards)
     # The manifest has the shards' checksums, so it changes when they do.
     versions = [(shard if shard.status.version else manifest).copy_digest for shard in shards]
@@ -193,7 +183,7 @@ class Store:
         self.by_content: dict[str, str] = self.recall(None, dict)
 
     def recall(self, question: Hashable, ask: Callable[[], T]) -> T:
-        """Returns the first answer that the store gave to `question`."""
+        """Return the store's first answer to `question`, calling `ask` if there is none yet."""
         if question not in self._answers:
             self._answers.setdefault(question, ask())
         answer: T = self._answers[question]
@@ -206,7 +196,7 @@ class Store:
         return fsspec.filesystem(scheme, skip_instance_cache=True, use_listings_cache=False)
 
     def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
-        """Where a search for `url` starts, and the names from there on."""
+        """Return the node at which a search for `url` starts, and the names below it."""
         if redact(url) != url:
             raise SettingsError(f"{redact(url)}: give credentials in the environment, not the URL")
         scheme, _, path = url.partition("://")
@@ -238,7 +228,7 @@ class Store:
         return node.current_status() != node.status
 
     def listing(self, address: str, descending: bool) -> Listing:
-        """What is in a folder, or with `descending` anywhere below it."""
+        """List a folder's entries, or with `descending` everything below it."""
         if descending:
             infos = self._files.find(address, detail=True).values()
         else:
@@ -255,7 +245,7 @@ class Store:
         return bytes(self._files.cat_file(address, start=start, end=end))
 
     def download(self, node: RemoteNode, file: BinaryIO, report: Callable[[], None]) -> None:
-        """Appends what `file` lacks, calling `report` now and then."""
+        """Append the bytes that `file` lacks, calling `report` after each chunk."""
         size = node.status.size or 0
         for start in range(file.tell(), size, CHUNK_BYTES):
             end = min(start + CHUNK_BYTES, size)
@@ -266,45 +256,8 @@ class Store:
             report()
 
 
-class Stores:
-    """One store per scheme, mirrored below `folder`."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._stores: dict[str, Store] = {}
-        self._lock = threading.Lock()
-
-    def root_of(self, url: str) -> tuple[RemoteNode, list[str]]:
-        scheme = url.partition("://")[0]
-        with self._lock:
-            if scheme not in self._stores:
-                self._stores[scheme] = self._open(scheme, redact(url))
-            return self._stores[scheme].root_of(url)
-
-    def _open(self, scheme: str, shown: str) -> Store:
-        if scheme not in _DRIVERS:
-            known = ", ".join(f"{name}://" for name in _DRIVERS)
-            raise MissingFileError(f"{shown}: only {known} can be read; download or mount it")
-        module, extra = _DRIVERS[scheme]
-        try:
-            importlib.import_module(module)
-        except ImportError:
-            wanted = f"'tokenstream-trainer[{extra}]'" if extra else module
-            raise FileError(f"{shown} needs {module}: pip install {wanted}") from None
-        with reaching(shown):
-            if extra == "http":
-                from tokenstream._web import WebStore
-
-                return WebStore(scheme, self._folder)
-            if scheme == "hf":
-                from tokenstream._hub import HubStore
-
-                return HubStore(scheme, self._folder)
-            return Store(scheme, self._folder)
-
-
 def concurrently(ask: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """For questions to a server, which are all waiting."""
+    """Map `ask` over `items` on threads, for requests that mostly wait on a server."""
     pool = ThreadPoolExecutor(_CONCURRENT_REQUESTS)
     try:
         return list(pool.map(ask, items))
@@ -314,7 +267,7 @@ def concurrently(ask: Callable[[T], U], items: Sequence[T]) -> list[U]:
 
 @contextmanager
 def reaching(location: str) -> Iterator[None]:
-    """Drivers raise errors of every kind, and quote signed URLs in them."""
+    """Turn a driver's errors into ours, without the signed URLs that they quote."""
     try:
         yield
     except Error:

@@ -1,4 +1,4 @@
-"""How the commands look in a terminal. Users' text is never taken for markup."""
+"""Terminal output of the commands. Text from the user or the data is never read as markup."""
 
 import sys
 import warnings
@@ -12,9 +12,11 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress as Bars
 from rich.table import Table
+from typer.core import TyperGroup
 
 from tokenstream._cache import Item
-from tokenstream._data import Data, Progress, Stages
+from tokenstream._checks import Progress
+from tokenstream._data import Data, Stages
 from tokenstream._messages import harmless, printable
 
 _BAR_WIDTH = 40
@@ -23,7 +25,7 @@ _LISTED_ITEMS = 20
 
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Prints the block's warnings as one line each, once it has ended."""
+    """Print the block's warnings as one line each, once it has ended."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         yield
@@ -33,7 +35,7 @@ def plain_warnings() -> Iterator[None]:
 
 @contextmanager
 def progress_bars() -> Iterator[Stages]:
-    """Each stage gets a bar on standard error, from its first report until the block ends."""
+    """Show a bar on standard error for each stage, from its first report to the block's end."""
     console = Console(stderr=True)
     quiet = not console.is_terminal
     with Bars(console=console, transient=True, disable=quiet, redirect_stdout=False) as bars:
@@ -108,3 +110,26 @@ def print_cache(cache_dir: Path, items: list[Item]) -> None:
     print(
         f"{harmless(str(cache_dir))} holds {size_of(items)}: {in_use} in use, {outdated} outdated."
     )
+
+
+class PrintableUsage(TyperGroup):
+    """A command group whose usage errors are safe to print, though they quote the arguments."""
+
+    def make_context(self, *arguments: Any, **options: Any) -> Any:
+        with _printable_usage_errors():
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Typer exports no base class of them. The one for no arguments at all holds the help.
+        if hasattr(error, "format_message") and sys.argv[1:]:
+            vars(error)["message"] = printable(vars(error)["message"])
+        raise
