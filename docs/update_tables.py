@@ -27,7 +27,8 @@ def listed(name: str) -> list[Entry]:
     if name not in BUILT_IN:
         return [entry for entry in shared if entry.key.startswith(f"{name}.")]
     classes = {entry.declared_in for entry in shared}
-    return [e for e in entries(declaration_of(name).settings) if e.declared_in not in classes]
+    own = [e for e in entries(declaration_of(name).settings) if e.declared_in not in classes]
+    return sorted(own, key=lambda entry: not entry.key.startswith(f"{name}."))
 
 
 def table(found: re.Match[str]) -> str:

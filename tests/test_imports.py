@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -10,56 +11,67 @@ import pytest
 from trainer.recipes import BUILT_IN
 
 ROOT = Path(__file__).parent.parent
-RECIPES = [path.parent.name for path in ROOT.glob("python/trainer/recipes/*/recipe.py")]
-# The demos are these two recipes' toy tasks.
-WITH_DEMOS = ["denoise", "distill", "preference"]
-ABOVE_RECIPES = ["trainer.api", "trainer.cli", "trainer.commands", "trainer.demo"]
-ABOVE_CONFIG = ["trainer.engine", "trainer.models", "trainer.recipes", *ABOVE_RECIPES]
-SHARED = ["draws", "sampling_request", "signals", "terminal", "transfer"]
-FORBIDDEN = {
-    "python/tokenstream": ["trainer", "fusedloss"],
-    "python/trainer/config": [*ABOVE_CONFIG, "torch"],
-    **{f"python/trainer/{name}.py": [*ABOVE_CONFIG, "trainer.config"] for name in SHARED},
-    **{f"python/trainer/{name}.py": ABOVE_CONFIG for name in ("attention", "recomputation")},
-    "python/trainer/io": [*ABOVE_CONFIG, "trainer.config", "trainer.data"],
-    "python/trainer/data": ["trainer.models", "trainer.recipes", *ABOVE_RECIPES],
-    "python/trainer/engine": ["trainer.models", "trainer.recipes", *ABOVE_RECIPES],
-    "python/trainer/recipes/ursa": [*ABOVE_RECIPES, *(f"trainer.recipes.{r}" for r in RECIPES)],
-    "python/trainer/models": ["trainer.engine", "trainer.recipes", *ABOVE_RECIPES],
-    **{
-        f"python/trainer/recipes/{recipe}": ABOVE_RECIPES[: -1 if recipe in WITH_DEMOS else None]
-        + [f"trainer.recipes.{other}" for other in RECIPES if other != recipe]
-        for recipe in RECIPES
-    },
+MODULES = {
+    ".".join(path.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(
+        ".__init__"
+    ): path
+    for path in (ROOT / "python/trainer").rglob("*.py")
 }
+# From the bottom. A part may import those before it.
+LAYERS = ["errors", "io", "config", "compute", "runs", "data", "models", "engine", "recipes"]
+LAYERS += ["commands", "api", "pipeline", "cli", "__main__"]
+FAMILIES = [path.parent.name for path in ROOT.glob("python/trainer/models/*/family.py")]
+PACKAGES = sorted({package.partition(".")[0] for package in BUILT_IN.values()})
 
 
 def imports(folder):
     names = set()
-    for path in [ROOT / folder] if folder.endswith(".py") else (ROOT / folder).rglob("*.py"):
+    for path in [ROOT / folder] if (ROOT / folder).is_file() else (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 assert node.level == 0, f"{path}: a relative import would escape this test"
                 names |= {f"{node.module}.{alias.name}" for alias in node.names}
-    assert names
     return names
 
 
-@pytest.mark.parametrize("folder", FORBIDDEN)
-def test_imports_go_one_way(folder):
-    forbidden = tuple(f"{name}." for name in FORBIDDEN[folder])
-    assert {name for name in imports(folder) if f"{name}.".startswith(forbidden)} == set()
+def module_of(name):
+    return name if name in MODULES else name.rpartition(".")[0]
 
 
-@pytest.mark.parametrize("part", ["cli.py", "api.py", "declaration.py", "commands", "config"])
-def test_the_command_line_knows_no_recipe(part):
-    """Neither by an import, nor by a setting's key or a name in any string but a docstring."""
+# Imports inside functions and for type checking count too.
+GRAPH = {name: {*map(module_of, imports(path))} & MODULES.keys() for name, path in MODULES.items()}
+ARROWS = [(user.split("."), used.split(".")) for user in GRAPH for used in GRAPH[user]]
+
+
+def test_no_arrow_points_up():
+    assert len(ARROWS) > 500
+    assert not [(a, b) for a, b in ARROWS if LAYERS.index(a[1]) < LAYERS.index(b[1])]
+
+
+def test_there_are_no_circles():
+    TopologicalSorter(GRAPH).prepare()
+
+
+@pytest.mark.parametrize(("layer", "parts"), [("models", FAMILIES), ("recipes", PACKAGES)])
+def test_families_and_recipes_stand_apart(layer, parts):
+    """Only recipes and the pipeline import a family, and nothing imports a recipe."""
+    inner = [(a, b) for a, b in ARROWS if b[1] == layer and b[2:3] and b[2] in parts]
+    allowed = [["recipes"], ["pipeline"]] if layer == "models" else []
+    assert inner and not [(a, b) for a, b in inner if a[:3] != b[:3] and a[1:2] not in allowed]
+
+
+def test_tokenstream_stands_alone():
+    packages = {name.partition(".")[0] for name in imports("python/tokenstream")}
+    assert "numpy" in packages and not packages & {"trainer", "fusedloss"}
+
+
+@pytest.mark.parametrize("part", ["cli.py", "api.py", "commands", "config", "engine"])
+def test_the_command_line_and_the_engine_name_no_recipe(part):
+    """Not by a setting's key or a name, in any string but a docstring."""
     place = ROOT / "python/trainer" / part
-    particular = ("trainer.demo", "trainer.models", *(f"trainer.recipes.{r}." for r in RECIPES))
-    assert not [name for name in imports(f"python/trainer/{part}") if name.startswith(particular)]
-    names = re.compile(rf"\b({'|'.join(RECIPES)}|verl|vortex|omnivoice)\b", re.IGNORECASE)
+    names = re.compile(rf"\b({'|'.join(BUILT_IN)}|verl|vortex|omnivoice)\b", re.IGNORECASE)
     for path in [place] if place.is_file() else place.glob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
         prose = [node.value for node in nodes if isinstance(node, ast.Expr)]
@@ -67,8 +79,10 @@ def test_the_command_line_knows_no_recipe(part):
         assert not [text for text in texts if names.search(str(text))], path
 
 
-def test_every_folder_is_listed_as_a_built_in_recipe():
-    assert sorted(BUILT_IN) == sorted(RECIPES)
+def test_every_recipe_is_listed_as_built_in():
+    recipes = ROOT / "python/trainer/recipes"
+    folders = [path.parent.relative_to(recipes).parts for path in recipes.rglob("recipe.py")]
+    assert sorted(BUILT_IN.values()) == sorted(map(".".join, folders))
 
 
 def test_fusedloss_needs_only_torch_and_triton():

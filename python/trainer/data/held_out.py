@@ -11,6 +11,7 @@ from torch import Tensor
 import tokenstream
 from trainer.compute.world import World
 from trainer.config.settings import HeldOutSettings, LoaderSettings, Settings
+from trainer.data.memo import rows_identity
 from trainer.data.streams import open_stream
 from trainer.errors import UserError
 
@@ -87,12 +88,6 @@ class HeldOutRows(Generic[T]):
 
         batches = list(dealt(range(self.count), size, world, work))
         return {name: [value for batch in batches for value in batch[name]] for name in batches[0]}
-
-
-def rows_identity(stream: tokenstream.Stream | tokenstream.CodeStream) -> list[object]:
-    """Return JSON values that follow a stream's rows and their order, but not the files' names."""
-    state = stream.state_dict()
-    return [state["settings"], [fingerprints for _, *fingerprints in state["data"]]]
 
 
 def check_same_holdout(

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import tokenstream
 from trainer.config.settings import LoaderSettings
-from trainer.data.held_out import rows_identity
 from trainer.data.tokenstream_private import cache_folder
 from trainer.errors import UserError
 from trainer.io.files import digest, read_json, write_json
@@ -45,3 +44,9 @@ def scanned(
     """Return `scan(stream)`, cached until the rows or the loader's settings change."""
     key = [subject, rows_identity(stream), dataclasses.asdict(loader)]
     return remembered(key, lambda: scan(stream), loader.cache_dir)
+
+
+def rows_identity(stream: tokenstream.Stream | tokenstream.CodeStream) -> list[object]:
+    """Return JSON values that follow a stream's rows and their order, but not the files' names."""
+    state = stream.state_dict()
+    return [state["settings"], [fingerprints for _, *fingerprints in state["data"]]]

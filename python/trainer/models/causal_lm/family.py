@@ -17,12 +17,17 @@ from trainer.errors import UserError
 from trainer.io.weights import write_safetensors
 from trainer.models.causal_lm.generate import continuations
 from trainer.models.causal_lm.origin import Origin, is_causal_lm
+from trainer.models.causal_lm.quantized import (
+    QuantizedLinear,
+    linear_layers,
+    load_quantized,
+    quantize,
+)
 from trainer.models.causal_lm.settings import ModelSettings, SamplerSettings
 from trainer.models.completions import write_completions
 from trainer.models.family import Batch, Model, SampleRequest, derived_seed
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora import library as peft_lora
-from trainer.models.quantized import QuantizedLinear, linear_layers, load_quantized, quantize
 from trainer.runs.checkpoint_format import Checkpoint, overlaid
 
 

@@ -10,7 +10,8 @@ import torch
 import tokenstream
 from trainer.compute.world import World
 from trainer.config.schema import Files
-from trainer.data.held_out import ScoredRows, check_same_holdout, rows_identity
+from trainer.data.held_out import ScoredRows, check_same_holdout
+from trainer.data.memo import rows_identity
 from trainer.data.planned_stream import pack
 from trainer.data.streams import open_stream
 from trainer.errors import UserError

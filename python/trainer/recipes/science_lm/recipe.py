@@ -17,7 +17,7 @@ from trainer.io.files import digest, write_json
 from trainer.io.terminal import log
 from trainer.models.causal_lm.generate import continuations, position_limit
 from trainer.models.causal_lm.origin import Origin
-from trainer.models.quantized import require_bitsandbytes
+from trainer.models.causal_lm.quantized import require_bitsandbytes
 from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.data import ScienceData
 from trainer.recipes.science_lm.documents import UNLABELLED

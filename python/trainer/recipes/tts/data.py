@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenstream
 from trainer.compute.world import World
-from trainer.data.held_out import rows_identity
+from trainer.data.memo import rows_identity
 from trainer.data.planned_stream import PlannedStream, group_by_length, pack
 from trainer.data.streams import opening, reader_threads
 from trainer.errors import UserError
