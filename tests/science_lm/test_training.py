@@ -173,7 +173,7 @@ def test_no_run_takes_over_anothers_checkpoints_or_loses_its_own(tmp_path):
 def test_eval_refuses_data_whose_held_out_part_has_changed(baseline, sources, command):
     changed = sources | {"papers": sources["general"]}
     output = command("eval", baseline, f"science_lm.train_files={changed}", status=2)
-    assert "The held-out documents are lost" in output
+    assert "that the run held out cannot be found" in output
 
 
 def test_a_model_that_cannot_pack_gets_one_document_a_sequence(small, tmp_path, said):

@@ -40,7 +40,7 @@ def test_eval_takes_a_test_set_and_a_number_of_batches(command, baseline, tmp_pa
     assert read_lines(second) == whole[:4]
     (written,) = run.glob(f"evaluations/step-000002-{second.stem[-8:]}.json")
     scores = json.loads(written.read_text())
-    assert (scores["step"], scores["test"]["examples"], scores["holdout"]["examples"]) == (2, 4, 3)
+    assert (scores["step"], scores["test"]["examples"], "holdout" in scores) == (2, 4, False)
 
 
 def test_a_run_and_its_export_write_the_same_text(command, baseline, tmp_path):
@@ -80,7 +80,7 @@ def test_sample_says_when_the_canvases_run_out(command, model, tmp_path):
         (["--guidance", 2], "--guidance does not apply"),
         (["--steps", 1], "at least 2"),
         (["--prompt-length", 3], "leaves no room for a prompt"),
-        (["text_diffusion.lora_rank=2"], "lora_rank does not apply to sampling"),
+        (["text_diffusion.lora_rank=2"], "lora_rank=2 does not apply"),
     ],
 )
 def test_sample_refuses(more, message, command, model):

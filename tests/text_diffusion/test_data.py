@@ -34,7 +34,8 @@ def convert(folder, records, test_ids, compress=bytes):
 
 
 def records_of(path, base, holdout=0, **changes):
-    return Records(str(path), load("unused", changes, base)[1], holdout)
+    settings = load("unused", changes, base)[1]
+    return Records(str(path), settings.dataloader, settings, holdout)
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])

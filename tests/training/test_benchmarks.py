@@ -19,7 +19,7 @@ from trainer.errors import UserError
 from trainer.io import media
 from trainer.io.benchmarks import VBench
 from trainer.models.benchmark_folder import BenchmarkFolder
-from trainer.models.family import Sample, SampleRequest
+from trainer.models.family import SampleRequest
 from trainer.pipeline import URSAPipeline
 
 SHAPES = PACKAGE / "demo/video_teacher"
@@ -187,9 +187,9 @@ def test_only_vbench_2_cuts_a_name():
         return PromptSources([*prompts], None, "caption", None, None, "caption").read(layout, None)
 
     prompt = "x" * 179 + "yz"
-    assert read("vbench", prompt)[1].file(Sample(0, 0)).name == f"{prompt}-0.mp4"
+    assert read("vbench", prompt)[1].file(0, 0).name == f"{prompt}-0.mp4"
     texts, layout, _ = read("vbench2", prompt * 2)
-    assert (texts, layout.file(Sample(0, 0)).name) == ([prompt * 2], "x" * 179 + "y-0.mp4")
+    assert (texts, layout.file(0, 0).name) == ([prompt * 2], "x" * 179 + "y-0.mp4")
     with pytest.raises(UserError, match="same first 180 characters"):
         read("vbench2", prompt, prompt * 2)
 

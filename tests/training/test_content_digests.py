@@ -11,10 +11,10 @@ from trainer.compute.world import World
 from trainer.data.memo import remembered
 from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
-from trainer.models.family import Model
 from trainer.models.pretrained import content_digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.scoring.evaluation import Evaluation
+from trainer.models.ursa.family import URSAModel
+from trainer.recipes.ursa.distill.student import evaluation_of
 from trainer.runs.folder import RunFolder
 
 CPU = torch.device("cpu")
@@ -42,8 +42,7 @@ def test_a_resume_is_refused_but_a_moved_model_is_not(tmp_path):
 @pytest.mark.parametrize("part", ["transformer", "vae"])
 def test_a_models_digest_covers_its_decoder_too(part, tmp_path):
     def digest_of(folder):
-        checkpoint = URSACheckpoint(folder, CPU)
-        return Model(checkpoint, checkpoint.sampling).content_digest()
+        return URSAModel(URSACheckpoint(folder, CPU)).content_digest()
 
     copy = shutil.copytree(TEACHER, tmp_path / "copy")
     assert digest_of(copy) == digest_of(TEACHER)
@@ -57,7 +56,7 @@ def test_evaluation_does_not_take_a_look_alike_teachers_samples(tmp_path):
 
     def basis_of(folder):
         teacher = URSACheckpoint(folder, CPU)
-        evaluation = Evaluation(settings, teacher, teacher.sampling, RunFolder(tmp_path), World())
+        evaluation = evaluation_of(settings, teacher, RunFolder(tmp_path), World())
         evaluation.draw_teacher()
         return evaluation.basis
 

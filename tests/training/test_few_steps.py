@@ -21,6 +21,7 @@ from trainer.compute.draws import Draws
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.settings import SamplingRecord
 from trainer.models.ursa.transformer import _Backbone
 
 FOUR = {"distill.student_steps": 4, "distill.student_mode": "baked"}
@@ -64,7 +65,7 @@ def test_the_sampler_predicts_and_corrupts_afresh_at_the_recorded_times(tmp_path
 def test_export_sample_and_eval_honour_the_steps(tmp_path, four, command, monkeypatch):
     command("export", four, "--output", tmp_path / "export")
     record = json.loads((tmp_path / "export/sampling.json").read_text())
-    assert (record["format_version"], record["times"]) == (2, [0, 0.1, 0.25, 0.5])
+    assert (record["format_version"], record["times"]) == (3, [0, 0.1, 0.25, 0.5])
     assert "student_4_steps" in json.loads((four / "eval.json").read_text())["frechet"]
     passes, forward = [], _Backbone.forward
     monkeypatch.setattr(_Backbone, "forward", lambda *a: passes.append(1) or forward(*a))
@@ -75,9 +76,11 @@ def test_export_sample_and_eval_honour_the_steps(tmp_path, four, command, monkey
     assert len(passes) == 2 * (4 + 2)
 
 
-def test_a_one_step_student_keeps_format_1_and_warns_too(tmp_path, baseline, command):
-    record = json.loads((baseline / "checkpoints/final/sampling.json").read_text())
-    assert record == json.loads((DATA / "training/sampling-v1.json").read_text())
+def test_a_one_step_student_has_the_first_releases_record_and_warns_too(
+    tmp_path, baseline, command
+):
+    record = SamplingRecord.read(baseline / "checkpoints/final/sampling.json")
+    assert record == SamplingRecord.read(DATA / "training/sampling-v1.json")
     output = command("sample", baseline, "--prompt=fox", "--steps=3", "--output", tmp_path)
     assert "trained for --steps 1, not 3" in output
 

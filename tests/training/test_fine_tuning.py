@@ -95,8 +95,8 @@ def test_captions_tokenised_at_each_use_train_like_the_streams(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"flow": "fast"}, r"grids\.parquet.*row \d.*`flow`, the denoise.motion_column, is fast"),
-        ({"flow": -1.0}, "is -1.0, not a number from 0"),
+        ({"flow": "fast"}, r"grids\.parquet.*row \d.*`flow` is 'fast'"),
+        ({"flow": -1.0}, "is -1.0, but a motion score is a number of at least 0"),
         ({"text": 3}, "`text`, the denoise.short_caption_column, is 3, not text"),
         ({"caption": [7, 11]}, "holds token ids"),
     ],

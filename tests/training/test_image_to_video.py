@@ -19,6 +19,7 @@ from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.grids import write_grids
 from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes import load_recipe
 from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.distill.prompts import evaluation_ids
@@ -103,9 +104,9 @@ def test_eval_continues_the_references_frames_and_does_not_reimpose_them(evaluat
     assert teacher.sample(ids, Draws(42, 0, range(4)), reference[:, :1]).tolist() == many.tolist()
 
 
-def test_its_record_is_format_3(evaluated):
-    record = json.loads((evaluated / "checkpoints/final/sampling.json").read_text())
-    assert record == json.loads((DATA / "training/sampling-v3.json").read_text())
+def test_its_record_has_the_given_frame(evaluated):
+    record = SamplingRecord.read(evaluated / "checkpoints/final/sampling.json")
+    assert record == SamplingRecord.read(DATA / "training/sampling-v3.json")
     assert (evaluated / "samples/step-000003.png").exists()
 
 

@@ -30,6 +30,7 @@ from trainer.errors import UserError
 from trainer.io.files import new_folder
 from trainer.io.locks import reserved_numbers
 from trainer.models.ursa.decoders.blocks import Decoder
+from trainer.models.ursa.family import URSAModel
 from trainer.pipeline import URSAPipeline
 from trainer.recipes.ursa.distill.recipe import Distill
 from trainer.runs.folder import RunFolder, saved_steps
@@ -93,15 +94,15 @@ def test_a_pipeline_holds_its_checkpoint(model, tmp_path):
 def test_each_command_holds_its_checkpoint(name, tmp_path, monkeypatch, command):
     folder = tmp_path / "run"
     run(folder, PRUNED | SCORED)
-    method = {"eval": "evaluate"}.get(name, name)
-    work = getattr(Distill, method)
+    owner, method = (Distill, "evaluate") if name == "eval" else (URSAModel, name)
+    work = getattr(owner, method)
 
     def after_more_training(*given):
-        monkeypatch.setattr(Distill, method, work)
+        monkeypatch.setattr(owner, method, work)
         run(folder, PRUNED | SCORED | until(4))
         return work(*given)
 
-    monkeypatch.setattr(Distill, method, staticmethod(after_more_training))
+    monkeypatch.setattr(owner, method, after_more_training)
     command(name, folder, *(["--prompt", "a", "--output", tmp_path] if name == "sample" else []))
     assert steps(folder) == [3, 4]
 

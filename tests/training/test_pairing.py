@@ -116,7 +116,7 @@ def test_pairing_warns_if_it_has_no_noises_to_choose_from(paired, tmp_path, capl
 
 @pytest.mark.parametrize("lora", [0, 4])
 def test_saved_weights_have_the_temperature_in_their_head(lora, tmp_path):
-    scored = {"evaluation": f"{{every: 3, prompts: {PROMPTS}, max_prompts: 4, teacher_steps: 2}}"}
+    scored = {"evaluation": f"{{every: 3, data: {PROMPTS}, max_prompts: 4, teacher_steps: 2}}"}
     warm, cold = tmp_path / "warm", tmp_path / "cold"
     run(warm, {"distill.lora_rank": lora})
     run(cold, scored | {"distill.lora_rank": lora, "distill.student_temperature": 0.25})

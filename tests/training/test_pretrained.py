@@ -16,11 +16,13 @@ from tests.training.support import SMALL, TEACHER, arguments, run
 from tests.training.test_denoise import settings as denoise_settings
 from tests.tts import support as tts
 from tests.tts.conftest import codec  # noqa: F401
+from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.io.files import read_json
 from trainer.io.weights import finite
 from trainer.models.causal_lm.origin import Origin
 from trainer.models.completions import write_completions
+from trainer.models.family import SampleRequest
 from trainer.models.omnivoice.checkpoint import Origin as SpeechOrigin
 from trainer.models.omnivoice.codec import Codec
 from trainer.models.omnivoice.settings import AudioConfig
@@ -175,7 +177,8 @@ def test_code_in_a_folder_is_neither_run_nor_asked_about(tmp_path, monkeypatch):
 
 def test_a_completion_cannot_steer_the_terminal(tmp_path, capsys):
     completion = "a\x1b]0;title\x07b\x9b2J\rc\né"
-    write_completions(tmp_path, ["prompt"], [completion])
+    request = SampleRequest(prompts=["prompt"], output=tmp_path, world=World())
+    write_completions(request, lambda _: [completion])
     assert "".join(capsys.readouterr()).endswith(r"a\x1b]0;title\x07b\x9b2J\rc" + "\né\n")
     assert read_json(tmp_path / "0000.json")["text"] == completion
 

@@ -22,7 +22,7 @@ from tests.training.support import (
 )
 from trainer.compute.world import World
 from trainer.errors import UserError
-from trainer.recipes.ursa.distill.recipe import Distill
+from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.runs.checkpoint_format import Checkpoint, State
 from trainer.runs.checkpoints import CheckpointWriter
 
@@ -207,8 +207,8 @@ def test_inputs_may_move_but_not_change(folder, tmp_path):
 
 
 def test_an_input_that_a_checkpoint_lacks_is_guarded_from_then_on(folder, monkeypatch):
-    inputs, added = Distill.inputs, {"vocabulary": "first"}
-    monkeypatch.setattr(Distill, "inputs", lambda self: inputs(self) | added)
+    inputs, added = URSACheckpoint.inputs, {"vocabulary": "first"}
+    monkeypatch.setattr(URSACheckpoint, "inputs", lambda *given: inputs(*given) | added)
     run(folder, {"training.max_train_steps": 4})
     added["vocabulary"] = "second"
     with pytest.raises(UserError, match="vocabulary now holds other"):

@@ -92,7 +92,7 @@ def test_described_weights_export_and_sample_as_their_run(baseline, tmp_path, co
     [
         (["sample", "pruned/checkpoints/final/student.pt", "--prompt=a"], "add --weights FILE"),
         (["sample", "pruned", "--prompt=a", "--weights=a.pt"], "is a run, which has its own"),
-        (["sample", "pruned", "--prompt=a", "--step=1"], "no step-N checkpoint"),
+        (["sample", "pruned", "--prompt=a", "--step=1"], "no checkpoint of step 1"),
         (["export", "pruned", "--ema"], "training.ema_decay was 0"),
         (["export", "pruned", "distill.teacher_cfg_scale=2"], "teacher_cfg_scale=3.0"),
         (["export", TEACHER, "a.b=1", "--output=out"], "a.b=1 does not apply"),

@@ -67,7 +67,7 @@ def test_pictures_that_sort_first_leave_a_video_model(name, tmp_path):
     [
         ("denoise", {"shape": [0, 2, 3]}, "`shape` must be"),
         ("preference", {"shape": None}, "`shape` must be"),
-        ("denoise", {"flow": -1.0}, "`flow`, the denoise.motion_column, is -1"),
+        ("denoise", {"flow": -1.0}, "`flow` is -1.0, but a motion score"),
     ],
 )
 def test_a_late_bad_cell_is_found_at_the_start(name, fault, message, tmp_path):
@@ -94,7 +94,7 @@ def test_distillation_gives_no_prompt_a_second_prefix(column, tmp_path):
     changes |= {"distill.motion_score": 9} | ({"distill.motion_column": column} if column else {})
     recipe, settings = opened(tmp_path, changes)
     assert recipe.next_batch(recipe.stream).tolist() == wanted
-    assert evaluation_ids(settings, recipe._teacher, 1).tolist() == wanted[:1]
+    assert evaluation_ids(settings, recipe._base, 1).tolist() == wanted[:1]
 
 
 @pytest.mark.parametrize("name", ["denoise", "preference"])

@@ -123,7 +123,7 @@ def test_a_run_and_its_export_say_the_same(tmp_path, command, baseline):
     ("option", "message"),
     [
         ("--height=4", "--height does not apply to speech"),
-        ("batching.window=1", "does not apply to sampling from a checkpoint"),
+        ("batching.window=1", "does not apply to a model without its run"),
         ("speech.reference_text=Hi", "go together"),
         (f"model.codec={CHECKPOINT}", "is not a Higgs Audio v2 tokenizer"),
     ],

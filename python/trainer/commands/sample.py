@@ -80,7 +80,7 @@ def sample(
     """
     choice = Choice(step, best, ema, weights, overrides or [])
     if stray := [word for word in choice.overrides if "=" not in word]:
-        raise UserError(f"{stray[0]!r} is not a setting. A prompt is given as --prompt TEXT.")
+        raise UserError(f"{stray[0]!r} is not a setting. For a prompt, give --prompt TEXT.")
     if run := find_run(model):
         run_settings(run, choice.overrides)
     options = SampleOptions(**given)

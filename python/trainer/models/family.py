@@ -73,7 +73,9 @@ class SampleOptions:
     def __post_init__(self) -> None:
         for name, _, (_, least, most) in self.flags():
             value = getattr(self, name)
-            if None not in (value, least) and not (least <= value <= most and math.isfinite(value)):
+            if least is None or value is None:
+                continue
+            if not (least <= value <= most and math.isfinite(value)):
                 allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
                 raise UserError(f"{_dashed(name)} must be {allowed}, not {value}.")
 

@@ -138,7 +138,7 @@ def _upgrade_checkpoint(manifest: Json) -> Json:
         learner.setdefault("applied", max(learner["finite_in_a_row"], not_skipped))
     if settings.get("recipe") == "tts":
         unknown = {"are_all": False, "has_unknown_labels": True}
-        parts["recipe"] = {"codec": None, "languages": unknown} | parts["recipe"]
+        parts["recipe"] = {"codec": None, "languages": unknown} | parts.get("recipe", {})
     return manifest
 
 
