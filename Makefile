@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 15
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: demo test test-long test-learning dist check-wheel lint setup gpu-bundle gpu-check dpo-smoke
+.PHONY: demo test test-long test-learning test-one-learning dist check-wheel check-oldest
+.PHONY: release-check lint setup gpu-bundle gpu-check dpo-smoke
 
 demo: setup
 	$(BIN)/python -m trainer
@@ -35,6 +36,9 @@ test-long: setup
 test-learning: setup
 	$(PYTEST) -m learning
 
+test-one-learning: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/training/test_demo.py::test_a_video_student_learns_through_a_target
+
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -47,8 +51,14 @@ dist: setup
 	$(BIN)/maturin build --out dist
 	$(BIN)/maturin sdist --out dist
 
+check-wheel: dist
+	PYTHON=$(PYTHON) .ci/check-install dist/*.whl
+
+# What takes too long for every change.
+release-check: test-long check-oldest
+
 # One environment serves both, so the wheel is tried with the oldest PyTorch that we accept.
-check-wheel: gpu-bundle dist
+check-oldest: gpu-bundle dist
 	export PYTHON=$(PYTHON) && bare=$$(mktemp -d) && trap 'rm -rf "$$bare"' EXIT && \
 		.ci/rehearse-gpu "$$bare" && .ci/check-install dist/*.whl "$$bare"
 

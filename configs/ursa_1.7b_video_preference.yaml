@@ -17,7 +17,7 @@ preference:
   # As in distillation and sampling. Use null if the captions have a prefix already.
   motion_score: 9
   batch_size_per_gpu: 1
-  # Not tuned at this size: sweep it, and watch val/winner_drift.
+  # Not tuned at this size: sweep it, and watch eval/winner_drift.
   beta: 100.0
   denoising_weight: 1.0
   # 0 trains every weight, against a frozen copy, and wants a rate near 1.0e-6.

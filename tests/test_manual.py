@@ -1,10 +1,14 @@
 """The manual's tables of settings, `train --help` and the code agree."""
 
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
 from docs.update_tables import TABLE, table
+from packaging.requirements import Requirement
 
+from tests.training.support import ROOT
 from trainer.commands.train import print_settings
 from trainer.config import schema
 from trainer.recipes import BUILT_IN, declaration_of
@@ -34,3 +38,10 @@ def test_every_setting_is_explained_in_the_help_and_in_a_table(recipe, capsys):
         setting, default, meaning = row.strip("| ").replace("`", "", 2).split(" | ")
         assert meaning
         assert f"{key}{' †' * ('†' in setting)} = {default.strip('`')} {meaning}" in shown
+
+
+def test_the_bare_machines_versions_are_ones_that_the_package_accepts():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    accepted = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
+    pins = re.findall(r"(\S+)==([\d.]+)\.\*", (ROOT / "tests/gpu/bare-machine.txt").read_text())
+    assert pins and all(version in accepted[name] for name, version in pins)

@@ -13,9 +13,15 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  ci:
+  check:
+    name: ${{ matrix.command }}
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # The last two are `make release-check`.
+        command: [.ci/run, make test-long, make check-oldest]
     steps:
       - name: Make room for two copies of PyTorch's CUDA build
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
@@ -23,6 +29,14 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-          cache: pip
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/huggingface
+            ~/.cargo/registry
+            target
+          key: ${{ matrix.command }}-${{ hashFiles('Cargo.lock', 'pyproject.toml') }}
+          restore-keys: ${{ matrix.command }}-
       - run: rustup component add clippy rustfmt
-      - run: .ci/run
+      - run: .ci/setup
+      - run: ${{ matrix.command }}
