@@ -22,7 +22,7 @@ from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes import load_recipe
 from trainer.recipes.ursa.distill.pool import Pool
-from trainer.recipes.ursa.distill.prompts import evaluation_ids
+from trainer.recipes.ursa.distill.prompts import evaluation_prompts
 from trainer.recipes.ursa.distill.video_report import _not_in_pool
 
 CPU = torch.device("cpu")
@@ -98,7 +98,7 @@ def test_eval_continues_the_references_frames_and_does_not_reimpose_them(evaluat
 
     model = URSACheckpoint(TEACHER, CPU)
     settings = load_recipe(read_request(evaluated / "config.yaml"))[1]
-    ids = evaluation_ids(settings, model, 2).repeat_interleave(2, dim=0)
+    ids = evaluation_prompts(settings, model, 2).ids.repeat_interleave(2, dim=0)
     record = replace(settings.distill.teacher_record(3), num_inference_steps=3)
     teacher = Sampler.of(model, model.load(), record)
     assert teacher.sample(ids, Draws(42, 0, range(4)), reference[:, :1]).tolist() == many.tolist()

@@ -16,7 +16,7 @@ from trainer.compute.world import World
 from trainer.engine.plan import Cluster
 from trainer.errors import UserError
 from trainer.recipes.ursa.denoise.captions import Caption
-from trainer.recipes.ursa.distill.prompts import evaluation_ids
+from trainer.recipes.ursa.distill.prompts import evaluation_prompts
 
 
 def settings_for(name, folder, rows):
@@ -94,7 +94,7 @@ def test_distillation_gives_no_prompt_a_second_prefix(column, tmp_path):
     changes |= {"distill.motion_score": 9} | ({"distill.motion_column": column} if column else {})
     recipe, settings = opened(tmp_path, changes)
     assert recipe.next_batch(recipe.stream).tolist() == wanted
-    assert evaluation_ids(settings, recipe._base, 1).tolist() == wanted[:1]
+    assert evaluation_prompts(settings, recipe._base, 1).ids.tolist() == wanted[:1]
 
 
 @pytest.mark.parametrize("name", ["denoise", "preference"])

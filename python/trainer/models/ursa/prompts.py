@@ -4,7 +4,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tokenizers import Tokenizer
@@ -35,6 +35,12 @@ def split_motion(prompt: str) -> tuple[str, str]:
 def with_motion(prompt: str, score: float | None) -> str:
     """Put the score before a prompt, unless it has its own."""
     return prompt if has_motion_prefix(prompt) else motion_prefix(score) + prompt
+
+
+class Prompts(NamedTuple):
+    texts: list[str]
+    # [prompts, P]
+    ids: torch.Tensor
 
 
 class PromptTokenizer:
@@ -72,6 +78,12 @@ class PromptTokenizer:
         if rows := [row for row, text in enumerate(batch.text) if has_motion_prefix(text)]:
             ids[rows] = self.encode([batch.text[row] for row in rows], ids.shape[1])
         return ids
+
+    def first_prompts(self, stream: tokenstream.Stream) -> Prompts:
+        """Read the first batch of an endless stream with `options`, without repeating a row."""
+        ids = self.ids_of(batch := next(stream))[: stream.num_rows]
+        texts = batch.text or self._tokenizer.decode_batch(ids.tolist())
+        return Prompts(list(texts[: len(ids)]), ids)
 
     def encode(
         self, prompts: Sequence[str], length: int, motion_score: float | None = None

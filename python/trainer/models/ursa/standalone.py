@@ -106,11 +106,11 @@ def evaluate(student: URSACheckpoint, overrides: dict[str, str], folder: RunFold
     encoding = teacher.tokenizer.options(sampling.max_prompt_length, sampling.motion_score)
     size = options.max_prompts
     with open_stream(options.data, loader, batch_size=size, epochs=None, **encoding) as stream:
-        prompt_ids = teacher.tokenizer.ids_of(next(stream))[: stream.num_rows]
+        prompts = teacher.tokenizer.first_prompts(stream)
     record = student.sampling if is_recorded else sampling.student_record(teacher.path.times)
     with attention_of(training, world.device), world.connected(ParallelSettings().timeout):
         evaluation = Evaluation(
-            teacher, sampling, record, prompt_ids, options, training, folder, world
+            teacher, sampling, record, prompts, options, training, folder, world
         )
         # Only a run knows what it was trained on.
         scores = evaluation.scores(read, "The student") | {"weights": weights, "held_out": None}

@@ -24,6 +24,7 @@ from trainer.io.weights import write_safetensors
 from trainer.models.lora import WholeReader
 from trainer.models.pretrained import content_digest
 from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.models.ursa.prompts import Prompts
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.scoring import scores
 from trainer.models.ursa.scoring.comparison import Comparison, Scores
@@ -52,23 +53,24 @@ class Evaluation:
         teacher: URSACheckpoint,
         sampling: SamplingSettings,
         student_record: SamplingRecord,
-        prompt_ids: Tensor,
+        prompts: Prompts,
         options: ScoreSettings,
         training: ScoringSettings,
         folder: RunFolder,
         world: World,
     ) -> None:
-        self.teacher, self._student, self.prompt_ids = teacher, student_record, prompt_ids
+        self.teacher, self._student = teacher, student_record
+        self.prompts, self.prompt_ids = prompts
         self._options, self._training, self._folder, self._world = options, training, folder, world
         self._vectors = teacher.path.vectors.cpu()
         # Each sample's prompt.
-        self.groups = torch.arange(len(prompt_ids)).repeat_interleave(options.samples_per_prompt)
+        self.groups = torch.arange(len(prompts.ids)).repeat_interleave(options.samples_per_prompt)
         usual = sampling.teacher_record(teacher.sampling.num_inference_steps)
         self.teacher_steps = options.teacher_steps or usual.num_inference_steps
         self._record = replace(usual, num_inference_steps=self.teacher_steps)
         hashed = migrations.sampling_as_hashed(self._record.as_stored())
         basis = [teacher.fingerprint(), hashed, training.seed]
-        basis += [prompt_ids.tolist(), options.samples_per_prompt]
+        basis += [prompts.ids.tolist(), options.samples_per_prompt]
         basis += ["image to video"] * student_record.given_frames
         self.basis = hashlib.sha256(json.dumps(basis).encode()).hexdigest()[:16]
         # By name: "reference", "many_steps" and "one_step".

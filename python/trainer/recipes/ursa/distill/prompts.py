@@ -11,7 +11,7 @@ from trainer.data.rows import blaming
 from trainer.data.streams import open_stream
 from trainer.errors import UserError
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.prompts import with_motion
+from trainer.models.ursa.prompts import Prompts, with_motion
 from trainer.recipes.ursa.distill.settings import DiMOSettings, DistillSettings
 from trainer.recipes.ursa.survey import read_motion_score
 
@@ -54,10 +54,10 @@ def open_training_prompts(settings: DistillSettings, teacher: URSACheckpoint) ->
     )
 
 
-def evaluation_ids(settings: DistillSettings, teacher: URSACheckpoint, count: int) -> Tensor:
-    """Return the ids of up to `count` prompts: always the same, and unseen if any are."""
+def evaluation_prompts(settings: DistillSettings, teacher: URSACheckpoint, count: int) -> Prompts:
+    """Return up to `count` prompts: always the same, and unseen if any are."""
     with _open_evaluation_prompts(settings, teacher, count) as stream:
-        return teacher.tokenizer.ids_of(next(stream))[: stream.num_rows]
+        return teacher.tokenizer.first_prompts(stream)
 
 
 class UnseenPrompts:

@@ -26,7 +26,11 @@ from trainer.recipes.ursa.base import PREVIEW_PROMPTS, URSARecipe
 from trainer.recipes.ursa.distill import student
 from trainer.recipes.ursa.distill.advice import advise, refuse_double_guidance
 from trainer.recipes.ursa.distill.pool import PoolByPrompt
-from trainer.recipes.ursa.distill.prompts import evaluation_ids, scored_prompts, training_options
+from trainer.recipes.ursa.distill.prompts import (
+    evaluation_prompts,
+    scored_prompts,
+    training_options,
+)
 from trainer.recipes.ursa.distill.rehearsal import is_worth_rehearsing, miniature
 from trainer.recipes.ursa.distill.settings import DistillSettings
 from trainer.recipes.ursa.distill.target import Target
@@ -60,7 +64,7 @@ class Distill(URSARecipe[DistillSettings]):
         )
         if dimo.motion_column:
             check_motion_scores(dimo.prompt_source, loader, dimo.motion_column)
-        self._preview_ids = evaluation_ids(settings, teacher, PREVIEW_PROMPTS)
+        self._preview_ids = evaluation_prompts(settings, teacher, PREVIEW_PROMPTS).ids
         self._first_entropy: float | None = None
         self._is_collapsed = False
         self._latest_score: str | None = None

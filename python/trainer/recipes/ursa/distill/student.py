@@ -16,7 +16,7 @@ from trainer.models.ursa.family import URSAModel
 from trainer.models.ursa.scoring.evaluation import Evaluation
 from trainer.recipes.ursa.base import open_base, saved_base
 from trainer.recipes.ursa.distill.pool import Pool
-from trainer.recipes.ursa.distill.prompts import evaluation_ids, training_options
+from trainer.recipes.ursa.distill.prompts import evaluation_prompts, training_options
 from trainer.recipes.ursa.distill.settings import DistillSettings
 from trainer.recipes.ursa.distill.target import Target
 from trainer.runs.folder import RunFolder
@@ -48,8 +48,8 @@ def evaluation_of(
 ) -> Evaluation:
     dimo, options = settings.distill, settings.evaluation
     record = dimo.student_record(teacher.path.times)
-    prompt_ids = evaluation_ids(settings, teacher, options.max_prompts)
-    return Evaluation(teacher, dimo, record, prompt_ids, options, settings.training, folder, world)
+    prompts = evaluation_prompts(settings, teacher, options.max_prompts)
+    return Evaluation(teacher, dimo, record, prompts, options, settings.training, folder, world)
 
 
 def evaluate_student(run: Run, world: World) -> dict[str, Any]:
