@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from trainer.io import terminal
-from trainer.models.sd3.tiny import write_tiny_pipeline
+from trainer.recipes.dpo.dummy import write_tiny_pipeline
 
 
 def test_bars_and_repeats_go_and_a_report_on_the_weights_stays(tmp_path):

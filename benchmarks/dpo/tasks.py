@@ -40,7 +40,7 @@ def write_file(path: Path, gigabytes: float) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from trainer.recipes.dpo.cells import encode_tensor
+    from trainer.recipes.dpo.data import encode_tensor
 
     torch.manual_seed(0)
     pool, mask = torch.randn(1 << 25).bfloat16(), encode_tensor(torch.ones(333, dtype=torch.int32))
@@ -66,7 +66,7 @@ def write_file(path: Path, gigabytes: float) -> None:
 
 def with_tokenstream(path: Path) -> Batches:
     from tokenstream import Stream
-    from trainer.recipes.dpo.pairs import PairReader
+    from trainer.recipes.dpo.data import PairReader
 
     reader = PairReader(CONFIG, branches=2)
     options = {"column": "img_win", "objects": reader.columns, "cache_dir": path.parent / "cache"}

@@ -13,7 +13,6 @@ import typer
 from typer import Argument, Option
 
 import tokenstream
-from trainer.commands.configs import show_configs
 from trainer.commands.evaluate import evaluate
 from trainer.commands.export import export
 from trainer.commands.launch import (
@@ -24,7 +23,7 @@ from trainer.commands.launch import (
     take_gpus,
 )
 from trainer.commands.open_model import Overrides
-from trainer.commands.request import request_to_plan
+from trainer.commands.request import request_to_plan, show_configs
 from trainer.commands.sample import sample
 from trainer.commands.train import print_settings, train_as_asked
 from trainer.compute.gpus import GPUS, gpu_called

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from tests.dpo.support import PAIRS, small, transformer
 from tests.training.conftest import private_cache_and_one_thread, said  # noqa: F401
 from tests.training.support import run
-from trainer.models.sd3.tiny import write_tiny_pipeline
+from trainer.recipes.dpo.dummy import write_tiny_pipeline
 
 
 @pytest.fixture(scope="package")

@@ -17,7 +17,7 @@ from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora.library import add_lora, lora_config
-from trainer.models.sd3.footprint import Footprint
+from trainer.recipes.dpo.workload import Footprint
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from tokenstream import Stream
 from trainer.compute.draws import Draws
 from trainer.models.sd3.flow import add_noise, guide, training_levels
 from trainer.models.sd3.folder import SD3Folder
-from trainer.recipes.dpo.objective import preference_scores
-from trainer.recipes.dpo.pairs import PairReader
+from trainer.recipes.dpo.data import PairReader
+from trainer.recipes.dpo.recipe import preference_scores
 
 
 def test_the_batch(expected, model):

@@ -12,7 +12,7 @@ from tests.dpo.support import cell, golden_rows, lora, small, tensor, write_rows
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, run
 from trainer.errors import UserError
-from trainer.recipes.dpo.cells import decode_tensor
+from trainer.recipes.dpo.data import decode_tensor
 
 NEGATIVES = [name for name in golden_rows()[0] if name.startswith("negative_")]
 

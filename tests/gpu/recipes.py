@@ -45,7 +45,7 @@ def preference(folder):
 
 def dpo(folder):
     from tests.dpo.support import small
-    from trainer.models.sd3.tiny import write_tiny_pipeline
+    from trainer.recipes.dpo.dummy import write_tiny_pipeline
 
     write_tiny_pipeline(folder)
     return small(folder) | {"experiment.log_every": 1}

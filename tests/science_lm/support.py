@@ -13,8 +13,8 @@ from trainer.compute.placement import for_inference
 from trainer.compute.world import World
 from trainer.models.causal_lm.origin import Origin
 from trainer.recipes.science_lm import networks
+from trainer.recipes.science_lm.data import collate
 from trainer.recipes.science_lm.documents import Document
-from trainer.recipes.science_lm.inputs import collate
 from trainer.recipes.science_lm.objective import TERMS, Objective
 
 CPU = torch.device("cpu")

@@ -7,9 +7,8 @@ import torch
 from torch.nn import functional as F
 
 from tests.science_lm.support import Bench, write_model
-from trainer.recipes.science_lm.documents import Piece
-from trainer.recipes.science_lm.inputs import collate
-from trainer.recipes.science_lm.spans import find_citations, find_equations
+from trainer.recipes.science_lm.data import collate
+from trainer.recipes.science_lm.documents import Piece, find_citations, find_equations
 
 
 @pytest.fixture

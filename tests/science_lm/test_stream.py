@@ -15,9 +15,9 @@ from tests.training.support import DATA
 from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.models.causal_lm.origin import Origin
-from trainer.recipes.science_lm.curriculum import Curriculum
 from trainer.recipes.science_lm.data import ScienceData
-from trainer.recipes.science_lm.groups import Stage
+from trainer.recipes.science_lm.settings import Stage
+from trainer.recipes.science_lm.stream import Curriculum
 from trainer.runs.migrations import RENAMED_SETTINGS
 
 # General for three steps, science for four, and then both.

@@ -16,8 +16,8 @@ from tests.training.test_sampling import video_teacher  # noqa: F401
 from tests.tts.support import SMALL as SMALL_TTS
 from tests.tts.test_commands import write_sound
 from trainer import cli
-from trainer.models.sd3.tiny import write_tiny_pipeline
 from trainer.pipeline import URSAPipeline
+from trainer.recipes.dpo.dummy import write_tiny_pipeline
 
 
 def test_no_command_that_takes_a_device_is_left_out():

@@ -26,14 +26,12 @@ from trainer.compute.tensors import send
 from trainer.compute.world import World
 from trainer.models import document_attention
 from trainer.models.causal_lm.origin import Origin
-from trainer.models.sd3.encoders import PromptEncoder
-from trainer.models.sd3.folder import SD3Folder
-from trainer.models.sd3.tiny import write_tiny_pipeline
+from trainer.models.sd3.folder import PromptEncoder, SD3Folder
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.config import TransformerConfig
-from trainer.models.ursa.rotary import rotation_table
-from trainer.models.ursa.transformer import _attend, _Norm
+from trainer.models.ursa.transformer import _attend, _Norm, rotation_table
+from trainer.recipes.dpo.dummy import write_tiny_pipeline
 from trainer.recipes.science_lm.data import ScienceData
 from trainer.recipes.ursa.preference.recipe import Preferring
 

@@ -11,9 +11,9 @@ from tests.text_diffusion import reference
 from tests.text_diffusion.support import in_transformers, placed
 from tests.training.support import load
 from trainer.compute.draws import Draws
-from trainer.models.diffusion_gemma import readout
-from trainer.models.diffusion_gemma.examples import Example
-from trainer.recipes.text_diffusion.objective import IGNORED, losses, make_inputs
+from trainer.models.diffusion_gemma import sampler
+from trainer.models.diffusion_gemma.text import Example
+from trainer.recipes.text_diffusion.recipe import IGNORED, losses, make_inputs
 
 EOS, VOCABULARY = 1, 280
 FULL = {"text_diffusion.lora_rank": 0}
@@ -38,7 +38,7 @@ def inputs_of(examples, objective, step=0):
     ids=str,
 )
 def test_losses_and_gradients_equal_transformers(changes, base, model, monkeypatch):
-    monkeypatch.setattr(readout, "CHUNK_LOGITS", 5 * VOCABULARY)
+    monkeypatch.setattr(sampler, "CHUNK_LOGITS", 5 * VOCABULARY)
     network, settings, _ = placed(base, FULL | changes)
     objective, theirs = settings.text_diffusion, in_transformers(model)
     inputs = inputs_of(EXAMPLES, objective)
@@ -104,7 +104,7 @@ def test_corruption_is_uniform_in_time_canvas_and_token(base):
 def test_logits_are_never_whole(base, monkeypatch):
     network, settings, _ = placed(base, FULL)
     vocabulary, rows = len(network.model.table), set()
-    monkeypatch.setattr(readout, "CHUNK_LOGITS", 8 * vocabulary)
+    monkeypatch.setattr(sampler, "CHUNK_LOGITS", 8 * vocabulary)
     monkeypatch.setattr(_chunks, "_CPU_WORKSPACE_BYTES", 8 * 4 * vocabulary)
 
     class Watch(TorchDispatchMode):

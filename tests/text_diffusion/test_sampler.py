@@ -9,7 +9,7 @@ import torch
 from tests.text_diffusion import reference
 from tests.text_diffusion.support import in_transformers, placed
 from trainer.compute.draws import Draws
-from trainer.models.diffusion_gemma import readout, sampler
+from trainer.models.diffusion_gemma import sampler
 from trainer.models.diffusion_gemma.sampler import Sampler
 from trainer.models.diffusion_gemma.settings import SamplerSettings
 
@@ -28,7 +28,7 @@ def make_sampler(base):
 
 def test_each_call_is_what_transformers_would_compute(make_sampler, model, monkeypatch):
     """Later canvases follow prompts of different lengths, and tempered logits are fed back."""
-    sample, calls, predict = make_sampler(steps=4), [], readout.predict
+    sample, calls, predict = make_sampler(steps=4), [], sampler.predict
     ours, denoise = sample.network.model, sample.network.model.denoise
     monkeypatch.setattr(ours, "denoise", lambda *given: calls.append(given[:1]) or denoise(*given))
 
@@ -36,7 +36,7 @@ def test_each_call_is_what_transformers_would_compute(make_sampler, model, monke
         calls[-1] += (prediction := predict(*arguments),)
         return prediction
 
-    monkeypatch.setattr(readout, "predict", watched)
+    monkeypatch.setattr(sampler, "predict", watched)
     generations, theirs = sample(PROMPTS, seed=0), in_transformers(model).requires_grad_(False)
     assert len(calls) == 3 * 3
     for row, (prompt, generation) in enumerate(zip(PROMPTS, generations, strict=True)):
@@ -48,10 +48,10 @@ def test_each_call_is_what_transformers_would_compute(make_sampler, model, monke
 
 
 def test_candidates_follow_the_tempered_capped_logits(monkeypatch):
-    monkeypatch.setattr(readout, "CHUNK_LOGITS", 4 * 333)
+    monkeypatch.setattr(sampler, "CHUNK_LOGITS", 4 * 333)
     table = torch.tensor([[9.0], [5.0], [-90.0], [7.0]])
     uniform = torch.arange(1000)[None] / 1000
-    tokens, _, belief = readout.predict(torch.ones(1, 1000, 1), table, 10.0, 0.7, uniform)
+    tokens, _, belief = sampler.predict(torch.ones(1, 1000, 1), table, 10.0, 0.7, uniform)
     chances = (10 * torch.tanh(table[:, 0] / 10) / 0.7).softmax(0)
     torch.testing.assert_close(torch.bincount(tokens[0]) / 1000, chances, rtol=0, atol=0.002)
     torch.testing.assert_close(belief[0, -1], chances @ table)

@@ -26,9 +26,9 @@ from trainer.compute.world import World
 from trainer.errors import UserError
 from trainer.io import weights
 from trainer.models.diffusion_gemma.checkpoint import Pretrained
-from trainer.models.diffusion_gemma.examples import Encoder, Example
+from trainer.models.diffusion_gemma.text import Encoder, Example
 from trainer.recipes.text_diffusion import tiny
-from trainer.recipes.text_diffusion.objective import losses, make_inputs
+from trainer.recipes.text_diffusion.recipe import losses, make_inputs
 
 FULL = {"text_diffusion.lora_rank": 0}
 QUICK = {"evaluation.at_end": False}

@@ -31,7 +31,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.validation import ValidationSchedule
 from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
-from trainer.recipes.dpo.pairs import PairReader
+from trainer.recipes.dpo.data import PairReader
 from trainer.recipes.science_lm.data import ScienceData
 from trainer.recipes.text_diffusion.records import TrainingStream
 from trainer.recipes.tts.data import Window

@@ -17,8 +17,8 @@ from trainer.engine.metrics import Meter
 from trainer.engine.plan import GIB, Cluster
 from trainer.io import terminal
 from trainer.models.ursa.decoders import DecoderFolder, outline_decoder
-from trainer.models.ursa.decoders.cost import decoding_cost
 from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.sizes import decoding_cost
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.ursa.denoise.recipe import Denoise
 from trainer.recipes.ursa.distill.target import Target

@@ -26,10 +26,9 @@ from trainer.models.family import SampleRequest
 from trainer.models.omnivoice.checkpoint import Origin as SpeechOrigin
 from trainer.models.omnivoice.codec import Codec
 from trainer.models.omnivoice.settings import AudioConfig
-from trainer.models.sd3.encoders import Autoencoder, PromptEncoder
-from trainer.models.sd3.folder import SD3Folder
-from trainer.models.sd3.tiny import write_tiny_pipeline
+from trainer.models.sd3.folder import Autoencoder, PromptEncoder, SD3Folder
 from trainer.models.ursa.checkpoint import URSACheckpoint
+from trainer.recipes.dpo.dummy import write_tiny_pipeline
 
 CPU = torch.device("cpu")
 

@@ -10,7 +10,7 @@ import torch
 from tests.training.support import ROOT
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.recipes.ursa.toys import shapes
-from trainer.recipes.ursa.toys.judge import read_clip
+from trainer.recipes.ursa.toys.shapes import read_clip
 
 DEMO = ROOT / "python/trainer/demo"
 

@@ -23,8 +23,8 @@ from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.cosmos import fsq_vectors
 from trainer.models.ursa.prompts import PromptTokenizer
-from trainer.models.ursa.rotary import positions
 from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.transformer import positions
 
 CPU = torch.device("cpu")
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"

@@ -5,9 +5,8 @@ import torch
 
 from tests.tts.support import RECORD, golden_network, golden_samples
 from trainer.data.planned_stream import group_by_length, pack
-from trainer.models.omnivoice.inputs import Inputs, Sample, collate
+from trainer.models.omnivoice.inputs import Inputs, Processor, Sample, Utterance, collate
 from trainer.models.omnivoice.model import OmniVoice
-from trainer.models.omnivoice.processor import Processor, Utterance
 from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler
 from trainer.models.omnivoice.settings import ProcessorSettings, SamplerSettings
 

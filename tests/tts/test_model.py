@@ -11,11 +11,15 @@ import transformers
 
 from tests.tts.support import CHECKPOINT, CPU, golden_network, settings_with
 from trainer.errors import UserError
-from trainer.models.omnivoice.duration import estimate_frames
-from trainer.models.omnivoice.inputs import Sample, collate
+from trainer.models.omnivoice.inputs import Processor, Sample, Utterance, collate
 from trainer.models.omnivoice.model import OmniVoice
-from trainer.models.omnivoice.processor import Processor, Utterance
-from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler, reveal_counts
+from trainer.models.omnivoice.sampler import (
+    Prompt,
+    Reference,
+    Sampler,
+    estimate_frames,
+    reveal_counts,
+)
 from trainer.models.omnivoice.settings import ProcessorSettings, SamplerSettings
 from trainer.models.omnivoice.text import MARKERS, TextTokenizer, spoken_text
 from trainer.recipes.tts.recipe import starting_model

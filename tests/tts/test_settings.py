@@ -10,9 +10,9 @@ from trainer.config import schema
 from trainer.config.load import read_request
 from trainer.errors import UserError
 from trainer.recipes import load_recipe
-from trainer.recipes.tts.data_config import read_data_config
 from trainer.recipes.tts.omnivoice_json import TrainingConfig, training_config
 from trainer.recipes.tts.recipe import starting_model
+from trainer.recipes.tts.shards import read_data_config
 
 UPSTREAM = json.loads(SMALL["config"].read_text())
 

@@ -4,8 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer.commands.configs import declared_configs
-from trainer.config.load import Request, parse_overrides, read_request, request_from_arguments
+from trainer.config.load import (
+    PACKAGE,
+    Request,
+    find_config,
+    parse_overrides,
+    read_request,
+    request_from_arguments,
+)
+from trainer.io.files import read_text
 from trainer.recipes import declarations
 from trainer.recipes.declaration import CommandLine
 
@@ -32,3 +39,23 @@ def request_to_plan(arguments: Sequence[str], gpus: int | None) -> tuple[Request
     if command := foreign_command(arguments, gpus, planning=True):
         return command.request(), command.ranks
     return own_request(arguments), gpus or 8
+
+
+def declared_configs() -> dict[str, Path]:
+    return {path.stem: path for path in _summaries()}
+
+
+def show_configs(name: str | None) -> None:
+    folder, summaries = PACKAGE / "configs", _summaries()
+    paths = [*sorted(folder.glob("*.*")), *summaries, *sorted(folder.glob("launch/*"))]
+    shipped = {path.stem: path for path in paths}
+    if name:
+        print(read_text(shipped.get(name) or find_config(name)), end="")
+        return
+    for stem, path in shipped.items():
+        comments = (line[2:] for line in read_text(path).splitlines() if line.startswith("# "))
+        print(f"{stem:<28}{summaries.get(path) or next(comments, '')}")
+
+
+def _summaries() -> dict[Path, str]:
+    return {path: text for each in declarations().values() for path, text in each.configs.items()}

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from trainer.compute.draws import Draws
 from trainer.config.settings import AdapterSettings
+from trainer.models import lora
 from trainer.models.library import LibraryNetwork, Reader
-from trainer.models.lora import library, merge
+from trainer.models.lora import library
 
 _TARGETS = r".*\.((q|k|v|o|gate|up|down)_proj|router\.proj)"
 # The Gemma example holds each of these pairs as one matrix, so the first has the second's A.
@@ -17,8 +18,8 @@ _SHARED_A = {"up_proj": "gate_proj", "v_proj": "k_proj"}
 _A, _B = "lora_A.default.weight", "lora_B.default.weight"
 
 
-def add_adapter(network: LibraryNetwork, lora: AdapterSettings) -> None:
-    library.add_lora(network, library.lora_config(lora, _TARGETS))
+def add_adapter(network: LibraryNetwork, settings: AdapterSettings) -> None:
+    library.add_lora(network, library.lora_config(settings, _TARGETS))
     for name, module in list(network.named_modules()):
         if (owner := _owner_of_a(name)) != name:
             module.lora_A = network.get_submodule(owner).lora_A
@@ -38,12 +39,12 @@ def with_fresh_adapter(network: LibraryNetwork, stored: Reader, seed: int) -> Re
     return read
 
 
-def merger(saved: merge.WholeReader, names: Iterable[str], scale: float) -> merge.Merger:
+def merger(saved: lora.WholeReader, names: Iterable[str], scale: float) -> lora.Merger:
     """Return a merger of the saved adapter. A shared A was saved once, under its owner's name."""
     sources = {name: name for name in names}
     for layer in [name.removesuffix(f".{_B}") for name in sources if name.endswith(_B)]:
         sources[f"{layer}.{_A}"] = f"{_owner_of_a(layer)}.{_A}"
-    return merge.merger(lambda name: saved(sources[name]), sources, scale)
+    return lora.merger(lambda name: saved(sources[name]), sources, scale)
 
 
 def _owner_of_a(module: str) -> str:

@@ -15,9 +15,9 @@ from trainer.io.terminal import log
 from trainer.models.completions import write_completions
 from trainer.models.diffusion_gemma import adapter
 from trainer.models.diffusion_gemma.checkpoint import Pretrained, is_checkpoint
-from trainer.models.diffusion_gemma.examples import Encoder
 from trainer.models.diffusion_gemma.sampler import Sampler
 from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings, refuse_compiling
+from trainer.models.diffusion_gemma.text import Encoder
 from trainer.models.family import Batch, Model, SampleRequest
 from trainer.models.library import LibraryNetwork
 from trainer.runs import migrations

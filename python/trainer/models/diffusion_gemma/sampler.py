@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from trainer.compute.draws import Draws
-from trainer.models.diffusion_gemma import readout
 from trainer.models.diffusion_gemma.model import Context, DiffusionGemma
 from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings
 from trainer.models.library import LibraryNetwork
 
 _TIME_MARGIN = 1e-6
+# 128 tokens of the released vocabulary.
+CHUNK_LOGITS = 1 << 25
 
 
 @dataclass
@@ -94,7 +98,7 @@ class Sampler:
         for call in range(settings.steps - 1):
             hidden = model.denoise(canvas.to(table.device), belief, context, starts)
             uniform = torch.from_numpy(draws.uniform(f"candidate {call}", size)).float()
-            candidates, entropy, belief = readout.predict(
+            candidates, entropy, belief = predict(
                 hidden, table, model.softcap, settings.temperature, uniform.to(table.device)
             )
             # A canvas that was sure at the last call now goes straight to the final time.
@@ -131,3 +135,51 @@ def move(
     fresh = draws.integers(f"fresh token {call}", vocabulary, canvas.shape[1])
     kept_or_taken = torch.where(choice < renew + take, candidates, canvas)
     return torch.where(choice < renew, fresh, kept_or_taken)
+
+
+class Prediction(NamedTuple):
+    tokens: Tensor
+    entropy: Tensor
+    belief: Tensor
+
+
+def soft_embedding(hidden: Tensor, table: Tensor, softcap: float) -> Tensor:
+    """softmax(logits) · table. The logits are constants, so only that last table has a gradient."""
+
+    def of_chunk(chunk: Tensor) -> Tensor:
+        return _mean_row(_probabilities(chunk, table, softcap), table)
+
+    parts = [checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in _chunks(hidden, table)]
+    return torch.cat(parts).view_as(hidden)
+
+
+def predict(
+    hidden: Tensor, table: Tensor, softcap: float, temperature: float, uniform: Tensor
+) -> Prediction:
+    """Sample the tempered logits, with one number of `uniform` a token."""
+    parts = []
+    for chunk, draws in zip(
+        _chunks(hidden, table), _chunks(uniform[..., None], table), strict=True
+    ):
+        probabilities = _probabilities(chunk, table, softcap, temperature)
+        cumulative = probabilities.cumsum(-1)
+        # Rounding leaves the total a little off 1.
+        tokens = torch.searchsorted(cumulative, (1 - draws) * cumulative[:, -1:])
+        entropy = -torch.xlogy(probabilities, probabilities).sum(-1)
+        parts.append((tokens.clamp(max=len(table) - 1), entropy, _mean_row(probabilities, table)))
+    tokens, entropy, beliefs = map(torch.cat, zip(*parts, strict=True))
+    return Prediction(tokens.view_as(uniform), entropy.view_as(uniform), beliefs.view_as(hidden))
+
+
+def _chunks(tokens: Tensor, table: Tensor) -> tuple[Tensor, ...]:
+    return tokens.flatten(0, -2).split(max(1, CHUNK_LOGITS // len(table)))
+
+
+@torch.no_grad()
+def _probabilities(hidden: Tensor, table: Tensor, softcap: float, temperature: float = 1) -> Tensor:
+    logits = F.linear(hidden, table).float()
+    return logits.div_(softcap).tanh_().mul_(softcap / temperature).softmax(-1)
+
+
+def _mean_row(probabilities: Tensor, table: Tensor) -> Tensor:
+    return (probabilities @ table).float()

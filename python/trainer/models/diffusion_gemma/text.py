@@ -1,17 +1,25 @@
 """Prompts and responses as tokens, in Gemma's turns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from trainer.errors import UserError
 from trainer.io.files import read_text
+from trainer.io.terminal import log
+from trainer.models.diffusion_gemma.settings import Lengths
 from trainer.models.pretrained import refusing, tokenizer_digest
 
 BOS, EOS, TURN, END_OF_TURN = MARKERS = ("<bos>", "<eos>", "<|turn>", "<turn|>")
 # The model hands over to a tool with this, which ends its turn too.
 _TOOL_RESPONSE = "<|tool_response>"
+_PROMPTS, _RESPONSES = "truncated_prompts", "truncated_responses"
+_REMEDIES = {
+    _PROMPTS: "the prompt loses its end. Raise text_diffusion.prompt_length",
+    _RESPONSES: "the response loses its end. Raise text_diffusion.canvases",
+}
 
 
 class ChatTokenizer:
@@ -56,3 +64,44 @@ class ChatTokenizer:
         except UnicodeEncodeError:
             raise UserError(f"{text!a} is not valid Unicode.") from None
         return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: list[int]
+    response: list[int]
+    # The counters of `Truncations` that it adds to.
+    cuts: Sequence[str] = ()
+
+
+class Encoder:
+    def __init__(self, tokenizer: ChatTokenizer, lengths: Lengths, instructions: str | None):
+        self._tokenizer, self._lengths, self._instructions = tokenizer, lengths, instructions
+        if (fixed := len(tokenizer.prompt("", instructions))) >= lengths.prompt_length:
+            raise UserError(
+                f"The instructions and turn markers take {fixed} tokens, so text_diffusion."
+                f"prompt_length={lengths.prompt_length} leaves no room for a prompt. Raise it."
+            )
+
+    def __call__(self, prompt: str, response: str = "") -> Example:
+        lengths = self._lengths
+        asked = self._tokenizer.prompt(prompt, self._instructions)
+        answered = self._tokenizer.response(response)
+        cuts = [_PROMPTS] * (len(asked) > lengths.prompt_length)
+        cuts += [_RESPONSES] * (len(answered) > lengths.response_length)
+        return Example(asked[: lengths.prompt_length], answered[: lengths.response_length], cuts)
+
+
+class Truncations:
+    """Counts every cut, and names the first of each kind."""
+
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys(_REMEDIES, 0)
+        self._named: set[str] = set()
+
+    def add(self, place: str, cuts: Iterable[str]) -> None:
+        for cut in cuts:
+            self.counts[cut] += 1
+            if cut not in self._named:
+                log.warning(f"{place}: {_REMEDIES[cut]}. Others are counted as {cut}.")
+                self._named.add(cut)

@@ -21,7 +21,7 @@ from trainer.compute.draws import normal_rows
 from trainer.config.settings import AdapterSettings, PeftSettings
 from trainer.errors import UserError
 from trainer.models.library import LibraryNetwork, Reader
-from trainer.models.lora.merge import merge_into
+from trainer.models.lora import merge_into
 from trainer.models.pretrained import refusing
 
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"

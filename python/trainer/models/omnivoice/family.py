@@ -21,10 +21,9 @@ from trainer.models.library import LibraryNetwork
 from trainer.models.lora import library as peft_lora
 from trainer.models.omnivoice.checkpoint import Origin, copy_codec, is_checkpoint
 from trainer.models.omnivoice.codec import Codec, can_run_codec, write_wav
-from trainer.models.omnivoice.duration import estimate_frames
 from trainer.models.omnivoice.inputs import Codes
 from trainer.models.omnivoice.provenance import TRAIN_CONFIG_FILE, Provenance
-from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler
+from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler, estimate_frames
 from trainer.models.omnivoice.settings import (
     AudioConfig,
     ModelSettings,

@@ -1,14 +1,19 @@
 """Samples as the model sees them, and batches of those."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainer.compute.draws import Draws
 from trainer.models.document_attention import PADDING
+from trainer.models.omnivoice.settings import ProcessorSettings
+from trainer.models.omnivoice.text import Marked, TextTokenizer, marked_style, marked_text
 
 NO_LABEL = -100
 
@@ -66,3 +71,97 @@ def collate(rows: Sequence[Sequence[Sample]], pad_id: int, length: int | None = 
             start = end
     arrays = (input_ids, labels, audio_mask, position_ids, document_ids)
     return Inputs(*map(torch.from_numpy, arrays))
+
+
+@dataclass(frozen=True)
+class Utterance:
+    frames: int
+    text: str
+    language: str | None = None
+    instruction: str | None = None
+    pinyin: str | None = None
+    #: The frames before it are deliberately noisy.
+    clean_start: int | None = None
+
+    @classmethod
+    def from_label(cls, label: Mapping[str, Any], frames: int) -> "Utterance":
+        """Raises a ValueError for a field of the wrong kind."""
+        # A table that went through pandas has NaN for what is absent.
+        label = {k: v for k, v in label.items() if not (isinstance(v, float) and math.isnan(v))}
+        texts = {key: label.get(key) for key in ("language_id", "instruct", "text_pinyin")}
+        for key, value in texts.items():
+            if not isinstance(value, str | None):
+                raise ValueError(f"{key} must be text or null, not {value!r}")
+        start = label.get("clean_start_token_idx")
+        if isinstance(start, str) and start.strip().isdecimal():
+            start = int(start)
+        if start is not None and (isinstance(start, bool) or start not in range(frames + 1)):
+            raise ValueError(
+                f"clean_start_token_idx must be from 0 to its {frames} frames, not {start!r}"
+            )
+        language, instruction, pinyin = texts.values()
+        clean_start = None if start is None else int(start)
+        return cls(frames, label["text"], language, instruction, pinyin, clean_start)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    draws: Draws
+    frames: int
+    text_ids: list[int]
+    prompt_frames: int
+    mask_ratio: float
+
+    def __len__(self) -> int:
+        return len(self.text_ids) + self.frames
+
+
+class Processor:
+    def __init__(self, settings: ProcessorSettings, tokenizer: TextTokenizer, mask_id: int) -> None:
+        self._settings, self._tokenizer, self._mask_id = settings, tokenizer, mask_id
+
+    def conditions(
+        self, utterances: Sequence[Utterance], seed: int, keys: Sequence[int]
+    ) -> list[Conditions]:
+        """A sample's draws depend only on the seed and its key."""
+        draws = [Draws(seed, key, range(1)) for key in keys]
+        chosen = [self._choose(*pair) for pair in zip(utterances, draws, strict=True)]
+        ids = iter(self._tokenizer.encode([text for texts, *_ in chosen for text in texts]))
+        return [
+            Conditions(own, one.frames, [id for _ in texts for id in next(ids)], prompt, ratio)
+            for own, one, (texts, prompt, ratio) in zip(draws, utterances, chosen, strict=True)
+        ]
+
+    def sample(self, conditions: Conditions, codes: Codes) -> Sample:
+        masked = conditions.draws.chance("masked cells", conditions.mask_ratio, *codes.shape)[0]
+        masked[:, : conditions.prompt_frames] = False
+        inputs, labels = np.where(masked, self._mask_id, codes), np.where(masked, codes, NO_LABEL)
+        return Sample(conditions.text_ids, inputs, labels)
+
+    def _choose(self, utterance: Utterance, draws: Draws) -> tuple[list[Marked], int, float]:
+        """The strings to tokenise, the frames of the prompt, and the share of the rest to mask."""
+        settings, denoises = self._settings, utterance.clean_start is not None
+        numbers = draws.uniform("conditions", 7)[0].tolist()
+        drop, prompt, language, instruct, only_instruct, pinyin, mask = numbers
+        mask_ratio = _between(settings.mask_ratio_range, mask)
+        if drop < settings.drop_cond_ratio and not denoises:
+            return [], 0, mask_ratio
+
+        instructs = instruct < settings.instruct_ratio
+        if utterance.clean_start is not None:
+            prompt_frames = utterance.clean_start
+        elif instructs and only_instruct < settings.only_instruct_ratio:
+            prompt_frames = 0
+        else:
+            prompt_frames = int(utterance.frames * _between(settings.prompt_ratio_range, prompt))
+        style = marked_style(
+            utterance.language if language < settings.language_ratio else None,
+            utterance.instruction if instructs else None,
+            denoises,
+        )
+        text = (pinyin < settings.use_pinyin_ratio and utterance.pinyin) or utterance.text
+        return [style, marked_text(text)], prompt_frames, mask_ratio
+
+
+def _between(bounds: tuple[float, float], uniform: float) -> float:
+    return bounds[0] + (bounds[1] - bounds[0]) * uniform

@@ -20,9 +20,14 @@ from trainer.io.terminal import log, progress_bar
 from trainer.models.family import Batch, Model, SampleRequest
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora import library as peft_lora
-from trainer.models.sd3.encoders import CLIP_POSITIONS, Autoencoder, PromptEncoder
 from trainer.models.sd3.flow import Prompts, denoise, predict
-from trainer.models.sd3.folder import SD3Folder, transformer_blueprint
+from trainer.models.sd3.folder import (
+    CLIP_POSITIONS,
+    Autoencoder,
+    PromptEncoder,
+    SD3Folder,
+    transformer_blueprint,
+)
 from trainer.runs.checkpoint_format import Checkpoint, overlaid
 
 # What verl-omni's data is prepared with.

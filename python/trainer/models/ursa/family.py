@@ -20,7 +20,7 @@ from trainer.io.terminal import progress_bar
 from trainer.io.weights import tensor_digest
 from trainer.models.benchmark_folder import BenchmarkFolder
 from trainer.models.family import Batch, Model, Sample, SampleRequest
-from trainer.models.lora.merge import WholeReader
+from trainer.models.lora import WholeReader
 from trainer.models.ursa import standalone
 from trainer.models.ursa.checkpoint import CODEBOOK_FILE, URSACheckpoint, is_checkpoint
 from trainer.models.ursa.conditioning import given_clip, given_noise

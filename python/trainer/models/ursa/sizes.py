@@ -1,8 +1,14 @@
-"""A checkpoint's sizes, read without its weights."""
+"""What it takes to decode one grid, counted by a pass on the meta device."""
 
+import weakref
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.errors import UserError
 from trainer.io.locations import locate_model
@@ -11,9 +17,8 @@ from trainer.models.config_file import read_config
 from trainer.models.ursa.checkpoint import usual_steps
 from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.decoders import DecoderFolder, outline_decoder
-from trainer.models.ursa.decoders.blocks import DecoderConfig
+from trainer.models.ursa.decoders.blocks import Decoder, DecoderConfig
 from trainer.models.ursa.decoders.cosmos import CosmosConfig, CosmosDecoder
-from trainer.models.ursa.decoders.cost import DecodingCost, decoding_cost
 from trainer.models.ursa.decoders.ibq import IBQConfig, IBQDecoder
 from trainer.models.ursa.settings import SAMPLING_FILE, SamplingRecord
 
@@ -26,6 +31,37 @@ _RELEASES: dict[str, tuple[TransformerConfig, DecoderConfig]] = {
     "URSA-1.7B-IBQ1024": (TransformerConfig(**_IBQ), IBQConfig()),
     "URSA-0.6B-IBQ1024": (TransformerConfig(**_SMALL, **_IBQ), IBQConfig()),
 }
+
+
+class DecodingCost(NamedTuple):
+    flops: int
+    # Bytes at the peak, with the weights but without the kernels' workspaces.
+    memory: int
+
+
+def decoding_cost(decoder: Decoder, grid: Grid) -> DecodingCost:
+    """`decoder` is on the meta device."""
+    codes = torch.zeros(1, *grid, dtype=torch.long, device="meta")
+    with torch.no_grad(), FlopCounterMode(display=False) as counter, _PeakMemory() as memory:
+        decoder(codes)
+    weights = sum(weight.nbytes for weight in decoder.parameters())
+    return DecodingCost(counter.get_total_flops(), weights + memory.peak)
+
+
+class _PeakMemory(TorchFunctionMode):
+    """Follows the total size of the live results of PyTorch's functions."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.peak = 0
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = call(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self._alive.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self._alive))
+        return result
 
 
 @cache

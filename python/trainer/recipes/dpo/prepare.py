@@ -22,11 +22,9 @@ from trainer.errors import UserError
 from trainer.io.files import atomically
 from trainer.io.pictures import UnusableError, read_picture
 from trainer.io.terminal import log, progress_bar
-from trainer.models.sd3.encoders import Autoencoder, PromptEncoder
 from trainer.models.sd3.family import latent_side
-from trainer.models.sd3.folder import SD3Folder
-from trainer.recipes.dpo.cells import encode_tensor
-from trainer.recipes.dpo.pairs import SCORES, checked_scores
+from trainer.models.sd3.folder import Autoencoder, PromptEncoder, SD3Folder
+from trainer.recipes.dpo.data import SCORES, checked_scores, encode_tensor
 
 _SPELLINGS = {
     "img_win": ("img_win", "winner", "win", "chosen", "win_image", "winning_image"),

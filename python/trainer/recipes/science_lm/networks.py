@@ -12,8 +12,7 @@ from trainer.errors import UserError
 from trainer.io.files import write_json
 from trainer.io.terminal import log
 from trainer.io.weights import write_safetensors
-from trainer.models.causal_lm.family import CausalLM, CausalNetwork
-from trainer.models.causal_lm.generate import position_limit
+from trainer.models.causal_lm.family import CausalLM, CausalNetwork, position_limit
 from trainer.models.causal_lm.probe import Behaviour, probe
 from trainer.recipes.science_lm.objective import Heads
 from trainer.recipes.science_lm.settings import ScienceSettings

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 import fusedloss
 from trainer.config.settings import Backend
-from trainer.models.causal_lm.passes import LogitRule, final_states
-from trainer.recipes.science_lm.groups import LossWeights
-from trainer.recipes.science_lm.inputs import IGNORED, Inputs
+from trainer.models.causal_lm.probe import LogitRule, final_states
+from trainer.recipes.science_lm.data import IGNORED, Inputs
+from trainer.recipes.science_lm.settings import LossWeights
 
 TERMS = tuple(field.name for field in dataclasses.fields(LossWeights))
 # The names in the metrics of what the terms are averaged over.

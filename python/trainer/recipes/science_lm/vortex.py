@@ -20,7 +20,13 @@ from trainer.config.schema import (
 )
 from trainer.config.settings import Device
 from trainer.io.terminal import log
-from trainer.recipes.science_lm.groups import Corpus, LossWeights, Stage, check_stages, usual_stages
+from trainer.recipes.science_lm.settings import (
+    Corpus,
+    LossWeights,
+    Stage,
+    check_stages,
+    usual_stages,
+)
 
 _PRECISIONS = {
     **dict.fromkeys(("bfloat16", "bf16"), "bf16"),

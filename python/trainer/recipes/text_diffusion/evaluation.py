@@ -17,10 +17,9 @@ from trainer.data.held_out import dealt
 from trainer.errors import UserError
 from trainer.io.files import write_text
 from trainer.io.terminal import log, progress_if_slow
-from trainer.models.diffusion_gemma.examples import Encoder, Truncations
 from trainer.models.diffusion_gemma.family import DiffusionGemmaModel
 from trainer.models.diffusion_gemma.sampler import Generation, Sampler
-from trainer.models.diffusion_gemma.text import ChatTokenizer
+from trainer.models.diffusion_gemma.text import ChatTokenizer, Encoder, Truncations
 from trainer.models.library import LibraryNetwork
 from trainer.recipes.text_diffusion.pubmedqa import stated_decision
 from trainer.recipes.text_diffusion.records import Record, Records

@@ -15,11 +15,10 @@ from trainer.errors import UserError
 from trainer.io.locations import folder_of
 from trainer.io.terminal import Notices, log
 from trainer.models.omnivoice.checkpoint import Origin
-from trainer.models.omnivoice.inputs import Codes, Inputs, collate
-from trainer.models.omnivoice.processor import Conditions, Processor, Utterance
+from trainer.models.omnivoice.inputs import Codes, Conditions, Inputs, Processor, Utterance, collate
 from trainer.models.omnivoice.provenance import DataCodec
-from trainer.recipes.tts.data_config import Repeats, read_data_config
 from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
+from trainer.recipes.tts.shards import Repeats, read_data_config
 
 _FAULTS_TO_NAME = 100
 

@@ -12,7 +12,7 @@ from trainer.errors import UserError
 from trainer.io.files import require_unused
 from trainer.io.terminal import log, progress_bar
 from trainer.models.omnivoice.codec import Codec, locate_codec
-from trainer.models.omnivoice.processor import Utterance
+from trainer.models.omnivoice.inputs import Utterance
 from trainer.models.omnivoice.provenance import DataCodec
 from trainer.recipes.tts.shards import DATA_CONFIG, Record, write_shards
 

@@ -1,14 +1,20 @@
 """Mask some of an utterance's codes, and predict them from its text and the rest."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.compute.world import World
+from trainer.data.held_out import dealt
 from trainer.data.planned_stream import Step
 from trainer.engine.engine import Engine
 from trainer.engine.plan import Cluster, Workload
@@ -20,12 +26,11 @@ from trainer.io.terminal import log
 from trainer.models.document_attention import Kernel, fastest_kernel
 from trainer.models.library import LibraryNetwork
 from trainer.models.omnivoice.family import OmniVoiceModel, write_speech
-from trainer.models.omnivoice.inputs import Inputs
+from trainer.models.omnivoice.inputs import Inputs, Utterance
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.provenance import Provenance
-from trainer.models.omnivoice.sampler import Sampler
-from trainer.recipes.tts import evaluation
-from trainer.recipes.tts.data import SpeechData, read_splits
+from trainer.models.omnivoice.sampler import Prompt, Sampler
+from trainer.recipes.tts.data import SpeechData, Window, read_splits
 from trainer.recipes.tts.omnivoice_json import training_config
 from trainer.recipes.tts.settings import TTSSettings
 from trainer.recipes.tts.workload import Footprint, make_workload
@@ -34,6 +39,7 @@ from trainer.runs.saved import SavedRun, Standing
 
 _MODEL_SETTING = "model.init_from_checkpoint or llm_name_or_path"
 _NO_DEV = "needs a dev split, which the data config does not have."
+_SAMPLED_AT_ONCE = 16
 
 
 class TTS(Recipe[TTSSettings]):
@@ -52,7 +58,7 @@ class TTS(Recipe[TTSSettings]):
             self._dev_identity = data.dev_identity()
             schedule = ValidationSchedule(every=settings.evaluation.every)
             self.validation_schedule = schedule.ranking_the_last(settings.training.max_train_steps)
-        self._previews = [evaluation.prompt_of(first) for first, _ in data.first_samples(1)]
+        self._previews = [prompt_of(first) for first, _ in data.first_samples(1)]
         self.inputs = model.origin.inputs(_MODEL_SETTING)
         model.provenance = dataclasses.replace(model.provenance, codec=data.codec)
         # Now, so that a wrong path does not come to light only at the end.
@@ -103,12 +109,12 @@ class TTS(Recipe[TTSSettings]):
         self._meter.record("samples_per_batch", len(lengths))
 
     def validate(self, step: int) -> Report:
-        scores = evaluation.masked_scores(self._network, self._data, self._kernel, self._world)
+        scores = masked_scores(self._network, self._data, self._kernel, self._world)
         log.info(f"Step {step}, dev: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
         # The batching settings decide which samples are dropped.
         basis = digest([self._dev_identity, scores["samples"]])
         return Report(
-            metrics=evaluation.as_metrics(scores),
+            metrics=as_metrics(scores),
             standing=Standing(step=step, distance=scores["loss"], basis=basis),
         )
 
@@ -145,11 +151,11 @@ class TTS(Recipe[TTSSettings]):
         data.check_dev()
         network = model.load(world.device)
         kernel = attention_kernel(settings, network, world.device)
-        scores = evaluation.masked_scores(network, data, kernel, world)
+        scores = masked_scores(network, data, kernel, world)
         log.info(f"Dev: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
         if count := settings.evaluation.samples:
             sampler = Sampler(network, model.origin.tokenizer, settings.sampler)
-            scores["sampler_accuracy"] = evaluation.sampler_accuracy(sampler, data, count, world)
+            scores["sampler_accuracy"] = sampler_accuracy(sampler, data, count, world)
             log.info(f"The sampler gets {scores['sampler_accuracy']:.1%} of the dev codes right.")
         return {"step": run.checkpoint.step, **scores}
 
@@ -175,3 +181,59 @@ def attention_kernel(
     if asked == "flex_attention" and fastest == "sdpa":
         raise UserError(f"tts.attention={asked} cannot train on this {device.type}. Use auto.")
     return fastest
+
+
+@torch.no_grad()
+def masked_scores(
+    network: LibraryNetwork, data: SpeechData, kernel: Kernel, world: World
+) -> dict[str, Any]:
+    """Score the whole dev split. Batching and ranks do not change the result."""
+    audio = network.model.audio
+    totals = torch.zeros(3, audio.num_audio_codebook, dtype=torch.float64)
+    samples = dropped = 0
+
+    def score(window: Window, batch: Sequence[list[int]]) -> Tensor:
+        return network(OmniVoice.scores, world.each(lambda: window.load(*batch)), kernel)
+
+    windows = data.dev_windows()
+    while window := world.each(lambda: next(windows, None)):
+        members = window.batches.members
+        samples += sum(map(len, members))
+        dropped += len(window.batches.dropped)
+        totals = sum(dealt(members, 1, world, partial(score, window)), totals)
+    losses, hits, counts = totals
+    weights = torch.tensor(audio.audio_codebook_weights, dtype=torch.float64)
+    losses = losses / counts.clamp(min=1)
+    return {
+        "samples": samples,
+        "dropped_samples": dropped,
+        "loss": (losses @ weights / weights.sum()).item(),
+        "accuracy": (hits.sum() / counts.sum().clamp(min=1)).item(),
+        "codebook_loss": losses.tolist(),
+        "codebook_accuracy": (hits / counts.clamp(min=1)).tolist(),
+    }
+
+
+def sampler_accuracy(sampler: Sampler, data: SpeechData, count: int, world: World) -> float:
+    """Return the share of codes that the sampler gets right from text and length alone."""
+    samples = data.first_samples(count)
+
+    def matches(places: range) -> list[NDArray[np.bool_]]:
+        utterances, codes = zip(*(samples[place] for place in places), strict=True)
+        sampled = sampler(list(map(prompt_of, utterances)), 0, places.start)
+        return [ours == theirs for ours, theirs in zip(sampled, codes, strict=True)]
+
+    grids = list(chain.from_iterable(dealt(range(len(samples)), _SAMPLED_AT_ONCE, world, matches)))
+    return sum(int(grid.sum()) for grid in grids) / max(1, sum(grid.size for grid in grids))
+
+
+def prompt_of(utterance: Utterance) -> Prompt:
+    return Prompt(utterance.text, utterance.frames, utterance.language, utterance.instruction)
+
+
+def as_metrics(scores: dict[str, Any]) -> dict[str, float]:
+    metrics = {name: scores[name] for name in ("loss", "accuracy")}
+    for name in ("loss", "accuracy"):
+        values = enumerate(scores[f"codebook_{name}"])
+        metrics |= {f"{name}_{codebook}": value for codebook, value in values}
+    return metrics

@@ -18,8 +18,7 @@ from trainer.recipes.ursa.base import open_base
 from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.distill.settings import DistillSettings
 from trainer.recipes.ursa.distill.student import evaluation_of, saved_student
-from trainer.recipes.ursa.toys.judge import read_clip
-from trainer.recipes.ursa.toys.shapes import CELLS, FRAMES, STRIDE, SUBJECTS, Subject
+from trainer.recipes.ursa.toys.shapes import CELLS, FRAMES, STRIDE, SUBJECTS, Subject, read_clip
 from trainer.runs.saved import SavedRun
 
 # [samples, frames, height, width, 3]

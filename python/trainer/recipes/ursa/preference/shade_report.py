@@ -19,9 +19,8 @@ from trainer.models.ursa.settings import SamplingRecord
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.ursa.preference.recipe import Preference
 from trainer.recipes.ursa.preference.settings import PreferenceSettings
-from trainer.recipes.ursa.toys.judge import read_clip
 from trainer.recipes.ursa.toys.shades import is_bright, subjects_in
-from trainer.recipes.ursa.toys.shapes import Subject
+from trainer.recipes.ursa.toys.shapes import Subject, read_clip
 from trainer.runs.saved import SavedRun
 
 # [samples, frames, height, width, 3]
