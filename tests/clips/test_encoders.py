@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 
 from tests.clips.support import CPU, DEMO, GOLDEN, VIDEO_TEACHER, demo_grid
 from trainer.errors import UserError
-from trainer.models.ursa.decoders import DecoderFolder, load_encoder
+from trainer.models.ursa.decoders import DecoderFolder
 
 
 def copy_with(folder, name, **changes):
     config = shutil.copytree(GOLDEN / name, folder / "vae") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-    return folder
+    return DecoderFolder(folder / "vae")
 
 
 @pytest.mark.parametrize("medium", ["clip", "image"])
@@ -32,7 +32,7 @@ def test_latents_and_codes_are_upstreams(kind, medium):
 
 
 def test_49_frames_give_13_whatever_the_tile_size(tmp_path):
-    encoder = load_encoder(copy_with(tmp_path, "cosmos_vae", sample_frames=17), CPU)
+    encoder = copy_with(tmp_path, "cosmos_vae", sample_frames=17).load_encoder(CPU)
     assert encoder.codes(np.zeros((49, 16, 24, 3), np.uint8)).shape == (13, 2, 3)
 
 
@@ -54,12 +54,13 @@ def test_a_clip_that_does_not_fit_the_strides_is_refused(size):
 )
 def test_another_design_is_refused(tmp_path, name, changes, message):
     with pytest.raises(UserError, match=message):
-        load_encoder(copy_with(tmp_path, name, **changes), CPU)
+        copy_with(tmp_path, name, **changes).load_encoder(CPU)
 
 
 def test_the_palette_recovers_the_demos_codes_backdrop_included():
     digits = torch.arange(64).view(1, 8, 8) % 17
     for model, grids in [(VIDEO_TEACHER, map(demo_grid, range(72))), (DEMO / "teacher", [digits])]:
-        encoder, decoder = load_encoder(model, CPU), DecoderFolder(model / "vae").load(CPU)
+        vae = DecoderFolder(model / "vae")
+        encoder, decoder = vae.load_encoder(CPU), vae.load(CPU)
         for grid in grids:
             assert encoder.codes(decoder.clip(grid)).tolist() == grid.tolist()

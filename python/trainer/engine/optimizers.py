@@ -8,6 +8,8 @@ from torch import nn, optim
 
 from trainer.config.settings import OptimizerSettings, ScheduleParameters, ScheduleSettings
 
+_WARMUP_START = 0.001
+
 
 def make_optimizers(
     settings: OptimizerSettings, network: Any, parameters: list[nn.Parameter], fused: bool
@@ -28,21 +30,13 @@ def make_optimizers(
 
     # Muon is for the layers' matrices. Scaled like this, it takes the same rate as AdamW.
     matrices = {p for block in network.blocks() for p in block.parameters() if p.ndim == 2}
-    inner, rest = (
-        [p for p in parameters if p in matrices],
-        [p for p in parameters if p not in matrices],
-    )
-    return [
-        *(
-            [optim.Muon(inner, adjust_lr_fn="match_rms_adamw", **without("betas", "eps"))]
-            if inner
-            else []
-        ),
-        *([optim.AdamW(rest, fused=fused, **without("momentum"))] if rest else []),
-    ]
-
-
-_WARMUP_START = 0.001
+    optimizers: list[optim.Optimizer] = []
+    if inner := [p for p in parameters if p in matrices]:
+        muon_options = without("betas", "eps")
+        optimizers.append(optim.Muon(inner, adjust_lr_fn="match_rms_adamw", **muon_options))
+    if rest := [p for p in parameters if p not in matrices]:
+        optimizers.append(optim.AdamW(rest, fused=fused, **without("momentum")))
+    return optimizers
 
 
 def share_of_peak(

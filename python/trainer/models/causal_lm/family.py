@@ -16,6 +16,7 @@ from transformers import (
     TemperatureLogitsWarper,
     TopPLogitsWarper,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from trainer.compute.placement import Place, for_inference
@@ -24,7 +25,7 @@ from trainer.config.load import model_settings
 from trainer.config.settings import InferenceSettings
 from trainer.errors import UserError
 from trainer.io.weights import write_safetensors
-from trainer.models.causal_lm.origin import Origin, is_causal_lm
+from trainer.models.causal_lm.origin import Origin
 from trainer.models.causal_lm.quantized import (
     QuantizedLinear,
     linear_layers,
@@ -37,6 +38,7 @@ from trainer.models.completions import write_completions
 from trainer.models.family import Batch, Model, SampleRequest, derived_seed
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora import library as peft_lora
+from trainer.models.pretrained import config_in
 from trainer.runs.checkpoint_format import Checkpoint, overlaid
 
 
@@ -74,7 +76,9 @@ class CausalLM(Model):
 
     @classmethod
     def recognises(cls, folder: Path) -> bool:
-        return is_causal_lm(folder)
+        names = config_in(folder).get("architectures")
+        known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        return isinstance(names, list) and any(name in known for name in names)
 
     @classmethod
     def open(cls, name: str, overrides: dict[str, str], weights: str | None) -> Self:

@@ -18,7 +18,6 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from trainer.errors import UserError
 from trainer.io.files import digest
@@ -26,13 +25,7 @@ from trainer.io.weights import StoredWeights
 from trainer.models import internals
 from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.models.library import LibraryNetwork, Reader, blueprint
-from trainer.models.pretrained import PretrainedFolder, config_in, refusing
-
-
-def is_causal_lm(folder: Path) -> bool:
-    names = config_in(folder).get("architectures")
-    known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    return isinstance(names, list) and any(name in known for name in names)
+from trainer.models.pretrained import PretrainedFolder, refusing
 
 
 class Origin(PretrainedFolder):

@@ -16,14 +16,10 @@ from trainer.io.weights import write_shards
 from trainer.models.diffusion_gemma.model import DiffusionGemma
 from trainer.models.diffusion_gemma.text import ChatTokenizer
 from trainer.models.library import LibraryNetwork, Reader, blueprint
-from trainer.models.pretrained import PretrainedFolder, config_in, refusing
+from trainer.models.pretrained import PretrainedFolder, refusing
 
 MODEL_TYPE = "diffusion_gemma"
 _DECODER, _ENCODER = "model.decoder.", "model.encoder.language_model."
-
-
-def is_checkpoint(folder: Path) -> bool:
-    return config_in(folder).get("model_type") == MODEL_TYPE
 
 
 def text_config(config: dict[str, Any]) -> Any:

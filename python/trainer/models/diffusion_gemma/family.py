@@ -14,12 +14,13 @@ from trainer.errors import UserError
 from trainer.io.terminal import log
 from trainer.models.completions import write_completions
 from trainer.models.diffusion_gemma import adapter
-from trainer.models.diffusion_gemma.checkpoint import Pretrained, is_checkpoint
+from trainer.models.diffusion_gemma.checkpoint import MODEL_TYPE, Pretrained
 from trainer.models.diffusion_gemma.sampler import Sampler
 from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings, refuse_compiling
 from trainer.models.diffusion_gemma.text import Encoder
 from trainer.models.family import Batch, Model, SampleRequest
 from trainer.models.library import LibraryNetwork
+from trainer.models.pretrained import config_in
 from trainer.runs import migrations
 from trainer.runs.checkpoint_format import Checkpoint, overlaid
 
@@ -57,7 +58,7 @@ class DiffusionGemmaModel(Model):
 
     @classmethod
     def recognises(cls, folder: Path) -> bool:
-        return is_checkpoint(folder)
+        return config_in(folder).get("model_type") == MODEL_TYPE
 
     @classmethod
     def open(cls, name: str, overrides: dict[str, str], weights: str | None) -> Self:
@@ -79,10 +80,9 @@ class DiffusionGemmaModel(Model):
         if self.lora.rank:
             adapter.add_adapter(network, self.lora)
             read = adapter.with_fresh_adapter(network, read, self.seed)
-        place(
-            network if trains else network.requires_grad_(False),
-            overlaid(read, self.trained, "model."),
-        )
+        if not trains:
+            network.requires_grad_(False)
+        place(network, overlaid(read, self.trained, "model."))
         return network
 
     def sample(self, request: SampleRequest) -> None:
@@ -90,10 +90,8 @@ class DiffusionGemmaModel(Model):
             raise UserError(
                 "--steps counts the times from noise to text, so it must be at least 2."
             )
-        tokenizer, longest = (
-            self.base.tokenizer,
-            request.prompt_length or self.lengths.prompt_length,
-        )
+        tokenizer = self.base.tokenizer
+        longest = request.prompt_length or self.lengths.prompt_length
         lengths = replace(self.lengths, prompt_length=longest)
         examples = list(map(Encoder(tokenizer, lengths, self.instructions), request.prompts))
         if cut := [number for number, example in enumerate(examples, 1) if example.cuts]:

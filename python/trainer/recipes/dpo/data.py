@@ -214,13 +214,8 @@ class PairData:
         return HeldOutRows(rows, size, world, read, objects=self.reader.columns)
 
     def check_holdout(self, state: Mapping[str, Any]) -> None:
-        check_same_holdout(
-            state,
-            self._settings,
-            self._dpo.data,
-            self._settings.dataloader,
-            **self._training_options,
-        )
+        settings, options = self._settings, self._training_options
+        check_same_holdout(state, settings, self._dpo.data, settings.dataloader, **options)
 
     def first_pairs(self, count: int) -> list[Pairs]:
         options = {"objects": self.reader.columns, "shuffle": False, "batch_size": 1}

@@ -71,11 +71,8 @@ class Objective:
         noise, sigmas, timesteps = (
             x.to(self.device).repeat_interleave(2, 0) for x in (noise, *levels)
         )
-        inputs = (
-            add_noise(clean, noise, sigmas),
-            timesteps,
-            pairs.prompts.for_each_of(2, self.device),
-        )
+        prompts = pairs.prompts.for_each_of(2, self.device)
+        inputs = add_noise(clean, noise, sigmas), timesteps, prompts
         reference = self.networks.reference(*inputs)
         return preference_scores(self.networks.policy(*inputs), reference, noise - clean, self.beta)
 

@@ -20,6 +20,7 @@ _OUR_GROUPS = {field.name for field in dataclasses.fields(DPOSettings)} - {"reci
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _LOGGERS = ("console", "file", "tensorboard", "wandb")
 _EPOCHS = 30
+_QUOTED = re.compile(r"""[^=]*=(["'])(.*)""", re.DOTALL)
 _DEFAULTS: dict[str, Any] = {
     "recipe": "dpo",
     "dpo": {"lora_rank": 0},
@@ -169,11 +170,8 @@ class VerlCommand:
             self._set("parallel.shard_size", size, key)
 
     def _translate_intervals(self) -> None:
-        self._set(
-            "lr_scheduler.params.warmup_steps",
-            self._interval(key := ACTOR + "optim.lr_warmup_steps"),
-            key,
-        )
+        warmup = self._interval(key := ACTOR + "optim.lr_warmup_steps")
+        self._set("lr_scheduler.params.warmup_steps", warmup, key)
         self._set("experiment.save_every", self._interval(key := "trainer.save_freq"), key)
         every = self._interval(key := "trainer.test_freq")
         self._set("evaluation.every", every, key)
@@ -199,10 +197,8 @@ class VerlCommand:
 
     def _translate_resuming(self) -> None:
         mode = self._text(key := "trainer.resume_mode") or "auto"
-        folder = Path(
-            self._text("experiment.output_dir") or self._settings["experiment.output_dir"]
-        )
-        folder = folder.expanduser()
+        output = self._text("experiment.output_dir") or self._settings["experiment.output_dir"]
+        folder = Path(output).expanduser()
         if mode == "disable":
             self._set("experiment.resume", False, key)
         elif mode == "resume_path":
@@ -311,9 +307,7 @@ def _whole_arguments(arguments: Sequence[str]) -> Iterator[str]:
     for argument in rest:
         if argument in ("--config-name", "--config-path"):
             argument += f"={next(rest, '')}"
-        while (opened := re.fullmatch(r"""[^=]*=(["'])(.*)""", argument, re.DOTALL)) and opened[
-            1
-        ] not in opened[2]:
+        while (opened := _QUOTED.fullmatch(argument)) and opened[1] not in opened[2]:
             if (more := next(rest, None)) is None:
                 raise UserError(f"argument {argument[:80]}: its quote is never closed.")
             argument += f" {more}"

@@ -113,7 +113,7 @@ def collate(sequences: Sequence[list[Piece]], digits: Collection[int], packs: bo
 
 class ScienceData:
     def __init__(self, settings: ScienceSettings, tokenizer: TextTokenizer, length: int) -> None:
-        self._settings, self._length, self._digits = settings, length, tokenizer.digits
+        self._settings, self._length, self.digits = settings, length, tokenizer.digits
         self._reader = DocumentReader(tokenizer, settings.science_lm.domains)
         self._sources = _by_name(settings.science_lm.train_files)
         self._held: dict[str, int] = {}
@@ -126,7 +126,8 @@ class ScienceData:
 
         def load(sequences: Sequence[list[Piece]]) -> list[Inputs]:
             starts = range(world.rank * rounds * size, (world.rank + 1) * rounds * size, size)
-            batches = [self.inputs(sequences[s : s + size], stream.layout.packs) for s in starts]
+            packs = stream.layout.packs
+            batches = [collate(sequences[s : s + size], self.digits, packs) for s in starts]
             if not pins:
                 return batches
             with torch.cuda.device(world.device):  # Or this thread would start the first GPU too.
@@ -140,9 +141,6 @@ class ScienceData:
             settings.dataloader.prefetch_steps,
         )
         return stream
-
-    def inputs(self, sequences: Sequence[list[Piece]], packs: bool) -> Inputs:
-        return collate(sequences, self._digits, packs)
 
     def held_out(self) -> Iterator[tuple[str, list[Document | None]]]:
         """Yield windows of documents with their source's name, the same at every evaluation."""

@@ -22,10 +22,9 @@ from trainer.engine.validation import Report, ValidationSchedule
 from trainer.io.files import digest, write_json
 from trainer.io.terminal import log
 from trainer.models.causal_lm.family import continuations, position_limit
-from trainer.models.causal_lm.origin import Origin
 from trainer.models.causal_lm.quantized import require_bitsandbytes
 from trainer.recipes.science_lm import networks
-from trainer.recipes.science_lm.data import Inputs, ScienceData
+from trainer.recipes.science_lm.data import Inputs, ScienceData, collate
 from trainer.recipes.science_lm.documents import UNLABELLED, Document, Piece
 from trainer.recipes.science_lm.networks import ScienceModel, ScienceNetwork
 from trainer.recipes.science_lm.objective import COUNT_NAMES, TERMS, Objective
@@ -106,7 +105,7 @@ class ScienceLM(Recipe[ScienceSettings]):
                 f"{settings.model.quantization}: {sum(layer.bytes for layer in layers) / GIB:.2f} "
                 f"GiB on every rank. LoRA of rank {settings.model.rank} trains."
             )
-        self._evaluator = evaluator = _evaluator(settings, self._origin, self._data, network, world)
+        self._evaluator = evaluator = Evaluator(settings, self._data, network, world)
         self._network, self._objective = network, evaluator.objective
         if not evaluator.packs:
             log.warning("This model cannot keep packed documents apart, so each gets a sequence.")
@@ -195,7 +194,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         data = ScienceData(settings, origin.tokenizer, length)
         data.check_held_out(run.checkpoint.within("stream").values)
         examples = data.first_documents(_DOCUMENTS_TO_SURVEY)
-        scores = _evaluator(settings, origin, data, network, world).scores()
+        scores = Evaluator(settings, data, network, world).scores()
         _report(f"Step {run.checkpoint.step}", scores)
         scores["digit_coverage"] = digit_coverage(examples, list(origin.tokenizer.digits))
         before = run.checkpoint.within("recipe").values["before_training"]
@@ -209,19 +208,6 @@ class ScienceLM(Recipe[ScienceSettings]):
         return make_workload(settings)
 
 
-def _evaluator(
-    settings: ScienceSettings,
-    origin: Origin,
-    data: ScienceData,
-    network: ScienceNetwork,
-    world: World,
-) -> Evaluator:
-    behaviour = networks.behaviour_of(network, settings, world)
-    digits, backend = origin.tokenizer.digits, settings.training.loss_backend
-    objective = Objective(network.heads, behaviour.logits, digits, backend, world.device)
-    return Evaluator(settings, data, network, objective, world, behaviour.packs)
-
-
 def _report(when: str, scores: dict[str, Any]) -> None:
     log.info(
         f"{when}, held out: loss {scores['loss']:.4f}, lm_loss {scores['lm_loss']:.4f}, "
@@ -229,14 +215,16 @@ def _report(when: str, scores: dict[str, Any]) -> None:
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class Evaluator:
-    settings: ScienceSettings
-    data: ScienceData
-    network: ScienceNetwork
-    objective: Objective
-    world: World
-    packs: bool
+    """Probes a placed network, builds its objective, and scores the held-out documents."""
+
+    def __init__(
+        self, settings: ScienceSettings, data: ScienceData, network: ScienceNetwork, world: World
+    ) -> None:
+        self.settings, self.data, self.network, self.world = settings, data, network, world
+        found = networks.behaviour_of(network, settings, world)
+        self.packs, backend = found.packs, settings.training.loss_backend
+        self.objective = Objective(network.heads, found.logits, data.digits, backend, world.device)
 
     @torch.no_grad()
     def scores(self) -> dict[str, Any]:
@@ -259,7 +247,7 @@ class Evaluator:
         """Return each term's sum and count, [2, terms]."""
 
         def score(sequences: list[list[Piece]]) -> torch.Tensor:
-            inputs = self.data.inputs(sequences, self.packs)
+            inputs = collate(sequences, self.data.digits, self.packs)
             sums = self.network(self.objective, inputs.to(self.world.device)).cpu().double()
             return torch.stack([sums, sums.new_tensor([inputs.counts[term] for term in TERMS])])
 

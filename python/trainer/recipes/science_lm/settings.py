@@ -5,16 +5,7 @@ from itertools import pairwise
 from math import isclose
 from typing import Annotated
 
-from trainer.config.schema import (
-    Count,
-    Files,
-    Fixed,
-    Fraction,
-    NonNegative,
-    Rule,
-    Text,
-    Whole,
-)
+from trainer.config.schema import Count, Files, Fixed, Fraction, NonNegative, Rule, Text, Whole
 from trainer.config.settings import (
     HeldOutSettings,
     LoaderSettings,

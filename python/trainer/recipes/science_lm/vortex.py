@@ -8,16 +8,7 @@ from typing import Annotated, Any, Literal
 
 from trainer.config import schema
 from trainer.config.load import Request, literal, nested
-from trainer.config.schema import (
-    Count,
-    Decay,
-    Location,
-    Name,
-    NonNegative,
-    Positive,
-    Rule,
-    Whole,
-)
+from trainer.config.schema import Count, Decay, Location, Name, NonNegative, Positive, Rule, Whole
 from trainer.config.settings import Device
 from trainer.io.terminal import log
 from trainer.recipes.science_lm.settings import (

@@ -116,21 +116,16 @@ def evaluate(
 ) -> dict[str, Any]:
     settings, options = run.settings, run.settings.evaluation
     options.require_data()
-    source, limit = (
-        Records.scored(settings),
-        options.batches and options.batches * options.batch_size,
-    )
-    name, records = (
-        ("test", source.first(limit)) if options.data else ("holdout", source.held_out[:limit])
-    )
+    source, name = Records.scored(settings), "test" if options.data else "holdout"
+    limit = options.batches and options.batches * options.batch_size
+    records = source.first(limit) if options.data else source.held_out[:limit]
     if not (options.data or source.holds_out_as_in(run.checkpoint.within("stream").values)):
         raise UserError(
             f"text_diffusion.data no longer begins with the {options.holdout:,} prompts that "
             "the run held out. Put the data back."
         )
-    examiner = Examiner(
-        model.place(_placement(settings, world).place), model.base.tokenizer, settings, world
-    )
+    network = model.place(_placement(settings, world).place)
+    examiner = Examiner(network, model.base.tokenizer, settings, world)
     truncations = Truncations()
     for record in records:
         truncations.add(source.locate(record), examiner.encode(record.prompt, record.response).cuts)

@@ -101,7 +101,7 @@ class SpeechData:
         source = self._open("train", batch_size=batching.window, seed=training.seed, epochs=None)
         if unused := source.unused_labels:
             log.warning(f"{unused:,} labels have no codes in their shard's tar, and are left out.")
-        if names := batching.set_in_vain():
+        if names := batching.unused_settings():
             log.warning(
                 f"Batches are {batching.mode}, so these have no effect: {', '.join(names)}."
             )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,31 +21,19 @@ from trainer.config.schema import (
 from trainer.config.settings import Precision, Seed
 from trainer.errors import SettingError, UserError
 from trainer.io.terminal import log
+from trainer.models.omnivoice.settings import AudioConfig, ProcessorSettings
 from trainer.recipes.tts.settings import TTSSettings
 
 _WHOLE = ["audio_embeddings", "audio_heads"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingConfig:
+class TrainingConfig(ProcessorSettings, AudioConfig):
     """OmniVoice's fields and defaults, so that a mistake is reported under the name it was made."""
 
     output_dir: Name | None = None
     data_config: Location | None = None
     llm_name_or_path: Location = "Qwen/Qwen3-0.6B"
-    audio_vocab_size: Count = 1025
-    audio_mask_id: Whole = 1024
-    num_audio_codebook: Count = 8
-    audio_codebook_weights: list[NonNegative] = field(
-        default_factory=lambda: [8, 8, 6, 6, 4, 4, 2, 2]
-    )
-    drop_cond_ratio: Fraction = 0.1
-    prompt_ratio_range: tuple[Fraction, Fraction] = (0.0, 0.3)
-    mask_ratio_range: tuple[Fraction, Fraction] = (0.0, 1.0)
-    language_ratio: Fraction = 0.8
-    use_pinyin_ratio: Fraction = 0.3
-    instruct_ratio: Fraction = 1.0
-    only_instruct_ratio: Fraction = 0.5
     resume_from_checkpoint: Name | None = None
     init_from_checkpoint: Location | None = None
     learning_rate: Positive = 1e-4
@@ -90,10 +78,7 @@ class TrainingConfig:
 _DEFAULTS = TrainingConfig()
 _FIELDS = [entry.name for entry in dataclasses.fields(TrainingConfig)]
 _SAME_NAME = {
-    "model": "llm_name_or_path init_from_checkpoint audio_vocab_size audio_mask_id "
-    "num_audio_codebook audio_codebook_weights",
-    "processor": "drop_cond_ratio prompt_ratio_range mask_ratio_range language_ratio "
-    "use_pinyin_ratio instruct_ratio only_instruct_ratio",
+    "model": "llm_name_or_path init_from_checkpoint",
     "batching": "max_sample_tokens min_sample_tokens max_batch_size",
     "lr_scheduler.params": "warmup_type warmup_ratio warmup_steps",
     "training": "seed gradient_accumulation_steps mixed_precision allow_tf32",
@@ -103,6 +88,8 @@ _SAME_NAME = {
     "parallel": "deepspeed_config",
 }
 _KEYS = {
+    **{entry.name: f"model.{entry.name}" for entry in dataclasses.fields(AudioConfig)},
+    **{entry.name: f"processor.{entry.name}" for entry in dataclasses.fields(ProcessorSettings)},
     **{name: f"{group}.{name}" for group, names in _SAME_NAME.items() for name in names.split()},
     "learning_rate": "optimizer.params.lr",
     "weight_decay": "optimizer.params.weight_decay",

@@ -3,13 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trainer.config.schema import (
-    Count,
-    Fraction,
-    Location,
-    NonNegative,
-    Whole,
-)
+from trainer.config.schema import Count, Fraction, Location, NonNegative, Whole
 from trainer.config.settings import (
     OptimizerSettings,
     Schedule,
@@ -70,7 +64,7 @@ class BatchingSettings:
             limit = f"max_sample_tokens, which is {self.max_sample_tokens}"
             raise SettingError("min_sample_tokens", f"must not exceed {limit}.")
 
-    def set_in_vain(self) -> list[str]:
+    def unused_settings(self) -> list[str]:
         """OmniVoice's files hold the settings of both modes, so these are no error."""
         grouping = ("min_sample_tokens", "max_sample_tokens", "max_batch_size")
         unused = grouping if self.mode == "packed" else ("open_packs",)

@@ -47,13 +47,10 @@ def make_workload(settings: TTSSettings, cluster: Cluster, model: OmniVoiceModel
     cells = tokens * network.model.audio.num_audio_codebook
     tries_flex = settings.tts.attention in ("auto", "flex_attention") and cluster.device == "cuda"
     uses_flex = tries_flex and settings.batching.mode == "packed"
+    kept = footprint.activation_bytes(tokens, itemsize, bool(training.activation_checkpointing))
     return Workload(
         networks=[network_size("model", network, settings.optimizer, training.ema_decay > 0)],
-        transient={
-            "activations": footprint.activation_bytes(
-                tokens, itemsize, bool(training.activation_checkpointing)
-            )
-        },
+        transient={"activations": kept},
         forward_passes=rounds,
         backward_passes=rounds,
         flops=rounds * footprint.flops([tokens // documents] * documents, cells),

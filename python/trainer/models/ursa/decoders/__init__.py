@@ -101,8 +101,3 @@ def outline_decoder(config: DecoderConfig) -> Decoder:
     kind = next(kind for _, kind in _KINDS.values() if kind.config_type is type(config))
     with torch.device("meta"):
         return kind(config)
-
-
-def load_encoder(model: Path, device: torch.device) -> Encoder:
-    """The encoder of a model's folder. Its `codes(clip)` undoes a decoder's `clip(codes)`."""
-    return DecoderFolder(model / "vae").load_encoder(device)

@@ -65,13 +65,13 @@ class Pairing:
         with torch.set_grad_enabled(len(batches) == 1):
             outputs = [run(start) for start in starts]
         samples = [self._sample(*pair) for pair in zip(outputs, batches, strict=True)]
-        misfits = None if trained else self._misfits(outputs, grids)
+        costs = None if trained else self._cost_matrix(outputs, grids)
         for batch, start, hidden in zip(batches, starts, outputs, strict=True):
             hidden = hidden if len(batches) == 1 else run(start)
-            if misfits is None:
+            if costs is None:
                 loss = self._cross_entropy(hidden, _grid_of_each(batch, grids))
             else:
-                loss = self._paired_loss(hidden, grids, misfits, batch.slots)
+                loss = self._paired_loss(hidden, grids, costs, batch.slots)
             self._learner.backward(loss, is_last=batch.is_last)
             engine.meter.record("loss", loss)
         self._learner.step(step)
@@ -90,7 +90,7 @@ class Pairing:
         return starting_with(clean[:, :1] if self._image_to_video else None, start)
 
     @torch.no_grad()
-    def _misfits(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
+    def _cost_matrix(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
         """[noises of the global batch, grids]: a grid's cross-entropy under a noise."""
 
         def under(hidden: Tensor) -> Tensor:
@@ -98,22 +98,22 @@ class Pairing:
             per_code = (self._cross_entropy(hidden, same, reduction="none") for same in copies)
             return torch.stack([values.mean(1) for values in per_code], dim=1)
 
-        misfits = self._engine.world.concatenate(torch.cat([under(hidden) for hidden in outputs]))
+        costs = self._engine.world.concatenate(torch.cat([under(hidden) for hidden in outputs]))
         if not self._image_to_video:
-            return misfits
+            return costs
         frames = grids[:, 0].flatten(1)
-        given = frames[torch.arange(len(misfits), device=self._device) % len(grids)]
-        return misfits.where((given[:, None] == frames).all(-1), torch.inf)
+        given = frames[torch.arange(len(costs), device=self._device) % len(grids)]
+        return costs.where((given[:, None] == frames).all(-1), torch.inf)
 
-    def _paired_loss(self, hidden: Tensor, grids: Tensor, misfits: Tensor, slots: slice) -> Tensor:
-        partners = misfits.argmin(0) - slots.start
+    def _paired_loss(self, hidden: Tensor, grids: Tensor, costs: Tensor, slots: slice) -> Tensor:
+        partners = costs.argmin(0) - slots.start
         rows = partners.clamp(0, len(hidden) - 1)
         # The engine averages ranks and rounds, of which only one has each partner.
-        weights = (rows == partners)[:, None] * (len(misfits) / len(hidden))
+        weights = (rows == partners)[:, None] * (len(costs) / len(hidden))
         loss = self._cross_entropy(hidden[rows], grids, token_weight=weights)
         if not self._pull:
             return loss
-        return loss + self._pull * self._cross_entropy(hidden, grids[misfits[slots].argmin(1)])
+        return loss + self._pull * self._cross_entropy(hidden, grids[costs[slots].argmin(1)])
 
     def _cross_entropy(self, hidden: Tensor, grids: Tensor, **options: Any) -> Tensor:
         options |= {"ignore_index": None, "backend": self._sampler.backend}

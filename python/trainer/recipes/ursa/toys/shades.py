@@ -12,11 +12,11 @@ from trainer.config.load import PACKAGE
 from trainer.io.files import read_text
 from trainer.io.media import Clip
 from trainer.models.ursa.decoders import DecoderFolder
-from trainer.recipes.ursa.toys.shapes import SHADES, SUBJECTS, Subject, draw_clip
+from trainer.recipes.ursa.toys.shapes import LIT, SHADES, SUBJECTS, Subject, draw_clip
 
 _PAIRS_PER_CAPTION = 16
-# Half-way between the two brightest shades, and between the dimmest and the backdrop.
-_BRIGHT, _LIT = 255 * (SHADES[-1] + SHADES[-2]) / 2, 64
+# Half-way between the two brightest shades.
+_BRIGHT = 255 * (SHADES[-1] + SHADES[-2]) / 2
 
 
 def subjects_in(name: str) -> list[Subject]:
@@ -28,7 +28,7 @@ def subjects_in(name: str) -> list[Subject]:
 def is_bright(clip: Clip) -> bool:
     """Whether most of its lit pixels have the brightest shade."""
     brightness = clip.max(-1)
-    return bool(2 * (brightness > _BRIGHT).sum() > (brightness > _LIT).sum())
+    return bool(2 * (brightness > _BRIGHT).sum() > (brightness > LIT).sum())
 
 
 def write_pairs(path: Path) -> None:

@@ -142,7 +142,8 @@ def _squares() -> Tensor:
     return 2 * torch.einsum("ck,bp->cbkp", colours, brightness).flatten(0, 1).flatten(1) - 1
 
 
-_LIT = 64
+# The brightness, out of 255, between the dimmest shade and the backdrop.
+LIT = 64
 # Intersection over union. No two of the shapes overlap by this much.
 _LEAST_OVERLAP = 0.7
 _OUTLINES = np.stack([outline(shape) for shape in SHAPES])
@@ -165,12 +166,12 @@ class Reading(NamedTuple):
 
 
 def read_clip(clip: Clip) -> Reading:
-    lit = clip.max(-1) > _LIT
+    lit = clip.max(-1) > LIT
     shapes, places, overlaps = zip(*map(_find_shape, lit), strict=True)
     # All moves must agree, so frames that are out of order show no direction.
     moves = {tuple(np.sign(move).tolist()) for move in np.diff(places, axis=0)}
     direction = _DIRECTION_NAMES.get(moves.pop()) if len(moves) == 1 else None
-    channels = (clip[lit] > _LIT).astype(int).tolist()
+    channels = (clip[lit] > LIT).astype(int).tolist()
     colour = _majority(_COLOUR_NAMES.get(tuple(pixel)) for pixel in channels)
     is_even = direction is not None and not np.diff(places, n=2, axis=0).any()
     is_whole = min(overlaps) == 1 and len(set(shapes)) == len(np.unique(clip[lit], axis=0)) == 1
