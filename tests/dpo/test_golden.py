@@ -8,7 +8,7 @@ from tests.dpo.support import PAIRS
 from tests.training.support import assert_identical
 from tokenstream import Stream
 from trainer.compute.draws import Draws
-from trainer.models.sd3.flow import add_noise, guide, training_levels
+from trainer.models.sd3.family import add_noise, guide, training_levels
 from trainer.models.sd3.folder import SD3Folder
 from trainer.recipes.dpo.data import PairReader
 from trainer.recipes.dpo.recipe import preference_scores

@@ -28,7 +28,7 @@ from tests.training.support import arguments, assert_identical, metrics, repeata
 from trainer.commands.open_model import Choice, open_model
 from trainer.compute.draws import Draws, normal_rows
 from trainer.errors import UserError
-from trainer.models.sd3.flow import Prompts
+from trainer.models.sd3.family import Prompts
 from trainer.runs.checkpoint_format import Checkpoint
 
 VALIDATED = {"evaluation.data": PAIRS, "evaluation.every": 1}

@@ -8,11 +8,11 @@ import pyarrow.parquet as pq
 from tests.clips.support import CPU, DEMO, VIDEO_TEACHER
 from trainer.models.ursa.decoders import DecoderFolder
 from trainer.recipes.ursa.preference import shade_report
-from trainer.recipes.ursa.toys import shades, shapes
+from trainer.recipes.ursa.toys import shapes
 
 
 def test_the_shipped_pairs_are_those_that_the_code_draws(tmp_path):
-    shades.write_pairs(tmp_path / "pairs.parquet")
+    shapes.write_pairs(tmp_path / "pairs.parquet")
     shipped = pq.read_table(DEMO / "shade_pairs.parquet").to_pydict()
     assert pq.read_table(tmp_path / "pairs.parquet").to_pydict() == shipped
     assert not {*shipped["caption"]} & {*(DEMO / "shapes_held_out.txt").read_text().splitlines()}
@@ -22,8 +22,8 @@ def test_the_judge_finds_the_brightest_shade_in_pixels():
     decoder, random = DecoderFolder(VIDEO_TEACHER / "vae").load(CPU), np.random.default_rng(0)
     clips = [decoder.clip(shapes.draw_clip(subject, random)) for subject in shapes.SUBJECTS]
     assert {clip.max() for clip in clips} == {153, 204, 255}
-    assert [shades.is_bright(clip) for clip in clips] == [clip.max() == 255 for clip in clips]
-    assert not shades.is_bright(np.zeros_like(clips[0]))
+    assert [shapes.is_bright(clip) for clip in clips] == [clip.max() == 255 for clip in clips]
+    assert not shapes.is_bright(np.zeros_like(clips[0]))
 
 
 def test_the_demo_ends_with_its_report(tmp_path, command, monkeypatch):

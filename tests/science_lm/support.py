@@ -15,7 +15,7 @@ from trainer.models.causal_lm.origin import Origin
 from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.data import collate
 from trainer.recipes.science_lm.documents import Document
-from trainer.recipes.science_lm.objective import TERMS, Objective
+from trainer.recipes.science_lm.networks import TERMS, Objective
 
 CPU = torch.device("cpu")
 END, VOCABULARY = "<|end|>", 264

@@ -10,9 +10,8 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM, PreTrainedToken
 
 from tests.science_lm.support import END, Bench, own_loss, write_model
 from trainer.errors import UserError
-from trainer.models.causal_lm.origin import FreshWeights, Origin
+from trainer.models.causal_lm.origin import FreshWeights, Origin, TextTokenizer
 from trainer.models.causal_lm.probe import LogitRule
-from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora.library import merged_state
 

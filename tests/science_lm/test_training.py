@@ -17,7 +17,7 @@ from tests.science_lm.support import (
 from tests.training.ranks import Ranks
 from tests.training.support import arguments, assert_identical, metrics, repeatable_metrics, run
 from trainer.errors import UserError
-from trainer.recipes.science_lm.objective import TERMS
+from trainer.recipes.science_lm.networks import TERMS
 from trainer.runs.folder import RunFolder
 
 AS_BASELINE = {"save_interval": 2, "eval_interval": 2}

@@ -11,7 +11,7 @@ from tests.training.test_denoise import FOX
 from tests.training.test_denoise import settings as denoise_settings
 from tests.tts import support as tts
 from trainer.engine import loop
-from trainer.models.omnivoice.text import TextTokenizer, marked_style, marked_text
+from trainer.models.omnivoice.inputs import TextTokenizer, marked_style, marked_text
 from trainer.models.sd3.folder import PromptEncoder, SD3Folder
 from trainer.recipes.dpo.dummy import write_tiny_pipeline
 

@@ -11,7 +11,15 @@ import transformers
 
 from tests.tts.support import CHECKPOINT, CPU, golden_network, settings_with
 from trainer.errors import UserError
-from trainer.models.omnivoice.inputs import Processor, Sample, Utterance, collate
+from trainer.models.omnivoice.inputs import (
+    MARKERS,
+    Processor,
+    Sample,
+    TextTokenizer,
+    Utterance,
+    collate,
+    spoken_text,
+)
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.sampler import (
     Prompt,
@@ -21,9 +29,7 @@ from trainer.models.omnivoice.sampler import (
     reveal_counts,
 )
 from trainer.models.omnivoice.settings import ProcessorSettings, SamplerSettings
-from trainer.models.omnivoice.text import MARKERS, TextTokenizer, spoken_text
-from trainer.recipes.tts.recipe import starting_model
-from trainer.recipes.tts.workload import Footprint
+from trainer.recipes.tts.recipe import Footprint, starting_model
 
 SIZES = {
     "vocab_size": 400,

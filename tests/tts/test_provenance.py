@@ -8,7 +8,7 @@ from tests.training.test_pretrained import spoil
 from tests.tts.support import CHECKPOINT, SMALL, golden_samples
 from tests.tts.test_commands import write_sound
 from trainer.engine.recipe import Recipe
-from trainer.models.omnivoice.provenance import DataCodec, Languages
+from trainer.models.omnivoice.checkpoint import DataCodec, Languages
 from trainer.recipes.tts.recipe import TTS
 
 

@@ -25,7 +25,7 @@ from trainer.config.load import model_settings
 from trainer.config.settings import InferenceSettings
 from trainer.errors import UserError
 from trainer.io.weights import write_safetensors
-from trainer.models.causal_lm.origin import Origin
+from trainer.models.causal_lm.origin import Origin, TextTokenizer
 from trainer.models.causal_lm.quantized import (
     QuantizedLinear,
     linear_layers,
@@ -33,7 +33,6 @@ from trainer.models.causal_lm.quantized import (
     quantize,
 )
 from trainer.models.causal_lm.settings import ModelSettings, SamplerSettings
-from trainer.models.causal_lm.tokenizer import TextTokenizer
 from trainer.models.completions import write_completions
 from trainer.models.family import Batch, Model, SampleRequest, derived_seed
 from trainer.models.library import LibraryNetwork

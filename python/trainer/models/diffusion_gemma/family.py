@@ -1,10 +1,15 @@
 """DiffusionGemma as the commands use it: loaded, answering prompts, and exported."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Self
 
+import torch
+from torch import Tensor
+
+from trainer.compute.draws import Draws
 from trainer.compute.placement import Place, for_inference
 from trainer.compute.world import World
 from trainer.config import schema
@@ -13,19 +18,24 @@ from trainer.config.settings import AdapterSettings, InferenceSettings
 from trainer.errors import UserError
 from trainer.io.terminal import log
 from trainer.models.completions import write_completions
-from trainer.models.diffusion_gemma import adapter
 from trainer.models.diffusion_gemma.checkpoint import MODEL_TYPE, Pretrained
 from trainer.models.diffusion_gemma.sampler import Sampler
 from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings, refuse_compiling
 from trainer.models.diffusion_gemma.text import Encoder
 from trainer.models.family import Batch, Model, SampleRequest
-from trainer.models.library import LibraryNetwork
+from trainer.models.library import LibraryNetwork, Reader
+from trainer.models.lora import Merger, WholeReader, merger
+from trainer.models.lora import library as peft_lora
 from trainer.models.pretrained import config_in
 from trainer.runs import migrations
 from trainer.runs.checkpoint_format import Checkpoint, overlaid
 
 # How an export was trained to be asked, which transformers' files have no place for.
 RECORD = "sampling.json"
+_TARGETS = r".*\.((q|k|v|o|gate|up|down)_proj|router\.proj)"
+# The Gemma example holds each of these pairs as one matrix, so the first has the second's A.
+_SHARED_A = {"up_proj": "gate_proj", "v_proj": "k_proj"}
+_A, _B = "lora_A.default.weight", "lora_B.default.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +88,8 @@ class DiffusionGemmaModel(Model):
         network = self.base.outline()
         read = self.base.reader(network)
         if self.lora.rank:
-            adapter.add_adapter(network, self.lora)
-            read = adapter.with_fresh_adapter(network, read, self.seed)
+            add_adapter(network, self.lora)
+            read = with_fresh_adapter(network, read, self.seed)
         if not trains:
             network.requires_grad_(False)
         place(network, overlaid(read, self.trained, "model."))
@@ -122,7 +132,7 @@ class DiffusionGemmaModel(Model):
     def export(self, folder: Path) -> None:
         """Write transformers' layout with any adapter merged in, one tensor at a time."""
         saved, scale = self.trained, self.lora.lora_scale
-        tune = adapter.merger(saved.read, saved.names(), scale) if saved else lambda _, same: same
+        tune = _merger(saved.read, saved.names(), scale) if saved else lambda _, same: same
         self.base.write(folder, tune, canvas_length=self.lengths.canvas_length)
         record = {
             "text_diffusion.instructions": self.instructions,
@@ -131,3 +141,37 @@ class DiffusionGemmaModel(Model):
             **{f"sampler.{key}": value for key, value in schema.flatten(self.sampler).items()},
         }
         migrations.TEXT_SAMPLING.write(folder / RECORD, record)
+
+
+def add_adapter(network: LibraryNetwork, settings: AdapterSettings) -> None:
+    peft_lora.add_lora(network, peft_lora.lora_config(settings, _TARGETS))
+    for name, module in list(network.named_modules()):
+        if (owner := _owner_of_a(name)) != name:
+            module.lora_A = network.get_submodule(owner).lora_A
+
+
+def with_fresh_adapter(network: LibraryNetwork, stored: Reader, seed: int) -> Reader:
+    """Add a new adapter's weights: A is uniform within ±√(6 / inputs), and B is zero."""
+    otherwise = peft_lora.with_fresh_adapter(network, stored, seed)
+    inputs = {name: parameter.shape[-1] for name, parameter in network.named_parameters()}
+
+    def read(name: str, rows: slice) -> Tensor:
+        if not name.endswith(_A):
+            return otherwise(name, rows)
+        uniform = Draws(seed, 0, range(rows.start, rows.stop)).uniform(name, inputs[name])
+        return torch.from_numpy(2 * uniform - 1).float() * math.sqrt(6 / inputs[name])
+
+    return read
+
+
+def _merger(saved: WholeReader, names: Iterable[str], scale: float) -> Merger:
+    """Return a merger of the saved adapter. A shared A was saved once, under its owner's name."""
+    sources = {name: name for name in names}
+    for layer in [name.removesuffix(f".{_B}") for name in sources if name.endswith(_B)]:
+        sources[f"{layer}.{_A}"] = f"{_owner_of_a(layer)}.{_A}"
+    return merger(lambda name: saved(sources[name]), sources, scale)
+
+
+def _owner_of_a(module: str) -> str:
+    parent, dot, name = module.rpartition(".")
+    return parent + dot + _SHARED_A.get(name, name)

@@ -147,7 +147,7 @@ def soft_embedding(hidden: Tensor, table: Tensor, softcap: float) -> Tensor:
     """softmax(logits) · table. The logits are constants, so only that last table has a gradient."""
 
     def of_chunk(chunk: Tensor) -> Tensor:
-        return _mean_row(_probabilities(chunk, table, softcap), table)
+        return (_probabilities(chunk, table, softcap) @ table).float()
 
     parts = [checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in _chunks(hidden, table)]
     return torch.cat(parts).view_as(hidden)
@@ -158,15 +158,14 @@ def predict(
 ) -> Prediction:
     """Sample the tempered logits, with one number of `uniform` a token."""
     parts = []
-    for chunk, draws in zip(
-        _chunks(hidden, table), _chunks(uniform[..., None], table), strict=True
-    ):
+    chunks = zip(_chunks(hidden, table), _chunks(uniform[..., None], table), strict=True)
+    for chunk, draws in chunks:
         probabilities = _probabilities(chunk, table, softcap, temperature)
         cumulative = probabilities.cumsum(-1)
         # Rounding leaves the total a little off 1.
         tokens = torch.searchsorted(cumulative, (1 - draws) * cumulative[:, -1:])
         entropy = -torch.xlogy(probabilities, probabilities).sum(-1)
-        parts.append((tokens.clamp(max=len(table) - 1), entropy, _mean_row(probabilities, table)))
+        parts.append((tokens.clamp(max=len(table) - 1), entropy, (probabilities @ table).float()))
     tokens, entropy, beliefs = map(torch.cat, zip(*parts, strict=True))
     return Prediction(tokens.view_as(uniform), entropy.view_as(uniform), beliefs.view_as(hidden))
 
@@ -179,7 +178,3 @@ def _chunks(tokens: Tensor, table: Tensor) -> tuple[Tensor, ...]:
 def _probabilities(hidden: Tensor, table: Tensor, softcap: float, temperature: float = 1) -> Tensor:
     logits = F.linear(hidden, table).float()
     return logits.div_(softcap).tanh_().mul_(softcap / temperature).softmax(-1)
-
-
-def _mean_row(probabilities: Tensor, table: Tensor) -> Tensor:
-    return (probabilities @ table).float()

@@ -1,5 +1,6 @@
 """OmniVoice as the commands use it: loaded, speaking prompts, and exported."""
 
+import shutil
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,10 +20,9 @@ from trainer.io.terminal import log, progress_bar
 from trainer.models.family import Model, SampleRequest
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora import library as peft_lora
-from trainer.models.omnivoice.checkpoint import Origin, copy_codec, is_checkpoint
-from trainer.models.omnivoice.codec import Codec, can_run_codec, write_wav
+from trainer.models.omnivoice.checkpoint import TRAIN_CONFIG_FILE, Origin, Provenance, is_checkpoint
+from trainer.models.omnivoice.codec import CODEC_FOLDER, Codec, can_run_codec, write_wav
 from trainer.models.omnivoice.inputs import Codes
-from trainer.models.omnivoice.provenance import TRAIN_CONFIG_FILE, Provenance
 from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler, estimate_frames
 from trainer.models.omnivoice.settings import (
     AudioConfig,
@@ -145,7 +145,8 @@ class OmniVoiceModel(Model):
             write_json(folder / TRAIN_CONFIG_FILE, self.train_config)
         self.provenance.languages.write(folder)
         if codec := self.codec_folder():
-            copy_codec(codec, folder)
+            copy, hidden = folder / CODEC_FOLDER, shutil.ignore_patterns(".*")
+            shutil.copytree(codec, copy, ignore=hidden, copy_function=shutil.copyfile)
 
 
 def write_speech(stem: Path, text: str, codes: Codes, codec: Codec | None) -> None:

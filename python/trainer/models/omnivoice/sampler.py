@@ -11,10 +11,16 @@ from torch import Tensor
 
 from trainer.compute.draws import Draws
 from trainer.models.library import LibraryNetwork
-from trainer.models.omnivoice.inputs import Codes, Sample, collate
+from trainer.models.omnivoice.inputs import (
+    Codes,
+    Sample,
+    TextTokenizer,
+    collate,
+    marked_style,
+    spoken_text,
+)
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.settings import SamplerSettings
-from trainer.models.omnivoice.text import TextTokenizer, marked_style, spoken_text
 
 _SAMPLED_SHARE_OF_IDS = 0.1
 # Without a reference: about 14 Latin letters per second, at 25 frames per second.

@@ -140,8 +140,7 @@ class URSACheckpoint(PretrainedFolder):
 
     @cached_property
     def weights(self) -> StoredWeights:
-        other = self._other
-        if other:
+        if other := self._other:
             weights = StoredWeights(other.folder, other.file_name)
         else:
             weights = StoredWeights(self.config_path.parent)

@@ -23,11 +23,10 @@ from trainer.models.family import Batch, Model, Sample, SampleRequest
 from trainer.models.lora import WholeReader
 from trainer.models.ursa import standalone
 from trainer.models.ursa.checkpoint import CODEBOOK_FILE, URSACheckpoint, is_checkpoint
-from trainer.models.ursa.conditioning import given_clip, given_noise
 from trainer.models.ursa.decoders.blocks import Decoder, Encoder
-from trainer.models.ursa.departures import warn_of_prompts, warn_of_settings
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.prompts import has_motion_prefix, motion_prefix, with_motion
+from trainer.models.ursa.request import given_clip, given_noise, warn_of_prompts, warn_of_settings
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.models.ursa.transformer import URSA

@@ -14,8 +14,6 @@ import tokenstream
 from trainer.data.rows import blaming
 from trainer.models.ursa.config import Grid
 
-COLUMNS = ("codes", "shape")
-
 
 def write_grids(path: Path, captions: Sequence[str], grids: Tensor) -> None:
     codes = pa.array(list(grids.flatten(1).int().numpy()))

@@ -19,7 +19,7 @@ from trainer.data.memo import scanned
 from trainer.data.rows import blaming, rows_of
 from trainer.data.streams import open_stream, training_stream
 from trainer.io.terminal import log
-from trainer.models.sd3.flow import Prompts
+from trainer.models.sd3.family import Prompts
 from trainer.recipes.dpo.settings import DPOSettings
 
 SCORES = ("win_score", "lose_score")

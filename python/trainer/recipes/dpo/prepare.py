@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 
 import tokenstream
@@ -128,6 +127,7 @@ def _encoded_rows(
         latent_side(name, getattr(encoding, name), autoencoder, base)
     encoder = PromptEncoder(base, device, encoding.t5_positions)
     generator = torch.Generator().manual_seed(encoding.seed)
+    size = encoding.width, encoding.height
 
     @functools.lru_cache(maxsize=4)
     def embeddings(prompt: str) -> list[bytes]:
@@ -140,7 +140,8 @@ def _encoded_rows(
             prompt, negative = pair.prompt, pair.negative_prompt or encoding.negative_prompt
             row: dict[str, Any] = dict(zip(SCORES, pair.scores, strict=True))
             for name, path in (("img_win", pair.winner), ("img_lose", pair.loser)):
-                latent = autoencoder.encode(_pixels(pair, path, encoding), generator)
+                picture = _picture(pair, path).resize(size, Image.Resampling.LANCZOS)
+                latent = autoencoder.encode(np.asarray(picture), generator)
                 row[name] = os.path.relpath(path, output.parent)
                 row[f"{name}_latents"] = encode_tensor(latent.bfloat16())
             for prefix, text in (("", prompt), ("negative_", negative)):
@@ -161,8 +162,3 @@ def _picture(pair: Preference, path: Path) -> Image.Image:
     except UnusableError as error:
         cause = error.why.removeprefix("it cannot be read: ")
         raise UserError(f"{pair.place()}: {path} cannot be read as a picture: {cause}.") from None
-
-
-def _pixels(pair: Preference, path: Path, encoding: Encoding) -> NDArray[np.uint8]:
-    size = encoding.width, encoding.height
-    return np.asarray(_picture(pair, path).resize(size, Image.Resampling.LANCZOS))

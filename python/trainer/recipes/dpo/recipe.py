@@ -24,8 +24,7 @@ from trainer.io.previews import can_preview, forgiving
 from trainer.io.terminal import log
 from trainer.models.preference_loss import pair_scores
 from trainer.models.pretrained import config_in
-from trainer.models.sd3.family import Networks, SD3Model, write_sheet
-from trainer.models.sd3.flow import add_noise, training_levels
+from trainer.models.sd3.family import Networks, SD3Model, add_noise, training_levels, write_sheet
 from trainer.models.sd3.folder import Autoencoder, SD3Folder
 from trainer.recipes.dpo.data import PairData, Pairs
 from trainer.recipes.dpo.settings import DPOSettings

@@ -92,9 +92,8 @@ def make_workload(settings: DPOSettings) -> Workload:
         add_lora(policy, lora_config(dpo))
     networks = [network_size(LEARNER, policy, settings.optimizer, training.ema_decay > 0)]
     if not dpo.lora_rank:
-        networks.append(
-            network_size("reference", policy.requires_grad_(False), settings.optimizer, 0)
-        )
+        frozen = policy.requires_grad_(False)
+        networks.append(network_size("reference", frozen, settings.optimizer, 0))
 
     footprint, size = _footprint(settings, config), dpo.batch_size_per_gpu
     sequences = 2 * dpo.branches * size

@@ -20,7 +20,7 @@ from trainer.data.planned_stream import pack
 from trainer.data.streams import open_stream
 from trainer.errors import UserError
 from trainer.io.terminal import log
-from trainer.models.causal_lm.tokenizer import TextTokenizer
+from trainer.models.causal_lm.origin import TextTokenizer
 from trainer.recipes.science_lm.documents import (
     ANNOTATIONS,
     UNLABELLED,

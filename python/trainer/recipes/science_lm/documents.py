@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import tokenstream
 from trainer.io.terminal import Notices
-from trainer.models.causal_lm.tokenizer import TextTokenizer
+from trainer.models.causal_lm.origin import TextTokenizer
 from trainer.recipes.science_lm.settings import plain_name
 
 Span = tuple[int, int]

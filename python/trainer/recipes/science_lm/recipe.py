@@ -23,14 +23,22 @@ from trainer.io.files import digest, write_json
 from trainer.io.terminal import log
 from trainer.models.causal_lm.family import continuations, position_limit
 from trainer.models.causal_lm.quantized import require_bitsandbytes
-from trainer.recipes.science_lm import networks
 from trainer.recipes.science_lm.data import Inputs, ScienceData, collate
 from trainer.recipes.science_lm.documents import UNLABELLED, Document, Piece
-from trainer.recipes.science_lm.networks import ScienceModel, ScienceNetwork
-from trainer.recipes.science_lm.objective import COUNT_NAMES, TERMS, Objective
+from trainer.recipes.science_lm.networks import (
+    COUNT_NAMES,
+    LEARNER,
+    TERMS,
+    Footprint,
+    Objective,
+    ScienceModel,
+    ScienceNetwork,
+    behaviour_of,
+    make_workload,
+    sequence_length,
+)
 from trainer.recipes.science_lm.settings import ScienceSettings
 from trainer.recipes.science_lm.stream import Step
-from trainer.recipes.science_lm.workload import Footprint, make_workload
 from trainer.runs.checkpoint_format import Checkpoint, State
 from trainer.runs.saved import SavedRun, Standing
 
@@ -48,7 +56,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._origin = origin = self._model.origin
         outline = origin.outline()
         origin.check_vocabulary(outline)
-        self._length = networks.sequence_length(settings, outline)
+        self._length = sequence_length(settings, outline)
         self._data = ScienceData(settings, origin.tokenizer, self._length)
         self.stream = self._steps = self._data.training(world)
         self._examples = self._data.first_documents(_DOCUMENTS_TO_SURVEY)
@@ -112,7 +120,7 @@ class ScienceLM(Recipe[ScienceSettings]):
             self._steps.layout = dataclasses.replace(self._steps.layout, packs=False)
         self._meter, self._footprint = engine.meter, Footprint(network)
         self._learner = engine.add_learner(
-            networks.LEARNER,
+            LEARNER,
             network,
             settings.optimizer,
             engine.schedule(settings.lr_scheduler),
@@ -180,7 +188,7 @@ class ScienceLM(Recipe[ScienceSettings]):
 
     @classmethod
     def model(cls, run: SavedRun[ScienceSettings]) -> ScienceModel:
-        model = ScienceModel(run.settings, run.weights(networks.LEARNER))
+        model = ScienceModel(run.settings, run.weights(LEARNER))
         run.check_inputs(model.origin.inputs(_MODEL_SETTING))
         return model
 
@@ -190,7 +198,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         settings.evaluation.require_data()
         origin, place = model.origin, for_inference(world, settings.training).place
         network = model.with_heads(place, world.device)
-        length = networks.sequence_length(settings, network.model)
+        length = sequence_length(settings, network.model)
         data = ScienceData(settings, origin.tokenizer, length)
         data.check_held_out(run.checkpoint.within("stream").values)
         examples = data.first_documents(_DOCUMENTS_TO_SURVEY)
@@ -222,7 +230,7 @@ class Evaluator:
         self, settings: ScienceSettings, data: ScienceData, network: ScienceNetwork, world: World
     ) -> None:
         self.settings, self.data, self.network, self.world = settings, data, network, world
-        found = networks.behaviour_of(network, settings, world)
+        found = behaviour_of(network, settings, world)
         self.packs, backend = found.packs, settings.training.loss_backend
         self.objective = Objective(network.heads, found.logits, data.digits, backend, world.device)
 

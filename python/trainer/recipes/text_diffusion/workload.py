@@ -9,8 +9,8 @@ from trainer.compute.placement import COMPUTE_DTYPES
 from trainer.engine.plan import Cluster, Workload, more_rounds, network_size
 from trainer.errors import UserError
 from trainer.io.terminal import log
-from trainer.models.diffusion_gemma.adapter import add_adapter
 from trainer.models.diffusion_gemma.checkpoint import Pretrained, outline, text_config
+from trainer.models.diffusion_gemma.family import add_adapter
 from trainer.models.diffusion_gemma.sampler import CHUNK_LOGITS
 from trainer.models.library import LibraryNetwork
 from trainer.recipes.text_diffusion.settings import TextDiffusionSettings

@@ -28,7 +28,7 @@ def tts_shards(
     device: Annotated[Device, Option(help="Where to run.")] = "auto",
 ) -> None:
     """Encode audio files and their transcripts as OmniVoice's shards, with a data config."""
-    from trainer.recipes.tts.prepare import prepare
+    from trainer.recipes.tts.shards import prepare
 
     table = expanduser(table)  # noqa: PTH111 - a Path would fold a URL's slashes.
     prepare(
@@ -36,9 +36,7 @@ def tts_shards(
     )
 
 
-def tts_tiny(
-    output: Annotated[Path, Option(help="A new folder.")] = Path("data/tts-tiny"),
-) -> None:
+def tts_tiny(output: Annotated[Path, Option(help="A new folder.")] = Path("data/tts-tiny")) -> None:
     """Write a toy text-to-codes task and a tiny backbone, for config=tts_tiny."""
     from trainer.recipes.tts.tiny import write_task
 

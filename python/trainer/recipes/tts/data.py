@@ -14,9 +14,8 @@ from trainer.data.streams import opening, reader_threads
 from trainer.errors import UserError
 from trainer.io.locations import folder_of
 from trainer.io.terminal import Notices, log
-from trainer.models.omnivoice.checkpoint import Origin
+from trainer.models.omnivoice.checkpoint import DataCodec, Origin
 from trainer.models.omnivoice.inputs import Codes, Conditions, Inputs, Processor, Utterance, collate
-from trainer.models.omnivoice.provenance import DataCodec
 from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
 from trainer.recipes.tts.shards import Repeats, read_data_config
 

@@ -19,9 +19,8 @@ from trainer.io.media import write_panels, write_preview
 from trainer.io.previews import can_preview, forgiving
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.config import Grid
-from trainer.models.ursa.footprint import Footprint
 from trainer.models.ursa.sampler import Sampler
-from trainer.models.ursa.sizes import read_decoding_cost
+from trainer.models.ursa.sizes import Footprint, read_decoding_cost
 from trainer.recipes.ursa.settings import URSASettings
 from trainer.runs.saved import SavedRun
 

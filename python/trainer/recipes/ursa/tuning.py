@@ -26,11 +26,12 @@ from trainer.models import lora
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.family import URSAModel
-from trainer.models.ursa.footprint import Footprint, Loss
 from trainer.models.ursa.grids import read_grids
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.models.ursa.sizes import (
+    Footprint,
+    Loss,
     read_default_steps,
     read_sizes,
     teacher_predictions,

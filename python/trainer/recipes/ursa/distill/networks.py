@@ -47,15 +47,13 @@ class Role:
         self.meter.count(passes=sequences, flops=sequences * flops)
 
     def count_head(self, tokens: int) -> None:
-        self.meter.count(flops=self.network.config.head_flops(tokens) * self._cost())
+        # Backward takes one more product for the inputs, and one for weights that train.
+        products = 1 if not torch.is_grad_enabled() else 2 if self.adapter else 3
+        self.meter.count(flops=self.network.config.head_flops(tokens) * products)
 
     def trained(self) -> dict[str, nn.Parameter]:
         parameters = self.network.named_parameters()
         return {name: p for name, p in parameters if lora.adapter_of(name) == self.adapter}
-
-    def _cost(self) -> int:
-        """Products with the head. Backward takes one for inputs, and one for trained weights."""
-        return 1 if not torch.is_grad_enabled() else 2 if self.adapter else 3
 
 
 def blueprints(config: TransformerConfig, dimo: DiMOSettings) -> dict[str, URSA]:

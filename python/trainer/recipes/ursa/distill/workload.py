@@ -21,9 +21,10 @@ from trainer.engine.plan import (
 from trainer.engine.validation import ValidationSchedule
 from trainer.models import lora
 from trainer.models.ursa.config import Grid
-from trainer.models.ursa.footprint import Footprint, Loss
 from trainer.models.ursa.scoring.evaluation import TEACHER_STAGE, clips_compared
 from trainer.models.ursa.sizes import (
+    Footprint,
+    Loss,
     read_decoding_cost,
     read_default_steps,
     read_sizes,

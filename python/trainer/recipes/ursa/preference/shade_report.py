@@ -19,8 +19,7 @@ from trainer.models.ursa.settings import SamplingRecord
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.ursa.preference.recipe import Preference
 from trainer.recipes.ursa.preference.settings import PreferenceSettings
-from trainer.recipes.ursa.toys.shades import is_bright, subjects_in
-from trainer.recipes.ursa.toys.shapes import Subject, read_clip
+from trainer.recipes.ursa.toys.shapes import Subject, is_bright, read_clip, subjects_in
 from trainer.runs.saved import SavedRun
 
 # [samples, frames, height, width, 3]

@@ -12,13 +12,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional as F
 
+from trainer.config.load import PACKAGE
+from trainer.io.files import read_text
 from trainer.io.media import Clip
+from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes.ursa.toys.untrained import ToyModel, write_task
 
@@ -46,6 +51,15 @@ _TINT = 0.12
 _CLIPS = 50_000
 # Captions that are often wrong make a teacher that needs guidance, as real ones do.
 _REDRAWN = 0.5
+# The brightness, out of 255, between the dimmest shade and the backdrop.
+LIT = 64
+# Intersection over union. No two of the shapes overlap by this much.
+_LEAST_OVERLAP = 0.7
+_COLOUR_NAMES = {channels: name for name, channels in COLOURS.items()}
+_DIRECTION_NAMES = {step: name for name, step in DIRECTIONS.items()}
+_PAIRS_PER_CAPTION = 16
+# Half-way between the two brightest shades.
+_BRIGHT = 255 * (SHADES[-1] + SHADES[-2]) / 2
 
 
 class Subject(NamedTuple):
@@ -142,13 +156,7 @@ def _squares() -> Tensor:
     return 2 * torch.einsum("ck,bp->cbkp", colours, brightness).flatten(0, 1).flatten(1) - 1
 
 
-# The brightness, out of 255, between the dimmest shade and the backdrop.
-LIT = 64
-# Intersection over union. No two of the shapes overlap by this much.
-_LEAST_OVERLAP = 0.7
 _OUTLINES = np.stack([outline(shape) for shape in SHAPES])
-_COLOUR_NAMES = {channels: name for name, channels in COLOURS.items()}
-_DIRECTION_NAMES = {step: name for name, step in DIRECTIONS.items()}
 
 
 class Reading(NamedTuple):
@@ -191,3 +199,29 @@ def _find_shape(lit: NDArray[np.bool_]) -> tuple[str | None, tuple[int, int], fl
 def _majority(votes: Iterable[str | None]) -> str | None:
     counts = Counter(votes)
     return next((name for name, count in counts.items() if 2 * count > counts.total()), None)
+
+
+def subjects_in(name: str) -> list[Subject]:
+    """Those of one of the demo's lists of captions."""
+    captions = read_text(PACKAGE / "demo" / name).splitlines()
+    return [subject for subject in SUBJECTS if subject.caption in captions]
+
+
+def is_bright(clip: Clip) -> bool:
+    """Whether most of its lit pixels have the brightest shade."""
+    brightness = clip.max(-1)
+    return bool(2 * (brightness > _BRIGHT).sum() > (brightness > LIT).sum())
+
+
+def write_pairs(path: Path) -> None:
+    """Made `shade_pairs.parquet`. Two clips are drawn apart, so their places differ too."""
+    decoder = DecoderFolder(PACKAGE / "demo/video_teacher/vae").load(torch.device("cpu"))
+    random, rows = np.random.default_rng(0), []
+    for subject in subjects_in("shapes_training.txt") * _PAIRS_PER_CAPTION:
+        clips: dict[str, Tensor] = {}
+        while len(clips) < 2:
+            codes = draw_clip(subject, random)
+            clips["codes_win" if is_bright(decoder.clip(codes)) else "codes_lose"] = codes
+        flat = {name: codes.flatten().tolist() for name, codes in clips.items()}
+        rows.append({"caption": subject.caption, "shape": list(codes.shape), **flat})
+    pq.write_table(pa.Table.from_pylist(rows), path, compression="zstd")
