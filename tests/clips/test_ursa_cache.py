@@ -17,7 +17,7 @@ from tests.clips.support import GOLDEN
 from tokenstream._cache import prune
 from trainer.compute.draws import Draws
 from trainer.errors import UserError
-from trainer.models.ursa.grids import COLUMNS, read_grids
+from trainer.models.ursa.grids import read_grids
 from trainer.recipes.ursa.denoise.captions import Caption, draw_prompts
 from trainer.recipes.ursa.ursa_cache import with_caches_as_parquet
 
@@ -45,7 +45,7 @@ def test_the_records_are_those_that_upstream_reads(cache):
 
 
 def test_a_stream_over_the_copy_gives_grids_and_resumes_on_a_new_copy(cache):
-    options = {"batch_size": 2, "shuffle": False, "columns": [*COLUMNS, "text", "flow"]}
+    options = {"batch_size": 2, "shuffle": False, "columns": ["codes", "shape", "text", "flow"]}
     with tokenstream.Stream(copy_of(cache), **options) as stream:
         next(stream)
         state = stream.state_dict()

@@ -1,4 +1,4 @@
-"""From the arguments of `train` and `plan`, ours or another program's, to a request."""
+"""Find the shipped configs, and turn the arguments of `train` and `plan` into a request."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,3 +1,5 @@
+"""The `train` command, and its list of a recipe's settings."""
+
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +30,7 @@ def train_as_asked(arguments: Sequence[str]) -> None:
 
 
 def print_settings(arguments: Sequence[str]) -> None:
-    """Those of a config's recipe, or of the one that `recipe=NAME` names."""
+    """Print the settings of a config's recipe, or of the one that `recipe=NAME` names."""
     if command := foreign_command(arguments, None, planning=True):
         request = command.request()
     elif "config" in (given := parse_overrides(arguments)):

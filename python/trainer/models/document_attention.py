@@ -33,7 +33,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 def attention_within(document_ids: Tensor, kernel: Kernel, device: torch.device) -> Attend:
-    """`document_ids` [B, L] is on the host, and each document's positions are consecutive."""
+    """Build attention for `document_ids` [B, L], which are on the host and consecutive."""
     if kernel in _FLEX_OPTIONS:
         return _flex(document_ids.to(device), kernel)
     if kernel == "eager":
@@ -55,7 +55,7 @@ def check_backbone(model: PreTrainedModel, origin: object) -> None:
 
 @functools.cache
 def fastest_kernel(device: torch.device, dtype: torch.dtype, head_width: int) -> Kernel:
-    """Flex attention depends on the GPU, its shared memory and a compiler, so it is tried out."""
+    """Return flex attention if a trial on this GPU and compiler succeeds, or else SDPA."""
     if device.type != "cuda":
         return "sdpa"
     for kernel in _FLEX_OPTIONS:
@@ -107,7 +107,7 @@ def _compiled_flex() -> Callable[..., Any]:
 
 
 def _one_call_a_document(counts: Tensor) -> Attend:
-    """No mask is needed, so the cost is the sum of the documents' squares and not the pack's."""
+    """Attend to each document separately, which needs no mask and skips the cross terms."""
     lengths = counts.tolist()
 
     @torch.compiler.disable  # Every pack would be compiled anew.
@@ -139,7 +139,7 @@ def _eager(document_ids: Tensor) -> Attend:
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    """On the GPUs that need SDPA, its own grouped queries would fall back to whole scores."""
+    """Repeat keys or values per query head. SDPA's own grouping may build whole score matrices."""
     groups = query.shape[1] // shared.shape[1]
     return shared if groups == 1 else shared.repeat_interleave(groups, dim=1)
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 
 class Head(nn.Module):
-    """Under FSDP a weight is whole only inside its module's forward, so losses run in there."""
+    """An output layer that runs a loss inside its forward, where FSDP has the weight whole."""
 
     def __init__(self, width: int, vocabulary: int) -> None:
         super().__init__()
@@ -26,5 +26,5 @@ class Head(nn.Module):
 
     @torch.no_grad()
     def snapshot(self) -> torch.Tensor:
-        """A whole copy of the weight, for a loss that runs inside another network's head."""
+        """Return a whole copy of the weight, for a loss that runs in another network's head."""
         return self(torch.empty(0), lambda _, weight: weight.clone())

@@ -16,7 +16,7 @@ _FRAMES_AT_ONCE = 16
 
 
 class ImageModel:
-    """A picture's features are the model's pooled output, after the model's own preprocessing."""
+    """Computes pictures' features: the model's pooled output, after its own preprocessing."""
 
     def __init__(self, name: str) -> None:
         from transformers import AutoImageProcessor, AutoModel  # Slow, and seldom needed.
@@ -41,7 +41,7 @@ class ImageModel:
 
     @torch.no_grad()
     def features(self, frames: Clip) -> Tensor:
-        """[frames, dimensions], on the CPU."""
+        """Return features [frames, dimensions], on the CPU."""
         pixels = self._processor(
             images=list(frames), input_data_format="channels_last", return_tensors="pt"
         )["pixel_values"]

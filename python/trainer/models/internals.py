@@ -10,13 +10,13 @@ from torch import nn
 
 
 def block_classes(model: nn.Module) -> set[str]:
-    """Both libraries list the classes of most models' repeated layers."""
+    """Return the class names of a model's repeated layers, which most library models list."""
     parts: list[Any] = [part for part in model.modules() if _is_from_a_library(part)]
     return {name for part in parts for name in part._no_split_modules or ()}
 
 
 def leftover_patterns(model: Any) -> Collection[str]:
-    """Of stored tensors that the model is known to have no place for."""
+    """Return patterns of the stored tensors that the model is known not to use."""
     return (_is_from_a_library(model) and model._keys_to_ignore_on_load_unexpected) or ()
 
 
@@ -25,7 +25,7 @@ def is_eager(config: Any) -> bool:
 
 
 def initialise(model: Any, part: nn.Module) -> None:
-    """The public `init_weights` would need the whole model in memory."""
+    """Initialise one module. The public `init_weights` would need the whole model in memory."""
     model._init_weights(part)
 
 

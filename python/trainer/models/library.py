@@ -25,7 +25,7 @@ Reader = Callable[[str, slice], Tensor]
 
 
 def blueprint(build: Callable[[], M]) -> M:
-    """Parameters in fp32 on the meta device, and real buffers: no file holds the computed ones."""
+    """Build a model with fp32 meta parameters, and real buffers: no file holds computed ones."""
     with init_empty_weights(include_buffers=False):
         model = build()
     # Each parameter was replaced as it was registered, which undid the ties.
@@ -35,7 +35,7 @@ def blueprint(build: Callable[[], M]) -> M:
 
 
 class LibraryNetwork(nn.Module):
-    """Each block is one sharding unit, and all the rest is another.
+    """Wraps a library's model so that each block is one sharding unit, and the rest another.
 
     The embedding and the head are therefore in one unit, and may be tied. Weights that are tied
     between two blocks need `blocks` that each hold both of their users.
@@ -49,7 +49,7 @@ class LibraryNetwork(nn.Module):
         self.eval()
 
     def forward(self, operation: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        """`operation(model, ...)`. Only in there are weights whole, so a fused loss goes inside."""
+        """Run `operation(model, ...)`. Weights are whole only there, so fused losses go inside."""
         return operation(self.model, *arguments, **options)
 
     def blocks(self) -> Sequence[nn.Module]:
@@ -59,11 +59,11 @@ class LibraryNetwork(nn.Module):
         return [self]
 
     def trained(self) -> dict[str, nn.Parameter]:
-        """For a learner, by the model's own names. Ask after the network is placed."""
+        """Return the trainable parameters by the model's own names. Call it after placing."""
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def reader(self, stored: StoredWeights, leftovers: Sequence[str] = ()) -> Reader:
-        """Check the files against the model, and load the buffers they hold. Ask before LoRA.
+        """Check the files against the model, and load their buffers. Call it before LoRA.
 
         `leftovers` are patterns of stored tensors that it is known to have no place for.
         """
@@ -86,7 +86,7 @@ class LibraryNetwork(nn.Module):
         return lambda name, rows: stored.read(sources[name], rows)
 
     def _spellings(self, name: str) -> list[str]:
-        """A transformers model loads from files that were saved with its head, or without."""
+        """List a tensor's possible stored names: a model is saved with its head, or without."""
         prefix = f"{getattr(self.model, 'base_model_prefix', '')}."
         return [name, name.removeprefix(prefix), prefix + name]
 
@@ -113,7 +113,7 @@ def _unsplittable(model: nn.Module) -> list[nn.Module]:
 
 
 def _aliases(model: nn.Module) -> list[tuple[Tensor, list[str]]]:
-    """Each tensor that a file may hold, with all its names: a tied one is stored under any."""
+    """List each tensor with all its names, since a tied one may be stored under any."""
     names: dict[Tensor, list[str]] = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         names[tensor].append(name)

@@ -47,7 +47,7 @@ class PretrainedFolder(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """The same wherever the files lie. Checkpoints store it, so it must never change.
+        """Return a digest that ignores location. Checkpoints store it, so it must never change.
 
         It reads only some of the weights; `content_digest` reads them all.
         """
@@ -56,11 +56,11 @@ class PretrainedFolder(ABC):
         return None if self._from_scratch else content_digest(self.weights)
 
     def part_fingerprints(self) -> dict[str, str]:
-        """Of whatever else training depends on, by name. Checkpoints store these too."""
+        """Return digests of the other parts that training uses. Checkpoints store these too."""
         return {"tokenizer": self.tokenizer.fingerprint()}
 
     def inputs(self, setting: str) -> dict[str, str]:
-        """For a recipe's `inputs`, given the setting that names this folder."""
+        """Return the digests for a recipe's `inputs`, under the setting that names this folder."""
         parts = {f"{setting}'s {part}": value for part, value in self.part_fingerprints().items()}
         if content := self.content_digest():
             parts[f"{setting}'s network"] = content
@@ -68,7 +68,7 @@ class PretrainedFolder(ABC):
 
 
 def config_in(folder: Path) -> dict[str, Any]:
-    """For telling which family a folder is of. Empty if it has no config.json."""
+    """Return a folder's config.json, or an empty dict if it has none."""
     return read_json(path) if (path := folder / "config.json").is_file() else {}
 
 
@@ -83,7 +83,7 @@ def content_digest(weights: StoredWeights) -> str:
 
 
 def tokenizer_digest(tokenizer: Tokenizer, *added_ids: object) -> str:
-    """Follows what decides the ids: not how the files are written, nor options that are off."""
+    """Digest what decides a tokenizer's ids, ignoring file layout and options that are off."""
 
     def options_in_use(part: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in part.items() if value or type(value) is int}
@@ -95,7 +95,7 @@ def tokenizer_digest(tokenizer: Tokenizer, *added_ids: object) -> str:
 
 @contextmanager
 def refusing(problem: str) -> Iterator[None]:
-    """Around a library's loader. Each of its classes checks a user's files in its own way."""
+    """Turn any error of a library's loader into a UserError. Each checks files in its own way."""
     try:
         yield
     except UserError:

@@ -153,7 +153,7 @@ def position_limit(model: Any) -> int | None:
 
 
 class _Draw(LogitsProcessor):
-    """Leaves one token for a greedy search. Each row has its own noise, whatever its batch."""
+    """Samples a token and masks the rest, for greedy search. Each row has its own generator."""
 
     def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
         self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
@@ -173,7 +173,7 @@ def continuations(
     device: torch.device,
     seeds: Sequence[int] | None = None,
 ) -> list[str]:
-    """An operation for a LibraryNetwork. Ranks that share its weights must all call it.
+    """Continue the prompts, inside a LibraryNetwork. Ranks that share its weights must all call it.
 
     With `seeds`, one per prompt, this rank has the whole network, and works on its own.
     """

@@ -1,4 +1,4 @@
-"""Documents as ids, with the characters that each id came from."""
+"""A causal language model's folder: its tokenizer, its stored or random weights, and its export."""
 
 import copy
 import functools
@@ -43,7 +43,7 @@ _SHORT_TEXT = 4096
 
 
 class TextTokenizer:
-    """A document is the tokenizer's usual opening tokens, its text, and the end token.
+    """Encodes a document as the tokenizer's usual opening tokens, its text, and the end token.
 
     Text that spells a special token stays text.
     """
@@ -85,7 +85,7 @@ class TextTokenizer:
         return {token: value for token, value in found.items() if token is not None}
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        """Of each `document`, through tokenstream's faster tokenizer, which gives no offsets."""
+        """Count each `document`'s tokens with tokenstream's tokenizer: faster, but no offsets."""
         counts = np.zeros(len(texts), dtype=np.int64)
         # It pads to the longest text, so like lengths go together.
         groups: dict[int, list[int]] = defaultdict(list)
@@ -100,20 +100,20 @@ class TextTokenizer:
 
     @cached_property
     def _file(self) -> IO[bytes]:
-        """The folder may have no tokenizer.json, or one that transformers amends as it loads."""
+        """The tokenizer as loaded: the folder's file may be absent, or amended by transformers."""
         file = tempfile.NamedTemporaryFile(suffix=".json")  # noqa: SIM115
         weakref.finalize(self, file.close)
         self._plain.save(file.name, pretty=False)
         return file
 
     def document(self, text: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Ids [L], and half-open ranges of characters [L, 2], which are empty for added tokens."""
+        """Return ids [L] and their half-open character ranges [L, 2], empty for added tokens."""
         encoding = self._plain.encode(text)
         offsets = [(0, 0)] * len(self.opening) + encoding.offsets + [(0, 0)]
         return np.array([*self.opening, *encoding.ids, self.end]), np.array(offsets)
 
     def prompt(self, text: str) -> list[int]:
-        """An empty prompt starts where another document ended."""
+        """Encode a prompt. An empty one becomes the end token, as between two documents."""
         return [*self.opening, *self._plain.encode(text).ids] or [self.end]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -121,7 +121,7 @@ class TextTokenizer:
 
 
 class Origin(PretrainedFolder):
-    """`from_scratch` takes only the config and the tokenizer."""
+    """The model that a run starts from. `from_scratch` takes only its config and tokenizer."""
 
     def __init__(self, name: str | Path, from_scratch: bool = False) -> None:
         super().__init__(name)
@@ -145,7 +145,7 @@ class Origin(PretrainedFolder):
         return digest([weights, self._config, self.tokenizer.library.get_vocab()])
 
     def outline(self) -> Any:
-        """The model on the meta device, which takes no weights to make."""
+        """Build the model on the meta device, without reading weights."""
         path = self.config_path
         with refusing(f"{path} describes no causal language model that transformers has"):
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
@@ -171,13 +171,13 @@ class Origin(PretrainedFolder):
             raise UserError(f"{self.name}: its tokenizer has {needed} ids, but its model {rows}.")
 
     def reader(self, network: LibraryNetwork, seed: int) -> Reader:
-        """The starting weights of a network around an `outline`. Ask before LoRA."""
+        """Return a reader of the starting weights for an `outline`. Call it before adding LoRA."""
         if self._from_scratch:
             return FreshWeights(self.outline(), seed).read
         return network.reader(ConvertedWeights(self.weights, network.model))
 
     def write(self, folder: Path, weights: dict[str, Tensor]) -> None:
-        """A folder that `AutoModelForCausalLM` and `AutoTokenizer` load."""
+        """Write a folder that `AutoModelForCausalLM` and `AutoTokenizer` load."""
         model = self.outline()
         model.load_state_dict(weights, assign=True)
         model.tie_weights()
@@ -192,9 +192,9 @@ class Origin(PretrainedFolder):
 
 
 class ConvertedWeights(StoredWeights):
-    """transformers renames some tensors as it loads them, and stacks those of experts.
+    """Stored weights under the names that transformers gives them in memory, with experts stacked.
 
-    This applies its rules to one parameter at a time, so the model is never whole in memory.
+    Its rules are applied to one parameter at a time, so the model is never whole in memory.
     """
 
     def __init__(self, stored: StoredWeights, model: Any) -> None:
@@ -243,7 +243,7 @@ class ConvertedWeights(StoredWeights):
 
 
 class FreshWeights:
-    """`model` is on the meta device, and is used up as scratch space."""
+    """Draws a meta-device model's initial weights a block at a time, alike on any world size."""
 
     def __init__(self, model: Any, seed: int) -> None:
         self._network, self._seed = LibraryNetwork(model), seed
@@ -259,7 +259,7 @@ class FreshWeights:
         return tensor[rows] if tensor.ndim else tensor
 
     def _unit_of(self, name: str) -> list[nn.Module]:
-        """A whole block, children first, since a layer may rescale the weights of its parts."""
+        """List the modules to initialise together, children first: a block may rescale them."""
         for block in self._network.blocks():
             if name.startswith(f"{self._names[block]}."):
                 modules: list[nn.Module] = []
@@ -283,7 +283,7 @@ class FreshWeights:
         return drawn
 
     def _owner(self, module: nn.Module) -> Any:
-        """The innermost model around a module: the parts of a composite start in their own ways."""
+        """Return the innermost model around a module, since each initialises in its own way."""
         name = self._names[module]
         while not isinstance(owner := self._network.get_submodule(name), PreTrainedModel):
             name = name.rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""Running a model up to its output layer, which the losses then apply a chunk at a time."""
+"""Run a model up to its output layer, and probe how it behaves, which configs do not say."""
 
 import inspect
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def final_states(model: Any, input_ids: Tensor, position_ids: Tensor | None) -> Tensor:
-    """[B, L, H], exactly as the output layer gets them. It makes only one position's logits.
+    """Return the output layer's inputs [B, L, H], computing only one position's logits.
 
     transformers starts a new document wherever `position_ids` goes back to zero. Without them,
     each row is one document that is padded on the right.
@@ -46,7 +46,7 @@ class LogitRule:
     softcap: float | None = None
 
     def operands(self, model: Any, states: Tensor) -> tuple[Tensor, Tensor]:
-        """States and a weight whose product is the logits before the cap."""
+        """Return states and a weight whose product is the logits before the cap."""
         head = model.get_output_embeddings()
         weight = head.weight
         if head.bias is not None:
@@ -66,7 +66,7 @@ class Behaviour:
 
 
 def probe(network: LibraryNetwork, device: torch.device, exact: bool, name: object) -> Behaviour:
-    """Every rank must call it. `exact` is for a network that computes in fp32 throughout."""
+    """Probe the logits and packing, on every rank. `exact` means that all computing is in fp32."""
     rows = network.model.get_output_embeddings().out_features
     ids = (torch.arange(_LENGTH, device=device)[None] * 7 + 11) % rows
     with refusing(f"{name} cannot be trained here"):
@@ -85,7 +85,7 @@ def probe(network: LibraryNetwork, device: torch.device, exact: bool, name: obje
 
 @torch.no_grad()
 def _logit_rule(network: LibraryNetwork, ids: Tensor) -> LogitRule | None:
-    """Put known values in place of the output layer's, and see what the model makes of them."""
+    """Infer the scale and soft cap, by replacing the output layer's values with known ones."""
     head = network.model.get_output_embeddings()
     given = torch.linspace(-60, 60, head.out_features, device=ids.device).repeat(1, 3, 1)
     given[:, 0], given[:, 1] = _TINY, _HUGE
@@ -122,7 +122,7 @@ def _packs(network: LibraryNetwork, ids: Tensor, tolerance: float) -> bool:
 
 
 def _influence(network: LibraryNetwork, ids: Tensor, positions: Tensor | None) -> Tensor:
-    """Which tokens the watched one depends on. A gradient is exactly zero in any precision."""
+    """Return which tokens the watched one depends on: the others' gradients are exactly zero."""
     nudges: list[Tensor] = []
 
     def nudge(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class QuantizedLinear(nn.Module):
 
 
 def linear_layers(network: LibraryNetwork) -> dict[str, Any]:
-    """Those of the blocks, by name. Routers of experts derive from them, but do more."""
+    """Return the blocks' linear layers by name, without experts' routers, which subclass them."""
     in_blocks = {module for block in network.blocks() for module in block.modules()}
     return {
         name: module
@@ -84,7 +84,7 @@ def quantize(network: LibraryNetwork, kind: Quantization) -> dict[str, Quantized
 def load_quantized(
     layers: Mapping[str, QuantizedLinear], read: Reader, device: torch.device
 ) -> None:
-    """One layer at a time, so the unquantised backbone is never in memory."""
+    """Load and quantise one layer at a time, so the unquantised backbone is never in memory."""
     # It would say, for every product, that it rounds its inputs.
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     for name, layer in layers.items():
@@ -124,8 +124,8 @@ class _NF4:
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """bitsandbytes' own int8 graph holds its inputs where activation checkpointing cannot drop
-    them, though a frozen weight's backward pass does not need them."""
+    """Multiplies by a frozen weight without saving the inputs. bitsandbytes' own int8 graph
+    holds them where activation checkpointing cannot drop them."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: _Int8 | _NF4) -> Tensor:

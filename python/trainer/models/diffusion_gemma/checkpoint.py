@@ -28,7 +28,7 @@ def text_config(config: dict[str, Any]) -> Any:
 
 
 def outline(text: Any) -> LibraryNetwork:
-    """The text model on the meta device. The vision tower is never built."""
+    """Build the text model on the meta device, without the vision tower."""
     model = blueprint(lambda: DiffusionGemma(text))
     return LibraryNetwork(model, list(model.layers))
 
@@ -66,7 +66,7 @@ class Pretrained(PretrainedFolder):
             return outline(self._text)
 
     def reader(self, network: LibraryNetwork) -> Reader:
-        """Check the files against an `outline`, and load its buffers. Ask before LoRA."""
+        """Check the files against an `outline`, and load its buffers. Call it before LoRA."""
         model, stored = network.model, self.weights
         keys = {_own_name(key): key for key in stored.shapes}
         for name, parameter in model.named_parameters():
@@ -78,7 +78,7 @@ class Pretrained(PretrainedFolder):
         return lambda name, rows: stored.read(keys[name.removeprefix("model.")], rows)
 
     def write(self, folder: Path, tune: Callable[[str, Tensor], Tensor], **config: Any) -> None:
-        """A copy with each tensor tuned, by its name in our model, and these config changes.
+        """Write a copy with these config changes, and each tensor passed through `tune`.
 
         It keeps the stored names and types, and whatever was not trained, such as the vision tower.
         """
@@ -97,7 +97,7 @@ class Pretrained(PretrainedFolder):
 
 
 def _own_name(key: str) -> str:
-    """A file may hold a shared weight under the name of any of its users, or of several."""
+    """Return our name for a stored key. A tied weight may be stored under any of its names."""
     if key == "lm_head.weight":
         return "embed_tokens.weight"
     return key.removeprefix(_DECODER).removeprefix(_ENCODER)

@@ -72,7 +72,7 @@ class DiffusionGemmaModel(Model):
 
     @classmethod
     def open(cls, name: str, overrides: dict[str, str], weights: str | None) -> Self:
-        """Take the overrides, over what an export recorded, over what the model's config says."""
+        """Open a model. Overrides come first, then an export's record, then the model's config."""
         base = Pretrained(name)
         path = base.folder / RECORD
         recorded = {
@@ -144,6 +144,7 @@ class DiffusionGemmaModel(Model):
 
 
 def add_adapter(network: LibraryNetwork, settings: AdapterSettings) -> None:
+    """Add the Gemma example's LoRA: on linear layers and routers, but on no expert."""
     peft_lora.add_lora(network, peft_lora.lora_config(settings, _TARGETS))
     for name, module in list(network.named_modules()):
         if (owner := _owner_of_a(name)) != name:

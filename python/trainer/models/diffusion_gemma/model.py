@@ -19,7 +19,7 @@ _NEVER = 2**40
 
 
 class Context(NamedTuple):
-    """What the encoder has read."""
+    """The encoder's keys and values, and their positions."""
 
     layers: list[KeysValues]
     # [batch, slots]
@@ -53,7 +53,7 @@ class _Layer(library.DiffusionGemmaEncoderTextLayer):
 
 
 class DiffusionGemma(nn.Module):
-    """Parameters are named as in transformers' decoder. The embedding table is also the head."""
+    """The text model, named as in transformers' decoder. The embedding table is also the head."""
 
     encoder_scalars: Tensor
     decoder_scalars: Tensor
@@ -94,7 +94,7 @@ class DiffusionGemma(nn.Module):
         return hidden, Context(layers, positions)
 
     def denoise(self, canvas: Tensor, belief: Tensor, context: Context, starts: Tensor) -> Tensor:
-        """A canvas sees all of itself, and of the context only what lies before its start.
+        """Return the hidden states of a canvas, which sees itself and the context before it.
 
         `belief` is the mean of the table's rows under an earlier prediction, or under none.
         """
@@ -103,7 +103,7 @@ class DiffusionGemma(nn.Module):
         return self._run(embedded, starts, context, is_encoder=False)[0]
 
     def no_belief(self) -> Tensor:
-        """What all-zero logits give: the mean embedding, which is not a zero signal."""
+        """Return the mean embedding, which is the belief that all-zero logits give."""
         return self.table.mean(0, dtype=torch.float32)
 
     def _run(
@@ -123,7 +123,7 @@ class DiffusionGemma(nn.Module):
         return self.norm(hidden), kept
 
     def _masks(self, positions: Tensor, past: Context | None, *, causal: bool) -> dict[str, Tensor]:
-        """[batch, 1, queries, keys] for each kind of layer, true where a key is visible."""
+        """Return each kind of layer's mask [batch, 1, queries, keys], true for visible keys."""
         queries, keys = positions[:, None, :, None], positions[:, None, None, :]
         visible = (keys <= queries) | (not causal)
         if past:

@@ -40,7 +40,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Sampler:
-    """A prompt's response depends on its draws, and not on the rest of its batch."""
+    """Writes responses. Each depends on its own draws, and not on the rest of its batch."""
 
     network: LibraryNetwork
     settings: SamplerSettings
@@ -51,7 +51,7 @@ class Sampler:
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[list[int]], seed: int, first: int = 0) -> list[Generation]:
-        """`first` numbers the first prompt among all that are sampled with this seed."""
+        """Answer the prompts. `first` is the first one's index among all that use this seed."""
         generations = [Generation() for _ in prompts]
         draws = Draws(seed, 0, range(first, first + len(prompts)))
         self.network(self._generate, prompts, generations, draws)
@@ -90,7 +90,7 @@ class Sampler:
         active: NDArray[np.bool_],
         draws: Draws,
     ) -> tuple[Tensor, NDArray[np.int64]]:
-        """The canvases, and the model calls that each took."""
+        """Return the denoised canvases, and the model calls that each took."""
         settings, size, table = self.settings, self.lengths.canvas_length, model.table
         times = np.linspace(1 - _TIME_MARGIN, _TIME_MARGIN, settings.steps)
         canvas, belief = draws.integers("first canvas", len(table), size), model.no_belief()
@@ -144,7 +144,7 @@ class Prediction(NamedTuple):
 
 
 def soft_embedding(hidden: Tensor, table: Tensor, softcap: float) -> Tensor:
-    """softmax(logits) · table. The logits are constants, so only that last table has a gradient."""
+    """Return softmax(logits) · table. Only that table gets a gradient, not the logits."""
 
     def of_chunk(chunk: Tensor) -> Tensor:
         return (_probabilities(chunk, table, softcap) @ table).float()

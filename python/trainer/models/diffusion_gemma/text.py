@@ -1,4 +1,4 @@
-"""Prompts and responses as tokens, in Gemma's turns."""
+"""Tokenise prompts and responses in Gemma's turns, cut them to length, and count the cuts."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _REMEDIES = {
 
 
 class ChatTokenizer:
-    """Markers come only from the format: a `<turn|>` in a prompt or response is plain text."""
+    """Encodes Gemma's turns. A marker such as `<turn|>` inside a prompt or response is text."""
 
     def __init__(self, path: Path, vocabulary: int, stop_ids: Iterable[int] = ()) -> None:
         with refusing(f"{path} is not a usable tokenizer"):
@@ -45,7 +45,7 @@ class ChatTokenizer:
         return tokenizer_digest(self._tokenizer)
 
     def prompt(self, text: str, instructions: str | None) -> list[int]:
-        """Without instructions there is no system turn."""
+        """Encode the user's turn, after a system turn if there are instructions."""
         start, end = self.vocabulary[TURN], self.vocabulary[END_OF_TURN]
         ids = [self.vocabulary[BOS]]
         for turn in (*([f"system\n{instructions}"] if instructions else []), f"user\n{text}"):
@@ -93,7 +93,7 @@ class Encoder:
 
 
 class Truncations:
-    """Counts every cut, and names the first of each kind."""
+    """Counts truncated prompts and responses, and warns of the first of each."""
 
     def __init__(self) -> None:
         self.counts = dict.fromkeys(_REMEDIES, 0)

@@ -52,24 +52,24 @@ def add_adapter(network: nn.Module, adapter: str, rank: int, scale: float) -> No
 
 
 def adapter_of(name: str) -> str | None:
-    """The adapter that a parameter belongs to, by its name."""
+    """Return the adapter that a parameter belongs to, by its name."""
     return name.partition(".adapters.")[2].partition(".")[0] or None
 
 
 def initial_rows(seed: int, name: str, shape: torch.Size, rows: slice) -> torch.Tensor:
-    """A new adapter changes nothing, since its `up` is zero."""
+    """Return rows of a new adapter. Its `up` is zero, so it starts by changing nothing."""
     if name.endswith(".up"):
         return torch.zeros(rows.stop - rows.start, shape[1])
     return normal_rows(seed, name, shape, rows) / math.sqrt(shape[1])
 
 
 def merge_into(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> None:
-    """`weight` is [outputs, inputs], followed in a convolution by the sides of its kernel."""
+    """Add scale · up · down to `weight`: [outputs, inputs], then any kernel dimensions."""
     weight.flatten(1).addmm_(up.flatten(1), down.flatten(1), alpha=scale)
 
 
 def merger(saved: WholeReader, names: Iterable[str], scale: float) -> Merger:
-    """`names` are what a learner saved: one adapter, or whole weights."""
+    """Return a function that applies a learner's saved `names`: an adapter, or whole weights."""
     trained = set(names)
     # Sorted, each layer's down (A) comes before its up (B).
     factors: dict[str, list[str]] = {}
@@ -88,6 +88,6 @@ def merger(saved: WholeReader, names: Iterable[str], scale: float) -> Merger:
 def merged(
     base: WholeReader, saved: WholeReader, names: Iterable[str], scale: float
 ) -> WholeReader:
-    """Reads all of a tuned network, in fp32."""
+    """Return a reader of a tuned network's weights, in fp32."""
     merge = merger(saved, names, scale)
     return lambda name: merge(name, base(name)).to(torch.float32, copy=True)

@@ -1,4 +1,4 @@
-"""Where a model starts from, and OmniVoice's checkpoint layout."""
+"""OmniVoice's checkpoint folder: its weights, and its records of the codec and the languages."""
 
 import dataclasses
 import re
@@ -77,7 +77,7 @@ class Origin(PretrainedFolder):
         return digest([self.weights.fingerprint(), self._llm_config, vocabulary])
 
     def outline(self) -> LibraryNetwork:
-        """The network on the meta device, which takes no weights to make."""
+        """Build the network on the meta device, without reading weights."""
         llm = self._backbone()
         rows, needed = llm.get_input_embeddings().num_embeddings, len(self.tokenizer)
         if self.is_fresh:
@@ -87,7 +87,7 @@ class Origin(PretrainedFolder):
         return LibraryNetwork(OmniVoice(llm, self.audio))
 
     def reader(self, network: LibraryNetwork, seed: int) -> Reader:
-        """The starting weights of an `outline`."""
+        """Return a reader of the starting weights for an `outline`."""
         if not self.is_fresh:
             return network.reader(self.weights)
         original = self._backbone()
@@ -114,7 +114,7 @@ class Origin(PretrainedFolder):
         return read
 
     def write(self, folder: Path, llm: PreTrainedConfig, weights: dict[str, Tensor]) -> None:
-        """A checkpoint that OmniVoice loads."""
+        """Write a checkpoint that OmniVoice loads."""
         tokenizer = self.tokenizer.library
         roles = ("pad_token_id", "bos_token_id", "eos_token_id")
         config = {

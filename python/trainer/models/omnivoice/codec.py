@@ -26,7 +26,7 @@ _THIS_FILE_ONLY = {"protocol_whitelist": "none"}
 
 
 def locate_codec(name: str | Path) -> Path:
-    """A codec's folder or hub id, or those of a checkpoint that holds one."""
+    """Find a codec by its folder or hub id, or by those of a checkpoint that holds one."""
     folder = locate_model(name)
     folder = folder / CODEC_FOLDER if (folder / CODEC_FOLDER).is_dir() else folder
     if read_json(folder / "config.json").get("model_type") != "higgs_audio_v2_tokenizer":
@@ -74,7 +74,7 @@ class Codec:
 
     @torch.no_grad()
     def encode_file(self, path: Path) -> tuple[Codes, float]:
-        """The codes [C, T] of any audio file, scaled to the usual peak; and its seconds."""
+        """Return the codes [C, T] of an audio file scaled to the usual peak, and its seconds."""
         waveform = read_audio(path, self.sample_rate)
         seconds = len(waveform) / self.sample_rate
         if seconds * self.frame_rate < 1:
@@ -90,7 +90,7 @@ class Codec:
 
 
 def read_audio(path: Path, sample_rate: int) -> Waveform:
-    """Mono, at `sample_rate`."""
+    """Read an audio file as mono, at `sample_rate`."""
     import av  # Training on stored codes does without it.
 
     resampler = av.AudioResampler("fltp", rate=sample_rate)
@@ -111,6 +111,6 @@ def read_audio(path: Path, sample_rate: int) -> Waveform:
 
 
 def write_wav(path: Path, waveform: Waveform, sample_rate: int) -> None:
-    with atomically(path) as draft, wave.open(str(draft), "wb") as file:
+    with atomically(path) as temporary, wave.open(str(temporary), "wb") as file:
         file.setparams((1, 2, sample_rate, 0, "NONE", ""))
         file.writeframes((waveform.clip(-1, 1) * 32767).round().astype("<i2").tobytes())

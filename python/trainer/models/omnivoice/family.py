@@ -150,7 +150,7 @@ class OmniVoiceModel(Model):
 
 
 def write_speech(stem: Path, text: str, codes: Codes, codec: Codec | None) -> None:
-    with atomically(stem.with_suffix(".npy")) as draft, draft.open("wb") as file:
+    with atomically(stem.with_suffix(".npy")) as temporary, temporary.open("wb") as file:
         np.save(file, codes.astype(np.int16 if codes.max() < 2**15 else np.int32))
     write_text(stem.with_suffix(".txt"), f"{text}\n")
     if codec:

@@ -1,4 +1,4 @@
-"""The text that precedes the audio: its markers, its tidying and its tokens."""
+"""Turn texts, labels and codes into the model's batches."""
 
 import math
 import re
@@ -40,7 +40,7 @@ Codes = NDArray[np.int64]
 
 
 def marked_style(language: str | None, instruction: str | None, denoise: bool) -> Marked:
-    """What is absent is spelt `None`."""
+    """Mark up the language and the instruction. An absent one is spelt `None`."""
     start, middle = "<|denoise|>" * denoise + "<|lang_start|>", "<|lang_end|><|instruct_start|>"
     return start, str(language), middle, str(instruction), "<|instruct_end|>"
 
@@ -50,7 +50,7 @@ def marked_text(text: str) -> Marked:
 
 
 def spoken_text(target: str, reference: str | None) -> str:
-    """For sampling. Training takes texts as they are."""
+    """Join and tidy the texts for sampling. Training takes texts as they are."""
     joined = f"{reference.strip()} {target.strip()}" if reference else target.strip()
     return _SPACE_BESIDE_CHINESE.sub("", re.sub(r"[ \t]+", " ", joined.translate(_PLAIN)))
 
@@ -104,7 +104,7 @@ class TextTokenizer:
         return [ids[parts] for parts in strings]
 
     def encode_with_tags_apart(self, text: str) -> list[int]:
-        """Between its markers. A tag such as `[laughter]` gets the same ids wherever it stands."""
+        """Encode a marked text, so that a tag such as `[laughter]` always gets the same ids."""
         (start, _, end), pieces = marked_text(text), _TAG.split(text)
         last = len(pieces) - 1
         strings = [(start * (n == 0), piece, end * (n == last)) for n, piece in enumerate(pieces)]
@@ -183,7 +183,7 @@ class Utterance:
 
     @classmethod
     def from_label(cls, label: Mapping[str, Any], frames: int) -> "Utterance":
-        """Raises a ValueError for a field of the wrong kind."""
+        """Read a label, or raise a ValueError for a field of the wrong type."""
         # A table that went through pandas has NaN for what is absent.
         label = {k: v for k, v in label.items() if not (isinstance(v, float) and math.isnan(v))}
         texts = {key: label.get(key) for key in ("language_id", "instruct", "text_pinyin")}
@@ -204,6 +204,8 @@ class Utterance:
 
 @dataclass(frozen=True)
 class Conditions:
+    """What decides a sample's length. It needs no codes, so batches are planned from these."""
+
     draws: Draws
     frames: int
     text_ids: list[int]
@@ -221,7 +223,7 @@ class Processor:
     def conditions(
         self, utterances: Sequence[Utterance], seed: int, keys: Sequence[int]
     ) -> list[Conditions]:
-        """A sample's draws depend only on the seed and its key."""
+        """Draw each sample's conditions, which depend only on the seed and its key."""
         draws = [Draws(seed, key, range(1)) for key in keys]
         chosen = [self._choose(*pair) for pair in zip(utterances, draws, strict=True)]
         ids = iter(self._tokenizer.encode([text for texts, *_ in chosen for text in texts]))
@@ -237,7 +239,7 @@ class Processor:
         return Sample(conditions.text_ids, inputs, labels)
 
     def _choose(self, utterance: Utterance, draws: Draws) -> tuple[list[Marked], int, float]:
-        """The strings to tokenise, the frames of the prompt, and the share of the rest to mask."""
+        """Draw the strings to tokenise, the prompt's frames, and the share of the rest to mask."""
         settings, denoises = self._settings, utterance.clean_start is not None
         numbers = draws.uniform("conditions", 7)[0].tolist()
         drop, prompt, language, instruct, only_instruct, pinyin, mask = numbers

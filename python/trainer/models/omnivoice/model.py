@@ -33,7 +33,7 @@ class OmniVoice(nn.Module):
         return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
     def hidden(self, inputs: Inputs, kernel: Kernel) -> Tensor:
-        """[B, L, H], after the final norm."""
+        """Return hidden states [B, L, H], after the final norm."""
         self._check_length(inputs)
         device = self.codebook_layer_offsets.device
         ids, is_audio = inputs.input_ids.to(device), inputs.audio_mask.to(device)
@@ -49,7 +49,7 @@ class OmniVoice(nn.Module):
         ).last_hidden_state
 
     def logits(self, inputs: Inputs, kernel: Kernel, wanted: Tensor) -> Tensor:
-        """[positions, C, V] in fp32, for the positions that the boolean `wanted` [B, L] marks."""
+        """Return fp32 logits [positions, C, V] where the boolean `wanted` [B, L] is true."""
         hidden = self.hidden(inputs, kernel)
         logits = self.audio_heads(hidden[wanted.to(hidden.device)])
         return logits.float().unflatten(1, (self.audio.num_audio_codebook, -1))
@@ -57,7 +57,7 @@ class OmniVoice(nn.Module):
     def loss(
         self, inputs: Inputs, kernel: Kernel, counts: Tensor | None, backend: Backend
     ) -> Tensor:
-        """Each codebook's sum is divided by its count, by default of this batch's labels."""
+        """Return the loss. Each codebook's sum is divided by `counts`, or else by its labels."""
         hidden = self.hidden(inputs, kernel)
         return codebook_cross_entropy(
             hidden,
@@ -69,7 +69,7 @@ class OmniVoice(nn.Module):
         )
 
     def scores(self, inputs: Inputs, kernel: Kernel) -> Tensor:
-        """[3, C] in fp64: each codebook's summed loss, right guesses and labels."""
+        """Return each codebook's summed loss, correct predictions and labels, [3, C] in fp64."""
         hidden = self.hidden(inputs, kernel)
         heads = self.audio_heads.weight.chunk(self.audio.num_audio_codebook)
         columns = []
@@ -81,12 +81,12 @@ class OmniVoice(nn.Module):
         return torch.stack(columns, dim=1).cpu().double()
 
     def _stream_type(self, text: Tensor) -> torch.dtype:
-        """fp32 as in OmniVoice. But off CUDA, a LayerNorm takes no input wider than its weights."""
+        """Return fp32, as in OmniVoice, unless a LayerNorm off CUDA needs its weights' type."""
         is_bound = not text.is_cuda and any(isinstance(m, nn.LayerNorm) for m in self.llm.modules())
         return text.dtype if is_bound else torch.float32
 
     def _check_length(self, inputs: Inputs) -> None:
-        """Rotary positions never run out, but a learnt table does."""
+        """Refuse a sample longer than a learnt position table. Rotary positions have no limit."""
         config, longest = self.llm.config, int(inputs.position_ids.max()) + 1
         limit = getattr(config, "max_position_embeddings", None) or longest
         if longest > limit and not getattr(config, "rope_parameters", None):

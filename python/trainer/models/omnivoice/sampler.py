@@ -1,4 +1,4 @@
-"""Fill in fully masked frames over a few steps, the most certain cells first."""
+"""Estimate a text's duration, and fill in that many masked frames, most certain cells first."""
 
 import math
 import unicodedata
@@ -64,7 +64,7 @@ class Sampler:
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Prompt], seed: int, first: int = 0) -> list[Codes]:
-        """Codes [C, T] for each prompt. Its noise is keyed by its number, counted from `first`."""
+        """Return codes [C, T] for each prompt, with noise keyed by its index from `first`."""
         settings, audio = self._settings, self._audio
         targets = [
             np.full((audio.num_audio_codebook, prompt.frames), audio.audio_mask_id, np.int64)
@@ -79,7 +79,7 @@ class Sampler:
         return targets
 
     def prefix(self, prompt: Prompt) -> Sample:
-        """What stands before the target frames."""
+        """Return the text and the reference codes that precede the target frames."""
         reference, tokenizer = prompt.reference, self._tokenizer
         denoises = self._settings.denoise and reference is not None
         [style] = tokenizer.encode([marked_style(prompt.language, prompt.instruction, denoises)])
@@ -91,7 +91,7 @@ class Sampler:
         )
 
     def _log_probabilities(self, prefixes: list[Sample], targets: list[Codes]) -> list[Tensor]:
-        """[C, T, V] for each target. All passes share one pack, so none is padded."""
+        """Return guided log-probabilities [C, T, V] per target, from one unpadded pack."""
         scale, frames = self._settings.guidance_scale, [target.shape[1] for target in targets]
         samples = [
             Sample(prefix.text_ids, np.concatenate([prefix.codes, target], axis=1))
@@ -142,7 +142,7 @@ def estimate_frames(text: str, reference: Reference | None) -> int:
 
 
 def _letters(text: str) -> float:
-    """The time that a text takes, in Latin letters."""
+    """Return the time that a text takes to say, in Latin letters."""
     return sum(map(_weight, text))
 
 

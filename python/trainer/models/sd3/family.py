@@ -1,4 +1,4 @@
-"""Rectified flow: noising a latent, predicting its velocity under guidance, and sampling."""
+"""A tuned SD3 beside its reference: their rectified flow, and loading, sampling and export."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -51,7 +51,7 @@ Predictor = Callable[[Tensor, Tensor, Prompts], Tensor]
 
 
 def training_levels(scheduler: Any, normal: Tensor) -> tuple[Tensor, Tensor]:
-    """Sigmas and timesteps from the scheduler's whole table, at logit-normal positions."""
+    """Return sigmas and timesteps from the scheduler's table, at logit-normal positions."""
     length = len(scheduler.timesteps)
     positions = (length * normal.sigmoid()).long().clamp(max=length - 1)
     return scheduler.sigmas[positions], scheduler.timesteps[positions]
@@ -69,7 +69,7 @@ def guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
 def predict(
     network: LibraryNetwork, scale: float, noisy: Tensor, timesteps: Tensor, prompts: Prompts
 ) -> Tensor:
-    """Both branches share one pass, so sharded weights are gathered once. They mix in fp32."""
+    """Predict guided fp32 velocities. Both branches share a pass, so weights are gathered once."""
     branches = len(prompts.tokens)
     velocities = network(
         lambda transformer: transformer(
@@ -221,8 +221,8 @@ class SD3Model(Model):
 
 def write_sheet(path: Path, autoencoder: Autoencoder, rows: Sequence[Tensor]) -> None:
     grid = np.array([[autoencoder.decode(latent) for latent in row] for row in rows])
-    with atomically(path) as draft:
-        tile(grid).save(draft, "PNG")
+    with atomically(path) as temporary:
+        tile(grid).save(temporary, "PNG")
 
 
 def latent_side(name: str, pixels: int, autoencoder: Autoencoder, base: SD3Folder) -> int:

@@ -1,4 +1,4 @@
-"""A diffusers pipeline's folder. Each component is fetched and read only once it is needed."""
+"""A diffusers pipeline's folder and its frozen encoders. Each is fetched only when needed."""
 
 import re
 import shutil
@@ -36,7 +36,7 @@ _TEXT_MODELS = {
 
 
 def transformer_blueprint(config: dict[str, Any]) -> LibraryNetwork:
-    """Buffers are on the meta device too: the position table is stored, and slow to compute."""
+    """Build the transformer on the meta device, buffers too: its position table is stored."""
     with torch.device("meta"):
         return LibraryNetwork(SD3Transformer2DModel.from_config(config))
 
@@ -54,7 +54,7 @@ class SD3Folder(PretrainedFolder):
 
     @cached_property
     def config(self) -> Any:
-        """The transformer's, with diffusers' defaults filled in."""
+        """The transformer's config, with diffusers' defaults filled in."""
         config = self._read(_TRANSFORMER_CONFIG, SD3Transformer2DModel)
         with refusing(str(self.config_path)):
             return transformer_blueprint(config).model.config
@@ -63,13 +63,13 @@ class SD3Folder(PretrainedFolder):
         return self.weights.fingerprint()
 
     def part_fingerprints(self) -> dict[str, str]:
-        """Of the two configs that training reads, but not of notes such as `_name_or_path`."""
+        """Digest the two configs that training reads, without notes such as `_name_or_path`."""
         configs = [self.stored_config, read_json(self.folder / _SCHEDULER_CONFIG)]
         values = [{k: v for k, v in config.items() if not k.startswith("_")} for config in configs]
         return {"folder": digest(values)}
 
     def scheduler(self) -> Any:
-        """A new one, since sampling overwrites the table that training reads."""
+        """Return a new scheduler, since sampling overwrites the table that training reads."""
         config = self._read(_SCHEDULER_CONFIG, FlowMatchEulerDiscreteScheduler)
         if config.get("use_dynamic_shifting"):
             raise UserError(f"{self.name}: the scheduler's use_dynamic_shifting is not supported.")
@@ -122,7 +122,7 @@ class Autoencoder:
 
     @torch.no_grad()
     def encode(self, picture: NDArray[np.uint8], generator: torch.Generator) -> Tensor:
-        """One sample of the posterior of [height, width, 3], shifted and scaled."""
+        """Encode a picture [height, width, 3] as one posterior sample, shifted and scaled."""
         pixels = torch.tensor(picture, device=self._device).permute(2, 0, 1)[None] / 127.5 - 1
         latent = self._vae.encode(pixels).latent_dist.sample(generator)[0]
         return (latent - self._shift) * self._scale
@@ -134,7 +134,7 @@ class Autoencoder:
 
 
 class PromptEncoder:
-    """The pipeline's own `encode_prompt`, without loading its other components."""
+    """Runs the pipeline's own `encode_prompt`, without loading its other components."""
 
     def __init__(self, folder: SD3Folder, device: torch.device, t5_positions: int) -> None:
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
@@ -161,7 +161,7 @@ class PromptEncoder:
 
     @torch.no_grad()
     def __call__(self, prompt: str) -> tuple[Tensor, Tensor]:
-        """[L, D] and the pooled [Dp]."""
+        """Return the token embeddings [L, D] and the pooled one [Dp]."""
         # A space keeps a typed `</s>` text. split_special_tokens would not, as it is among T5's
         # ordinary pieces too; and it would change every "!", which one CLIP pads with.
         prompt = self._special.sub(lambda token: re.sub(r"\b", " ", token[0], count=1), prompt)

@@ -45,13 +45,13 @@ class TransformerConfig:
         return HEAD_WIDTH * self.num_key_value_heads
 
     def backbone_flops(self, length: int) -> int:
-        """One forward pass over one sequence."""
+        """Count the FLOPs of one forward pass over one sequence."""
         widths = 2 * self.query_width + 2 * self.key_width + 3 * self.intermediate_size
         linear = self.num_hidden_layers * length * 2 * self.hidden_size * widths
         return linear + self.attention_flops(length)
 
     def backward_flops(self, length: int, trains_weights: bool) -> int:
-        """Attention takes twice its forward pass; so do the linear layers, if they train."""
+        """Count backward FLOPs: twice the forward for attention, and for layers that train."""
         forward = self.backbone_flops(length)
         return forward + (forward if trains_weights else self.attention_flops(length))
 
@@ -59,10 +59,10 @@ class TransformerConfig:
         return self.num_hidden_layers * 4 * length**2 * self.query_width
 
     def denoising_flops(self, length: int, codes: int, trains_weights: bool) -> int:
-        """One sample, forward and backward, with the head."""
+        """Count one sample's FLOPs, forward and backward, with the head."""
         backbone = self.backbone_flops(length) + self.backward_flops(length, trains_weights)
         return backbone + (2 + trains_weights) * self.head_flops(codes)
 
     def head_flops(self, tokens: int) -> int:
-        """One product with the head."""
+        """Count the FLOPs of one product with the head."""
         return 2 * tokens * self.hidden_size * self.lm_head_size

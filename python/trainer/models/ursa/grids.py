@@ -32,7 +32,7 @@ def read_grids(
     vocabulary: int,
     column: str = "codes",
 ) -> Tensor:
-    """[rows, F, H, W]. A shape of two numbers is that of an image."""
+    """Return the rows' grids [rows, F, H, W]. A shape of two numbers is an image's."""
     grids: list[np.ndarray] = []
     for row in range(rows.start, rows.stop):
         with blaming(stream, batch.row_ids[row]):

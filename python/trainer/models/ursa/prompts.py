@@ -62,7 +62,7 @@ class PromptTokenizer:
         return tokenizer_digest(self._tokenizer, self.pad_id)
 
     def options(self, length: int, motion_score: float | None) -> dict[str, Any]:
-        """The arguments that make a stream tokenise as URSA's code does. See `ids_of`."""
+        """Return the arguments that make a stream tokenise as URSA does. See `ids_of`."""
         return {"prefix": motion_prefix(motion_score), **self._encoding(length)}
 
     def ids_of(self, batch: tokenstream.Batch) -> torch.Tensor:
@@ -83,7 +83,7 @@ class PromptTokenizer:
     def are_cut(
         self, prompts: Sequence[str], length: int, motion_score: float | None = None
     ) -> list[bool]:
-        """Whether `encode` loses the end of each prompt."""
+        """Return whether `encode` truncates each prompt."""
         texts = [with_motion(prompt, motion_score) for prompt in prompts]
         _, mask = tokenstream.encode(texts, **self._encoding(length + 1))
         return [bool(row.all()) for row in mask]

@@ -1,4 +1,4 @@
-"""The frames that a video starts from: a picture, or the end of another video."""
+"""Read a sample request's given frames, and warn where it departs from the model's training."""
 
 import os
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ def _as_picture(pixels: Any) -> Image.Image:
 
 
 def warn_of_settings(recorded: SamplingRecord, used: SamplingRecord, given_frames: int) -> None:
-    """`given_frames` are latent frames."""
+    """Warn of settings that a student was not trained for. `given_frames` are latent frames."""
     if used.guidance_scale <= 1 and used.negative_prompt != recorded.negative_prompt:
         log.warning("--negative-prompt has no effect at guidance 1.")
     if not (recorded.student_mode or recorded.is_distilled):

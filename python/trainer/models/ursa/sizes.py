@@ -1,4 +1,4 @@
-"""What it takes to decode one grid, counted by a pass on the meta device."""
+"""A checkpoint's sizes, read without its weights, and the memory and work that follow."""
 
 import math
 import weakref
@@ -48,7 +48,7 @@ class DecodingCost(NamedTuple):
 
 
 def decoding_cost(decoder: Decoder, grid: Grid) -> DecodingCost:
-    """`decoder` is on the meta device."""
+    """Count what decoding one grid takes, by a pass of a decoder on the meta device."""
     codes = torch.zeros(1, *grid, dtype=torch.long, device="meta")
     with torch.no_grad(), FlopCounterMode(display=False) as counter, _PeakMemory() as memory:
         decoder(codes)
@@ -57,7 +57,7 @@ def decoding_cost(decoder: Decoder, grid: Grid) -> DecodingCost:
 
 
 class _PeakMemory(TorchFunctionMode):
-    """Follows the total size of the live results of PyTorch's functions."""
+    """Tracks the peak total size of the live results of PyTorch's functions."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -138,7 +138,7 @@ class Loss:
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """Bytes by part, at the moments when memory may peak."""
+    """Estimates activation memory by part, at the moments when it may peak."""
 
     config: TransformerConfig
     length: int
@@ -162,7 +162,7 @@ class Footprint:
         )
 
     def around_a_loss(self, loss: Loss, recomputation: Recomputation) -> Iterator[Moment]:
-        """The loss itself, and the start and end of its backward pass."""
+        """Yield the memory at the loss, and at the start and end of its backward pass."""
         config, graph = self.config, self._graph(recomputation)
         head, embedding = (
             loss.trains_all * rows * config.hidden_size
@@ -194,7 +194,7 @@ class Footprint:
         return predictions * (branches * backbone + head)
 
     def in_sampling(self, sequences: int) -> int:
-        """With no graph to keep, a layer's largest moment is in its MLP."""
+        """Return sampling's peak bytes. With no graph to keep, a layer peaks in its MLP."""
         config = self.config
         working = 3 * config.intermediate_size + 3 * config.hidden_size
         drawing = self._loss_workspace(sequences, heads=1, trains_head=False)
@@ -218,7 +218,7 @@ class Footprint:
         return {"one layer's backward pass": sequences * self.length * values * self.width}
 
     def _graph(self, recomputation: Recomputation) -> int:
-        """Of one sequence. Attention's output comes with its log-sum-exp."""
+        """Return the bytes of one sequence's graph, with attention's output and log-sum-exp."""
         config, layers = self.config, self.config.num_hidden_layers
         attention = config.query_width * self.width + config.num_attention_heads * _FP32
         kept = config.hidden_size * self.width + recomputation.keeps_attention * attention
@@ -227,7 +227,7 @@ class Footprint:
         return self.length * (recomputed * kept + (layers - recomputed) * whole + ends)
 
     def _saved_by_a_layer(self) -> int:
-        """Values a token."""
+        """Count the values per token that a layer saves for its backward pass."""
         config = self.config
         normed = 2 * config.hidden_size + config.query_width + config.key_width
         # On a CPU the norms are not fused, and keep one more tensor each.

@@ -1,4 +1,7 @@
-"""Rotary positions over (time, row, column)."""
+"""URSA's transformer: Qwen3's layers, with unmasked attention and rotary positions in 3D.
+
+Modules are named as in URSA's checkpoints, so a state dict needs no translation.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +27,7 @@ _PAIRS = HEAD_WIDTH // 2
 
 
 def positions(prompt_length: int, grid: Sequence[int], device: torch.device) -> Tensor:
-    """[length, 3]. Text advances on all axes; the video's time starts where the text ends."""
+    """Return positions [length, 3]. Text advances on all axes; video time starts after it."""
     text = torch.arange(prompt_length + 1, device=device)[:, None].expand(-1, 3)
     frames, rows, columns = (torch.arange(size, device=device) for size in grid)
     return torch.cat([text, torch.cartesian_prod(frames + len(text), rows, columns)])
@@ -62,7 +65,7 @@ class URSA(nn.Module):
     """
 
     def __init__(self, config: TransformerConfig) -> None:
-        """Built on the meta device: weights come from `from_pretrained` or from the engine."""
+        """Build on the meta device. Weights come from `from_pretrained` or from the engine."""
         super().__init__()
         self.config = config
         with torch.device("meta"):
@@ -85,7 +88,7 @@ class URSA(nn.Module):
         return materialize(network, weights.read, device, dtype)
 
     def visual_logits(self, prompt_ids: Tensor, codes: Tensor) -> Tensor:
-        """[B, N, V], for the N codes in frame, row, column order."""
+        """Return logits [B, N, V], for the N codes in frame, row, column order."""
         if prompt_ids.ndim != 2 or codes.ndim != 4 or len(prompt_ids) != len(codes):
             raise ValueError(
                 "expected prompt_ids [B, P] and codes [B, frames, rows, columns], "
@@ -165,7 +168,7 @@ class _Attention(nn.Module):
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """No mask: URSA's code attends to the padding too, and the weights expect it."""
+    """Attend without a mask: URSA's code attends to the padding too, and the weights expect it."""
     if not q.is_cuda:
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     generation = torch.cuda.get_device_capability(q.device)[0]

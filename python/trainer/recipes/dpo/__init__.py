@@ -20,12 +20,12 @@ def dpo_pairs(
     table: Annotated[str, Argument(help="CSV or JSON Lines of prompt, img_win and img_lose.")],
     model: Annotated[str, Option(help="An SD3 pipeline's folder or hub id.")],
     output: Annotated[Path, Option(help="A new parquet file.")],
-    height: Annotated[int, Option(min=1, help="Pictures are resized to this.")] = 512,
-    width: Annotated[int, Option(min=1, help="Pictures are resized to this.")] = 512,
-    negative_prompt: Annotated[str, Option(help="For rows without their own.")] = " ",
+    height: Annotated[int, Option(min=1, help="Resize pictures to this height.")] = 512,
+    width: Annotated[int, Option(min=1, help="Resize pictures to this width.")] = 512,
+    negative_prompt: Annotated[str, Option(help="The negative for rows that lack one.")] = " ",
     prompt_length: Annotated[int, Option(min=1, max=512, help="Tokens that T5 reads.")] = 256,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the VAE's sampling.")] = 0,
-    encoding: Annotated[str | None, Option(help="Of the table, if not UTF-8 or UTF-16.")] = None,
+    encoding: Annotated[str | None, Option(help="The table's encoding, if not UTF-8/16.")] = None,
     device: Annotated[Device, Option(help="Where to run.")] = "auto",
 ) -> None:
     """Encode prompts with their winning and losing pictures as a preference parquet."""
@@ -45,7 +45,9 @@ def dpo_pairs(
 
 
 def dpo_dummy(
-    model: Annotated[Path, Option(help="Made if absent.")] = Path("models/sd3-tiny"),
+    model: Annotated[Path, Option(help="The tiny pipeline's folder, made if absent.")] = Path(
+        "models/sd3-tiny"
+    ),
     output: Annotated[Path, Option(help="A parquet file.")] = Path("data/smoke.parquet"),
     pairs: Annotated[int, Option(min=1, help="How many pairs to write.")] = 4,
     size: Annotated[int, Option(min=1, help="The pictures' side, in pixels.")] = 256,

@@ -1,4 +1,4 @@
-"""Rows of verl-omni's preference table, as checked tensors."""
+"""Read verl-omni's preference table as streams of checked tensors."""
 
 import io
 import math
@@ -51,7 +51,7 @@ class Pairs:
 
 
 def checked_scores(row: dict[str, Any]) -> tuple[float, float]:
-    """Scores only confirm the order. Absent ones are 1 and 0."""
+    """Return a row's scores, which only confirm the order. Absent ones are 1 and 0."""
     win, lose = _score(row, "win_score", 1.0), _score(row, "lose_score", 0.0)
     if win < lose:
         raise ValueError(
@@ -70,7 +70,7 @@ def _score(row: dict[str, Any], name: str, default: float) -> float:
 
 
 class PairReader:
-    """For a transformer of this config, with one branch of guidance or two."""
+    """Decodes rows and checks them against a transformer, for one guidance branch or two."""
 
     def __init__(self, config: Any, branches: int) -> None:
         self._config, self._branches = config, (_POSITIVE, _NEGATIVE)[:branches]
@@ -78,7 +78,7 @@ class PairReader:
         self.columns = [*_UNUSED, *_LATENTS, *embeddings, _MASK]
 
     def read(self, stream: tokenstream.Stream, batch: tokenstream.Batch, size: int) -> list[Pairs]:
-        """The batch as micro-batches of `size` pairs."""
+        """Decode a batch into micro-batches of `size` pairs."""
         decoded: list[dict[str, Tensor]] = []
         for position, (row_id, row) in enumerate(zip(batch.row_ids, rows_of(batch), strict=True)):
             with blaming(stream, row_id):
@@ -130,7 +130,7 @@ class PairReader:
     def _tensor(
         self, row: dict[str, Any], name: str, shape: Sequence[int | str], whereas: str
     ) -> Tensor:
-        """A name in `shape` stands for any size."""
+        """Decode a cell, and check its shape and values. A name in `shape` stands for any size."""
         try:
             tensor = decode_tensor(row[name])
         except ValueError as error:
@@ -158,7 +158,7 @@ def encode_tensor(tensor: Tensor) -> bytes:
 
 
 def decode_tensor(cell: object) -> Tensor:
-    """Raises ValueError with what the cell is instead. Nothing in it is ever executed."""
+    """Read `torch.save`'s bytes or nested lists, executing nothing. Raise ValueError otherwise."""
     if isinstance(cell, list):
         return _from_lists(cell)
     if not isinstance(cell, bytes) or not cell.startswith(_ZIP):

@@ -1,4 +1,4 @@
-"""Something to try the recipe on: a tiny pipeline, and pairs in which red beats blue."""
+"""Dummy inputs: a random SD3 pipeline of about a megabyte, and pairs in which red beats blue."""
 
 import random
 import string
@@ -25,7 +25,7 @@ _VOCABULARY = 1000
 
 
 def write_dummy(model: Path, output: Path, pairs: int, size: int) -> None:
-    """A pipeline that is there already is used, and a file of real pairs is left alone."""
+    """Write the pipeline and the pairs, but keep an existing pipeline or a file of real pairs."""
     model, output = model.expanduser(), output.expanduser()
     if _is_vacant(model):
         write_tiny_pipeline(model)
@@ -40,8 +40,8 @@ def write_dummy(model: Path, output: Path, pairs: int, size: int) -> None:
             output.parent / f"{output.stem}-pictures/{index:04d}-{n}.png" for n in ("win", "lose")
         ]
         for path, colour in zip(paths, ((strong, weak, weak), (weak, weak, strong)), strict=True):
-            with atomically(path) as draft:
-                Image.new("RGB", (size, size), colour).save(draft, "PNG")
+            with atomically(path) as temporary:
+                Image.new("RGB", (size, size), colour).save(temporary, "PNG")
         prompt = f"a plain {shades.choice(_THINGS)}"
         preferences.append(Preference(output.as_posix, prompt, paths[0], paths[1]))
     write_pairs(preferences, output, Encoding(model=str(model), height=size, width=size), _SOURCE)
@@ -72,8 +72,8 @@ def write_tiny_pipeline(folder: Path) -> None:
             **_clip("_2"),
             **_t5(),
         )
-    with atomically(folder.resolve()) as draft:
-        pipeline.save_pretrained(draft)
+    with atomically(folder.resolve()) as temporary:
+        pipeline.save_pretrained(temporary)
 
 
 def _transformer() -> Any:

@@ -92,8 +92,8 @@ def write_pairs(
     rows = _encoded_rows(preferences, output, encoding)
     # Statistics would copy whole cells into the footer, which every reader loads.
     with (
-        atomically(output) as draft,
-        pq.ParquetWriter(draft, _SCHEMA, write_statistics=False) as writer,
+        atomically(output) as temporary,
+        pq.ParquetWriter(temporary, _SCHEMA, write_statistics=False) as writer,
     ):
         while group := [
             {"data_source": source, **row} for row in itertools.islice(rows, _ROWS_A_GROUP)
@@ -103,7 +103,7 @@ def write_pairs(
 
 
 def _read_table(table: str | Path, text_encoding: str | None) -> list[Preference]:
-    """Every row, checked before any model loads. Pictures are relative to the table."""
+    """Read and check every row before any model loads. Pictures are relative to the table."""
     columns = [*itertools.chain(*_SPELLINGS.values()), *SCORES, "negative_prompt"]
     preferences = []
     for row in read_table(table, "prompt", columns, text_encoding):

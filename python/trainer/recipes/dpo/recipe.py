@@ -1,4 +1,4 @@
-"""The Diffusion-DPO loss."""
+"""Teach the policy to denoise winners better than its reference does, and losers worse."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ _METRICS = {
 def preference_scores(
     policy: Tensor, reference: Tensor, target: Tensor, beta: float
 ) -> dict[str, Tensor]:
-    """The loss and metrics of each pair, from velocities in the order winner, loser, ..."""
+    """Return each pair's loss and metrics, from velocities in the order winner, loser, ..."""
     # ‖p − v‖² − ‖r − v‖², factored: the two errors nearly cancel, and beta magnifies the rest.
     excess = ((policy - reference) * (policy + reference - 2 * target)).flatten(1).mean(1)
     chosen, rejected = (-beta / 2 * excess).view(-1, 2).unbind(1)
@@ -63,7 +63,7 @@ class Objective:
     device: torch.device
 
     def __call__(self, pairs: Pairs, draws: Draws, purpose: str) -> dict[str, Tensor]:
-        """A winner and its loser share their noise, its level and their prompt."""
+        """Score the pairs. A winner and its loser share their noise, its level and their prompt."""
         clean = pairs.latents.to(self.device).float()
         noise = draws.normal(f"{purpose} noise", *clean.shape[1:])
         levels = training_levels(self.scheduler, draws.normal(f"{purpose} level"))

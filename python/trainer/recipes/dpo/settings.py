@@ -51,7 +51,7 @@ class PreferenceSettings(PeftSettings):
     """The sampler's steps, for sample pictures."""
 
     def __post_init__(self) -> None:
-        """verl-omni's arguments name an alpha and targets even at rank 0, so that is no error."""
+        """Skip the check on LoRA: verl-omni names an alpha and targets even at rank 0."""
 
     @property
     def has_idle_lora_settings(self) -> bool:

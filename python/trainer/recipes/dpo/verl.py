@@ -42,7 +42,7 @@ class _TranslatedRequest(Request):
 
 
 class VerlCommand:
-    """Every argument is honoured, warned of as having no effect, or refused."""
+    """Translates verl-omni's arguments. Each is honoured, warned of as ineffective, or refused."""
 
     usage: ClassVar[tuple[str, str]] = (
         "VERL_OMNI_ARGUMENTS",
@@ -134,7 +134,7 @@ class VerlCommand:
         return launched or nodes * (per_node or 1)
 
     def _split_batches(self) -> None:
-        """The first two count pairs over all ranks; the third counts pictures on one."""
+        """Derive our batch sizes. Two keys count pairs on all ranks; the third, pictures on one."""
         step_key, update_key = "data.train_batch_size", ACTOR + "ppo_mini_batch_size"
         micro_key = ACTOR + "ppo_micro_batch_size_per_gpu"
         self._batch = self._number(step_key) or self._number(update_key) or self.ranks
@@ -263,7 +263,7 @@ class VerlCommand:
         return None if text is None else int(text)
 
     def _interval(self, key: str) -> int:
-        """verl-omni's -1 and 0 both mean never."""
+        """Read an interval, in which verl-omni's -1 and 0 both mean never."""
         return 0 if self._text(key) in ("-1", "0") else self._number(key) or 0
 
     def _set(self, ours: str, value: object, key: str) -> None:
@@ -288,7 +288,7 @@ def _unquoted(text: str) -> str:
 
 
 def _parse(arguments: Sequence[str]) -> dict[str, str]:
-    """Hydra's grammar: `+` adds a key, `~` removes one, and the last of two wins."""
+    """Parse Hydra's grammar: `+` adds a key, `~` removes one, and the last of two wins."""
     given: dict[str, str] = {}
     for argument in _whole_arguments(arguments):
         key, equals, text = argument.partition("=")

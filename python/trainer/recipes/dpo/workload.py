@@ -1,4 +1,4 @@
-"""The transformer's work and memory for one sequence, from its sizes alone."""
+"""The work and memory of a step, for `plan` and for the meter."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +55,7 @@ class Footprint:
 
     @property
     def flops(self) -> int:
-        """Of a forward pass through the blocks."""
+        """The FLOPs of a forward pass through the blocks."""
         width, joint, image = self._model_width, self._tokens, self.image_tokens
         block = 24 * joint * width**2 + 4 * joint**2 * width
         second_attention = 8 * image * width**2 + 4 * image**2 * width
@@ -80,7 +80,7 @@ def footprint_of(pairs: Pairs, config: Any) -> Footprint:
 
 
 def pair_flops(dpo: PreferenceSettings, footprint: Footprint) -> int:
-    """A forward pass of each network, a backward one for inputs, and another for all weights."""
+    """Count a pair's FLOPs: two forward passes, and a backward one for inputs and any weights."""
     return 2 * dpo.branches * (3 if dpo.lora_rank else 4) * footprint.flops
 
 

@@ -1,4 +1,4 @@
-"""Sequences of pieces as one micro-batch's tensors."""
+"""Open a run's files, and collate their documents into batches for training and evaluation."""
 
 import dataclasses
 import zlib
@@ -41,7 +41,7 @@ _ONLY_SOURCE = "corpus"
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """[B, L] unless noted. Each position is described by the token that it predicts."""
+    """A micro-batch, [B, L] unless noted. Each position is described by its target token."""
 
     input_ids: Tensor
     #: None if each row is one document.

@@ -1,4 +1,4 @@
-"""Where a text has equations and citations, as half-open ranges of characters."""
+"""Turn records into documents: checked, tokenised, annotated, and cut into pieces that fit."""
 
 import json
 import re
@@ -66,14 +66,14 @@ def find_equations(text: str) -> list[Span]:
 
 
 def find_citations(text: str, equations: Sequence[Span]) -> list[Span]:
-    """In an equation, [1, 2] is an interval."""
+    """Find the citations outside equations, in which [1, 2] is an interval."""
     spans = [found.span() for found in _CITATION.finditer(text)]
     inside = overlapping(np.array(spans, dtype=np.int64).reshape(-1, 2), equations, len(text))
     return [span for span, is_inside in zip(spans, inside, strict=True) if not is_inside]
 
 
 def overlapping(ranges: NDArray[np.int64], spans: Sequence[Span], length: int) -> NDArray[np.bool_]:
-    """Which of `ranges` [N, 2] share a character with a span, in a text of that length."""
+    """Return which `ranges` [N, 2] share a character with a span, in a text of that length."""
     covered = np.zeros(length + 1, dtype=bool)
     for start, end in spans:
         covered[start + 1 : end + 1] = True
@@ -89,7 +89,7 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Document:
-    """Every rank needs its length. Only the rank that trains on it asks for its tokens."""
+    """A text that every rank knows the length of, and only the rank that trains on it encodes."""
 
     text: str
     length: int
@@ -110,7 +110,7 @@ class Document:
         return Tokens(ids, *(overlapping(offsets, s, len(text)) for s in (equations, citations)))
 
     def pieces(self, capacity: int, start: int = 0) -> Iterator["Piece"]:
-        """A piece begins with the last token of the one before, so that no target is lost."""
+        """Cut the document into pieces that overlap by one token, so that no target is lost."""
         for first in range(start, self.length - 1, capacity - 1):
             yield Piece(self, first, min(first + capacity, self.length))
 
@@ -138,7 +138,7 @@ class DocumentReader:
         self._notices = Notices(_FAULTS_TO_NAME)
 
     def read(self, rows: tokenstream.Batch, locate: Callable[[int], str]) -> list[Document | None]:
-        """None stands for a bad record."""
+        """Return a document for each row, or None for a bad record."""
         documents: list[Document | None] = []
         for row, length in enumerate(self._tokenizer.lengths(rows.text)):
             notes = {name: _present(rows.columns[name][row]) for name in ANNOTATIONS}
@@ -181,7 +181,7 @@ class DocumentReader:
 
 
 def _present(value: Any) -> Any:
-    """Tables write an absent field as an empty cell, or as NaN."""
+    """Return the value, or None for an empty cell or NaN, as tables write an absent field."""
     is_blank = isinstance(value, str) and not value.strip()
     return None if is_blank or (isinstance(value, float) and np.isnan(value)) else value
 

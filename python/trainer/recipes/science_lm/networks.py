@@ -1,4 +1,4 @@
-"""The model of a run: a causal language model, with two heads beside it."""
+"""A causal language model with two heads beside it: its five loss terms, and a step's cost."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -46,7 +46,7 @@ class Heads(nn.Module):
 
 
 class ScienceNetwork(CausalNetwork):
-    """The heads lie beside the model, which therefore stays an ordinary causal LM."""
+    """Holds the heads beside the model, which therefore stays an ordinary causal LM."""
 
     def __init__(self, model: Any, settings: ScienceSettings) -> None:
         super().__init__(model)
@@ -100,7 +100,7 @@ def behaviour_of(network: ScienceNetwork, settings: ScienceSettings, world: Worl
 
 
 class Objective:
-    """An operation for the network, in which alone the heads' weights are whole."""
+    """Computes the loss terms. Run it inside the network, where the heads' weights are whole."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Objective:
         self._digit_values = torch.tensor(list(digits.values()), dtype=torch.float32, device=device)
 
     def __call__(self, model: Any, inputs: Inputs) -> Tensor:
-        """One sum for each of TERMS. An empty one stays in the graph, as sharding needs."""
+        """Return a sum for each of TERMS. An empty one stays in the graph, as sharding needs."""
         states = final_states(model, inputs.input_ids, inputs.position_ids).flatten(0, 1)
         scaled, weight = self._rule.operands(model, states)
         labels, in_equation = inputs.labels.flatten(), inputs.in_equation.flatten()
@@ -155,7 +155,7 @@ class Objective:
         )
 
     def _numerical(self, states: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        """The Number Token Loss of Zausinger et al. (2025), in its Wasserstein form."""
+        """Return the Number Token Loss of Zausinger et al. (2025), in its Wasserstein form."""
         chances = self._rule.capped(states @ weight[self._digit_ids].float().T).softmax(-1)
         targets = (labels[:, None] == self._digit_ids).float() @ self._digit_values
         return (chances * (self._digit_values - targets[:, None]).abs()).sum()
@@ -166,7 +166,7 @@ def _in_fp32(head: nn.Linear, states: Tensor) -> Tensor:
 
 
 class Footprint:
-    """For dense blocks like Llama's. Of a mixture of experts it counts every expert."""
+    """Estimates work and memory for dense blocks like Llama's. It counts every expert."""
 
     def __init__(self, network: ScienceNetwork) -> None:
         config = network.model.config.get_text_config()
@@ -193,7 +193,7 @@ class Footprint:
         return rows * length * (kept + block // 2)
 
     def head_gradient_bytes(self) -> int:
-        """Those of the prose and of the equations, until the backward pass adds them."""
+        """Return the bytes of the prose's and the equations' gradients, before they are added."""
         return 2 * _FP32 * self._head.numel() * self._head.requires_grad
 
 

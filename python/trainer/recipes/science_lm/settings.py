@@ -1,4 +1,4 @@
-"""The groups that Vortex's file and the science_lm recipe's settings have in common."""
+"""The science_lm recipe's settings. Vortex's file shares `LossWeights` and `Stage`."""
 
 from dataclasses import astuple, dataclass, field
 from itertools import pairwise
@@ -57,7 +57,7 @@ class Stage:
 
 
 def plain_name(domain: str) -> str:
-    """The same for "Earth Science" and "earth_science"."""
+    """Normalise a domain's name, so that "Earth Science" equals "earth_science"."""
     return "_".join(domain.casefold().replace("-", " ").split())
 
 
@@ -68,7 +68,7 @@ def usual_stages() -> list[Stage]:
 
 
 def check_stages(stages: list[Stage]) -> None:
-    """Every step must belong to exactly one stage."""
+    """Refuse stages with a gap or an overlap: every step must belong to exactly one."""
     ordered = sorted(stages, key=lambda stage: stage.start)
     ends = [("the start of the run", 0.0), *((stage.name, stage.end) for stage in ordered)]
     starts = [*((stage.name, stage.start) for stage in ordered), ("the end of the run", 1.0)]

@@ -1,4 +1,11 @@
-"""Which sources each step draws from."""
+"""Draw each step's documents by its curriculum stage's mixture, and pack them into sequences.
+
+Every source is a tokenstream with one cursor for the whole run. A step takes documents until the
+next has no room, and that one stays at the head of its source. Nothing is therefore in flight
+between steps: a stage changes at its exact step, and the state is one place in each source.
+
+Every rank plans the whole step from lengths, and then builds only its own sequences.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,7 +34,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Phase:
-    """A stage, laid over a run and its sources."""
+    """A curriculum stage, with its steps and its sources' shares in this run."""
 
     number: int
     name: str
@@ -62,7 +69,7 @@ class Curriculum:
                 log.warning(f"Stage {phase.name} is too short to get one of {steps:,} steps.")
 
     def at(self, step: int) -> Phase:
-        """Prefetching looks past the end of the run, where the last stage goes on."""
+        """Return a step's phase. The last one extends past the run's end, for prefetching."""
         return next((phase for phase in self._phases if step in phase.steps), self._phases[-1])
 
 
@@ -96,7 +103,7 @@ def _shares(stage: Stage, sources: Collection[str]) -> dict[str, float]:
 
 
 class Source:
-    """A place in an endless stream: a window of rows, a document in it, and a token in that."""
+    """A cursor in an endless stream: a window of rows, a document in it, and a token in that."""
 
     def __init__(self, rows: tokenstream.Stream, reader: DocumentReader) -> None:
         self.rows, self._reader = rows, reader
@@ -158,7 +165,7 @@ class Step(Generic[T]):
 
 
 class CurriculumStream(PrefetchingStream[Step[T]]):
-    """`load` turns all of a step's sequences into this rank's inputs, on the planner's thread."""
+    """Yields steps. `load` turns a step's sequences into this rank's inputs, in the background."""
 
     def __init__(
         self,
@@ -216,7 +223,7 @@ class CurriculumStream(PrefetchingStream[Step[T]]):
         return Step(phase, inputs, self._counts())
 
     def _pack(self) -> list[list[Piece]]:
-        """Each piece goes to the first sequence with room, so that short ones fill the gaps."""
+        """Pack a step. Each piece goes to the first sequence with room, so short ones fill gaps."""
         layout = self.layout
         sequences: list[list[Piece]] = [[] for _ in range(layout.sequences)]
         room = np.full(layout.sequences, layout.length)

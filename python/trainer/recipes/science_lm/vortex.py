@@ -35,7 +35,7 @@ _Optimizer = Annotated[str, Rule(lambda name: name.lower() in _OPTIMIZERS, "Adam
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
-    """Vortex's keys and values, so that a mistake is reported under the name it was made."""
+    """Vortex's keys and defaults, so that errors name the key that the user wrote."""
 
     # Vortex has no keys for these four.
     model_name_or_path: Location
@@ -119,14 +119,14 @@ _REQUIRED = ("model_name_or_path", "train_files")
 
 
 def certainty(request: Request) -> float:
-    """Users' files give any subset of the keys. Ours have groups, which Vortex's lack."""
+    """Return 1 for a Vortex file: it has any of the telltale keys, and none of our groups."""
     if {"recipe", "experiment", "training"} & request.data.keys():
         return 0
     return 1 if _TELLTALES & (request.data.keys() | request.overrides.keys()) else 0
 
 
 def translate(request: Request) -> Request:
-    """The file and the arguments may name Vortex's keys, or with a dot our own settings."""
+    """Translate a request, which may name Vortex's keys or, with a dot, our own settings."""
     ours_in_file, theirs_in_file = _split(request.data)
     ours, theirs = _split(request.overrides)
     overridden = {(_KEYS | _DERIVED).get(name) for name in theirs}
@@ -178,7 +178,7 @@ def _as_argument(value: object) -> str:
 
 
 def _folder(place: str, usual: str) -> str:
-    """The usual one lies in the run's folder, so that runs do not share it by default."""
+    """Resolve a folder. The default stays inside the run's, so that runs do not share it."""
     return place if place == usual else str(Path(place).expanduser().absolute())
 
 

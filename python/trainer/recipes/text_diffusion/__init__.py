@@ -12,7 +12,7 @@ from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 # Each command imports what it needs when it runs, so that help is quick.
 def pubmedqa(
     ori_pqal: Annotated[str, Argument(help="PubMedQA's ori_pqal.json, or that as .gz.")],
-    test_ids: Annotated[str, Argument(help="Its test_ground_truth.json.")],
+    test_ids: Annotated[str, Argument(help="PubMedQA's test_ground_truth.json.")],
     output: Annotated[Path, Option(help="The folder for the two files.")],
 ) -> None:
     """Convert PubMedQA to pubmedqa_train.jsonl and pubmedqa_test.jsonl."""

@@ -28,7 +28,7 @@ _LONGEST_CONTEXT = 4000
 
 
 def stated_decision(text: str) -> str | None:
-    """The first one, if there are several."""
+    """Return the first yes, no or maybe that a text gives as its answer, or None."""
     match = _STATED_DECISION.search(text.lower())
     return match[1] if match else None
 
@@ -54,8 +54,8 @@ def convert(ori_pqal: str | Path, test_ground_truth: str | Path, output: Path) -
     if output.exists() and not output.is_dir():
         raise UserError(f"{output} is a file. --output names a folder.")
     for path, split in splits.items():
-        with atomically(path) as draft:
-            draft.write_bytes(b"".join(split))
+        with atomically(path) as temporary:
+            temporary.write_bytes(b"".join(split))
         log.info(f"Wrote {len(split):,} records to {path}")
 
 

@@ -1,4 +1,4 @@
-"""One micro-batch: its canvases, their corruption, and the two losses."""
+"""Corrupt one canvas of a response, and restore it from the prompt and the canvases before it."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -35,7 +35,7 @@ Run = SavedRun[TextDiffusionSettings]
 
 
 class Inputs(NamedTuple):
-    """The Gemma example's padding after the prompt takes no positions, so it is left out."""
+    """A micro-batch. It omits the Gemma example's prompt padding, which takes no positions."""
 
     # [batch, longest]: each prompt, then its clean canvases, then padding.
     ids: Tensor
@@ -90,7 +90,7 @@ def losses(
     backend: Backend,
     first_pass: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The decoder's and the encoder's, each a mean over examples.
+    """Return the decoder's loss and the encoder's, each a mean over examples.
 
     `first_pass` may be false only if no example on any rank is self-conditioned.
     """

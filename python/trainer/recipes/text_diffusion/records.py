@@ -36,7 +36,7 @@ class _BadRecord(Exception):
 
 
 class Records:
-    """A source, read through once so that a bad record is met before any model loads."""
+    """A source of records, read through once so that a bad one is found before any model loads."""
 
     def __init__(
         self,

@@ -37,10 +37,10 @@ def write_task(output: Path) -> None:
     texts = [
         f"user\n{r['prompt']}\nmodel\n{r['long_response']} {MARKER}{r['response']}" for r in records
     ]
-    with new_folder(output.resolve()) as draft:
+    with new_folder(output.resolve()) as temporary:
         for name, split in splits.items():
-            (draft / f"{name}.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in split))
-        write_model(draft / "model", texts)
+            (temporary / f"{name}.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in split))
+        write_model(temporary / "model", texts)
     log.info(f"Wrote train.jsonl, test.jsonl and model/ to {output}")
 
 
@@ -54,7 +54,7 @@ def _record(first: int, second: int) -> dict[str, str]:
 
 
 def write_model(folder: Path, texts: list[str]) -> None:
-    """A random model, with a tokenizer that is fitted to `texts` and takes any other."""
+    """Write a random model, with a tokenizer that is fitted to `texts` and takes any other."""
     tokenizer = _tokenizer(texts)
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token=_PAD, eos_token=EOS, bos_token=BOS

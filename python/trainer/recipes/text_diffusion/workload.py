@@ -1,4 +1,4 @@
-"""What a pass costs, worked out from sizes alone."""
+"""The work and memory of a step, for `plan` and for the meter."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ class Footprint:
         self._keys = [layer.self_attn.k_proj.out_features for layer in model.layers]
 
     def flops(self, length: int, canvas: int, first_pass: bool) -> float:
-        """Of training on one example, whose prompt and clean canvases have this `length`."""
+        """Count one example's training FLOPs. `length` covers its prompt and clean canvases."""
 
         def forward(tokens: int, keys: int) -> float:
             return 2 * tokens * (self._active + self._table + 2 * keys * sum(self._queries))
@@ -61,7 +61,7 @@ class Footprint:
         return scored + first_pass * (decoder + 2 * canvas * self._table)
 
     def activation_bytes(self, length: int, canvas: int, itemsize: int, checkpointing: bool) -> int:
-        """For one example. Norms and the residual stream keep fp32, the rest the compute type."""
+        """Estimate one example's activations. Norms and the residual stream stay in fp32."""
         config, keys = self._config, length + canvas
         width, routes = config.hidden_size, config.top_k_experts
 
@@ -79,7 +79,7 @@ class Footprint:
         return inputs + (max(layers) if checkpointing else sum(layers)) + max(layers) // 2
 
     def head_bytes(self, tokens: int, dtype: torch.dtype, device: str) -> int:
-        """A chunk of logits, and the two losses' fp32 gradients of a table that trains."""
+        """Estimate a chunk of logits, and the two losses' fp32 gradients of a trained table."""
         vocabulary, width = self._config.vocab_size, self._config.hidden_size
         loss = logits_bytes(tokens, vocabulary, width, dtype=dtype, device=device)
         belief = _FP32 * min(3 * CHUNK_LOGITS, tokens * vocabulary)

@@ -24,7 +24,7 @@ def tts_shards(
     ] = "eustlb/higgs-audio-v2-tokenizer",
     dev: Annotated[int, Option(min=0, help="Samples to set aside for evaluation.")] = 0,
     shard_size: Annotated[int, Option(min=1, help="Samples per shard.")] = 1000,
-    encoding: Annotated[str | None, Option(help="Of the table, if not UTF-8 or UTF-16.")] = None,
+    encoding: Annotated[str | None, Option(help="The table's encoding, if not UTF-8/16.")] = None,
     device: Annotated[Device, Option(help="Where to run.")] = "auto",
 ) -> None:
     """Encode audio files and their transcripts as OmniVoice's shards, with a data config."""

@@ -95,7 +95,7 @@ class SpeechData:
         )
 
     def training(self, world: World) -> PlannedStream[Inputs]:
-        """Each visit to a sample has draws of its own, keyed by its place in the stream."""
+        """Open the training stream. Each visit to a sample has draws keyed by its position."""
         training, batching = self._settings.training, self._settings.batching
         source = self._open("train", batch_size=batching.window, seed=training.seed, epochs=None)
         if unused := source.unused_labels:
@@ -119,7 +119,7 @@ class SpeechData:
         return PlannedStream(source, plan, world, rounds)
 
     def dev_windows(self) -> Iterator[Window]:
-        """A sample's draws depend on its id alone, so any two evaluations can be compared."""
+        """Yield the dev split. Draws depend only on samples' ids, so evaluations are comparable."""
         for rows in self._open("dev", batch_size=self._settings.batching.window, shuffle=False):
             digests = (hashlib.sha256(name.encode()).digest() for name in rows.ids)
             yield self._window(rows, 0, [int.from_bytes(digest[:8]) for digest in digests])
@@ -130,7 +130,7 @@ class SpeechData:
         return [rows_identity(rows), dataclasses.asdict(self._settings.processor)]
 
     def check_dev(self) -> None:
-        """Before training, which the first evaluation would otherwise end unsaved."""
+        """Refuse a dev split with no usable sample now, before an evaluation ends the run."""
         cause = "It has none."
         for window in self.dev_windows():
             if window.batches.members:
@@ -139,7 +139,7 @@ class SpeechData:
         raise UserError(f"Every dev sample is dropped. {cause}")
 
     def first_samples(self, count: int) -> list[tuple[Utterance, Codes]]:
-        """Of the dev split if there is one."""
+        """Return the first samples of the dev split, or else of the training split."""
         rows = next(self._open("dev" if self.has_dev else "train", batch_size=count, shuffle=False))
         return [(utterance, rows.codes(row)) for row, utterance in self._usable(rows).items()]
 

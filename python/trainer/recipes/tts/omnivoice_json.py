@@ -1,4 +1,4 @@
-"""OmniVoice's flat training JSON as the tts recipe's settings, and back."""
+"""Translate OmniVoice's flat training JSON to the tts recipe's settings, and back."""
 
 import dataclasses
 import re
@@ -29,7 +29,7 @@ _WHOLE = ["audio_embeddings", "audio_heads"]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig(ProcessorSettings, AudioConfig):
-    """OmniVoice's fields and defaults, so that a mistake is reported under the name it was made."""
+    """OmniVoice's fields and defaults, so that errors name the key that the user wrote."""
 
     output_dir: Name | None = None
     data_config: Location | None = None
@@ -105,7 +105,7 @@ _KEYS = {
 
 
 def certainty(request: Request) -> float:
-    """Users' files give any subset of the fields, and some names occur in other programs too."""
+    """Return 0.5 for a likely OmniVoice file, since other programs share some of its names."""
     names = request.data.keys() | request.overrides.keys()
     known = sum(name in _FIELDS for name in request.data)
     is_mostly_known = request.path.suffix.lower() == ".json" and 2 * known > len(request.data)
@@ -113,7 +113,7 @@ def certainty(request: Request) -> float:
 
 
 def translate(request: Request) -> Request:
-    """Arguments may name OmniVoice's fields, or with a dot our own settings."""
+    """Translate a request, which may name OmniVoice's fields or, with a dot, our own settings."""
     ours = {key: text for key, text in request.overrides.items() if "." in key}
     theirs = {key: text for key, text in request.overrides.items() if "." not in key}
     config = dataclasses.replace(request, overrides=theirs).settings(TrainingConfig)
@@ -136,7 +136,7 @@ def translate(request: Request) -> Request:
 
 
 def training_config(settings: TTSSettings) -> dict[str, Any]:
-    """A checkpoint's train_config.json: those of a run's settings that OmniVoice has too."""
+    """Return a checkpoint's train_config.json: the run's settings that OmniVoice has too."""
     values = schema.flatten(settings)
     content = {name: values[key] for name, key in _KEYS.items()}
     grouped = "eager" if values["tts.attention"] == "eager" else "sdpa"

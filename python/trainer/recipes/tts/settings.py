@@ -65,7 +65,7 @@ class BatchingSettings:
             raise SettingError("min_sample_tokens", f"must not exceed {limit}.")
 
     def unused_settings(self) -> list[str]:
-        """OmniVoice's files hold the settings of both modes, so these are no error."""
+        """List the other mode's changed settings. OmniVoice's files hold both, so no error."""
         grouping = ("min_sample_tokens", "max_sample_tokens", "max_batch_size")
         unused = grouping if self.mode == "packed" else ("open_packs",)
         return [name for name in unused if getattr(self, name) != getattr(BatchingSettings, name)]

@@ -1,4 +1,4 @@
-"""OmniVoice's data config: the manifests of each split, and how often each is repeated."""
+"""OmniVoice's data format: read a data config, and write shards from a table of audio files."""
 
 import io
 import itertools
@@ -44,7 +44,7 @@ class _Entry:
 
 
 def read_data_config(location: str | Path, cache_dir: str | None = None) -> dict[str, Repeats]:
-    """The manifests of `train` and `dev`."""
+    """Return the manifests of `train` and `dev`."""
     content = read_json(tokenstream.fetch(location, cache_dir=cache_dir))
     path, folder = tokenstream.redact(str(location)), folder_of(location)
     if unknown := sorted(content.keys() - set(_SPLITS)):
@@ -101,28 +101,28 @@ def write_shards(
     shard_size: int,
     codec: DataCodec | None = None,
 ) -> None:
-    """The folder appears only once it is whole."""
+    """Write shards, manifests and a data config. The folder appears only once it is whole."""
     require_unused(output)
     output = output.resolve()
     # OmniVoice finds only absolute paths from anywhere, but a manifest cannot hold a space.
     home = Path() if any(map(str.isspace, str(output))) else output
-    with atomically(output) as draft:
+    with atomically(output) as temporary:
         for name in ("audios", "txts"):
-            (draft / name).mkdir(parents=True)
+            (temporary / name).mkdir(parents=True)
         for split, records in splits.items():
             lines: list[str] = []
             remaining = iter(records)
             while shard := list(itertools.islice(remaining, shard_size)):
                 name = f"{split}-{len(lines):06d}"
                 tar, labels = f"audios/{name}.tar", f"txts/{name}.jsonl"
-                _write_shard(draft / tar, draft / labels, shard)
+                _write_shard(temporary / tar, temporary / labels, shard)
                 seconds = sum(record.seconds for record in shard)
                 lines.append(f"{home / tar} {home / labels} {len(shard)} {seconds:.3f}\n")
-            (draft / f"{split}.lst").write_text("".join(lines), encoding="utf-8")
+            (temporary / f"{split}.lst").write_text("".join(lines), encoding="utf-8")
         manifests = {split: [{"manifest_path": [str(home / f"{split}.lst")]}] for split in splits}
-        write_json(draft / DATA_CONFIG, manifests)
+        write_json(temporary / DATA_CONFIG, manifests)
         if codec:
-            write_json(draft / CODEC_FILE, asdict(codec))
+            write_json(temporary / CODEC_FILE, asdict(codec))
 
 
 def _write_shard(tar_path: Path, labels_path: Path, records: list[Record]) -> None:
@@ -188,7 +188,7 @@ def _encoded(clip: _Clip, codec: Codec) -> Record:
 
 
 def _read_table(table: str | Path, encoding: str | None) -> list[_Clip]:
-    """Every row, checked before the codec loads."""
+    """Read and check every row, before the codec loads."""
     columns = ["id", *_AUDIO_COLUMNS, *_TEXT_FIELDS, _CLEAN_START]
     clips: dict[str, _Clip] = {}
     for row in read_table(table, "text", columns, encoding):

@@ -28,13 +28,13 @@ def write_task(output: Path) -> None:
     dev = [next(records) for _ in range(_DEV_WORDS)]
     train = (next(records) for _ in range(_TRAIN_WORDS))
     write_shards(output, {"train": train, "dev": dev}, shard_size=5000)
-    with atomically(output / "backbone") as draft:
-        _write_backbone(draft)
+    with atomically(output / "backbone") as temporary:
+        _write_backbone(temporary)
     log.info(f"Wrote {output / DATA_CONFIG} and {output / 'backbone'}")
 
 
 def _records() -> Iterator[Record]:
-    """No word comes twice, so those of the dev split are unseen."""
+    """Yield distinct words, so that those of the dev split are unseen."""
     generator = np.random.default_rng(0)
     table = np.stack([generator.permutation(len(LETTERS)) for _ in range(_CODEBOOKS)])
     seen = set()

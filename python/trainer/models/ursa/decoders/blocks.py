@@ -25,7 +25,7 @@ class DecoderConfig:
         return (frames - 1) // time + 1, height // space, width // space
 
     def size(self, grid: Grid) -> tuple[int, int, int]:
-        """Frames, height and width."""
+        """Return the frames, height and width that a grid decodes to."""
         time, space = self.temporal_stride, self.spatial_stride
         return (grid[0] - 1) * time + 1, grid[1] * space, grid[2] * space
 
@@ -56,7 +56,7 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def codes(self, clip: Clip) -> Tensor:
-        """One clip's grid, on the encoder's device. A picture is a clip of one frame."""
+        """Encode one clip, on the encoder's device. A picture is a clip of one frame."""
         size = clip.shape[:3]
         if (fitting := self._config.size(self._config.grid(*size))) != size:
             raise ValueError(f"a clip of {size} does not fit the strides, as {fitting} does")
@@ -166,5 +166,5 @@ class Trunk(nn.Module):
 
 
 def pad_for_halving(x: Tensor) -> Tensor:
-    """A row of zeros below and a column on the right, for a 3 × 3 kernel of stride 2."""
+    """Pad with zeros below and on the right, for a 3 × 3 kernel of stride 2."""
     return F.pad(x, (0, 1, 0, 1))

@@ -57,7 +57,7 @@ class CosmosEncoder(Encoder):
         self.quant_conv = _pointwise(config.latent_channels, len(_LEVELS))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """All frames at once. URSA's tiling would repeat some latent frames, and drop some."""
+        """Encode all frames at once. URSA's tiling would repeat and drop latent frames."""
         x = F.pad(pixels, (0, 0, 0, 0, _LEAD_IN, 0), mode="replicate")
         for _ in range(_HAAR_ROUNDS):
             x = _haar(x)
@@ -84,7 +84,7 @@ class CosmosDecoder(Decoder):
         self.decoder = Trunk(channels, ends, _attention(widths[0]), _LAYERS, up_blocks=stages)
 
     def forward(self, codes: Tensor) -> Tensor:
-        """All frames at once. URSA's tiling would drop an incomplete last group of them."""
+        """Decode all frames at once. URSA's tiling would drop an incomplete last group."""
         x = self.decoder(self.post_quant_conv(fsq_vectors(codes)))
         for _ in range(_HAAR_ROUNDS):
             x = _inverse_haar(x)
@@ -97,7 +97,7 @@ def _check_strides(config: CosmosConfig) -> None:
 
 
 def _fsq_codes(latents: Tensor) -> Tensor:
-    """Each of the six channels is squashed, and rounded to one digit of the code."""
+    """Quantise latents: each of six channels is squashed, and rounded to a digit of the code."""
     codes, place = torch.zeros_like(latents[:, 0], dtype=torch.int64), 1
     for channel, level in zip(latents.unbind(1), _LEVELS, strict=True):
         reach, offset = 1.001 * (level - 1) / 2, 0.0 if level % 2 else 0.5
@@ -108,7 +108,7 @@ def _fsq_codes(latents: Tensor) -> Tensor:
 
 
 def fsq_vectors(codes: Tensor) -> Tensor:
-    """[B, 6, F, H, W]: a code's digits in mixed radix, each scaled to about [−1, 1]."""
+    """Return the codes' mixed-radix digits [B, 6, F, H, W], each scaled to about [−1, 1]."""
     digits = []
     for level in _LEVELS:
         digits.append((codes % level - level // 2) / (level // 2))
@@ -117,7 +117,7 @@ def fsq_vectors(codes: Tensor) -> Tensor:
 
 
 def _haar(pixels: Tensor) -> Tensor:
-    """Half the frames, rows and columns, in eight groups of channels."""
+    """Apply a Haar transform: half the frames, rows and columns, in eight groups of channels."""
     signs = pixels.new_tensor([[1, 1], [1, -1]]) / 2
     cubes = pixels.unflatten(4, (-1, 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
     bands = torch.einsum("nKfphqwr,ap,bq,cr->nabcKfhw", cubes, signs, signs, signs)
@@ -125,7 +125,7 @@ def _haar(pixels: Tensor) -> Tensor:
 
 
 def _inverse_haar(bands: Tensor) -> Tensor:
-    """Eight groups of channels become twice the frames, rows and columns."""
+    """Undo `_haar`: eight groups of channels become twice the frames, rows and columns."""
     signs = bands.new_tensor([[1, 1], [1, -1]])
     grouped = bands.unflatten(1, (2, 2, 2, -1))
     pixels = torch.einsum("nabcKfhw,ap,bq,cr->nKfphqwr", grouped, signs, signs, signs)
@@ -181,5 +181,5 @@ _LAYERS = Layers(_FrameNorm, _space_then_time, _pointwise)
 
 
 def _attention(width: int) -> nn.Module:
-    """Within each frame, then among the frames of each position."""
+    """Build attention within each frame, and then among the frames of each position."""
     return nn.Sequential(Attention(width, (3, 4), _LAYERS), Attention(width, (2,), _LAYERS))

@@ -69,7 +69,7 @@ class IBQEncoder(Encoder):
         self.quantizer = _quantizer(config)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """A code is the row with the largest dot product, which need not be the nearest."""
+        """Pick the codebook row with the largest dot product, which need not be the nearest."""
         frames = [self.quant_conv(self.encoder(frame)) for frame in pixels.unbind(2)]
         latents = torch.stack(frames, dim=2).movedim(1, -1)
         codebook = self.quantizer.get_parameter("embedding.weight")

@@ -20,7 +20,7 @@ class PaletteConfig(DecoderConfig):
 
 
 class PaletteEncoder(Encoder):
-    """Takes the nearest square.
+    """Encodes each square of pixels as the nearest one in the palette.
 
     Codes that look the same stand for places, as the video demo's backdrop does: the n-th cell
     of a frame gets the n-th of them, counting round.
@@ -55,14 +55,14 @@ class PaletteDecoder(Decoder):
 
 
 def _weighted(squares: Tensor) -> Tensor:
-    """Squares as their brightness, and a little of their colour."""
+    """Return squares as their brightness, and a little of their colour."""
     channels = squares.unflatten(-1, (3, -1))
     luma = squares.new_tensor([_LUMA]) @ channels
     return torch.cat([luma, _CHROMA_WEIGHT * (channels - luma)], dim=-2).flatten(-2)
 
 
 def _colours(config: PaletteConfig) -> nn.Embedding:
-    """A row is one square, in channel, row, column order."""
+    """Build the palette. Each row is one square, in channel, row, column order."""
     if config.temporal_stride != 1:
         raise ValueError("a palette's codes last one frame, so temporal_stride must be 1.")
     return nn.Embedding(config.num_vq_embeddings, 3 * config.spatial_stride**2)

@@ -57,7 +57,7 @@ class Role:
 
 
 def blueprints(config: TransformerConfig, dimo: DiMOSettings) -> dict[str, URSA]:
-    """The distinct networks, on the meta device, by the name of the first role that uses each."""
+    """Build the distinct networks on the meta device, named by the first role that uses each."""
     teacher = URSA(config).requires_grad_(False)
     if dimo.lora_rank:
         for adapter in ("student", "aux"):
@@ -69,7 +69,7 @@ def blueprints(config: TransformerConfig, dimo: DiMOSettings) -> dict[str, URSA]
 def place_roles(
     engine: Engine, config: TransformerConfig, stored: Weights, dimo: DiMOSettings, seed: int
 ) -> dict[str, Role]:
-    """All three start as the teacher, and the aux then gets its noise."""
+    """Place the three roles. All start as the teacher, and the aux then gets its noise."""
 
     def starting_weights(role: str, network: URSA) -> Weights:
         shapes = {name: parameter.shape for name, parameter in network.named_parameters()}

@@ -13,13 +13,13 @@ from trainer.recipes.ursa.distill.settings import DiMOSettings
 def draw_times(
     dimo: DiMOSettings, path: MetricPath, draws: Draws, purpose: str
 ) -> NDArray[np.float64]:
-    """One time a sample. The curriculum favours clean inputs at first, and ends uniform."""
+    """Draw a time per sample. The curriculum favours clean inputs at first, and ends uniform."""
     power = 2 - _ramp(draws.step, dimo.t_curriculum_steps)
     return path.training_time(1 - (1 - draws.uniform(purpose)) ** power)
 
 
 def trained_step(draws: Draws, steps: int) -> int:
-    """Which of a student's steps an update trains. All ranks must run the same passes."""
+    """Draw which student step an update trains: the same on all ranks, which share passes."""
     return int(replace(draws, samples=range(1)).uniform("trained step")[0] * steps)
 
 
@@ -36,7 +36,7 @@ class Passes:
 
 @dataclass(frozen=True)
 class NoiseLevels:
-    """One entry for each sample of the global batch, known to every rank."""
+    """The time and guidance of each sample of the global batch, known to every rank."""
 
     times: NDArray[np.float64]
     scales: NDArray[np.float64]

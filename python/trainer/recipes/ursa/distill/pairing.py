@@ -47,7 +47,7 @@ class Pairing:
         self._pull, self._image_to_video = dimo.pairing_pull, dimo.image_to_video
 
     def update(self, step: int, batch_size: int) -> Tensor:
-        """Returns samples of the student, for this rank's slots."""
+        """Run one pairing update, and return the student's samples for this rank's slots."""
         engine, everyone = self._engine, self._engine.global_draws(step, batch_size)
         batches, slots = engine.micro_batches(step, batch_size), len(everyone.samples)
         prompt, grids = self._pool.draw(everyone, most_grids(slots, math.prod(self._sampler.grid)))
@@ -78,7 +78,7 @@ class Pairing:
         return torch.cat(samples)
 
     def _start(self, batch: MicroBatch, grids: Tensor, trained: int) -> Tensor:
-        """A student's later steps need no search: slot n starts from a noisy copy of grid n."""
+        """Return the student's input: noise, or for a later step a noisy grid n in slot n."""
         sampler, draws = self._sampler, batch.draws
         clean = _grid_of_each(batch, grids)
         if trained:
@@ -91,7 +91,7 @@ class Pairing:
 
     @torch.no_grad()
     def _cost_matrix(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
-        """[noises of the global batch, grids]: a grid's cross-entropy under a noise."""
+        """Return each grid's cross-entropy under each of the step's noises, [noises, grids]."""
 
         def under(hidden: Tensor) -> Tensor:
             copies = (grid.expand(len(hidden), *grid.shape) for grid in grids)
@@ -131,12 +131,12 @@ def _grid_of_each(batch: MicroBatch, grids: Tensor) -> Tensor:
 
 
 def most_grids(noises: int, codes: int) -> int:
-    """How many of a prompt's samples an update takes, if the pool has them."""
+    """Return how many of a prompt's samples an update takes, if the pool has them."""
     return max(1, min(noises, _MOST_CODES // codes))
 
 
 def rate_multiple(settings: DistillSettings, completed: int) -> float:
-    """Pairing has a cosine of its own, and `lr_scheduler` starts where that ends."""
+    """Return the rate's multiplier. Pairing has its own cosine, and `lr_scheduler` follows it."""
     steps = settings.distill.pairing_steps
     if completed < steps:
         peak = settings.distill.pairing_lr / settings.optimizer_student.params.lr

@@ -103,7 +103,7 @@ class Distiller:
         self.previous: Tensor | None = None
 
     def update(self, step: int, prompt_ids: Tensor) -> None:
-        """`prompt_ids` are this rank's for the whole step."""
+        """Run one update. `prompt_ids` are this rank's for the whole step."""
         if self._pairing and step < self._dimo.pairing_steps:
             codes = self._pairing.update(step, self._dimo.batch_size_per_gpu)
         else:
@@ -157,7 +157,7 @@ class Distiller:
         )
 
     def beginnings(self, draws: Draws) -> tuple[Tensor, Tensor]:
-        """Prompt ids and first frames. A frame belongs to its prompt, so both are the pool's."""
+        """Draw prompt ids and first frames from the pool, since a frame belongs to its prompt."""
         assert self._pool
         prompt_ids, codes = self._pool.draw_each(draws)
         first_frames = codes.view(-1, *self._grid)[:, :1].contiguous()
@@ -167,7 +167,7 @@ class Distiller:
     def _earlier_steps(
         self, batch: MicroBatch, prompt_ids: Tensor, given: Tensor | None
     ) -> tuple[Tensor, float]:
-        """An update trains one of the student's steps, on what the steps before it really give."""
+        """Run the student up to the step that trains, and return that step's input and guidance."""
         sampler, codes = self.sampler, starting_with(given, self._starting_codes(batch))
         trained = trained_step(batch.draws, sampler.steps)
         draws = replace(batch.draws, scope="student ")
@@ -182,7 +182,7 @@ class Distiller:
         return self.student(start, prompt_ids, negative_ids)
 
     def _starting_codes(self, batch: MicroBatch) -> Tensor:
-        """Uniform codes; or for some samples, their slot's last sample with a share replaced."""
+        """Draw uniform codes, or for some slots their last sample with a share replaced."""
         dimo, draws = self._dimo, batch.draws
         start = send(draws.integers("start", len(self._path.vectors), *self._grid), self._device)
         if self.previous is None or not dimo.p_init_mix_ratio:
@@ -204,7 +204,7 @@ class Distiller:
         return starting_with(generation.given, noisy)
 
     def _fit_aux(self, generation: _Generation, round_number: int) -> None:
-        """The aux learns to denoise the student's samples, as the teacher denoises real data."""
+        """Train the aux to denoise the student's samples, as the teacher denoises real data."""
         draws, codes = generation.batch.draws, generation.codes
         times = draw_times(self._dimo, self._path, draws, f"aux time {round_number}")
         key = draws.key(f"aux noise {round_number}")
@@ -217,7 +217,7 @@ class Distiller:
         self._engine.meter.record("loss_aux", loss)
 
     def _correct_student(self, generation: _Generation, levels: NoiseLevels) -> None:
-        """The bridge and the KL terms go backward in turn, so their graphs never coexist."""
+        """Backpropagate the bridge and then the KL terms, so that their graphs never coexist."""
         dimo, batch = self._dimo, generation.batch
         passes = levels.passes(dimo, batch.round_slots)
         # Without a bridge, the later rounds may have no backward pass at all.
@@ -285,7 +285,7 @@ class Distiller:
     def _anchors(
         self, generation: _Generation, comparison: _Comparison, passes: Passes, anchored: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The two KL terms, which keep the student's view of noisy codes near the teacher's."""
+        """Return the two KL terms, which keep the student near the teacher on noisy codes."""
         teacher, weight = comparison.teacher, comparison.teacher_weight
         student = self.student(
             comparison.noisy,

@@ -18,7 +18,7 @@ CAPTIONS = tuple(f"a handwritten {name}" for name in NAMES)
 
 
 def load() -> tuple[torch.Tensor, torch.Tensor]:
-    """Grey levels [1797, 1, 8, 8], which are also the codes, and each image's digit."""
+    """Return grey levels [1797, 1, 8, 8], which are also the codes, and each image's digit."""
     digits = load_digits()
     return torch.tensor(digits.images[:, None]).long(), torch.tensor(digits.target)
 

@@ -1,4 +1,4 @@
-"""The video demo's data: a coloured shape that crosses a dark field in three frames.
+"""The video demos' data and judge: a coloured shape that crosses a dark field in three frames.
 
 As with a real video tokenizer, a code stands for 8 × 8 pixels. A shape takes four of them, so
 twelve codes must agree on its place and shade, neither of which the caption gives.
@@ -78,7 +78,7 @@ SUBJECTS = tuple(itertools.starmap(Subject, itertools.product(COLOURS, SHAPES, D
 
 
 def outline(shape: str) -> np.ndarray:
-    """The pixels that a shape covers, [16, 16]."""
+    """Return the pixels that a shape covers, [16, 16]."""
     image = Image.new("1", (2 * STRIDE, 2 * STRIDE))
     pen = ImageDraw.Draw(image)
     if shape == "ring":
@@ -92,7 +92,7 @@ def outline(shape: str) -> np.ndarray:
 
 
 def draw_clip(subject: Subject, random: np.random.Generator) -> Tensor:
-    """Codes [frames, rows, columns], with a shade and a starting place left to chance."""
+    """Draw codes [frames, rows, columns], with a random shade and starting place."""
     colour, shape = list(COLOURS).index(subject.colour), SHAPES.index(subject.shape)
     first = np.ravel_multi_index((random.integers(len(SHADES)), shape, 0), _PARTS)
     travel = np.arange(FRAMES)[:, None] * DIRECTIONS[subject.direction]
@@ -139,7 +139,7 @@ def _model() -> ToyModel:
 
 
 def _codebook() -> Tensor:
-    """Two codes are the further apart, the more of their parts differ."""
+    """Build code vectors that are further apart the more of their parts differ."""
     parts = torch.cartesian_prod(*map(torch.arange, _PARTS)).T
     lit = torch.cat([F.one_hot(part) for part in parts], dim=1).float()
     own = torch.block_diag(lit, torch.full((CELLS**2, 1), len(_PARTS) ** 0.5))
@@ -160,7 +160,7 @@ _OUTLINES = np.stack([outline(shape) for shape in SHAPES])
 
 
 class Reading(NamedTuple):
-    """None for whatever the clip does not show clearly."""
+    """What a clip shows, judged from pixels alone. An attribute that is unclear is None."""
 
     colour: str | None
     shape: str | None
@@ -169,7 +169,7 @@ class Reading(NamedTuple):
     is_flawless: bool
 
     def match(self, subject: Subject) -> float:
-        """The share of the caption's three attributes that the clip has."""
+        """Return the share of the caption's three attributes that the clip has."""
         return sum(seen == wanted for seen, wanted in zip(self[:3], subject, strict=True)) / 3
 
 
@@ -187,7 +187,7 @@ def read_clip(clip: Clip) -> Reading:
 
 
 def _find_shape(lit: NDArray[np.bool_]) -> tuple[str | None, tuple[int, int], float]:
-    """The outline and the cell that best explain a frame's lit pixels, and how well they do."""
+    """Return the shape and the cell that best explain a frame's lit pixels, and their overlap."""
     windows = np.lib.stride_tricks.sliding_window_view(lit, _OUTLINES.shape[1:])[::STRIDE, ::STRIDE]
     shared = (windows & _OUTLINES[:, None, None]).sum((3, 4))
     overlaps = shared / (lit.sum() + _OUTLINES.sum((1, 2))[:, None, None] - shared)
@@ -202,19 +202,19 @@ def _majority(votes: Iterable[str | None]) -> str | None:
 
 
 def subjects_in(name: str) -> list[Subject]:
-    """Those of one of the demo's lists of captions."""
+    """Return the subjects in one of the demo's lists of captions."""
     captions = read_text(PACKAGE / "demo" / name).splitlines()
     return [subject for subject in SUBJECTS if subject.caption in captions]
 
 
 def is_bright(clip: Clip) -> bool:
-    """Whether most of its lit pixels have the brightest shade."""
+    """Return whether most of a clip's lit pixels have the brightest shade."""
     brightness = clip.max(-1)
     return bool(2 * (brightness > _BRIGHT).sum() > (brightness > LIT).sum())
 
 
 def write_pairs(path: Path) -> None:
-    """Made `shade_pairs.parquet`. Two clips are drawn apart, so their places differ too."""
+    """Write `shade_pairs.parquet`: independently drawn clips, of which the bright one wins."""
     decoder = DecoderFolder(PACKAGE / "demo/video_teacher/vae").load(torch.device("cpu"))
     random, rows = np.random.default_rng(0), []
     for subject in subjects_in("shapes_training.txt") * _PAIRS_PER_CAPTION:

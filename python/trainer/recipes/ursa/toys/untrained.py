@@ -64,7 +64,7 @@ def write_task(
     output: Path, name: str, model: ToyModel, captions: Sequence[str], codes: Tensor
 ) -> None:
     require_unused(output)
-    with atomically(output.resolve()) as draft:
-        model.write(draft / "model")
-        write_grids(draft / f"{name}.parquet", captions, codes)
+    with atomically(output.resolve()) as temporary:
+        model.write(temporary / "model")
+        write_grids(temporary / f"{name}.parquet", captions, codes)
     log.info(f"Wrote {output / f'{name}.parquet'} and {output / 'model'}")
