@@ -23,9 +23,8 @@ from trainer.commands.launch import (
     take_gpus,
 )
 from trainer.commands.open_model import Overrides
-from trainer.commands.request import request_to_plan, show_configs
 from trainer.commands.sample import sample
-from trainer.commands.train import print_settings, train_as_asked
+from trainer.commands.train import print_settings, request_to_plan, show_configs, train_as_asked
 from trainer.compute.gpus import GPUS, gpu_called
 from trainer.config.load import shipped_configs
 from trainer.data.tokenstream_private import PrintableUsage

@@ -10,7 +10,7 @@ import typer
 
 from tests.training.support import arguments
 from trainer import cli
-from trainer.commands.request import show_configs
+from trainer.commands.train import show_configs
 from trainer.config.load import PACKAGE
 from trainer.engine.learner import Learner
 

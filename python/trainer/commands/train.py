@@ -1,16 +1,25 @@
-"""The `train` command, and its list of a recipe's settings."""
+"""From the command line to a run: the shipped configs, the request, and `train` itself."""
 
+import dataclasses
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.commands.advice import advising
 from trainer.commands.launch import launched_ranks, start_ranks
-from trainer.commands.request import foreign_command, own_request
-from trainer.config.load import Request, parse_overrides
+from trainer.config.load import (
+    PACKAGE,
+    Request,
+    find_config,
+    parse_overrides,
+    read_request,
+    request_from_arguments,
+)
 from trainer.config.manual import entries
+from trainer.io.files import read_text
 from trainer.io.terminal import log
 from trainer.recipes import declaration_of, declarations, load_recipe, recipe_name
+from trainer.recipes.declaration import CommandLine
 
 
 def train_as_asked(arguments: Sequence[str]) -> None:
@@ -52,3 +61,43 @@ def _train(request: Request, is_demo: bool = False) -> None:
         run = train(recipe, settings)
     if run and (report := declaration_of(settings.recipe).report):
         report(run, is_demo)
+
+
+def foreign_command(
+    arguments: Sequence[str], ranks: int | None, planning: bool = False
+) -> CommandLine | None:
+    for declared in declarations().values():
+        if declared.command_line and declared.command_line.recognises(arguments):
+            return declared.command_line(arguments, ranks, planning)
+    return None
+
+
+def own_request(arguments: Sequence[str], default: str | None = None) -> Request:
+    overrides = parse_overrides(arguments)
+    name, declared = overrides.pop("config", ""), {path.stem: path for path in _summaries()}
+    if not Path(name).is_file() and (path := declared.get(name)):
+        return dataclasses.replace(read_request(path), overrides=overrides)
+    return request_from_arguments(arguments, default)
+
+
+def request_to_plan(arguments: Sequence[str], gpus: int | None) -> tuple[Request, int]:
+    """Return the request, and the number of ranks to plan for."""
+    if command := foreign_command(arguments, gpus, planning=True):
+        return command.request(), command.ranks
+    return own_request(arguments), gpus or 8
+
+
+def show_configs(name: str | None) -> None:
+    folder, summaries = PACKAGE / "configs", _summaries()
+    paths = [*sorted(folder.glob("*.*")), *summaries, *sorted(folder.glob("launch/*"))]
+    shipped = {path.stem: path for path in paths}
+    if name:
+        print(read_text(shipped.get(name) or find_config(name)), end="")
+        return
+    for stem, path in shipped.items():
+        comments = (line[2:] for line in read_text(path).splitlines() if line.startswith("# "))
+        print(f"{stem:<28}{summaries.get(path) or next(comments, '')}")
+
+
+def _summaries() -> dict[Path, str]:
+    return {path: text for each in declarations().values() for path, text in each.configs.items()}
