@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from trainer.compute.draws import Draws
-from trainer.models.diffusion_gemma import readout
 from trainer.models.diffusion_gemma.model import Context, DiffusionGemma
 from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings
 from trainer.models.library import LibraryNetwork
 
 _TIME_MARGIN = 1e-6
+# 128 tokens of the released vocabulary.
+CHUNK_LOGITS = 1 << 25
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Sampler:
-    """A prompt's response depends on its draws, and not on the rest of its batch."""
+    """Writes responses. Each depends on its own draws, and not on the rest of its batch."""
 
     network: LibraryNetwork
     settings: SamplerSettings
@@ -47,7 +51,7 @@ class Sampler:
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[list[int]], seed: int, first: int = 0) -> list[Generation]:
-        """`first` numbers the first prompt among all that are sampled with this seed."""
+        """Answer the prompts. `first` is the first one's index among all that use this seed."""
         generations = [Generation() for _ in prompts]
         draws = Draws(seed, 0, range(first, first + len(prompts)))
         self.network(self._generate, prompts, generations, draws)
@@ -86,7 +90,7 @@ class Sampler:
         active: NDArray[np.bool_],
         draws: Draws,
     ) -> tuple[Tensor, NDArray[np.int64]]:
-        """The canvases, and the model calls that each took."""
+        """Return the denoised canvases, and the model calls that each took."""
         settings, size, table = self.settings, self.lengths.canvas_length, model.table
         times = np.linspace(1 - _TIME_MARGIN, _TIME_MARGIN, settings.steps)
         canvas, belief = draws.integers("first canvas", len(table), size), model.no_belief()
@@ -94,7 +98,7 @@ class Sampler:
         for call in range(settings.steps - 1):
             hidden = model.denoise(canvas.to(table.device), belief, context, starts)
             uniform = torch.from_numpy(draws.uniform(f"candidate {call}", size)).float()
-            candidates, entropy, belief = readout.predict(
+            candidates, entropy, belief = predict(
                 hidden, table, model.softcap, settings.temperature, uniform.to(table.device)
             )
             # A canvas that was sure at the last call now goes straight to the final time.
@@ -131,3 +135,46 @@ def move(
     fresh = draws.integers(f"fresh token {call}", vocabulary, canvas.shape[1])
     kept_or_taken = torch.where(choice < renew + take, candidates, canvas)
     return torch.where(choice < renew, fresh, kept_or_taken)
+
+
+class Prediction(NamedTuple):
+    tokens: Tensor
+    entropy: Tensor
+    belief: Tensor
+
+
+def soft_embedding(hidden: Tensor, table: Tensor, softcap: float) -> Tensor:
+    """Return softmax(logits) · table. Only that table gets a gradient, not the logits."""
+
+    def of_chunk(chunk: Tensor) -> Tensor:
+        return (_probabilities(chunk, table, softcap) @ table).float()
+
+    parts = [checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in _chunks(hidden, table)]
+    return torch.cat(parts).view_as(hidden)
+
+
+def predict(
+    hidden: Tensor, table: Tensor, softcap: float, temperature: float, uniform: Tensor
+) -> Prediction:
+    """Sample the tempered logits, with one number of `uniform` a token."""
+    parts = []
+    chunks = zip(_chunks(hidden, table), _chunks(uniform[..., None], table), strict=True)
+    for chunk, draws in chunks:
+        probabilities = _probabilities(chunk, table, softcap, temperature)
+        cumulative = probabilities.cumsum(-1)
+        # Rounding leaves the total a little off 1.
+        tokens = torch.searchsorted(cumulative, (1 - draws) * cumulative[:, -1:])
+        entropy = -torch.xlogy(probabilities, probabilities).sum(-1)
+        parts.append((tokens.clamp(max=len(table) - 1), entropy, (probabilities @ table).float()))
+    tokens, entropy, beliefs = map(torch.cat, zip(*parts, strict=True))
+    return Prediction(tokens.view_as(uniform), entropy.view_as(uniform), beliefs.view_as(hidden))
+
+
+def _chunks(tokens: Tensor, table: Tensor) -> tuple[Tensor, ...]:
+    return tokens.flatten(0, -2).split(max(1, CHUNK_LOGITS // len(table)))
+
+
+@torch.no_grad()
+def _probabilities(hidden: Tensor, table: Tensor, softcap: float, temperature: float = 1) -> Tensor:
+    logits = F.linear(hidden, table).float()
+    return logits.div_(softcap).tanh_().mul_(softcap / temperature).softmax(-1)

@@ -19,7 +19,36 @@ from trainer.models.config_file import read_config
 from trainer.models.head import Head
 from trainer.models.lora import AdaptableLinear
 from trainer.models.ursa.config import HEAD_WIDTH, NORM_EPSILON, TransformerConfig
-from trainer.models.ursa.rotary import Rotation, rotate, rotation_table
+
+# Cosines and signed sines, each [length, 1, HEAD_WIDTH] in fp32.
+Rotation = tuple[Tensor, Tensor]
+
+_PAIRS = HEAD_WIDTH // 2
+
+
+def positions(prompt_length: int, grid: Sequence[int], device: torch.device) -> Tensor:
+    """Return positions [length, 3]. Text advances on all axes; video time starts after it."""
+    text = torch.arange(prompt_length + 1, device=device)[:, None].expand(-1, 3)
+    frames, rows, columns = (torch.arange(size, device=device) for size in grid)
+    return torch.cat([text, torch.cartesian_prod(frames + len(text), rows, columns)])
+
+
+def rotation_table(
+    prompt_length: int, grid: Sequence[int], theta: float, device: torch.device
+) -> Rotation:
+    pairs = torch.arange(_PAIRS, device=device)
+    # Frequencies take the three axes in turn; the lowest sixteen are for rows and columns only.
+    axes = torch.where(pairs < 48, pairs % 3, 1 + pairs % 2)
+    frequencies = theta ** -(pairs.float() / _PAIRS)
+    angles = positions(prompt_length, grid, device)[:, None, axes] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Turn channels j and j + 64 of x, [B, length, heads, HEAD_WIDTH], as a pair."""
+    cos, signed_sin = rotation
+    return torch.addcmul(x * cos, x.roll(_PAIRS, dims=-1), signed_sin).to(x.dtype)
 
 
 class Branches(NamedTuple):
@@ -36,7 +65,7 @@ class URSA(nn.Module):
     """
 
     def __init__(self, config: TransformerConfig) -> None:
-        """Built on the meta device: weights come from `from_pretrained` or from the engine."""
+        """Build on the meta device. Weights come from `from_pretrained` or from the engine."""
         super().__init__()
         self.config = config
         with torch.device("meta"):
@@ -59,7 +88,7 @@ class URSA(nn.Module):
         return materialize(network, weights.read, device, dtype)
 
     def visual_logits(self, prompt_ids: Tensor, codes: Tensor) -> Tensor:
-        """[B, N, V], for the N codes in frame, row, column order."""
+        """Return logits [B, N, V], for the N codes in frame, row, column order."""
         if prompt_ids.ndim != 2 or codes.ndim != 4 or len(prompt_ids) != len(codes):
             raise ValueError(
                 "expected prompt_ids [B, P] and codes [B, frames, rows, columns], "
@@ -139,7 +168,7 @@ class _Attention(nn.Module):
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """No mask: URSA's code attends to the padding too, and the weights expect it."""
+    """Attend without a mask: URSA's code attends to the padding too, and the weights expect it."""
     if not q.is_cuda:
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     generation = torch.cuda.get_device_capability(q.device)[0]

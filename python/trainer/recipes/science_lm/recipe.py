@@ -2,32 +2,43 @@
 
 import dataclasses
 import functools
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainer.compute.placement import for_inference
 from trainer.compute.world import World
+from trainer.data.held_out import dealt
 from trainer.engine.engine import Engine
 from trainer.engine.plan import GIB, Cluster, Workload
 from trainer.engine.recipe import Recipe
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.io.files import digest, write_json
 from trainer.io.terminal import log
-from trainer.models.causal_lm.generate import continuations, position_limit
-from trainer.models.causal_lm.origin import Origin
+from trainer.models.causal_lm.family import continuations, position_limit
 from trainer.models.causal_lm.quantized import require_bitsandbytes
-from trainer.recipes.science_lm import networks
-from trainer.recipes.science_lm.data import ScienceData
-from trainer.recipes.science_lm.documents import UNLABELLED
-from trainer.recipes.science_lm.evaluation import Evaluator, as_metrics, digit_coverage
-from trainer.recipes.science_lm.inputs import Inputs
-from trainer.recipes.science_lm.networks import ScienceModel, ScienceNetwork
-from trainer.recipes.science_lm.objective import COUNT_NAMES, TERMS, Objective
+from trainer.recipes.science_lm.data import Inputs, ScienceData, collate
+from trainer.recipes.science_lm.documents import UNLABELLED, Document, Piece
+from trainer.recipes.science_lm.networks import (
+    COUNT_NAMES,
+    LEARNER,
+    TERMS,
+    Footprint,
+    Objective,
+    ScienceModel,
+    ScienceNetwork,
+    behaviour_of,
+    make_workload,
+    sequence_length,
+)
 from trainer.recipes.science_lm.settings import ScienceSettings
 from trainer.recipes.science_lm.stream import Step
-from trainer.recipes.science_lm.workload import Footprint, make_workload
 from trainer.runs.checkpoint_format import Checkpoint, State
 from trainer.runs.saved import SavedRun, Standing
 
@@ -45,7 +56,7 @@ class ScienceLM(Recipe[ScienceSettings]):
         self._origin = origin = self._model.origin
         outline = origin.outline()
         origin.check_vocabulary(outline)
-        self._length = networks.sequence_length(settings, outline)
+        self._length = sequence_length(settings, outline)
         self._data = ScienceData(settings, origin.tokenizer, self._length)
         self.stream = self._steps = self._data.training(world)
         self._examples = self._data.first_documents(_DOCUMENTS_TO_SURVEY)
@@ -102,14 +113,14 @@ class ScienceLM(Recipe[ScienceSettings]):
                 f"{settings.model.quantization}: {sum(layer.bytes for layer in layers) / GIB:.2f} "
                 f"GiB on every rank. LoRA of rank {settings.model.rank} trains."
             )
-        self._evaluator = evaluator = _evaluator(settings, self._origin, self._data, network, world)
+        self._evaluator = evaluator = Evaluator(settings, self._data, network, world)
         self._network, self._objective = network, evaluator.objective
         if not evaluator.packs:
             log.warning("This model cannot keep packed documents apart, so each gets a sequence.")
             self._steps.layout = dataclasses.replace(self._steps.layout, packs=False)
         self._meter, self._footprint = engine.meter, Footprint(network)
         self._learner = engine.add_learner(
-            networks.LEARNER,
+            LEARNER,
             network,
             settings.optimizer,
             engine.schedule(settings.lr_scheduler),
@@ -177,7 +188,7 @@ class ScienceLM(Recipe[ScienceSettings]):
 
     @classmethod
     def model(cls, run: SavedRun[ScienceSettings]) -> ScienceModel:
-        model = ScienceModel(run.settings, run.weights(networks.LEARNER))
+        model = ScienceModel(run.settings, run.weights(LEARNER))
         run.check_inputs(model.origin.inputs(_MODEL_SETTING))
         return model
 
@@ -187,11 +198,11 @@ class ScienceLM(Recipe[ScienceSettings]):
         settings.evaluation.require_data()
         origin, place = model.origin, for_inference(world, settings.training).place
         network = model.with_heads(place, world.device)
-        length = networks.sequence_length(settings, network.model)
+        length = sequence_length(settings, network.model)
         data = ScienceData(settings, origin.tokenizer, length)
         data.check_held_out(run.checkpoint.within("stream").values)
         examples = data.first_documents(_DOCUMENTS_TO_SURVEY)
-        scores = _evaluator(settings, origin, data, network, world).scores()
+        scores = Evaluator(settings, data, network, world).scores()
         _report(f"Step {run.checkpoint.step}", scores)
         scores["digit_coverage"] = digit_coverage(examples, list(origin.tokenizer.digits))
         before = run.checkpoint.within("recipe").values["before_training"]
@@ -205,21 +216,73 @@ class ScienceLM(Recipe[ScienceSettings]):
         return make_workload(settings)
 
 
-def _evaluator(
-    settings: ScienceSettings,
-    origin: Origin,
-    data: ScienceData,
-    network: ScienceNetwork,
-    world: World,
-) -> Evaluator:
-    behaviour = networks.behaviour_of(network, settings, world)
-    digits, backend = origin.tokenizer.digits, settings.training.loss_backend
-    objective = Objective(network.heads, behaviour.logits, digits, backend, world.device)
-    return Evaluator(settings, data, network, objective, world, behaviour.packs)
-
-
 def _report(when: str, scores: dict[str, Any]) -> None:
     log.info(
         f"{when}, held out: loss {scores['loss']:.4f}, lm_loss {scores['lm_loss']:.4f}, "
         f"perplexity {scores['perplexity']:.4g}"
     )
+
+
+class Evaluator:
+    """Probes a placed network, builds its objective, and scores the held-out documents."""
+
+    def __init__(
+        self, settings: ScienceSettings, data: ScienceData, network: ScienceNetwork, world: World
+    ) -> None:
+        self.settings, self.data, self.network, self.world = settings, data, network, world
+        found = behaviour_of(network, settings, world)
+        self.packs, backend = found.packs, settings.training.loss_backend
+        self.objective = Objective(network.heads, found.logits, data.digits, backend, world.device)
+
+    @torch.no_grad()
+    def scores(self) -> dict[str, Any]:
+        """Score all the documents. Batching and ranks do not change the result."""
+        by_source: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
+        records = Counter(documents=0, bad_records=0)
+        windows = self.data.held_out()
+        while found := self.world.each(lambda: next(windows, None)):
+            name, window = found
+            documents = [document for document in window if document]
+            records.update(documents=len(documents), bad_records=len(window) - len(documents))
+            by_source[name] = by_source[name] + self._totals(documents)
+        whole = torch.stack(list(by_source.values())).sum(0)
+        scores: dict[str, Any] = {**records, **self._means(whole)}
+        if len(by_source) > 1:
+            scores["sources"] = {name: self._means(totals) for name, totals in by_source.items()}
+        return scores
+
+    def _totals(self, documents: Sequence[Document]) -> torch.Tensor:
+        """Return each term's sum and count, [2, terms]."""
+
+        def score(sequences: list[list[Piece]]) -> torch.Tensor:
+            inputs = collate(sequences, self.data.digits, self.packs)
+            sums = self.network(self.objective, inputs.to(self.world.device)).cpu().double()
+            return torch.stack([sums, sums.new_tensor([inputs.counts[term] for term in TERMS])])
+
+        sequences = self.data.sequences(documents, self.packs)
+        batches = dealt(sequences, self.settings.science_lm.batch_size_per_gpu, self.world, score)
+        return sum(batches, torch.zeros(2, len(TERMS), dtype=torch.float64))
+
+    def _means(self, totals: torch.Tensor) -> dict[str, float]:
+        means = dict(zip(TERMS, (totals[0] / totals[1].clamp(min=1)).tolist(), strict=True))
+        counts = dict(zip(TERMS, totals[1].long().tolist(), strict=True))
+        weights = dataclasses.asdict(self.settings.loss_weights)
+        return {
+            "loss": sum(weights[term] * means[term] for term in TERMS),
+            **means,
+            "perplexity": math.exp(min(means["lm_loss"], 700)),
+            **{name: counts[term] for term, name in COUNT_NAMES.items()},
+        }
+
+
+def as_metrics(scores: dict[str, Any]) -> dict[str, float]:
+    metrics = {name: scores[name] for name in ("loss", *TERMS, "perplexity")}
+    sources = scores.get("sources", {})
+    return metrics | {f"lm_loss/{name}": own["lm_loss"] for name, own in sources.items()}
+
+
+def digit_coverage(documents: Sequence[Document], digits: Sequence[int]) -> float | None:
+    """Return the share of the texts' digits that are tokens of their own."""
+    written = sum(len(re.findall("[0-9]", document.text)) for document in documents)
+    alone = sum(int(np.isin(document.tokens.ids, digits).sum()) for document in documents)
+    return alone / written if written else None

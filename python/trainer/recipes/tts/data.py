@@ -14,12 +14,10 @@ from trainer.data.streams import opening, reader_threads
 from trainer.errors import UserError
 from trainer.io.locations import folder_of
 from trainer.io.terminal import Notices, log
-from trainer.models.omnivoice.checkpoint import Origin
-from trainer.models.omnivoice.inputs import Codes, Inputs, collate
-from trainer.models.omnivoice.processor import Conditions, Processor, Utterance
-from trainer.models.omnivoice.provenance import DataCodec
-from trainer.recipes.tts.data_config import Repeats, read_data_config
+from trainer.models.omnivoice.checkpoint import DataCodec, Origin
+from trainer.models.omnivoice.inputs import Codes, Conditions, Inputs, Processor, Utterance, collate
 from trainer.recipes.tts.settings import BatchingSettings, TTSSettings
+from trainer.recipes.tts.shards import Repeats, read_data_config
 
 _FAULTS_TO_NAME = 100
 
@@ -97,12 +95,12 @@ class SpeechData:
         )
 
     def training(self, world: World) -> PlannedStream[Inputs]:
-        """Each visit to a sample has draws of its own, keyed by its place in the stream."""
+        """Open the training stream. Each visit to a sample has draws keyed by its position."""
         training, batching = self._settings.training, self._settings.batching
         source = self._open("train", batch_size=batching.window, seed=training.seed, epochs=None)
         if unused := source.unused_labels:
             log.warning(f"{unused:,} labels have no codes in their shard's tar, and are left out.")
-        if names := batching.set_in_vain():
+        if names := batching.unused_settings():
             log.warning(
                 f"Batches are {batching.mode}, so these have no effect: {', '.join(names)}."
             )
@@ -121,7 +119,7 @@ class SpeechData:
         return PlannedStream(source, plan, world, rounds)
 
     def dev_windows(self) -> Iterator[Window]:
-        """A sample's draws depend on its id alone, so any two evaluations can be compared."""
+        """Yield the dev split. Draws depend only on samples' ids, so evaluations are comparable."""
         for rows in self._open("dev", batch_size=self._settings.batching.window, shuffle=False):
             digests = (hashlib.sha256(name.encode()).digest() for name in rows.ids)
             yield self._window(rows, 0, [int.from_bytes(digest[:8]) for digest in digests])
@@ -132,7 +130,7 @@ class SpeechData:
         return [rows_identity(rows), dataclasses.asdict(self._settings.processor)]
 
     def check_dev(self) -> None:
-        """Before training, which the first evaluation would otherwise end unsaved."""
+        """Refuse a dev split with no usable sample now, before an evaluation ends the run."""
         cause = "It has none."
         for window in self.dev_windows():
             if window.batches.members:
@@ -141,7 +139,7 @@ class SpeechData:
         raise UserError(f"Every dev sample is dropped. {cause}")
 
     def first_samples(self, count: int) -> list[tuple[Utterance, Codes]]:
-        """Of the dev split if there is one."""
+        """Return the first samples of the dev split, or else of the training split."""
         rows = next(self._open("dev" if self.has_dev else "train", batch_size=count, shuffle=False))
         return [(utterance, rows.codes(row)) for row, utterance in self._usable(rows).items()]
 

@@ -47,19 +47,17 @@ class Role:
         self.meter.count(passes=sequences, flops=sequences * flops)
 
     def count_head(self, tokens: int) -> None:
-        self.meter.count(flops=self.network.config.head_flops(tokens) * self._cost())
+        # Backward takes one more product for the inputs, and one for weights that train.
+        products = 1 if not torch.is_grad_enabled() else 2 if self.adapter else 3
+        self.meter.count(flops=self.network.config.head_flops(tokens) * products)
 
     def trained(self) -> dict[str, nn.Parameter]:
         parameters = self.network.named_parameters()
         return {name: p for name, p in parameters if lora.adapter_of(name) == self.adapter}
 
-    def _cost(self) -> int:
-        """Products with the head. Backward takes one for inputs, and one for trained weights."""
-        return 1 if not torch.is_grad_enabled() else 2 if self.adapter else 3
-
 
 def blueprints(config: TransformerConfig, dimo: DiMOSettings) -> dict[str, URSA]:
-    """The distinct networks, on the meta device, by the name of the first role that uses each."""
+    """Build the distinct networks on the meta device, named by the first role that uses each."""
     teacher = URSA(config).requires_grad_(False)
     if dimo.lora_rank:
         for adapter in ("student", "aux"):
@@ -71,7 +69,7 @@ def blueprints(config: TransformerConfig, dimo: DiMOSettings) -> dict[str, URSA]
 def place_roles(
     engine: Engine, config: TransformerConfig, stored: Weights, dimo: DiMOSettings, seed: int
 ) -> dict[str, Role]:
-    """All three start as the teacher, and the aux then gets its noise."""
+    """Place the three roles. All start as the teacher, and the aux then gets its noise."""
 
     def starting_weights(role: str, network: URSA) -> Weights:
         shapes = {name: parameter.shape for name, parameter in network.named_parameters()}

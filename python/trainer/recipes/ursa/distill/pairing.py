@@ -47,7 +47,7 @@ class Pairing:
         self._pull, self._image_to_video = dimo.pairing_pull, dimo.image_to_video
 
     def update(self, step: int, batch_size: int) -> Tensor:
-        """Returns samples of the student, for this rank's slots."""
+        """Run one pairing update, and return the student's samples for this rank's slots."""
         engine, everyone = self._engine, self._engine.global_draws(step, batch_size)
         batches, slots = engine.micro_batches(step, batch_size), len(everyone.samples)
         prompt, grids = self._pool.draw(everyone, most_grids(slots, math.prod(self._sampler.grid)))
@@ -65,20 +65,20 @@ class Pairing:
         with torch.set_grad_enabled(len(batches) == 1):
             outputs = [run(start) for start in starts]
         samples = [self._sample(*pair) for pair in zip(outputs, batches, strict=True)]
-        misfits = None if trained else self._misfits(outputs, grids)
+        costs = None if trained else self._cost_matrix(outputs, grids)
         for batch, start, hidden in zip(batches, starts, outputs, strict=True):
             hidden = hidden if len(batches) == 1 else run(start)
-            if misfits is None:
+            if costs is None:
                 loss = self._cross_entropy(hidden, _grid_of_each(batch, grids))
             else:
-                loss = self._paired_loss(hidden, grids, misfits, batch.slots)
+                loss = self._paired_loss(hidden, grids, costs, batch.slots)
             self._learner.backward(loss, is_last=batch.is_last)
             engine.meter.record("loss", loss)
         self._learner.step(step)
         return torch.cat(samples)
 
     def _start(self, batch: MicroBatch, grids: Tensor, trained: int) -> Tensor:
-        """A student's later steps need no search: slot n starts from a noisy copy of grid n."""
+        """Return the student's input: noise, or for a later step a noisy grid n in slot n."""
         sampler, draws = self._sampler, batch.draws
         clean = _grid_of_each(batch, grids)
         if trained:
@@ -90,30 +90,30 @@ class Pairing:
         return starting_with(clean[:, :1] if self._image_to_video else None, start)
 
     @torch.no_grad()
-    def _misfits(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
-        """[noises of the global batch, grids]: a grid's cross-entropy under a noise."""
+    def _cost_matrix(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
+        """Return each grid's cross-entropy under each of the step's noises, [noises, grids]."""
 
         def under(hidden: Tensor) -> Tensor:
             copies = (grid.expand(len(hidden), *grid.shape) for grid in grids)
             per_code = (self._cross_entropy(hidden, same, reduction="none") for same in copies)
             return torch.stack([values.mean(1) for values in per_code], dim=1)
 
-        misfits = self._engine.world.concatenate(torch.cat([under(hidden) for hidden in outputs]))
+        costs = self._engine.world.concatenate(torch.cat([under(hidden) for hidden in outputs]))
         if not self._image_to_video:
-            return misfits
+            return costs
         frames = grids[:, 0].flatten(1)
-        given = frames[torch.arange(len(misfits), device=self._device) % len(grids)]
-        return misfits.where((given[:, None] == frames).all(-1), torch.inf)
+        given = frames[torch.arange(len(costs), device=self._device) % len(grids)]
+        return costs.where((given[:, None] == frames).all(-1), torch.inf)
 
-    def _paired_loss(self, hidden: Tensor, grids: Tensor, misfits: Tensor, slots: slice) -> Tensor:
-        partners = misfits.argmin(0) - slots.start
+    def _paired_loss(self, hidden: Tensor, grids: Tensor, costs: Tensor, slots: slice) -> Tensor:
+        partners = costs.argmin(0) - slots.start
         rows = partners.clamp(0, len(hidden) - 1)
         # The engine averages ranks and rounds, of which only one has each partner.
-        weights = (rows == partners)[:, None] * (len(misfits) / len(hidden))
+        weights = (rows == partners)[:, None] * (len(costs) / len(hidden))
         loss = self._cross_entropy(hidden[rows], grids, token_weight=weights)
         if not self._pull:
             return loss
-        return loss + self._pull * self._cross_entropy(hidden, grids[misfits[slots].argmin(1)])
+        return loss + self._pull * self._cross_entropy(hidden, grids[costs[slots].argmin(1)])
 
     def _cross_entropy(self, hidden: Tensor, grids: Tensor, **options: Any) -> Tensor:
         options |= {"ignore_index": None, "backend": self._sampler.backend}
@@ -131,12 +131,12 @@ def _grid_of_each(batch: MicroBatch, grids: Tensor) -> Tensor:
 
 
 def most_grids(noises: int, codes: int) -> int:
-    """How many of a prompt's samples an update takes, if the pool has them."""
+    """Return how many of a prompt's samples an update takes, if the pool has them."""
     return max(1, min(noises, _MOST_CODES // codes))
 
 
 def rate_multiple(settings: DistillSettings, completed: int) -> float:
-    """Pairing has a cosine of its own, and `lr_scheduler` starts where that ends."""
+    """Return the rate's multiplier. Pairing has its own cosine, and `lr_scheduler` follows it."""
     steps = settings.distill.pairing_steps
     if completed < steps:
         peak = settings.distill.pairing_lr / settings.optimizer_student.params.lr

@@ -1,4 +1,4 @@
-"""The video demo's data: a coloured shape that crosses a dark field in three frames.
+"""The video demos' data and judge: a coloured shape that crosses a dark field in three frames.
 
 As with a real video tokenizer, a code stands for 8 × 8 pixels. A shape takes four of them, so
 twelve codes must agree on its place and shade, neither of which the caption gives.
@@ -6,15 +6,24 @@ twelve codes must agree on its place and shade, neither of which the caption giv
 
 import itertools
 import math
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional as F
 
+from trainer.config.load import PACKAGE
+from trainer.io.files import read_text
+from trainer.io.media import Clip
+from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes.ursa.toys.untrained import ToyModel, write_task
 
@@ -42,6 +51,15 @@ _TINT = 0.12
 _CLIPS = 50_000
 # Captions that are often wrong make a teacher that needs guidance, as real ones do.
 _REDRAWN = 0.5
+# The brightness, out of 255, between the dimmest shade and the backdrop.
+LIT = 64
+# Intersection over union. No two of the shapes overlap by this much.
+_LEAST_OVERLAP = 0.7
+_COLOUR_NAMES = {channels: name for name, channels in COLOURS.items()}
+_DIRECTION_NAMES = {step: name for name, step in DIRECTIONS.items()}
+_PAIRS_PER_CAPTION = 16
+# Half-way between the two brightest shades.
+_BRIGHT = 255 * (SHADES[-1] + SHADES[-2]) / 2
 
 
 class Subject(NamedTuple):
@@ -60,7 +78,7 @@ SUBJECTS = tuple(itertools.starmap(Subject, itertools.product(COLOURS, SHAPES, D
 
 
 def outline(shape: str) -> np.ndarray:
-    """The pixels that a shape covers, [16, 16]."""
+    """Return the pixels that a shape covers, [16, 16]."""
     image = Image.new("1", (2 * STRIDE, 2 * STRIDE))
     pen = ImageDraw.Draw(image)
     if shape == "ring":
@@ -74,7 +92,7 @@ def outline(shape: str) -> np.ndarray:
 
 
 def draw_clip(subject: Subject, random: np.random.Generator) -> Tensor:
-    """Codes [frames, rows, columns], with a shade and a starting place left to chance."""
+    """Draw codes [frames, rows, columns], with a random shade and starting place."""
     colour, shape = list(COLOURS).index(subject.colour), SHAPES.index(subject.shape)
     first = np.ravel_multi_index((random.integers(len(SHADES)), shape, 0), _PARTS)
     travel = np.arange(FRAMES)[:, None] * DIRECTIONS[subject.direction]
@@ -121,7 +139,7 @@ def _model() -> ToyModel:
 
 
 def _codebook() -> Tensor:
-    """Two codes are the further apart, the more of their parts differ."""
+    """Build code vectors that are further apart the more of their parts differ."""
     parts = torch.cartesian_prod(*map(torch.arange, _PARTS)).T
     lit = torch.cat([F.one_hot(part) for part in parts], dim=1).float()
     own = torch.block_diag(lit, torch.full((CELLS**2, 1), len(_PARTS) ** 0.5))
@@ -136,3 +154,74 @@ def _squares() -> Tensor:
     brightness = F.pad(lit, (0, 0, 0, CELLS**2)).clamp(min=_TINT)
     colours = torch.tensor(list(COLOURS.values())).float()
     return 2 * torch.einsum("ck,bp->cbkp", colours, brightness).flatten(0, 1).flatten(1) - 1
+
+
+_OUTLINES = np.stack([outline(shape) for shape in SHAPES])
+
+
+class Reading(NamedTuple):
+    """What a clip shows, judged from pixels alone. An attribute that is unclear is None."""
+
+    colour: str | None
+    shape: str | None
+    direction: str | None
+    # Whether every frame has one whole shape in one shade, and nothing else, and it moves evenly.
+    is_flawless: bool
+
+    def match(self, subject: Subject) -> float:
+        """Return the share of the caption's three attributes that the clip has."""
+        return sum(seen == wanted for seen, wanted in zip(self[:3], subject, strict=True)) / 3
+
+
+def read_clip(clip: Clip) -> Reading:
+    lit = clip.max(-1) > LIT
+    shapes, places, overlaps = zip(*map(_find_shape, lit), strict=True)
+    # All moves must agree, so frames that are out of order show no direction.
+    moves = {tuple(np.sign(move).tolist()) for move in np.diff(places, axis=0)}
+    direction = _DIRECTION_NAMES.get(moves.pop()) if len(moves) == 1 else None
+    channels = (clip[lit] > LIT).astype(int).tolist()
+    colour = _majority(_COLOUR_NAMES.get(tuple(pixel)) for pixel in channels)
+    is_even = direction is not None and not np.diff(places, n=2, axis=0).any()
+    is_whole = min(overlaps) == 1 and len(set(shapes)) == len(np.unique(clip[lit], axis=0)) == 1
+    return Reading(colour, _majority(shapes), direction, bool(is_even and is_whole))
+
+
+def _find_shape(lit: NDArray[np.bool_]) -> tuple[str | None, tuple[int, int], float]:
+    """Return the shape and the cell that best explain a frame's lit pixels, and their overlap."""
+    windows = np.lib.stride_tricks.sliding_window_view(lit, _OUTLINES.shape[1:])[::STRIDE, ::STRIDE]
+    shared = (windows & _OUTLINES[:, None, None]).sum((3, 4))
+    overlaps = shared / (lit.sum() + _OUTLINES.sum((1, 2))[:, None, None] - shared)
+    shape, row, column = map(int, np.unravel_index(overlaps.argmax(), overlaps.shape))
+    best = float(overlaps.max())
+    return SHAPES[shape] if best >= _LEAST_OVERLAP else None, (row, column), best
+
+
+def _majority(votes: Iterable[str | None]) -> str | None:
+    counts = Counter(votes)
+    return next((name for name, count in counts.items() if 2 * count > counts.total()), None)
+
+
+def subjects_in(name: str) -> list[Subject]:
+    """Return the subjects in one of the demo's lists of captions."""
+    captions = read_text(PACKAGE / "demo" / name).splitlines()
+    return [subject for subject in SUBJECTS if subject.caption in captions]
+
+
+def is_bright(clip: Clip) -> bool:
+    """Return whether most of a clip's lit pixels have the brightest shade."""
+    brightness = clip.max(-1)
+    return bool(2 * (brightness > _BRIGHT).sum() > (brightness > LIT).sum())
+
+
+def write_pairs(path: Path) -> None:
+    """Write `shade_pairs.parquet`: independently drawn clips, of which the bright one wins."""
+    decoder = DecoderFolder(PACKAGE / "demo/video_teacher/vae").load(torch.device("cpu"))
+    random, rows = np.random.default_rng(0), []
+    for subject in subjects_in("shapes_training.txt") * _PAIRS_PER_CAPTION:
+        clips: dict[str, Tensor] = {}
+        while len(clips) < 2:
+            codes = draw_clip(subject, random)
+            clips["codes_win" if is_bright(decoder.clip(codes)) else "codes_lose"] = codes
+        flat = {name: codes.flatten().tolist() for name, codes in clips.items()}
+        rows.append({"caption": subject.caption, "shape": list(codes.shape), **flat})
+    pq.write_table(pa.Table.from_pylist(rows), path, compression="zstd")
