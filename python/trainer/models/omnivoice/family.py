@@ -1,5 +1,6 @@
 """OmniVoice as the commands use it: loaded, speaking prompts, and exported."""
 
+import shutil
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,12 +20,10 @@ from trainer.io.terminal import log, progress_bar
 from trainer.models.family import Model, SampleRequest
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora import library as peft_lora
-from trainer.models.omnivoice.checkpoint import Origin, copy_codec, is_checkpoint
-from trainer.models.omnivoice.codec import Codec, can_run_codec, write_wav
-from trainer.models.omnivoice.duration import estimate_frames
+from trainer.models.omnivoice.checkpoint import TRAIN_CONFIG_FILE, Origin, Provenance, is_checkpoint
+from trainer.models.omnivoice.codec import CODEC_FOLDER, Codec, can_run_codec, write_wav
 from trainer.models.omnivoice.inputs import Codes
-from trainer.models.omnivoice.provenance import TRAIN_CONFIG_FILE, Provenance
-from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler
+from trainer.models.omnivoice.sampler import Prompt, Reference, Sampler, estimate_frames
 from trainer.models.omnivoice.settings import (
     AudioConfig,
     ModelSettings,
@@ -146,11 +145,12 @@ class OmniVoiceModel(Model):
             write_json(folder / TRAIN_CONFIG_FILE, self.train_config)
         self.provenance.languages.write(folder)
         if codec := self.codec_folder():
-            copy_codec(codec, folder)
+            copy, hidden = folder / CODEC_FOLDER, shutil.ignore_patterns(".*")
+            shutil.copytree(codec, copy, ignore=hidden, copy_function=shutil.copyfile)
 
 
 def write_speech(stem: Path, text: str, codes: Codes, codec: Codec | None) -> None:
-    with atomically(stem.with_suffix(".npy")) as draft, draft.open("wb") as file:
+    with atomically(stem.with_suffix(".npy")) as temporary, temporary.open("wb") as file:
         np.save(file, codes.astype(np.int16 if codes.max() < 2**15 else np.int32))
     write_text(stem.with_suffix(".txt"), f"{text}\n")
     if codec:

@@ -1,6 +1,7 @@
-"""Fill in fully masked frames over a few steps, the most certain cells first."""
+"""Estimate a text's duration, and fill in that many masked frames, most certain cells first."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,21 @@ from torch import Tensor
 
 from trainer.compute.draws import Draws
 from trainer.models.library import LibraryNetwork
-from trainer.models.omnivoice.inputs import Codes, Sample, collate
+from trainer.models.omnivoice.inputs import (
+    Codes,
+    Sample,
+    TextTokenizer,
+    collate,
+    marked_style,
+    spoken_text,
+)
 from trainer.models.omnivoice.model import OmniVoice
 from trainer.models.omnivoice.settings import SamplerSettings
-from trainer.models.omnivoice.text import TextTokenizer, marked_style, spoken_text
 
 _SAMPLED_SHARE_OF_IDS = 0.1
+# Without a reference: about 14 Latin letters per second, at 25 frames per second.
+_USUAL_FRAMES_PER_LETTER = 25 / 14
+_SHORT = 50
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class Sampler:
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Prompt], seed: int, first: int = 0) -> list[Codes]:
-        """Codes [C, T] for each prompt. Its noise is keyed by its number, counted from `first`."""
+        """Return codes [C, T] for each prompt, with noise keyed by its index from `first`."""
         settings, audio = self._settings, self._audio
         targets = [
             np.full((audio.num_audio_codebook, prompt.frames), audio.audio_mask_id, np.int64)
@@ -69,7 +79,7 @@ class Sampler:
         return targets
 
     def prefix(self, prompt: Prompt) -> Sample:
-        """What stands before the target frames."""
+        """Return the text and the reference codes that precede the target frames."""
         reference, tokenizer = prompt.reference, self._tokenizer
         denoises = self._settings.denoise and reference is not None
         [style] = tokenizer.encode([marked_style(prompt.language, prompt.instruction, denoises)])
@@ -81,7 +91,7 @@ class Sampler:
         )
 
     def _log_probabilities(self, prefixes: list[Sample], targets: list[Codes]) -> list[Tensor]:
-        """[C, T, V] for each target. All passes share one pack, so none is padded."""
+        """Return guided log-probabilities [C, T, V] per target, from one unpadded pack."""
         scale, frames = self._settings.guidance_scale, [target.shape[1] for target in targets]
         samples = [
             Sample(prefix.text_ids, np.concatenate([prefix.codes, target], axis=1))
@@ -120,3 +130,26 @@ class Sampler:
 def _gumbel(draws: Draws, purpose: str, shape: torch.Size) -> Tensor:
     uniform = torch.from_numpy(draws.uniform(purpose, *shape)[0]).clamp(min=2.0**-54)
     return -(-uniform.log()).log()
+
+
+def estimate_frames(text: str, reference: Reference | None) -> int:
+    pace = _USUAL_FRAMES_PER_LETTER
+    if reference and (letters := _letters(reference.text)):
+        pace = reference.codes.shape[1] / letters
+    estimate = pace * _letters(text)
+    # Short phrases are spoken more slowly.
+    return max(1, int(_SHORT * (estimate / _SHORT) ** (1 / 3) if estimate < _SHORT else estimate))
+
+
+def _letters(text: str) -> float:
+    """Return the time that a text takes to say, in Latin letters."""
+    return sum(map(_weight, text))
+
+
+def _weight(character: str) -> float:
+    if character.isspace():
+        return 0.2
+    kind = unicodedata.category(character)[0]
+    if kind == "L":
+        return 3.0 if unicodedata.east_asian_width(character) == "W" else 1.0
+    return {"N": 3.5, "P": 0.5, "S": 0.5}.get(kind, 0.0)

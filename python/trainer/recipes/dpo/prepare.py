@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 
 import tokenstream
@@ -22,11 +21,9 @@ from trainer.errors import UserError
 from trainer.io.files import atomically
 from trainer.io.pictures import UnusableError, read_picture
 from trainer.io.terminal import log, progress_bar
-from trainer.models.sd3.encoders import Autoencoder, PromptEncoder
 from trainer.models.sd3.family import latent_side
-from trainer.models.sd3.folder import SD3Folder
-from trainer.recipes.dpo.cells import encode_tensor
-from trainer.recipes.dpo.pairs import SCORES, checked_scores
+from trainer.models.sd3.folder import Autoencoder, PromptEncoder, SD3Folder
+from trainer.recipes.dpo.data import SCORES, checked_scores, encode_tensor
 
 _SPELLINGS = {
     "img_win": ("img_win", "winner", "win", "chosen", "win_image", "winning_image"),
@@ -95,8 +92,8 @@ def write_pairs(
     rows = _encoded_rows(preferences, output, encoding)
     # Statistics would copy whole cells into the footer, which every reader loads.
     with (
-        atomically(output) as draft,
-        pq.ParquetWriter(draft, _SCHEMA, write_statistics=False) as writer,
+        atomically(output) as temporary,
+        pq.ParquetWriter(temporary, _SCHEMA, write_statistics=False) as writer,
     ):
         while group := [
             {"data_source": source, **row} for row in itertools.islice(rows, _ROWS_A_GROUP)
@@ -106,7 +103,7 @@ def write_pairs(
 
 
 def _read_table(table: str | Path, text_encoding: str | None) -> list[Preference]:
-    """Every row, checked before any model loads. Pictures are relative to the table."""
+    """Read and check every row before any model loads. Pictures are relative to the table."""
     columns = [*itertools.chain(*_SPELLINGS.values()), *SCORES, "negative_prompt"]
     preferences = []
     for row in read_table(table, "prompt", columns, text_encoding):
@@ -130,6 +127,7 @@ def _encoded_rows(
         latent_side(name, getattr(encoding, name), autoencoder, base)
     encoder = PromptEncoder(base, device, encoding.t5_positions)
     generator = torch.Generator().manual_seed(encoding.seed)
+    size = encoding.width, encoding.height
 
     @functools.lru_cache(maxsize=4)
     def embeddings(prompt: str) -> list[bytes]:
@@ -142,7 +140,8 @@ def _encoded_rows(
             prompt, negative = pair.prompt, pair.negative_prompt or encoding.negative_prompt
             row: dict[str, Any] = dict(zip(SCORES, pair.scores, strict=True))
             for name, path in (("img_win", pair.winner), ("img_lose", pair.loser)):
-                latent = autoencoder.encode(_pixels(pair, path, encoding), generator)
+                picture = _picture(pair, path).resize(size, Image.Resampling.LANCZOS)
+                latent = autoencoder.encode(np.asarray(picture), generator)
                 row[name] = os.path.relpath(path, output.parent)
                 row[f"{name}_latents"] = encode_tensor(latent.bfloat16())
             for prefix, text in (("", prompt), ("negative_", negative)):
@@ -163,8 +162,3 @@ def _picture(pair: Preference, path: Path) -> Image.Image:
     except UnusableError as error:
         cause = error.why.removeprefix("it cannot be read: ")
         raise UserError(f"{pair.place()}: {path} cannot be read as a picture: {cause}.") from None
-
-
-def _pixels(pair: Preference, path: Path, encoding: Encoding) -> NDArray[np.uint8]:
-    size = encoding.width, encoding.height
-    return np.asarray(_picture(pair, path).resize(size, Image.Resampling.LANCZOS))

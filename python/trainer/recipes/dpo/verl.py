@@ -20,6 +20,7 @@ _OUR_GROUPS = {field.name for field in dataclasses.fields(DPOSettings)} - {"reci
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _LOGGERS = ("console", "file", "tensorboard", "wandb")
 _EPOCHS = 30
+_QUOTED = re.compile(r"""[^=]*=(["'])(.*)""", re.DOTALL)
 _DEFAULTS: dict[str, Any] = {
     "recipe": "dpo",
     "dpo": {"lora_rank": 0},
@@ -41,7 +42,7 @@ class _TranslatedRequest(Request):
 
 
 class VerlCommand:
-    """Every argument is honoured, warned of as having no effect, or refused."""
+    """Translates verl-omni's arguments. Each is honoured, warned of as ineffective, or refused."""
 
     usage: ClassVar[tuple[str, str]] = (
         "VERL_OMNI_ARGUMENTS",
@@ -133,7 +134,7 @@ class VerlCommand:
         return launched or nodes * (per_node or 1)
 
     def _split_batches(self) -> None:
-        """The first two count pairs over all ranks; the third counts pictures on one."""
+        """Derive our batch sizes. Two keys count pairs on all ranks; the third, pictures on one."""
         step_key, update_key = "data.train_batch_size", ACTOR + "ppo_mini_batch_size"
         micro_key = ACTOR + "ppo_micro_batch_size_per_gpu"
         self._batch = self._number(step_key) or self._number(update_key) or self.ranks
@@ -169,11 +170,8 @@ class VerlCommand:
             self._set("parallel.shard_size", size, key)
 
     def _translate_intervals(self) -> None:
-        self._set(
-            "lr_scheduler.params.warmup_steps",
-            self._interval(key := ACTOR + "optim.lr_warmup_steps"),
-            key,
-        )
+        warmup = self._interval(key := ACTOR + "optim.lr_warmup_steps")
+        self._set("lr_scheduler.params.warmup_steps", warmup, key)
         self._set("experiment.save_every", self._interval(key := "trainer.save_freq"), key)
         every = self._interval(key := "trainer.test_freq")
         self._set("evaluation.every", every, key)
@@ -199,10 +197,8 @@ class VerlCommand:
 
     def _translate_resuming(self) -> None:
         mode = self._text(key := "trainer.resume_mode") or "auto"
-        folder = Path(
-            self._text("experiment.output_dir") or self._settings["experiment.output_dir"]
-        )
-        folder = folder.expanduser()
+        output = self._text("experiment.output_dir") or self._settings["experiment.output_dir"]
+        folder = Path(output).expanduser()
         if mode == "disable":
             self._set("experiment.resume", False, key)
         elif mode == "resume_path":
@@ -267,7 +263,7 @@ class VerlCommand:
         return None if text is None else int(text)
 
     def _interval(self, key: str) -> int:
-        """verl-omni's -1 and 0 both mean never."""
+        """Read an interval, in which verl-omni's -1 and 0 both mean never."""
         return 0 if self._text(key) in ("-1", "0") else self._number(key) or 0
 
     def _set(self, ours: str, value: object, key: str) -> None:
@@ -292,7 +288,7 @@ def _unquoted(text: str) -> str:
 
 
 def _parse(arguments: Sequence[str]) -> dict[str, str]:
-    """Hydra's grammar: `+` adds a key, `~` removes one, and the last of two wins."""
+    """Parse Hydra's grammar: `+` adds a key, `~` removes one, and the last of two wins."""
     given: dict[str, str] = {}
     for argument in _whole_arguments(arguments):
         key, equals, text = argument.partition("=")
@@ -311,9 +307,7 @@ def _whole_arguments(arguments: Sequence[str]) -> Iterator[str]:
     for argument in rest:
         if argument in ("--config-name", "--config-path"):
             argument += f"={next(rest, '')}"
-        while (opened := re.fullmatch(r"""[^=]*=(["'])(.*)""", argument, re.DOTALL)) and opened[
-            1
-        ] not in opened[2]:
+        while (opened := _QUOTED.fullmatch(argument)) and opened[1] not in opened[2]:
             if (more := next(rest, None)) is None:
                 raise UserError(f"argument {argument[:80]}: its quote is never closed.")
             argument += f" {more}"

@@ -1,8 +1,8 @@
-"""OmniVoice's flat training JSON as the tts recipe's settings, and back."""
+"""Translate OmniVoice's flat training JSON to the tts recipe's settings, and back."""
 
 import dataclasses
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,31 +21,19 @@ from trainer.config.schema import (
 from trainer.config.settings import Precision, Seed
 from trainer.errors import SettingError, UserError
 from trainer.io.terminal import log
+from trainer.models.omnivoice.settings import AudioConfig, ProcessorSettings
 from trainer.recipes.tts.settings import TTSSettings
 
 _WHOLE = ["audio_embeddings", "audio_heads"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingConfig:
-    """OmniVoice's fields and defaults, so that a mistake is reported under the name it was made."""
+class TrainingConfig(ProcessorSettings, AudioConfig):
+    """OmniVoice's fields and defaults, so that errors name the key that the user wrote."""
 
     output_dir: Name | None = None
     data_config: Location | None = None
     llm_name_or_path: Location = "Qwen/Qwen3-0.6B"
-    audio_vocab_size: Count = 1025
-    audio_mask_id: Whole = 1024
-    num_audio_codebook: Count = 8
-    audio_codebook_weights: list[NonNegative] = field(
-        default_factory=lambda: [8, 8, 6, 6, 4, 4, 2, 2]
-    )
-    drop_cond_ratio: Fraction = 0.1
-    prompt_ratio_range: tuple[Fraction, Fraction] = (0.0, 0.3)
-    mask_ratio_range: tuple[Fraction, Fraction] = (0.0, 1.0)
-    language_ratio: Fraction = 0.8
-    use_pinyin_ratio: Fraction = 0.3
-    instruct_ratio: Fraction = 1.0
-    only_instruct_ratio: Fraction = 0.5
     resume_from_checkpoint: Name | None = None
     init_from_checkpoint: Location | None = None
     learning_rate: Positive = 1e-4
@@ -90,10 +78,7 @@ class TrainingConfig:
 _DEFAULTS = TrainingConfig()
 _FIELDS = [entry.name for entry in dataclasses.fields(TrainingConfig)]
 _SAME_NAME = {
-    "model": "llm_name_or_path init_from_checkpoint audio_vocab_size audio_mask_id "
-    "num_audio_codebook audio_codebook_weights",
-    "processor": "drop_cond_ratio prompt_ratio_range mask_ratio_range language_ratio "
-    "use_pinyin_ratio instruct_ratio only_instruct_ratio",
+    "model": "llm_name_or_path init_from_checkpoint",
     "batching": "max_sample_tokens min_sample_tokens max_batch_size",
     "lr_scheduler.params": "warmup_type warmup_ratio warmup_steps",
     "training": "seed gradient_accumulation_steps mixed_precision allow_tf32",
@@ -103,6 +88,8 @@ _SAME_NAME = {
     "parallel": "deepspeed_config",
 }
 _KEYS = {
+    **{entry.name: f"model.{entry.name}" for entry in dataclasses.fields(AudioConfig)},
+    **{entry.name: f"processor.{entry.name}" for entry in dataclasses.fields(ProcessorSettings)},
     **{name: f"{group}.{name}" for group, names in _SAME_NAME.items() for name in names.split()},
     "learning_rate": "optimizer.params.lr",
     "weight_decay": "optimizer.params.weight_decay",
@@ -118,7 +105,7 @@ _KEYS = {
 
 
 def certainty(request: Request) -> float:
-    """Users' files give any subset of the fields, and some names occur in other programs too."""
+    """Return 0.5 for a likely OmniVoice file, since other programs share some of its names."""
     names = request.data.keys() | request.overrides.keys()
     known = sum(name in _FIELDS for name in request.data)
     is_mostly_known = request.path.suffix.lower() == ".json" and 2 * known > len(request.data)
@@ -126,7 +113,7 @@ def certainty(request: Request) -> float:
 
 
 def translate(request: Request) -> Request:
-    """Arguments may name OmniVoice's fields, or with a dot our own settings."""
+    """Translate a request, which may name OmniVoice's fields or, with a dot, our own settings."""
     ours = {key: text for key, text in request.overrides.items() if "." in key}
     theirs = {key: text for key, text in request.overrides.items() if "." not in key}
     config = dataclasses.replace(request, overrides=theirs).settings(TrainingConfig)
@@ -149,7 +136,7 @@ def translate(request: Request) -> Request:
 
 
 def training_config(settings: TTSSettings) -> dict[str, Any]:
-    """A checkpoint's train_config.json: those of a run's settings that OmniVoice has too."""
+    """Return a checkpoint's train_config.json: the run's settings that OmniVoice has too."""
     values = schema.flatten(settings)
     content = {name: values[key] for name, key in _KEYS.items()}
     grouped = "eager" if values["tts.attention"] == "eager" else "sdpa"
