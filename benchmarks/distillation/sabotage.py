@@ -5,7 +5,6 @@ size of a real video and with a codebook like URSA's.
 """
 
 import argparse
-import resource
 import time
 from collections.abc import Callable
 from statistics import fmean, median
@@ -28,17 +27,19 @@ PROMPTS, SAMPLES = ScoreSettings.max_prompts, ScoreSettings.samples_per_prompt
 
 class Shapes:
     def __init__(self) -> None:
-        self._teacher = teacher = URSACheckpoint(PACKAGE / "demo/video_teacher", torch.device("cpu"))
+        self._teacher = teacher = URSACheckpoint(
+            PACKAGE / "demo/video_teacher", torch.device("cpu")
+        )
         self._sampler = Sampler.of(teacher, teacher.load(), teacher.sampling)
         self.vectors = teacher.path.vectors
 
-    def draw(self, seed: int, samples: int) -> Tensor:
-        """Return codes [prompts, samples, *grid], for prompts that the seed chooses."""
+    def draw(self, seed: int, prompts: int, samples: int) -> Tensor:
+        """Return codes [prompts, samples, *grid]."""
         chosen = torch.randperm(len(SUBJECTS), generator=torch.Generator().manual_seed(seed))
-        captions = [SUBJECTS[n].caption for n in chosen[:PROMPTS].repeat_interleave(samples)]
+        captions = [SUBJECTS[n].caption for n in chosen[:prompts].repeat_interleave(samples)]
         ids = self._teacher.tokenizer.encode(captions, self._teacher.sampling.max_prompt_length)
-        codes = self._sampler.sample(ids, Draws(seed, 0, range(len(ids))))
-        return codes.unflatten(0, (PROMPTS, samples))
+        codes = torch.stack([*self._sampler.in_batches(ids, Draws(seed, 0, range(len(ids))), 64)])
+        return codes.unflatten(0, (prompts, samples))
 
     def nearest(self, vectors: Tensor) -> Tensor:
         return torch.cdist(vectors, self.vectors[None]).argmin(-1)
@@ -59,12 +60,12 @@ class Photos:
         self._points = torch.cartesian_prod(*(torch.linspace(-1, 1, n) for n in self.LEVELS))
         self.vectors = F.normalize(self._points, dim=1)
 
-    def draw(self, seed: int, samples: int) -> Tensor:
+    def draw(self, seed: int, prompts: int, samples: int) -> Tensor:
         random = torch.Generator().manual_seed(seed)
         frames, rows, columns = self._grid
         room = torch.tensor([213 - rows, 320 - columns]) - 2 * (8 + 2 * frames)
         clips = []
-        for prompt in range(PROMPTS):
+        for prompt in range(prompts):
             place = 8 + 2 * frames + torch.rand(2, generator=random) * room
             for _ in range(samples):
                 offset, speed = 2 * torch.rand(2, 2, generator=random) - 1
@@ -72,7 +73,7 @@ class Photos:
                 photo = self._latents[prompt % 2]
                 clip = torch.stack([photo[y : y + rows, x : x + columns] for y, x in path])
                 clips.append(self._quantised(clip))
-        return torch.stack(clips).unflatten(0, (PROMPTS, samples))
+        return torch.stack(clips).unflatten(0, (prompts, samples))
 
     def nearest(self, vectors: Tensor) -> Tensor:
         return self._quantised(vectors / vectors.abs().amax(-1, keepdim=True).clamp(min=1e-6))
@@ -86,7 +87,9 @@ Task = Shapes | Photos
 
 
 def stray_codes(codes: Tensor, task: Task) -> Tensor:
-    return torch.where(torch.rand(codes.shape) < 0.05, torch.randint_like(codes, len(task.vectors)), codes)
+    return torch.where(
+        torch.rand(codes.shape) < 0.05, torch.randint_like(codes, len(task.vectors)), codes
+    )
 
 
 def shuffled_frames(codes: Tensor, task: Task) -> Tensor:
@@ -123,38 +126,71 @@ SABOTAGES: dict[str, Callable[[Tensor, Task], Tensor]] = {
 }
 
 
-def trial(task: Task, seed: int, names: list[str]) -> dict[str, dict[str, Estimate]]:
-    """Return the estimates of each named sabotage, at the default size of an evaluation."""
-    torch.manual_seed(seed)
-    reference, own = task.draw(seed, 2 * SAMPLES).chunk(2, dim=1)
+# Those that spoil each sample on its own, so that a bank of them stands for a sampler.
+COVERED = (FRESH, "wrong prompts", "5% stray codes", "frames shuffled", "frames frozen", "blur")
+
+
+def trial(task: Task, bank: Tensor) -> dict[str, dict[str, Estimate]]:
+    """Estimate each sabotage, on as many prompts and samples as an evaluation has by default."""
+    prompts = torch.randperm(len(bank))[:PROMPTS, None]
+    samples = torch.rand(PROMPTS, bank.shape[1]).argsort(1)[:, : 2 * SAMPLES]
+    reference, own = bank[prompts, samples].chunk(2, dim=1)
     theirs = features_of(reference.flatten(0, 1), task.vectors)
-    spoilt = {name: SABOTAGES[name](own, task).flatten(0, 1) for name in names}
+    spoilt = {name: spoil(own, task).flatten(0, 1) for name, spoil in SABOTAGES.items()}
     return {
         name: Distance.between(features_of(codes, task.vectors), theirs, PROMPTS).estimates()
         for name, codes in spoilt.items()
     }
 
 
+def coverage(task: Task, bank: Tensor, name: str, trials: int = 400) -> float:
+    """Return how often two errors around an estimate hold the value of the whole `bank`."""
+    reference, own = bank.chunk(2, dim=1)
+    sides = [
+        {
+            key: f.unflatten(0, (len(bank), -1))
+            for key, f in features_of(codes.flatten(0, 1), task.vectors).items()
+        }
+        for codes in (SABOTAGES[name](own, task), reference)
+    ]
+
+    def estimate(prompts: Tensor, samples: int) -> Estimate:
+        drawn = []
+        for side in sides:
+            chosen = torch.rand(len(prompts), own.shape[1]).argsort(1)[:, :samples]
+            drawn.append(
+                {key: f[prompts[:, None], chosen].flatten(0, 1) for key, f in side.items()}
+            )
+        return Distance.between(*drawn, len(prompts)).estimates()["distance"]
+
+    truth = estimate(torch.arange(len(bank)), own.shape[1]).value
+    found = (estimate(torch.randint(len(bank), (PROMPTS,)), SAMPLES) for _ in range(trials))
+    return fmean(abs(value - truth) < 2 * error for value, error in found)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["shapes", "photos"])
-    parser.add_argument("--seeds", type=int, nargs=2, default=[0, 10], metavar=("FIRST", "STOP"))
+    parser.add_argument("--trials", type=int, default=20)
     options = parser.parse_args()
-    task, seeds = Shapes() if options.task == "shapes" else Photos(), range(*options.seeds)
-    trials = [trial(task, seed, list(SABOTAGES)) for seed in seeds]
-    print("| | Distance | In errors: least, median, most | Largest part |\n|---|--:|--:|---|")
+    torch.manual_seed(0)
+    task = Shapes() if options.task == "shapes" else Photos()
+    bank = task.draw(0, len(SUBJECTS), 16)
+    trials = [trial(task, bank) for _ in range(options.trials)]
+    print("| | Distance | In errors: least, median, most | Largest part | Coverage |")
+    print("|---|--:|--:|---|--:|")
     for name in SABOTAGES:
         means = {score: fmean(t[name][score].value for t in trials) for score in trials[0][name]}
         errors = [t[name]["distance"].value / t[name]["distance"].error for t in trials]
         spread = ", ".join(f"{figure(errors):.1f}" for figure in (min, median, max))
-        print(f"| {name} | {means.pop('distance'):.2f} | {spread} | {max(means, key=means.get)} |", means)
+        distance, part = means.pop("distance"), max(means, key=means.get)
+        covered = f"{coverage(task, bank, name):.0%}" if name in COVERED else ""
+        print(f"| {name} | {distance:.2f} | {spread} | {part} | {covered} |")
 
-    codes = task.draw(seeds[0], SAMPLES).flatten(0, 1)
-    start = time.perf_counter()
+    codes, start = bank[:PROMPTS, :SAMPLES].flatten(0, 1), time.perf_counter()
     features = features_of(codes, task.vectors)
     Distance.between(features, features, PROMPTS).estimates()
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(f"\nOne set of {codes[0].numel():,} codes a clip: {seconds:.2f} s. Peak: {peak / 2**20:.2f} GiB")
+    print(f"\nOne set of {codes[0].numel():,} codes a clip: {time.perf_counter() - start:.2f} s")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from trainer.commands.train import print_settings, request_to_plan, show_configs
 from trainer.compute.gpus import GPUS, gpu_called
 from trainer.config.load import shipped_configs
 from trainer.data.tokenstream_private import PrintableUsage
-from trainer.errors import UserError
+from trainer.errors import GotWorse, UserError
 from trainer.io.terminal import console, shown, start_logging
 from trainer.recipes import declarations, load_recipe
 
@@ -46,6 +46,8 @@ _USAGES = [
     ("--gpus N ...", "train, sample, eval or encode on N GPUs of this machine"),
     ("config=FILE --help", "list its settings, with their meanings"),
 ]
+# Exit statuses.
+_MISTAKE, _GOT_WORSE = 2, 3
 _HELP_OPTIONS = ("-h", "--help")
 
 
@@ -194,7 +196,7 @@ def main() -> None:
         with tokenstream.pinned_versions():
             _run(sys.argv[1:])
     except (UserError, tokenstream.Error) as error:
-        _fail(str(error))
+        _fail(str(error), _GOT_WORSE if isinstance(error, GotWorse) else _MISTAKE)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -208,7 +210,7 @@ def _full_folder(error: OSError) -> Path:
     return min(Path.cwd(), Path(tempfile.gettempdir()), key=lambda p: shutil.disk_usage(p).free)
 
 
-def _fail(message: str) -> NoReturn:
+def _fail(message: str, status: int = _MISTAKE) -> NoReturn:
     let_the_first_rank_speak()
     print(f"error: {shown(message)}", file=sys.stderr)
-    sys.exit(2)
+    sys.exit(status)

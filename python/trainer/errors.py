@@ -16,6 +16,10 @@ class UserError(Exception):
         self.path = path
 
 
+class GotWorse(UserError):
+    """A run has stopped itself, since its scores got clearly worse."""
+
+
 class SettingError(UserError):
     """A problem with one setting. The loader adds the file and line that it came from."""
 

@@ -55,14 +55,15 @@ class URSAPipeline:
         *,
         weights: _File | None = None,
         step: int | None = None,
-        best: bool = False,
+        best: bool | None = None,
         ema: bool = False,
         overrides: Sequence[str] = (),
     ) -> Self:
         """Open a run, or a teacher or an export by its folder or hub id. It starts on the CPU.
 
         `weights`, such as a student.pt, replace a model's own. `step`, `best` and `ema` choose a
-        run's weights. `overrides` are the command's settings, as in `["distill.teacher_ckpt=DIR"]`.
+        run's weights: by default those of its best step, and with `best=False` the newest.
+        `overrides` are the command's settings, as in `["distill.teacher_ckpt=DIR"]`.
         """
         choice = Choice(step, best, ema, None if weights is None else str(weights), overrides)
         held = ExitStack()

@@ -35,16 +35,16 @@ def evaluate(
     overrides: Overrides = None,
     output: Annotated[Path | None, Option(help="A folder for scores, if there is no run.")] = None,
     step: Step = None,
-    best: Best = False,
+    best: Best = None,
     ema: Ema = False,
     weights: OtherWeights = None,
 ) -> None:
-    """Score a run or a model. With --gpus N, the GPUs share the work.
+    """Score a run's newest step, or a model. With --gpus N, the GPUs share the work.
 
     A run's scores go to evaluations/, and a copy to eval.json. Scores with changed settings get a
     file of their own, and never replace the run's.
     """
-    choice = Choice(step, best, ema, weights, overrides or [])
+    choice = Choice(step, bool(best), ema, weights, overrides or [])
     if not (folder := find_run(model)):
         written = _evaluate_model(model, choice, output)
     elif output:

@@ -28,11 +28,11 @@ def export(
     overrides: Overrides = None,
     output: Annotated[Path | None, Option(help="A new folder. Default: RUN/export/STEP.")] = None,
     step: Step = None,
-    best: Best = False,
+    best: Best = None,
     ema: Ema = False,
     weights: OtherWeights = None,
 ) -> None:
-    """Write a run's weights, or --weights, in the layout that the model's own library loads."""
+    """Write a run's best step, or --weights, in the layout that the model's library loads."""
     choice = Choice(step, best, ema, weights, overrides or [])
     if overrides and "=" not in overrides[0]:
         raise UserError(f"Give the folder to write as --output {overrides[0]}.")

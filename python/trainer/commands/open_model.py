@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -17,10 +16,11 @@ from trainer.io.locations import locate_model
 from trainer.io.terminal import log
 from trainer.models.family import Model, family_of
 from trainer.recipes import declaration_of, load_settings
-from trainer.runs.folder import RunFolder, hold
+from trainer.runs.folder import RunFolder, hold, kept_steps
 
 if TYPE_CHECKING:
     from trainer.compute.world import World
+    from trainer.runs.checkpoint_format import Checkpoint
     from trainer.runs.saved import SavedRun
 
 _FOR_TRAINING = ("experiment.", "optimizer", "lr_scheduler.", "training.max_", "training.gradient_")
@@ -29,8 +29,13 @@ _FOR_BARE_WEIGHTS = "For bare weights, name the model that they came from, and a
 
 ModelName = Annotated[str, Argument(help="A run, or a model's folder or hub id.")]
 Overrides = Annotated[list[str] | None, Argument(help="Settings to change, as a.b=value.")]
-Step = Annotated[int | None, Option(min=1, help="Use this step's checkpoint, not the newest.")]
-Best = Annotated[bool, Option("--best", help="Use the step that scored best in training.")]
+Step = Annotated[int | None, Option(min=0, help="Use this step's checkpoint.")]
+Best = Annotated[
+    bool | None,
+    Option(
+        "--best/--last", help="Use the step that scored best, or the newest.", show_default=False
+    ),
+]
 Ema = Annotated[bool, Option("--ema", help="Use the moving average of the weights.")]
 OtherWeights = Annotated[
     str | None, Option(help="Weights, such as a student.pt, to put in the model.")
@@ -39,10 +44,11 @@ OtherWeights = Annotated[
 
 @dataclass(frozen=True)
 class Choice:
-    """Which weights to use, and with which settings. By default, a run's newest checkpoint."""
+    """The weights to use, and the settings. By default, a run's best step if it has one."""
 
     step: int | None = None
-    best: bool = False
+    # False is the newest.
+    best: bool | None = None
     ema: bool = False
     # For a model without a run, in place of its own.
     weights: str | None = None
@@ -50,7 +56,7 @@ class Choice:
     overrides: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.step and self.best:
+        if self.step is not None and self.best:
             raise UserError("Give --step or --best, not both.")
 
 
@@ -68,9 +74,11 @@ def open_model(
     No run removes the checkpoint until `held` closes. The ranks of `world` share its verification.
     """
     if folder := find_run(name):
+        if choice.best is None and Path(name).expanduser() == folder.final:
+            choice = replace(choice, best=False)
         run = _open_run(folder, choice, held, world)
         return SavedModel(_model_of(run, choice), run)
-    if choice.step or choice.best or choice.ema:
+    if choice.step is not None or choice.best or choice.ema:
         raise UserError(f"--best, --step and --ema apply to a run's folder, which {name} is not.")
     parent = Path(name).expanduser().resolve().parent
     if held is not None and parent.name.startswith("step-"):  # A checkpoint's own export.
@@ -109,26 +117,14 @@ def run_settings(folder: RunFolder, overrides: Sequence[str] = ()) -> Settings:
 def _open_run(
     folder: RunFolder, choice: Choice, held: ExitStack | None, world: "World | None"
 ) -> "SavedRun[Any]":
-    from trainer.compute.world import World
     from trainer.engine.resume import refuse_changes_to_fixed_settings
-    from trainer.runs.checkpoints import find_checkpoint
-    from trainer.runs.saved import SavedRun, Standing
+    from trainer.runs.saved import SavedRun
 
     if choice.weights:
         raise UserError(
             f"--weights applies to a model, and {folder.path} is a run, which has its own."
         )
-    find = partial(find_checkpoint, folder.checkpoints, world=world or World(), held=held)
-    checkpoint = find(choice.step)
-    if checkpoint is None and (choice.best or not folder.final.is_dir()):
-        raise UserError(f"{folder.checkpoints} has no step-N checkpoint, which this command reads.")
-    if checkpoint and choice.best:
-        if not (best := Standing.best_as_of(checkpoint)):
-            raise UserError(
-                f"{folder.path} has no best step. A run keeps one if evaluation.every is set."
-            )
-        checkpoint = find(best.step)
-
+    checkpoint = _chosen_checkpoint(folder, choice, held, world)
     settings, own = run_settings(folder, choice.overrides), schema.flatten(run_settings(folder))
     changes = {key: value for key, value in schema.flatten(settings).items() if value != own[key]}
     ignored = (*_FOR_TRAINING, *_FOR_THE_MACHINE)
@@ -146,6 +142,34 @@ def _open_run(
     elif choice.overrides:
         log.info("The given settings apply to this command. The weights stay as they were trained.")
     return run
+
+
+def _chosen_checkpoint(
+    folder: RunFolder, choice: Choice, held: ExitStack | None, world: "World | None"
+) -> "Checkpoint | None":
+    """Open and verify the chosen checkpoint. Return None if only `final` is left."""
+    from trainer.compute.world import World
+    from trainer.runs.checkpoints import find_checkpoint, newest_record
+
+    step, world = choice.step, world or World()
+    if step is None and choice.best is not False:
+        record, kept = world.on_leader(
+            lambda: (newest_record(folder.checkpoints) or {}, kept_steps(folder.checkpoints))
+        )
+        if (best := record.get("best")) and (best["step"] in kept or choice.best):
+            step = best["step"]
+            other = f" For the newest, step {max(kept)}, give --last." * (step != max(kept))
+            log.info(f"Step {step} scored best.{other}")
+        elif best:
+            log.warning(f"Step {best['step']} scored best, but its checkpoint is gone.")
+        elif choice.best and record:
+            raise UserError(
+                f"{folder.path} has no best step. A run keeps one if evaluation.every is set."
+            )
+    checkpoint = find_checkpoint(folder.checkpoints, step, world, held)
+    if checkpoint is None and (choice.best or not folder.final.is_dir()):
+        raise UserError(f"{folder.checkpoints} has no step-N checkpoint, which this command reads.")
+    return checkpoint
 
 
 def _model_of(run: "SavedRun[Any]", choice: Choice) -> Model:

@@ -67,14 +67,14 @@ def sample(
     ] = None,
     rewritten_column: Annotated[str, Option(help="The column of --rewritten to read.")] = "caption",
     step: Step = None,
-    best: Best = False,
+    best: Best = None,
     ema: Ema = False,
     weights: OtherWeights = None,
     **given: Any,
 ) -> None:
     """Turn prompts into videos, pictures, speech or text.
 
-    With --gpus N, the GPUs share the work.
+    Of a run that scored its steps, the best is taken. With --gpus N, the GPUs share the work.
     Steps, guidance, prompt options and size default to what was recorded with the weights.
     Some models take settings too; `train --help recipe=NAME` lists those of a recipe.
     """

@@ -27,12 +27,12 @@ from trainer.engine.recipe import Recipe, Stages, Stopped, score_run
 from trainer.engine.resume import with_settled_splitting
 from trainer.engine.stop import StopVote, warn_of_short_grace
 from trainer.engine.validation import Report
-from trainer.errors import UserError
+from trainer.errors import GotWorse, UserError
 from trainer.io.files import new_folder, write_text
 from trainer.io.terminal import WorkLeft, log, progress_bar
 from trainer.runs.checkpoint_format import Checkpoint
 from trainer.runs.checkpoints import CheckpointWriter, SaveClock, find_checkpoint
-from trainer.runs.folder import RunFolder, saved_steps
+from trainer.runs.folder import RunFolder, kept_steps, saved_steps
 from trainer.runs.saved import BestSteps, SavedRun, Standing
 
 _STAGE_DONE = "This stage is done."
@@ -141,7 +141,7 @@ def _starting_point(
     saved = None
     if settings.experiment.resume:
         step = world.on_leader(lambda: resume.step_to_resume(settings, folder.checkpoints))
-        saved = find_checkpoint(folder.checkpoints, step, world)
+        saved = find_checkpoint(folder.checkpoints, step or None, world)
     if saved:
         resume.check_and_seek(SavedRun(folder, settings, saved), recipe)
     else:
@@ -171,7 +171,7 @@ class _Run:
         if saved:
             resume.restore(saved, self._engine, recipe)
             self._best = BestSteps.as_of(
-                saved, world.on_leader(lambda: saved_steps(folder.checkpoints))
+                saved, world.on_leader(lambda: kept_steps(folder.checkpoints))
             )
         world.on_leader(lambda: prepare_folder(self._step))
         if saved:  # A kill may have come between a save and its export.
@@ -192,11 +192,12 @@ class _Run:
                 report = self._recipe.validate(self._step)
                 if not self._step:
                     sink(0, _held_out(report.metrics), _held_out(report.pictures))
+                    self._rank_start(report.standing)
             advance = opened.enter_context(
                 progress_bar(experiment.name, total, self._step, work_left)
             )
             self._engine.meter.start_window()
-            while self._step < total and not reason:
+            while self._step < total and not (reason or self._has_got_worse):
                 self._update(batches)
                 is_validated = self._recipe.validation_schedule.is_due_after(self._step, total)
                 is_logged = is_validated or self._is_due(experiment.log_every)
@@ -211,6 +212,8 @@ class _Run:
                 reason = stop.reason(save_failed=self._writer.has_failed)
             self._save()
             self._writer.wait()
+        if self._step < total and self._has_got_worse:
+            self._world.on_leader(self._give_up)
         if self._step < total:
             raise Stopped(f"{reason} at step {self._step}")
         self._refuse_untrained()
@@ -237,6 +240,22 @@ class _Run:
                 self._writer.wait()
                 log.warning(f"The run cannot go on, but is saved up to step {self._step}.")
             raise
+
+    def _rank_start(self, standing: Standing | None) -> None:
+        if standing and self._recipe.validation_schedule.ranks_start:
+            self._best.add(standing)
+            parts = resume.capture(self._settings, self._engine, self._recipe, {}, self._best)
+            self._writer.save(0, parts, self._best.steps, is_interim=True)
+
+    @property
+    def _has_got_worse(self) -> bool:
+        return 0 < self._recipe.validation_schedule.patience <= self._best.worse_in_a_row
+
+    def _give_up(self) -> None:
+        changes = self._recipe.retry(self._best.best.step, self._step)
+        message = resume.way_back(self._folder, self._step, self._best, changes, self._world)
+        write_text(self._folder.stopped_marker, f"{message}\n")
+        raise GotWorse(message)
 
     def _refuse_untrained(self) -> None:
         for name, learner in self._engine.learners.items():
@@ -334,6 +353,6 @@ def _write_final(
     log.info(f"{announcement} The weights are in {folder.final}")
     if (best := Standing.best_as_of(run.checkpoint)) and best.step != run.checkpoint.step:
         log.info(
-            f"Step {best.step} scored best. `sample`, `export` and `eval` take it with --best."
+            f"Step {best.step} scored best, so `sample` and `export` take it, unless given --last."
         )
     return run

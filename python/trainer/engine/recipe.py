@@ -103,6 +103,10 @@ class Recipe(ABC, Generic[S]):
         """Score the weights in training on held-out data."""
         raise NotImplementedError
 
+    def retry(self, best: int, failed: int) -> Mapping[str, object]:
+        """Return the settings to change when a run goes back from step `failed` to step `best`."""
+        return {}
+
     def progress_note(self, metrics: Mapping[str, float]) -> str:
         """Return what the progress bar shows of a logged step."""
         return f"loss {metrics['loss']:.4g}"

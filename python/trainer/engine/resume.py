@@ -1,11 +1,14 @@
 """Saving all of a run, and taking it back only under settings that continue it faithfully."""
 
 import json
+import shlex
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenstream
+from trainer.compute.world import World
 from trainer.config import schema
 from trainer.config.files import read_mapping
 from trainer.config.settings import Settings
@@ -20,6 +23,10 @@ from trainer.runs.saved import BestSteps, SavedRun
 
 _BESIDE_THE_COURSE = ("experiment.", "parallel.", "training.", "evaluation.", "loader.", "batch")
 _SPLITTING = "training.split_special_tokens"
+_OWN_FOLDERS = {
+    "experiment.checkpoint_dir": "checkpoints",
+    "experiment.tensorboard_dir": "tensorboard",
+}
 _START_AFRESH = "or start afresh in another experiment.output_dir"
 
 
@@ -109,6 +116,30 @@ def restore(saved: Checkpoint, engine: Engine, recipe: Recipe[Any]) -> None:
     for name, learner in engine.learners.items():
         engine.world.each(partial(learner.restore, saved.within(name)))
     recipe.restore(saved.within("recipe"))
+
+
+def way_back(
+    folder: RunFolder, step: int, steps: BestSteps, changes: Mapping[str, object], world: World
+) -> str:
+    """Say that a run has got worse, and give the command that goes back to its best step."""
+    best, path = steps.best, folder.path.absolute()
+    # No run resumes from step 0, so a new one starts beside this.
+    settings = {
+        "config": folder.config.absolute(),
+        "experiment.output_dir": path if best.step else f"{path}-retry",
+        **({} if best.step else _OWN_FOLDERS),
+        "experiment.resume": "true",
+        "experiment.resume_iter": best.step,
+        **changes,
+    }
+    gpus = ["--gpus", str(world.size)] * (1 < world.size == world.ranks_per_node)
+    words = ["python", "-m", "trainer", *gpus, *(f"{k}={v}" for k, v in settings.items())]
+    return (
+        f"The run has stopped at step {step}, since its last {steps.worse_in_a_row} evaluations "
+        f"were clearly worse than that of step {best.step}. `sample` and `export` take that step. "
+        f"To go back to it with a lower rate:\n{shlex.join(words)}\n"
+        "To go on instead, give evaluation.patience=0."
+    )
 
 
 def _sets_the_course(key: str, value: object) -> bool:

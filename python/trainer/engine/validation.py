@@ -16,6 +16,10 @@ class ValidationSchedule:
     at_start: bool = False
     at_resume: bool = False
     at_end: bool = False
+    # Whether step 0 may be the best, which takes a checkpoint of it.
+    ranks_start: bool = False
+    # The run stops after so many validations in a row that are clearly worse than the best.
+    patience: int = 0
 
     @classmethod
     def throughout(cls, every: int) -> "ValidationSchedule":

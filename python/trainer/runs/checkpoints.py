@@ -13,7 +13,7 @@ from trainer.errors import UserError
 from trainer.io.files import discard, draft_of, publish, remove, write_json
 from trainer.io.terminal import log
 from trainer.runs.checkpoint_format import Checkpoint, DamagedCheckpoint, Snapshot, State, manifest
-from trainer.runs.folder import MANIFEST, claim, hold, saved_steps
+from trainer.runs.folder import MANIFEST, START, claim, hold, kept_steps, saved_steps
 
 # This empty file marks a checkpoint that the clock triggered, and that the next save removes.
 _INTERIM = "interim"
@@ -34,8 +34,8 @@ def find_checkpoint(
 
     No run removes or moves it until `held` closes.
     """
-    steps = world.on_leader(lambda: saved_steps(folder))
-    if step:
+    steps = world.on_leader(lambda: (saved_steps if step is None else kept_steps)(folder))
+    if step is not None:
         if step not in steps:
             saved = ", ".join(map(str, steps)) or "none"
             raise UserError(f"{folder} has no checkpoint of step {step}. It has: {saved}.")
@@ -122,7 +122,7 @@ class CheckpointWriter:
     def _write(
         self, step: int, snapshot: Snapshot, spared: Collection[int], is_interim: bool
     ) -> None:
-        path = self._folder / f"step-{step:06d}"
+        path = self._folder / (f"step-{step:06d}" if step else START)
         try:
             files = self._world.together(partial(snapshot.write, draft_of(path)))
             content = manifest(step, snapshot.values, files)
@@ -154,7 +154,7 @@ class CheckpointWriter:
         log.info(f"Saved {path}")
 
     def _prune(self, newest: int, spared: Collection[int]) -> None:
-        saved = saved_steps(self._folder)
+        saved = kept_steps(self._folder)
         lasting = [step for step, path in saved.items() if not (path / _INTERIM).exists()]
         for step in saved.keys() - {newest, *spared, *lasting[-self._keep_last :]}:
             with ExitStack() as held:

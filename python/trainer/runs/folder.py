@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import UserError, explaining_os_errors
-from trainer.io.files import digest, read_json, read_text, remove, write_json, write_text
+from trainer.io.files import digest, discard, read_json, read_text, remove, write_json, write_text
 from trainer.io.locks import lock
 from trainer.io.terminal import log
 from trainer.runs import migrations
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from trainer.compute.world import World
 
 MANIFEST = "manifest.json"
+# The checkpoint of step 0, while that is the best. It is no `step-N`, since no run resumes from it.
+START = "start"
 _CONFIG_HEADING = "# The resolved settings of this run, written by the trainer.\n"
 _CHANGES = "changed_settings"
 
@@ -89,6 +91,11 @@ class RunFolder:
     def finished_marker(self) -> Path:
         """The file that tells a job script not to requeue."""
         return self.path / "finished"
+
+    @property
+    def stopped_marker(self) -> Path:
+        """The file that says why a run has stopped itself."""
+        return self.path / "stopped"
 
     def within(self, place: str) -> Path:
         """Resolve a path from the settings, which is absolute or relative to this folder."""
@@ -182,13 +189,17 @@ class RunFolder:
         for draft in self.checkpoints.glob(".*.partial"):
             remove(draft)
         self.finished_marker.unlink(missing_ok=True)
+        self.stopped_marker.unlink(missing_ok=True)
         lines = self.metrics.read_text(errors="replace") if self.metrics.exists() else ""
         later = [path for saved, path in saved_steps(self.checkpoints).items() if saved > step]
+        start = [] if step else [self.checkpoints / START]
         if later or (step == 0 and self.final.exists()):
             scores = [path for path in self.evaluations.glob("step-*") if _step_of(path) > step]
-            aside = self.set_aside(*reversed(later), self.final, self.evaluation, *scores)
+            aside = self.set_aside(*reversed(later), *start, self.final, self.evaluation, *scores)
             write_text(aside / self.metrics.name, lines)
             log.warning(f"What was saved after step {step} has been moved to {aside}.")
+        for path in start:
+            discard(path)
         kept = (line for line in lines.splitlines(keepends=True) if _is_logged_by(line, step))
         write_text(self.metrics, migrations.upgrade_metrics("".join(kept)))
 
@@ -218,6 +229,11 @@ def saved_steps(folder: Path) -> dict[int, Path]:
     """Return the checkpoints in `folder`, oldest first. One gets its name only once whole."""
     matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def kept_steps(folder: Path) -> dict[int, Path]:
+    """Return `saved_steps`, after step 0 if its checkpoint is there."""
+    return ({0: folder / START} if (folder / START).is_dir() else {}) | saved_steps(folder)
 
 
 def hold(checkpoint: Path, held: ExitStack) -> None:

@@ -129,7 +129,9 @@ def sampling_as_hashed(teacher: Json) -> Json:
 
 def _upgrade_checkpoint(manifest: Json) -> Json:
     parts = manifest["values"]
-    settings = parts.get("run", {}).get("settings", {})
+    run = parts.get("run", {})
+    run.setdefault("worse_in_a_row", 0)
+    settings = run.get("settings", {})
     for old, new in RENAMED_SETTINGS.get(settings.get("recipe"), {}).items():
         if old in settings:
             settings[new] = settings.pop(old)

@@ -62,6 +62,14 @@ class Standing:
     distance: float
     # Names what was measured. Distances on different bases cannot be compared.
     basis: str
+    # The distance's standard error. Without one, no step counts as clearly worse.
+    error: float | None = None
+
+    def is_clearly_worse_than(self, other: "Standing") -> bool:
+        """Return whether the two distances' error bars, of two errors each, are apart."""
+        if self.error is None or other.error is None:
+            return False
+        return self.distance - 2 * self.error > other.distance + 2 * other.error
 
     @classmethod
     def best_as_of(cls, checkpoint: Checkpoint) -> "Standing | None":
@@ -72,7 +80,9 @@ class Standing:
 class BestSteps:
     """A run's best step on each basis that it has been scored on, the current basis last."""
 
-    def __init__(self, standings: Iterable[Standing] = ()) -> None:
+    def __init__(self, standings: Iterable[Standing] = (), worse_in_a_row: int = 0) -> None:
+        # How many of the latest standings were clearly worse than the best.
+        self.worse_in_a_row = worse_in_a_row
         self._by_basis = {standing.basis: standing for standing in standings}
 
     @classmethod
@@ -80,16 +90,26 @@ class BestSteps:
         """Read a checkpoint's best steps, less those whose own checkpoints are not `kept`."""
         record = checkpoint.within("run").values
         stored = filter(None, [*record.get("earlier_bests", []), record.get("best")])
-        return cls(Standing(**entry) for entry in stored if entry["step"] in kept)
+        standings = (Standing(**entry) for entry in stored if entry["step"] in kept)
+        return cls(standings, record["worse_in_a_row"])
 
     @property
     def steps(self) -> set[int]:
         return {standing.step for standing in self._by_basis.values()}
 
+    @property
+    def best(self) -> Standing:
+        return list(self._by_basis.values())[-1]
+
     def add(self, standing: Standing) -> None:
         best = self._by_basis.pop(standing.basis, standing)
         self._by_basis[standing.basis] = standing if standing.distance < best.distance else best
+        self.worse_in_a_row = (self.worse_in_a_row + 1) * standing.is_clearly_worse_than(best)
 
     def as_stored(self) -> dict[str, Any]:
         stored = [asdict(standing) for standing in self._by_basis.values()]
-        return {"best": stored[-1] if stored else None, "earlier_bests": stored[:-1]}
+        return {
+            "best": stored[-1] if stored else None,
+            "earlier_bests": stored[:-1],
+            "worse_in_a_row": self.worse_in_a_row,
+        }

@@ -82,6 +82,13 @@ class SamplingRecord:
     def write(self, folder: Path) -> None:
         write_json(folder / SAMPLING_FILE, self.as_stored())
 
+    def passes(self, times: Callable[[int], list[float]]) -> int:
+        """Count the network's passes for one sample. A guided prediction takes two."""
+        steps = self.num_inference_steps
+        # The first of a teacher's several steps predicts nothing.
+        predicting = self.times or times(steps)[steps > 1 :]
+        return sum(1 + (self.guidance_scale > 1 and t < self.guidance_trunc) for t in predicting)
+
     def as_settings(self) -> dict[str, Any]:
         """Return the `SamplingSettings` that sample like this record, apart from the steps."""
         values = {name: getattr(self, name) for name in SIZE_AND_PROMPT}

@@ -30,6 +30,7 @@ from trainer.runs.folder import RunFolder
 
 _TEACHER, _MANY_STEPS = "distill.teacher_ckpt", "distill.teacher_steps"
 _STEPS, _MODE, _SCALE = "distill.student_steps", "distill.student_mode", "distill.teacher_cfg_scale"
+_IMAGE_MODEL = "evaluation.image_model"
 IF_NO_STUDENT = f" If it is no student, give {_MANY_STEPS}=N instead."
 
 
@@ -94,26 +95,31 @@ def undescribed(checkpoint: URSACheckpoint, advice: str = "") -> UserError:
     )
 
 
-def evaluate(student: URSACheckpoint, overrides: dict[str, str], folder: RunFolder) -> Path:
-    """Score a student. Its teacher runs as it records, but on the student's prompts and size."""
-    is_recorded = student.sampling.is_distilled and not student.has_bare_weights
-    settings = _scoring_settings(student, student.sampling if is_recorded else None, overrides)
+def evaluate(model: URSACheckpoint, overrides: dict[str, str], folder: RunFolder) -> Path:
+    """Score a student, whose teacher runs at the student's size, or else a teacher alone."""
+    is_recorded = model.sampling.is_distilled and not model.has_bare_weights
+    is_student = is_recorded or bool(model.other_weights)
+    settings = _scoring_settings(model, model.sampling if is_recorded else None, overrides)
     sampling, options, training = settings.distill, settings.evaluation, settings.training
-    weights, world = str(student.other_weights or student.name), World.for_run(training)
+    weights, world = str(model.other_weights or model.name), World.for_run(training)
     teacher = URSACheckpoint(sampling.teacher_ckpt, world.device, weights=sampling.teacher_weights)
-    read = URSACheckpoint(sampling.teacher_ckpt, world.device, weights=weights).weights.read
+    if is_student:
+        read = URSACheckpoint(sampling.teacher_ckpt, world.device, weights=weights).weights.read
     loader = LoaderSettings(caption_field=settings.prompt_dataloader.caption_field)
     encoding = teacher.tokenizer.options(sampling.max_prompt_length, sampling.motion_score)
     size = options.max_prompts
     with open_stream(options.data, loader, batch_size=size, epochs=None, **encoding) as stream:
         prompts = teacher.tokenizer.first_prompts(stream)
-    record = student.sampling if is_recorded else sampling.student_record(teacher.path.times)
+    record = model.sampling if is_recorded else sampling.student_record(teacher.path.times)
     with attention_of(training, world.device), world.connected(ParallelSettings().timeout):
         evaluation = Evaluation(
             teacher, sampling, record, prompts, options, training, folder, world
         )
         # Only a run knows what it was trained on.
-        scores = evaluation.scores(read, "The student") | {"weights": weights, "held_out": None}
+        scores = (
+            evaluation.scores(read, "The student") if is_student else evaluation.teacher_scores()
+        )
+        scores |= {"weights": weights, "held_out": None}
         changes = {"weights": weights, **overrides}
         return world.on_leader(lambda: folder.write_scores("model", scores, changes))
 
@@ -122,16 +128,17 @@ def _scoring_settings(
     student: URSACheckpoint, record: SamplingRecord | None, given: dict[str, str]
 ) -> _Scoring:
     if not (student.other_weights or record):
-        raise UserError(
-            f"{student.name} is not a distilled student. If it is the teacher, name the student "
-            "with --weights FILE."
-        )
-    if not student.other_weights and _TEACHER not in given:
+        if idle := [key for key in given if key in (_TEACHER, _STEPS, _MODE, _IMAGE_MODEL)]:
+            raise UserError(
+                f"{idle[0]} does not apply: {student.name} is not a distilled student, and is "
+                "scored alone. If it is the teacher, name the student with --weights FILE."
+            )
+    elif not (student.other_weights or _TEACHER in given):
         raise UserError(f"Name the teacher to compare {student.name} with: {_TEACHER}=MODEL.")
-    if "evaluation.data" not in given:
-        raise UserError("A student without its run needs prompts: evaluation.data=FILE.")
-    if not (record or _describes_a_student(given)):
+    elif not (record or _describes_a_student(given)):
         raise undescribed(student)
+    if "evaluation.data" not in given:
+        raise UserError("A model without its run needs prompts: evaluation.data=FILE.")
     name, weights = given.get(_TEACHER, student.name), given.get("distill.teacher_weights")
     values = URSACheckpoint(name, student.device, weights=weights).sampling.as_settings()
     if record:

@@ -1,44 +1,16 @@
-"""The scores of a student's samples, beside those of its teacher's."""
+"""The scores of a student's samples beside its teacher's, as metrics, a table and a headline."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from trainer.io.terminal import print_table
 from trainer.models.ursa.scoring.scores import gap_closed, share
 
-_TITLES = {
-    "frechet": "Fréchet",
-    "variance": "variance",
-    "motion": "motion",
-    "code_entropy": "code entropy",
-    "frame_kept": "frame kept",
-    "frame_frechet": "frame Fréchet",
-    "frame_consistency": "consistency",
-    "prompt_match": "match",
-    "flawless": "flawless",
-}
+# By name. `NAME_error` is the standard error of NAME.
+Scores = Mapping[str, float]
 
-
-@dataclass(frozen=True, kw_only=True)
-class Scores:
-    """The scores of one set of samples. None is one that does not apply."""
-
-    # To a second set from the many-step teacher, whose own distance is thus the noise.
-    frechet: float
-    variance: float
-    motion: float | None
-    code_entropy: float | None = None
-    # For image-to-video: the share of the given frame's codes.
-    frame_kept: float | None = None
-    # On the features that an image model gives the decoded frames.
-    frame_frechet: float | None = None
-    frame_consistency: float | None = None
-    # Shares of the samples, where there is a judge.
-    prompt_match: float | None = None
-    flawless: float | None = None
-
-    def measured(self) -> dict[str, float]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+_TITLES = {"frechet": "Fréchet", "frame_frechet": "frame Fréchet"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,55 +23,58 @@ class Comparison:
     @property
     def gap_closed(self) -> float:
         sides = (self.student, self.teacher_at_one_step, self.teacher)
-        return gap_closed(*(scores.frechet for scores in sides))
+        return gap_closed(*(scores["frechet"] for scores in sides))
 
     def kept(self) -> dict[str, float]:
         """Return the student's variance and motion, as shares of the teacher's."""
-        ours, theirs = self.student.measured(), self.teacher.measured()
-        return {
-            name: share(ours[name], theirs[name]) for name in ("variance", "motion") if name in ours
-        }
+        ours, theirs = self.student, self.teacher
+        return {n: share(ours[n], theirs[n]) for n in ("variance", "motion") if n in ours}
 
-    def headline(self) -> str:
-        if math.isnan(self.gap_closed):  # The teacher is no worse at one step, on these samples.
-            return f"Fréchet distance {self.student.frechet:.4g}"
-        return f"{self.gap_closed:.0%} of the gap closed"
-
-    def summary(self) -> str:
-        kept = " and ".join(
-            f"{value:.0%} of the teacher's {name}" for name, value in self.kept().items()
-        )
-        return f"{self.headline()}, with {kept}."
+    def kept_in_words(self) -> str:
+        return " and ".join(f"{v:.0%} of the teacher's {name}" for name, v in self.kept().items())
 
     def metrics(self) -> dict[str, float]:
         return {
-            **self.student.measured(),
+            **self.student,
             "gap_closed": self.gap_closed,
             **{f"{name}_kept": value for name, value in self.kept().items()},
-            **{f"teacher_{name}": value for name, value in self.teacher.measured().items()},
+            **{f"teacher_{name}": value for name, value in self.teacher.items()},
         }
 
-    def by_score(self) -> dict[str, dict[str, float]]:
-        """Return the scores as `eval.json` has them: by name, and then by sampler."""
-        student = (
-            "student_1_step" if self.student_steps == 1 else f"student_{self.student_steps}_steps"
-        )
-        samplers = {
-            "teacher_many_steps": self.teacher.measured(),
-            "teacher_1_step": self.teacher_at_one_step.measured(),
-            student: self.student.measured(),
-        }
-        return {
-            score: {sampler: scores[score] for sampler, scores in samplers.items()}
-            for score in samplers[student]
-        }
+    def by_score(self) -> dict[str, dict[str, float | None]]:
+        """Return the scores as `eval.json` has them: by name, and then by set."""
+        sets = {name: storable(scores) for name, scores in self._sets().items()}
+        return {score: {name: sets[name][score] for name in sets} for score in self.student}
 
     def print(self) -> None:
-        columns = self.by_score()
+        sets = self._sets()
         print_table(
-            ["", *(_TITLES[score] for score in columns)],
+            ["", *sets],
             (
-                [sampler, *(f"{column[sampler]:.4g}" for column in columns.values())]
-                for sampler in columns["frechet"]
+                [title_of(score), *(shown(scores, score) for scores in sets.values())]
+                for score in self.student
+                if not score.endswith("_error")
             ),
         )
+
+    def _sets(self) -> dict[str, Scores]:
+        return {
+            "teacher_many_steps": self.teacher,
+            "teacher_1_step": self.teacher_at_one_step,
+            f"student_{self.student_steps}_step{'s' * (self.student_steps > 1)}": self.student,
+        }
+
+
+def storable(scores: Scores) -> dict[str, float | None]:
+    """Replace NaN, which JSON lacks, by null."""
+    return {name: None if math.isnan(value) else value for name, value in scores.items()}
+
+
+def title_of(score: str) -> str:
+    return _TITLES.get(score, score.replace("_", " "))
+
+
+def shown(scores: Scores, name: str) -> str:
+    """Format a score, with its standard error if it has one."""
+    error = scores.get(f"{name}_error", math.nan)
+    return f"{scores[name]:.4g}" if math.isnan(error) else f"{scores[name]:.3f} ± {error:.3f}"

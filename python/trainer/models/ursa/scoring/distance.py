@@ -1,12 +1,18 @@
 """The distance between two samplers, prompt by prompt, from their codes alone.
 
-For each prompt, the energy distance compares how far the two samplers' clips lie from each other
-with how far each sampler's own lie apart. It is zero on average if they are the same sampler, and
-needs only two samples of each. Prompts are independent, so their spread gives a standard error.
+It is the mean of three parts, which each see what the others miss:
+
+- `layout`: what is where. For each prompt, the energy distance asks whether the two samplers' clips
+  lie further from each other than each sampler's own do. It sees wrong content and lost variety.
+- `texture`: the gaps between neighbouring codes in a frame. It sees blur and stray codes.
+- `flicker`: the gaps from one frame to the next. It sees frozen, shuffled and mismatched frames.
+
+The last two are small histograms, whose energy distance would be too noisy at two samples. Their
+faults are common to all prompts, so they measure the shift that the prompts have in common.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -14,13 +20,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# A clip's layout is its code vectors, averaged over at most so many cells in time, rows and columns.
+# Code vectors are averaged over at most so many cells in time, rows and columns.
 _CELLS = (4, 8, 8)
 # Of the histograms of gaps between unit vectors, which run from 0 to 2.
 _BINS = 16
 _VALUES_AT_ONCE = 2**22
 
-# By part: [samples, dimensions], with each prompt's samples together.
+# From weights [trials, prompts] of the prompts, to a part's value in each trial.
+Share = Callable[[Tensor], Tensor]
+# By name: [samples, dimensions], with each prompt's samples together.
 Features = Mapping[str, Tensor]
 
 
@@ -39,36 +47,47 @@ def features_of(codes: Tensor, vectors: Tensor) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Distance:
-    """Each part's energy distance, as a share of the mean distance between the two samplers.
+    """How far apart two sets of samples are in each part, as a function of the prompts' weights.
 
-    A share is 0 for equal samplers, and approaches 1 when they have nothing in common.
+    Each part is the share of the gap between two samples, one from each set, that chance does not
+    explain. It is 0 on average for equal samplers, and nears 1 for two with nothing in common.
     """
 
-    parts: tuple[str, ...]
-    # [parts, prompts]
-    energies: Tensor
-    spans: Tensor
+    prompts: int
+    parts: Mapping[str, Share]
 
     @classmethod
     def between(cls, ours: Features, theirs: Features, prompts: int, paired: bool = False) -> Self:
         """Compare two sets. If `paired`, samples in the same place began with the same frames."""
-        energies, spans = [], []
-        for part in theirs:
-            a, b = (side[part].double().unflatten(0, (prompts, -1)) for side in (ours, theirs))
-            spans.append(2 * _mean_gap(a, b, without_twins=paired))
-            energies.append(spans[-1] - _mean_gap(a, a) - _mean_gap(b, b))
-        return cls(tuple(theirs), torch.stack(energies), torch.stack(spans))
+
+        def sides(name: str) -> tuple[Tensor, Tensor, bool]:
+            a, b = (side[name].double().unflatten(0, (prompts, -1)) for side in (ours, theirs))
+            return a, b, paired
+
+        # The whole clip's mean sees a wrong subject wherever it stands.
+        whole, cells = _energy(*sides("mean")), _energy(*sides("cells"))
+        parts: dict[str, Share] = {"layout": lambda weights: (whole(weights) + cells(weights)) / 2}
+        parts |= {name: _shift(*sides(name)) for name in ("texture", "flicker") if name in theirs}
+        return cls(prompts, parts)
 
     def shares(self, weights: Tensor) -> Tensor:
-        """Return each part's share, [parts, ...], under weights [prompts, ...] of the prompts."""
-        return (self.energies @ weights / (self.spans @ weights)).nan_to_num()
+        """Return the parts, [parts, trials], under weights [trials, prompts] of the prompts."""
+        return torch.stack([share(weights.double()) for share in self.parts.values()]).nan_to_num()
+
+    def scores(self) -> dict[str, float]:
+        """Return the estimates by name, with each one's error as `NAME_error`."""
+        return {
+            key: figure
+            for name, estimate in self.estimates().items()
+            for key, figure in zip((name, f"{name}_error"), estimate, strict=True)
+        }
 
     def estimates(self) -> dict[str, Estimate]:
         """Return the `distance`, which is the mean of the parts, and then each part."""
-        prompts = self.energies.shape[1]
-        shares = self.shares(torch.ones(prompts, 1).double())
+        prompts = self.prompts
+        shares = self.shares(torch.ones(1, prompts))
         # The jackknife, which leaves out each prompt in turn.
-        rest = self.shares(1 - torch.eye(prompts).double())
+        rest = self.shares(1 - torch.eye(prompts))
         values, rest = (torch.cat([x.mean(0, keepdim=True), x]) for x in (shares, rest))
         errors = (rest.var(1, correction=0) * (prompts - 1 or math.nan)).sqrt()
         estimates = map(Estimate, values.flatten().tolist(), errors.tolist())
@@ -77,8 +96,9 @@ class Distance:
 
 def _describe(clips: Tensor) -> dict[str, Tensor]:
     """Describe vectors [clips, channels, frames, rows, columns]."""
-    cells = F.adaptive_avg_pool3d(clips, tuple(map(min, clips.shape[2:], _CELLS)))
-    parts = {"layout": cells.flatten(1)}
+    frames, rows, columns = map(min, clips.shape[2:], _CELLS)
+    cells = F.adaptive_avg_pool3d(clips, (frames, rows, columns))
+    parts = {"mean": clips.mean((2, 3, 4)), "cells": cells.flatten(1)}
     if min(clips.shape[3:]) > 1:
         around = _gaps_to_neighbours(clips, clips)
         others = torch.cat([around[:, :4], around[:, 5:]], dim=1)
@@ -87,7 +107,10 @@ def _describe(clips: Tensor) -> dict[str, Tensor]:
     if clips.shape[2] > 1:
         before = _gaps_to_neighbours(clips[:, :, 1:], clips[:, :, :-1])
         # What changes in place is motion or flicker. Only flicker has no source nearby.
-        parts["flicker"] = _histograms(before[:, 4], before.amin(1))
+        changes = _histograms(before[:, 4], before.amin(1))
+        # Frames that are in order differ less from the next than from a much later one.
+        near, far = (_change(clips, lag) for lag in (1, (clips.shape[2] + 1) // 2))
+        parts["flicker"] = torch.cat([changes, (2 * near / (near + far)).nan_to_num(1)], dim=1)
     return parts
 
 
@@ -101,6 +124,11 @@ def _gaps_to_neighbours(clips: Tensor, others: Tensor) -> Tensor:
     return torch.stack([(clips - each).square().sum(1).sqrt() for each in shifted], dim=1)
 
 
+def _change(clips: Tensor, lag: int) -> Tensor:
+    """Return the mean squared change over so many frames, [clips, 1]."""
+    return (clips[:, :, lag:] - clips[:, :, :-lag]).square().flatten(1).mean(1, keepdim=True)
+
+
 def _histograms(*gaps: Tensor) -> Tensor:
     """Return each clip's histograms as square roots, in which rare gaps count for more."""
     histograms = []
@@ -111,7 +139,28 @@ def _histograms(*gaps: Tensor) -> Tensor:
     return torch.cat(histograms, dim=1)
 
 
-def _mean_gap(a: Tensor, b: Tensor, without_twins: bool = True) -> Tensor:
-    """Return each prompt's mean distance between samples [prompts, samples, dimensions]."""
+def _energy(a: Tensor, b: Tensor, paired: bool) -> Share:
+    """Compare features [prompts, samples, dimensions] by each prompt's energy distance."""
+    span = 2 * _gaps(a, b, without_twins=paired).mean(1)
+    energy = span - _gaps(a, a).mean(1) - _gaps(b, b).mean(1)
+    return lambda weights: weights @ energy / (weights @ span)
+
+
+def _shift(a: Tensor, b: Tensor, paired: bool) -> Share:
+    """Compare features by the part of their difference that all prompts have in common."""
+    differences, span = a.mean(1) - b.mean(1), _gaps(a, b, paired).square().mean(1)
+
+    def share(weights: Tensor) -> Tensor:
+        # Only products of two prompts' differences count, since their noise is independent.
+        own = weights.square() @ differences.square().sum(1)
+        products = (weights @ differences).square().sum(1) - own
+        pairs = weights.sum(1).square() - weights.square().sum(1)
+        return products / pairs / (weights @ span / weights.sum(1))
+
+    return share
+
+
+def _gaps(a: Tensor, b: Tensor, without_twins: bool = True) -> Tensor:
+    """Return the distances within each prompt, [prompts, pairs]. Twins are in the same place."""
     gaps = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
-    return gaps[:, ~torch.eye(a.shape[1], dtype=torch.bool)].mean(1) if without_twins else gaps.mean((1, 2))
+    return gaps[:, ~torch.eye(a.shape[1], dtype=torch.bool)] if without_twins else gaps.flatten(1)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,13 +13,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn import functional as F
 
 from trainer.compute.draws import Draws
 from trainer.compute.world import World
 from trainer.config.settings import ScoringSettings
 from trainer.io.files import atomically, read_text, write_text
-from trainer.io.terminal import WorkLeft, log
+from trainer.io.terminal import WorkLeft, log, print_table
 from trainer.io.weights import write_safetensors
 from trainer.models.lora import WholeReader
 from trainer.models.pretrained import content_digest
@@ -27,15 +26,15 @@ from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.prompts import Prompts
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.scoring import scores
-from trainer.models.ursa.scoring.comparison import Comparison, Scores
+from trainer.models.ursa.scoring.comparison import Comparison, Scores, shown, storable
+from trainer.models.ursa.scoring.distance import Distance, Features, features_of
 from trainer.models.ursa.scoring.frames import FrameJudge, open_image_model
+from trainer.models.ursa.scoring.ladder import Equivalence, Ladder, rungs
 from trainer.models.ursa.settings import SamplingRecord, SamplingSettings, ScoreSettings
 from trainer.models.ursa.transformer import URSA
 from trainer.runs import migrations
 from trainer.runs.folder import RunFolder
 
-# Features are code vectors averaged over at most this many cells in time, height and width.
-_CELLS = (4, 8, 8)
 # Video with less than this share of the teacher's motion counts as frozen.
 _FROZEN = 0.25
 _PROMPTS_SHOWN, _SAMPLES_SHOWN = 4, 2
@@ -73,7 +72,10 @@ class Evaluation:
         basis += [prompts.ids.tolist(), options.samples_per_prompt]
         basis += ["image to video"] * student_record.given_frames
         self.basis = hashlib.sha256(json.dumps(basis).encode()).hexdigest()[:16]
-        # By name: "reference", "many_steps" and "one_step".
+        # The names of the sets that are scored, by rising steps.
+        self._rungs = {steps: f"steps_{steps}" for steps in rungs(self.teacher_steps)}
+        self._rungs |= {1: "one_step", self.teacher_steps: "many_steps"}
+        # By those names, and "reference".
         self.teacher_sets: dict[str, Tensor] = {}
 
     def scores(self, student: WholeReader, title: str) -> dict[str, Any]:
@@ -81,19 +83,45 @@ class Evaluation:
         name = self._options.image_model
         # Before the sampling, so that a mistaken name costs no time.
         image_model = open_image_model(name, self.teacher) if name else None
-        comparison = self.compare(codes := self.draw_all(student))
+        comparison, equivalence = self.compare(codes := self.draw_all(student))
         if image_model:
             judge = FrameJudge(image_model, self.teacher, self._world)
             comparison = judge.extended(comparison, self.teacher_sets, codes)
         comparison.print()
-        log.info(f"{title}: {comparison.summary()}")
+        headline = self.headline(equivalence)
+        log.info(f"{title}: {headline} It has {comparison.kept_in_words()}.")
+        passes = equivalence and {
+            "teacher_passes": self._passes(round(equivalence.steps)),
+            "student_passes": self._student.passes(self.teacher.path.times),
+        }
         return {
+            "headline": headline,
+            "equivalent_steps": equivalence and passes and equivalence._asdict() | passes,
             **comparison.by_score(),
-            "teacher_steps": self.teacher_steps,
-            "prompts": len(self.prompt_ids),
-            "samples": len(codes),
+            **self._about_the_teacher(),
             **({"image_model": name} if name else {}),
         }
+
+    def teacher_scores(self) -> dict[str, Any]:
+        """Score the teacher alone at each rung, and return the content of `eval.json`."""
+        self.draw_teacher()
+        distances, enough = self._ladder.distances, self._ladder.enough_steps()
+        names = list(distances[1].estimates())
+        print_table(
+            ["steps", "passes", *names],
+            (
+                [str(steps), str(self._passes(steps)), *(shown(rung.scores(), n) for n in names)]
+                for steps, rung in distances.items()
+            ),
+        )
+        headline = (
+            f"On {len(self.prompts)} prompts, no score tells this teacher at {_steps(enough)} from "
+            f"itself at {self.teacher_steps}. More prompts show smaller differences."
+        )
+        if enough == self.teacher_steps:
+            headline = f"This teacher is clearly worse at each rung below its {_steps(enough)}."
+        log.info(f"{headline} distill.teacher_steps sets the steps of a pool.")
+        return {"headline": headline, "enough_steps": enough, **self._about_the_teacher()}
 
     def draw_all(self, student: WholeReader) -> Tensor:
         """Draw the teacher's sets, and return the student's. Only one network is loaded at once."""
@@ -113,34 +141,37 @@ class Evaluation:
         self, between_rounds: Callable[[], None] = lambda: None, work_left: WorkLeft | None = None
     ) -> None:
         """Draw what is missing of the teacher's sets, saving after each round."""
-        samples, many = len(self.groups), self.teacher_steps
         self.basis = self._world.on_leader(self._claim_basis)
         load = cache(partial(self.teacher.load, compiled=self._training.compile))
-        for name, steps, noise, left in [
-            ("reference", many, 1, work_left and (lambda count: work_left(count + samples))),
-            ("many_steps", many, 0, work_left),
-            ("one_step", 1, 0, None),
-        ]:
+        # The reference comes first, since it gives the others their first frames.
+        sets = [("reference", self.teacher_steps), *((n, s) for s, n in self._rungs.items())]
+        costs, samples = [self._passes(steps) for _, steps in sets], len(self.groups)
+        for number, (name, steps) in enumerate(sets):
+            later = samples * sum(costs[number + 1 :])
+            left = work_left and partial(_work_left, work_left, costs[number], later, costs[0])
             path = self._kept(self.basis) / f"{name}.safetensors"
             codes = self._world.on_leader(partial(_read_codes, path))
             if len(codes) < samples:
-                sampler = self._sampler(load(), replace(self._record, num_inference_steps=steps))
-                title = f"teacher, {name.replace('_', ' ')}"
+                sampler = self._sampler(load(), self._at(steps))
+                title = f"teacher, {'reference' if name == 'reference' else _steps(steps)}"
+                noise = int(name == "reference")
                 for grids in self._rounds(sampler, noise, title, len(codes), left):
                     codes = torch.cat([codes, grids])
                     self._world.on_leader(partial(_write_codes, path, codes))
                     between_rounds()
             self.teacher_sets[name] = codes
+        self.teacher_sets.setdefault("one_step", codes)  # A teacher of one step has a single rung.
 
     def draw_student(self, sampler: Sampler) -> Tensor:
         return torch.cat(list(self._rounds(sampler, 0, "student")))
 
-    def compare(self, codes: Tensor) -> Comparison:
-        sets, reference = self.teacher_sets, self._features(self.teacher_sets["reference"])
+    def compare(self, codes: Tensor) -> tuple[Comparison, Equivalence | None]:
+        """Score a student's set, and place it on the teacher's ladder."""
+        student, distance = self._score(codes)
         comparison = Comparison(
-            teacher=self._score(sets["many_steps"], reference),
-            teacher_at_one_step=self._score(sets["one_step"], reference),
-            student=self._score(codes, reference),
+            teacher=self._teacher_scores[self.teacher_steps][0],
+            teacher_at_one_step=self._teacher_scores[1][0],
+            student=student,
             student_steps=self._student.num_inference_steps,
         )
         if (motion := comparison.kept().get("motion", 1.0)) < _FROZEN:
@@ -148,7 +179,25 @@ class Evaluation:
                 f"The student's videos are nearly frozen: they have {motion:.0%} of the teacher's "
                 "motion. Try a lower student learning rate, or more distill.fake_rounds."
             )
-        return comparison
+        return comparison, self._ladder.equivalence(distance)
+
+    def headline(self, equivalence: Equivalence | None) -> str:
+        full = self.teacher_steps
+        if equivalence is None:
+            return (
+                f"No score tells the teacher at 1 step from itself at {full}, so they cannot place "
+                "this student. Raise evaluation.max_prompts."
+            )
+        steps, low, high = map(round, equivalence[:3])
+        verdict = (
+            "equals its teacher at about" if equivalence.steps > 1 else "is at most its teacher at"
+        )
+        return (
+            f"This student {verdict} {_steps(steps)} of {full} ({low} to {high}), by "
+            f"{equivalence.score}, its worst score. Passes per sample: "
+            f"{self._student.passes(self.teacher.path.times)}, against the teacher's "
+            f"{self._passes(steps)} there and {self._passes(full)} in full."
+        )
 
     def side_by_side(self, codes: Tensor) -> dict[str, Tensor]:
         """Return the teacher's and the student's grids, in a row for each of the first prompts."""
@@ -185,30 +234,62 @@ class Evaluation:
         ids, size = self.prompt_ids[self.groups], self._options.batch_size
         return sampler.on_ranks(ids, draws, size, self._world, title, self.given, left)
 
-    def _score(self, codes: Tensor, reference: Tensor) -> Scores:
-        features, is_video = self._features(codes), codes.shape[1] > 1
-        return Scores(
-            frechet=scores.frechet_distance(features, reference),
-            variance=scores.within_group_variance(features, self.groups),
-            motion=fmean(scores.motion(self._vectors[grid]) for grid in codes)
-            if is_video
-            else None,
-            code_entropy=float(scores.code_entropy(codes, len(self._vectors))),
-            frame_kept=None if self.given is None else scores.frame_kept(codes, self.given),
-        )
+    def _at(self, steps: int) -> SamplingRecord:
+        return replace(self._record, num_inference_steps=steps)
 
-    def _features(self, codes: Tensor) -> Tensor:
-        frames, rows, columns = map(min, codes.shape[1:], _CELLS)
-        pooled = (
-            F.adaptive_avg_pool3d(self._vectors[grid].movedim(-1, 0), (frames, rows, columns))
-            for grid in codes
-        )
-        return torch.stack([cells.flatten() for cells in pooled])
+    def _passes(self, steps: int) -> int:
+        return self._at(steps).passes(self.teacher.path.times)
+
+    def _about_the_teacher(self) -> dict[str, Any]:
+        return {
+            "ladder": [
+                {"steps": steps, "passes": self._passes(steps), **storable(scores)}
+                for steps, (scores, _) in self._teacher_scores.items()
+            ],
+            "teacher_steps": self.teacher_steps,
+            "prompts": len(self.prompts),
+            "samples": len(self.groups),
+        }
+
+    @cached_property
+    def _reference(self) -> Features:
+        return features_of(self.teacher_sets["reference"], self._vectors)
+
+    @cached_property
+    def _teacher_scores(self) -> dict[int, tuple[Scores, Distance]]:
+        return {steps: self._score(self.teacher_sets[name]) for steps, name in self._rungs.items()}
+
+    @property
+    def _ladder(self) -> Ladder:
+        return Ladder({steps: distance for steps, (_, distance) in self._teacher_scores.items()})
+
+    def _score(self, codes: Tensor) -> tuple[Scores, Distance]:
+        features, given = features_of(codes, self._vectors), self.given
+        distance = Distance.between(features, self._reference, len(self.prompts), given is not None)
+        found = distance.scores() | {
+            "frechet": scores.frechet_distance(features["cells"], self._reference["cells"]),
+            "variance": scores.within_group_variance(features["cells"], self.groups),
+        }
+        if codes.shape[1] > 1:
+            found["motion"] = fmean(scores.motion(self._vectors[grid]) for grid in codes)
+        found["code_entropy"] = float(scores.code_entropy(codes, len(self._vectors)))
+        if given is not None:
+            found["frame_kept"] = scores.frame_kept(codes, given)
+        return found, distance
 
 
 def clips_compared(prompts: int) -> int:
     """Count the clips of one picture of the student beside its teacher."""
     return 2 * min(prompts, _PROMPTS_SHOWN) * _SAMPLES_SHOWN
+
+
+def _steps(count: int) -> str:
+    return f"{count} step{'s' * (count > 1)}"
+
+
+def _work_left(of_stage: WorkLeft, cost: int, later: int, unit: int, samples: int) -> float:
+    """Convert a set's remaining samples, and `later` passes, to samples of `unit` passes."""
+    return of_stage(round((samples * cost + later) / unit))
 
 
 def _read_codes(path: Path) -> Tensor:

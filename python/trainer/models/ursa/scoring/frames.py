@@ -11,7 +11,7 @@ from trainer.io.terminal import progress_bar
 from trainer.models.image_model import ImageModel
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.scoring.comparison import Comparison, Scores
-from trainer.models.ursa.scoring.scores import frame_consistency, frechet_distance
+from trainer.models.ursa.scoring.scores import frechet_distance
 
 
 def open_image_model(name: str, teacher: URSACheckpoint) -> ImageModel:
@@ -32,11 +32,7 @@ class FrameJudge:
 
         def extend(scores: Scores, codes: Tensor) -> Scores:
             features = self._features(codes)
-            return replace(
-                scores,
-                frame_frechet=frechet_distance(features.flatten(0, 1), reference),
-                frame_consistency=frame_consistency(features) if features.shape[1] > 1 else None,
-            )
+            return {**scores, "frame_frechet": frechet_distance(features.flatten(0, 1), reference)}
 
         return replace(
             comparison,

@@ -19,6 +19,7 @@ from trainer.engine.recipe import Stages
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.io.terminal import log
 from trainer.models.ursa.family import URSAModel, save_state_dict
+from trainer.models.ursa.scoring.comparison import shown, storable
 from trainer.models.ursa.scoring.evaluation import TEACHER_STAGE
 from trainer.models.ursa.scoring.frames import open_image_model
 from trainer.models.ursa.scoring.scores import code_entropy
@@ -43,6 +44,7 @@ from trainer.runs.saved import SavedRun, Standing
 
 # As a share of the teacher's.
 _LEAST_VARIANCE = 0.5
+_RETRY_DIVISOR = 4
 _AGAINST_COLLAPSE = "Try a lower student learning rate, or more distill.fake_rounds."
 
 
@@ -68,7 +70,11 @@ class Distill(URSARecipe[DistillSettings]):
         self._first_entropy: float | None = None
         self._is_collapsed = False
         self._latest_score: str | None = None
-        self.validation_schedule = ValidationSchedule.throughout(settings.evaluation.every)
+        self.validation_schedule = replace(
+            ValidationSchedule.throughout(settings.evaluation.every),
+            ranks_start=True,
+            patience=settings.evaluation.patience,
+        )
         self.evaluates_at_end = settings.evaluates
         # What the three networks start from.
         self._source = teacher
@@ -137,32 +143,53 @@ class Distill(URSARecipe[DistillSettings]):
     def validate(self, step: int) -> Report:
         evaluation = self._evaluation
         codes = evaluation.draw_student(self._distiller.sampler)
-        comparison = evaluation.compare(codes)
-        log.info(f"Step {step}: {comparison.summary()}")
+        comparison, equivalence = evaluation.compare(codes)
+        scores, metrics = comparison.student, comparison.metrics()
+        self._latest_score = f"distance {shown(scores, 'distance')}"
+        log.info(f"Step {step}: {self._latest_score}. {evaluation.headline(equivalence)}")
+        if equivalence:
+            names = ("equivalent_steps", "equivalent_steps_low", "equivalent_steps_high")
+            metrics |= dict(zip(names, equivalence[:3], strict=True))
+            self._latest_score = f"as {equivalence.steps:.0f} of {evaluation.teacher_steps} steps"
         variance = comparison.kept()["variance"]
         if variance < _LEAST_VARIANCE and step > self._settings.distill.pairing_steps:
             log.warning(
                 f"Step {step}: the student may be collapsing. It has {variance:.0%} of the "
                 f"teacher's variance. {_AGAINST_COLLAPSE}"
             )
-        self._latest_score = comparison.headline()
         stem = self._folder.samples / f"versus-teacher-{step:06d}"
         picture = self._previewer.compare(stem, evaluation.side_by_side(codes))
         return Report(
-            metrics=comparison.metrics(),
+            metrics=metrics,
             pictures={"samples": picture} if picture else {},
             standing=Standing(
-                step=step, distance=comparison.student.frechet, basis=evaluation.basis
+                step=step,
+                distance=scores["distance"],
+                error=storable(scores)["distance_error"],
+                # Earlier releases ranked the same samples by their Fréchet distance.
+                basis=f"{evaluation.basis}, by prompt",
             ),
         )
+
+    def retry(self, best: int, failed: int) -> dict[str, object]:
+        settings, dimo = self._settings, self._settings.distill
+        rates = {"distill.pairing_lr": dimo.pairing_lr} if failed <= dimo.pairing_steps else {}
+        rates = rates or {"optimizer_student.params.lr": settings.optimizer_student.params.lr}
+        changes: dict[str, object] = {
+            key: f"{rate / _RETRY_DIVISOR:.3g}" for key, rate in rates.items()
+        }
+        if not best and dimo.target_samples:
+            changes["distill.reuse"] = settings.experiment.folder.absolute()
+        return changes
 
     def progress_note(self, metrics: Mapping[str, float]) -> str:
         """Show a score, not the loss, which starts at zero and rises as the aux departs."""
         return self._latest_score or f"code entropy {metrics['code_entropy']:.3g}"
 
     def state(self) -> State:
-        assert self._distiller.previous is not None
-        return State({"previous": self._distiller.previous}, {"first_entropy": self._first_entropy})
+        previous = self._distiller.previous
+        tensors = {} if previous is None else {"previous": previous}
+        return State(tensors, {"first_entropy": self._first_entropy})
 
     def restore(self, saved: Checkpoint) -> None:
         self._distiller.previous = saved.read("previous").to(self._base.device)

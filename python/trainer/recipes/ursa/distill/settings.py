@@ -183,6 +183,8 @@ class PromptLoaderSettings(LoaderSettings):
 class EvaluationSettings(ScoreSettings, HeldOutSettings):
     every: Whole = 0
     """Steps between evaluations; 0 is none before the end."""
+    patience: Whole = 2
+    """Stop after so many evaluations in a row that are clearly worse than the best; 0 is never."""
     data: DataSource | None = None  # type: ignore[assignment]  # It may be a mixture too.
     """Prompts to evaluate on. If one is also in the pool, `eval` records `held_out: false`."""
 

@@ -1,6 +1,5 @@
 """The video demo's result, measured in pixels and read by the judge: a table and a GIF."""
 
-from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -48,7 +47,8 @@ def report_on_shapes(run: SavedRun[DistillSettings]) -> None:
         return
 
     decoder = teacher.decoder.load(teacher.device)
-    sets, given = {**evaluation.teacher_sets, "student": codes}, evaluation.given
+    sets = {name: evaluation.teacher_sets[name] for name in ("reference", "many_steps", "one_step")}
+    sets["student"], given = codes, evaluation.given
     clips = {name: np.stack([decoder.clip(grid) for grid in grids]) for name, grids in sets.items()}
     judged = list(range(len(codes)))
     if given is not None:
@@ -60,9 +60,10 @@ def report_on_shapes(run: SavedRun[DistillSettings]) -> None:
     subjects = [known[asked[row]] for row in judged]
 
     def score(name: str) -> Scores:
-        kept = None if given is None else scores.frame_kept(sets[name][judged], given[judged])
         in_pixels = _score(clips[name][judged], clips["reference"][judged], subjects)
-        return replace(in_pixels, frame_kept=kept)
+        if given is not None:
+            in_pixels["frame_kept"] = scores.frame_kept(sets[name][judged], given[judged])
+        return in_pixels
 
     comparison = Comparison(
         teacher=score("many_steps"),
@@ -83,7 +84,10 @@ def report_on_shapes(run: SavedRun[DistillSettings]) -> None:
     picture = write_panels(run.folder.samples / "comparison", panels)
     console.print("In pixels:")
     comparison.print()
-    console.print(f"{comparison.summary()}\nPicture: {picture}")
+    console.print(
+        f"{comparison.gap_closed:.0%} of the gap closed, with {comparison.kept_in_words()}.\n"
+        f"Picture: {picture}"
+    )
 
 
 def _not_in_pool(given: Tensor, pool: Pool) -> list[int]:
@@ -92,17 +96,17 @@ def _not_in_pool(given: Tensor, pool: Pool) -> list[int]:
     return [row for row, frame in enumerate(given.flatten(1).tolist()) if tuple(frame) not in seen]
 
 
-def _score(clips: Clips, reference: Clips, subjects: list[Subject]) -> Scores:
+def _score(clips: Clips, reference: Clips, subjects: list[Subject]) -> dict[str, float]:
     pixels, wanted = (torch.from_numpy(part) / 255 for part in (clips, reference))
     groups = torch.tensor([SUBJECTS.index(subject) for subject in subjects])
     readings = [read_clip(clip) for clip in clips]
-    return Scores(
-        frechet=scores.frechet_distance(pixels.flatten(1), wanted.flatten(1)),
-        variance=scores.within_group_variance(pixels.flatten(1), groups),
-        motion=fmean(map(scores.motion, pixels)),
-        prompt_match=fmean(r.match(s) for r, s in zip(readings, subjects, strict=True)),
-        flawless=fmean(reading.is_flawless for reading in readings),
-    )
+    return {
+        "frechet": scores.frechet_distance(pixels.flatten(1), wanted.flatten(1)),
+        "variance": scores.within_group_variance(pixels.flatten(1), groups),
+        "motion": fmean(map(scores.motion, pixels)),
+        "prompt_match": fmean(r.match(s) for r, s in zip(readings, subjects, strict=True)),
+        "flawless": fmean(reading.is_flawless for reading in readings),
+    }
 
 
 def _panel(clips: Clips, prompts: int) -> Clips:

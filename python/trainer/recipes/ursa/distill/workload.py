@@ -22,6 +22,7 @@ from trainer.engine.validation import ValidationSchedule
 from trainer.models import lora
 from trainer.models.ursa.config import Grid
 from trainer.models.ursa.scoring.evaluation import TEACHER_STAGE, clips_compared
+from trainer.models.ursa.scoring.ladder import rungs
 from trainer.models.ursa.sizes import (
     Footprint,
     Loss,
@@ -187,14 +188,16 @@ def _evaluation_stages(settings: DistillSettings, footprint: Footprint) -> Itera
     if not settings.evaluates:
         return
     samples = _evaluated_prompts(settings) * options.samples_per_prompt
-    many_steps = _teacher_flops(dimo, footprint, options.teacher_steps)
+    steps = options.teacher_steps or dimo.teacher_steps or read_default_steps(dimo.teacher_ckpt)
+    # The reference, and then the ladder.
+    costs = [_teacher_flops(dimo, footprint, n) for n in (steps, *{*rungs(steps), steps})]
     alone = _teacher_memory(dimo, footprint, options.batch_size)
     yield Stage(
         name=TEACHER_STAGE,
-        flops=samples * (2 * many_steps + _teacher_flops(dimo, footprint, 1)),
+        flops=samples * sum(costs),
         memory=alone,
-        disk=3 * samples * footprint.codes * _BYTES_PER_STORED_CODE,
-        items=2 * samples if options.every else 0,
+        disk=len(costs) * samples * footprint.codes * _BYTES_PER_STORED_CODE,
+        items=round(samples * sum(costs) / costs[0]) if options.every else 0,
     )
     sequences = _generator_branches(dimo) * options.batch_size
     # The finished run is scored once more, from its saved weights.
