@@ -23,6 +23,7 @@ from trainer.config.settings import Settings
 from trainer.errors import UserError, explaining_os_errors
 from trainer.io.terminal import log
 from trainer.runs.folder import RunFolder
+from trainer.runs.results import starting_metrics
 
 # Takes a step, its metrics, and its pictures by title.
 Sink = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]
@@ -36,7 +37,9 @@ def check_sinks(settings: Settings) -> None:
 @contextmanager
 def metrics_log(settings: Settings, folder: RunFolder, resumed_step: int) -> Iterator[Sink]:
     with ExitStack() as opened:
-        sinks: dict[str, Sink] = {str(folder.metrics): partial(_append_line, folder.metrics)}
+        sinks: dict[str, Sink] = {str(folder.metrics): partial(_append_line, folder)}
+        if not resumed_step:
+            starting_metrics(folder).unlink(missing_ok=True)
         if settings.experiment.tensorboard:
             place = folder.within(settings.experiment.tensorboard_dir)
             sinks["TensorBoard"] = opened.enter_context(_tensorboard(place, resumed_step))
@@ -53,9 +56,10 @@ def metrics_log(settings: Settings, folder: RunFolder, resumed_step: int) -> Ite
         yield write
 
 
-def _append_line(path: Path, step: int, metrics: Mapping[str, float], _pictures: object) -> None:
-    if not step:  # Readers expect every line to be an update's, with its loss.
-        return
+def _append_line(
+    folder: RunFolder, step: int, metrics: Mapping[str, float], _pictures: object
+) -> None:
+    path = folder.metrics if step else starting_metrics(folder)
     # JSON has no NaN.
     finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     with path.open("a") as file:
