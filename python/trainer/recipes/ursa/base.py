@@ -1,7 +1,7 @@
 """What all of URSA's recipes do: open the model that they start from, and preview their own."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,6 +22,7 @@ from trainer.models.ursa.config import Grid
 from trainer.models.ursa.footprint import Footprint
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.sizes import read_decoding_cost
+from trainer.recipes.ursa.compared_clips import write_compared
 from trainer.recipes.ursa.settings import URSASettings
 from trainer.runs.saved import SavedRun
 
@@ -87,8 +88,14 @@ class Previewer:
             decoder = self._checkpoint.decoder.load(self._checkpoint.device)
             write_preview(stem.with_suffix(".png"), [decoder.clip(codes) for codes in grids])
 
-    def compare(self, stem: Path, grids: Mapping[str, Tensor]) -> Path | None:
-        """Write a titled panel for each set of grids, [rows, columns, *grid]. Videos move."""
+    def compare(
+        self, stem: Path, grids: Mapping[str, Tensor], prompts: Sequence[str]
+    ) -> Path | None:
+        """Write a picture with a titled panel for each set of grids, and return its path.
+
+        The grids are [rows, columns, *grid], with a row for each of the first prompts. Each clip
+        is also kept on its own, in the folder `stem`, for `report` to play.
+        """
         if self._enabled and self._is_leader:
             with forgiving(stem):
                 decoder = self._checkpoint.decoder.load(self._checkpoint.device)
@@ -96,6 +103,7 @@ class Previewer:
                     title: np.array([[decoder.clip(codes) for codes in row] for row in rows])
                     for title, rows in grids.items()
                 }
+                write_compared(stem, panels, prompts)
                 return write_panels(stem, panels)
         return None
 

@@ -147,7 +147,7 @@ class Distill(URSARecipe[DistillSettings]):
             )
         self._latest_score = comparison.headline()
         stem = self._folder.samples / f"versus-teacher-{step:06d}"
-        picture = self._previewer.compare(stem, evaluation.side_by_side(codes))
+        picture = self._previewer.compare(stem, evaluation.side_by_side(codes), evaluation.prompts)
         return Report(
             metrics=comparison.metrics(),
             pictures={"samples": picture} if picture else {},
