@@ -21,6 +21,7 @@ from trainer.commands.open_model import (
 from trainer.errors import UserError
 from trainer.io.files import new_folder, require_unused
 from trainer.io.terminal import log
+from trainer.models.card import write_export
 
 
 def export(
@@ -50,5 +51,5 @@ def export(
             )
         require_unused(output)
         with new_folder(output.resolve()) as draft:
-            opened.export(draft)
+            write_export(opened, draft, run)
     log.info(f"Wrote {output}")

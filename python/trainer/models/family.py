@@ -161,6 +161,32 @@ class SampleRequest(SampleOptions):
         return self.output / f"{number:0{digits}d}{suffix}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What a family says of a model on the card of its export."""
+
+    title: str = "A trained model"
+    # A sentence on how the weights came from the base model's. None if they are the same.
+    method: str | None = "It was trained as the table says."
+    # The folder or hub id of the model that it started from, and the folder with that one's files.
+    base: str | Path | None = None
+    base_folder: Path | None = None
+    base_role: str = "Base model"
+    # The hub's names for the library that loads it and for its task.
+    library: str | None = None
+    task: str | None = None
+    # Python that loads it from "MODEL", and whether `sample` opens it without its run.
+    usage: str | None = None
+    can_sample: bool = True
+
+
+def tuning_method(objective: str, lora_rank: int | None) -> str:
+    """Return a `Description`'s method for a model whose export has any adapter merged in."""
+    if lora_rank:
+        return f"It was trained {objective}, through a LoRA of rank {lora_rank} that is merged in."
+    return f"It was trained {objective}."
+
+
 class Model(ABC):
     """A model to sample or export, wherever its weights came from. Each family has a subclass."""
 
@@ -189,6 +215,10 @@ class Model(ABC):
     @abstractmethod
     def export(self, folder: Path) -> None:
         """Write the weights to an empty folder, in the layout of the model's own library."""
+
+    def describe(self) -> Description:
+        """Return what the card of an export says of this model, besides its run's scores."""
+        return Description()
 
     def evaluate(self, overrides: dict[str, str], output: Path) -> Path:
         """Score a model that has no run, write the scores in `output`, and return their file."""

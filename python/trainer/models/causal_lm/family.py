@@ -25,7 +25,14 @@ from trainer.models.causal_lm.quantized import (
 )
 from trainer.models.causal_lm.settings import ModelSettings, SamplerSettings
 from trainer.models.completions import write_completions
-from trainer.models.family import Batch, Model, SampleRequest, derived_seed
+from trainer.models.family import (
+    Batch,
+    Description,
+    Model,
+    SampleRequest,
+    derived_seed,
+    tuning_method,
+)
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora import library as peft_lora
 from trainer.runs.checkpoint_format import Checkpoint, overlaid
@@ -106,6 +113,21 @@ class CausalLM(Model):
             return network(continuations, tokenizer, ids, self.sampler, device, seeds)
 
         write_completions(request, texts)
+
+    def describe(self) -> Description:
+        start = "from random weights " * self.settings.from_scratch
+        method = tuning_method(f"{start}to predict the next token", self.settings.rank)
+        return Description(
+            title="A causal language model",
+            method=method if self.trained else None,
+            base=self.origin.name,
+            base_folder=self.origin.folder,
+            library="transformers",
+            task="text-generation",
+            usage="from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+            'model = AutoModelForCausalLM.from_pretrained("MODEL")\n'
+            'tokenizer = AutoTokenizer.from_pretrained("MODEL")',
+        )
 
     def export(self, folder: Path) -> None:
         """Write transformers' layout in fp32, with any adapter merged into unquantised weights."""

@@ -18,7 +18,7 @@ from trainer.models.diffusion_gemma.checkpoint import Pretrained, is_checkpoint
 from trainer.models.diffusion_gemma.examples import Encoder
 from trainer.models.diffusion_gemma.sampler import Sampler
 from trainer.models.diffusion_gemma.settings import Lengths, SamplerSettings, refuse_compiling
-from trainer.models.family import Batch, Model, SampleRequest
+from trainer.models.family import Batch, Description, Model, SampleRequest, tuning_method
 from trainer.models.library import LibraryNetwork
 from trainer.runs import migrations
 from trainer.runs.checkpoint_format import Checkpoint, overlaid
@@ -120,6 +120,19 @@ class DiffusionGemmaModel(Model):
                 f"The response to prompt {place + 1} is cut off at {lengths.response_length} "
                 "tokens. Raise text_diffusion.canvases."
             )
+
+    def describe(self) -> Description:
+        method = tuning_method("to denoise the responses to prompts", self.lora.rank)
+        return Description(
+            title="A DiffusionGemma model",
+            method=method if self.trained else None,
+            base=self.base.name,
+            base_folder=self.base.folder,
+            library="transformers",
+            task="text-generation",
+            usage="from transformers import DiffusionGemmaForBlockDiffusion\n\n"
+            'model = DiffusionGemmaForBlockDiffusion.from_pretrained("MODEL")',
+        )
 
     def export(self, folder: Path) -> None:
         """Write transformers' layout with any adapter merged in, one tensor at a time."""

@@ -16,7 +16,7 @@ from trainer.config.settings import InferenceSettings
 from trainer.errors import UserError
 from trainer.io.files import atomically, write_json, write_text
 from trainer.io.terminal import log, progress_bar
-from trainer.models.family import Model, SampleRequest
+from trainer.models.family import Description, Model, SampleRequest, tuning_method
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora import library as peft_lora
 from trainer.models.omnivoice.checkpoint import Origin, copy_codec, is_checkpoint
@@ -137,6 +137,16 @@ class OmniVoiceModel(Model):
             log.info(
                 "They are codes without sound. For WAV files, give the codec as model.codec=..."
             )
+
+    def describe(self) -> Description:
+        method = tuning_method("to fill in masked codes of speech", self.settings.rank)
+        return Description(
+            title="A speech model in OmniVoice's layout",
+            method=method if self.trained else None,
+            base=self.origin.name,
+            base_folder=self.origin.folder,
+            task="text-to-speech",
+        )
 
     def export(self, folder: Path) -> None:
         """Write OmniVoice's layout, in fp32 and with any adapter merged in."""

@@ -17,7 +17,7 @@ from trainer.errors import UserError
 from trainer.io.files import atomically, write_json
 from trainer.io.media import tile
 from trainer.io.terminal import log, progress_bar
-from trainer.models.family import Batch, Model, SampleRequest
+from trainer.models.family import Batch, Description, Model, SampleRequest
 from trainer.models.library import LibraryNetwork
 from trainer.models.lora import library as peft_lora
 from trainer.models.sd3.encoders import CLIP_POSITIONS, Autoencoder, PromptEncoder
@@ -135,6 +135,30 @@ class SD3Model(Model):
                         path.with_suffix(".json"), made | {"sample": sample.number} | details
                     )
                     advance(str(path))
+
+    def describe(self) -> Description:
+        if rank := self.lora.rank:
+            usage = (
+                "from diffusers import StableDiffusion3Pipeline\n\n"
+                'pipe = StableDiffusion3Pipeline.from_pretrained("BASE_MODEL")\n'
+                'pipe.load_lora_weights("MODEL")'
+            )
+        else:
+            usage = (
+                "from diffusers import SD3Transformer2DModel, StableDiffusion3Pipeline\n\n"
+                'tuned = SD3Transformer2DModel.from_pretrained("MODEL", subfolder="transformer")\n'
+                'pipe = StableDiffusion3Pipeline.from_pretrained("BASE_MODEL", transformer=tuned)'
+            )
+        return Description(
+            title=f"A LoRA of rank {rank} for SD3" if rank else "A transformer for SD3",
+            method="It was trained by Diffusion-DPO, towards the winners of pairs of pictures.",
+            base=self.base.name,
+            base_folder=self.base.folder,
+            library="diffusers",
+            task="text-to-image",
+            usage=usage,
+            can_sample=False,
+        )
 
     def export(self, folder: Path) -> None:
         """Write a LoRA for `load_lora_weights`, or else the transformer and scheduler."""

@@ -19,7 +19,7 @@ from trainer.io.media import write_clip
 from trainer.io.terminal import progress_bar
 from trainer.io.weights import tensor_digest
 from trainer.models.benchmark_folder import BenchmarkFolder
-from trainer.models.family import Batch, Model, Sample, SampleRequest
+from trainer.models.family import Batch, Description, Model, Sample, SampleRequest
 from trainer.models.lora.merge import WholeReader
 from trainer.models.ursa import standalone
 from trainer.models.ursa.checkpoint import CODEBOOK_FILE, URSACheckpoint, is_checkpoint
@@ -116,6 +116,27 @@ class URSAModel(Model):
         settings |= {**identity, "fps": request.fps}
         with BenchmarkFolder(request, benchmark).missing(settings) as files:
             write(files)
+
+    def describe(self) -> Description:
+        record, checkpoint = self.recorded, self.checkpoint
+        steps, is_video = record.num_inference_steps, record.num_frames > 1
+        size = f"{record.num_frames} frames of " * is_video + f"{record.height}×{record.width}"
+        draws = f"draws {size} pixels in {steps} step{'s' * (steps > 1)}"
+        origin = (
+            "distilled from its teacher" if record.is_distilled else "trained on grids of codes"
+        )
+        is_changed = self.trained or checkpoint.other_weights
+        return Description(
+            title="An URSA student" if record.is_distilled else "An URSA model",
+            method=f"It was {origin}, and {draws}." if is_changed else None,
+            base=checkpoint.name,
+            base_folder=checkpoint.folder,
+            base_role="Teacher" if record.is_distilled else "Base model",
+            task="text-to-video" if is_video else "text-to-image",
+            usage="from trainer.pipeline import URSAPipeline\n\n"
+            'pipe = URSAPipeline.from_pretrained("MODEL")\n'
+            'frames = pipe("a fox runs through snow").frames',
+        )
 
     def export(self, folder: Path) -> None:
         """Write a whole checkpoint in URSA's layout. A student's also has its `student.pt`."""
