@@ -19,7 +19,7 @@ MODULES = {
 }
 # From the bottom. A part may import those before it.
 LAYERS = ["errors", "io", "config", "compute", "runs", "data", "models", "engine", "recipes"]
-LAYERS += ["commands", "api", "pipeline", "cli", "__main__"]
+LAYERS += ["report", "commands", "api", "pipeline", "cli", "__main__"]
 FAMILIES = [path.parent.name for path in ROOT.glob("python/trainer/models/*/family.py")]
 PACKAGES = sorted({package.partition(".")[0] for package in BUILT_IN.values()})
 
@@ -67,7 +67,7 @@ def test_tokenstream_stands_alone():
     assert "numpy" in packages and not packages & {"trainer", "fusedloss"}
 
 
-@pytest.mark.parametrize("part", ["cli.py", "api.py", "commands", "config", "engine"])
+@pytest.mark.parametrize("part", ["cli.py", "api.py", "commands", "config", "engine", "report"])
 def test_the_command_line_and_the_engine_name_no_recipe(part):
     """Not by a setting's key or a name, in any string but a docstring."""
     place = ROOT / "python/trainer" / part

@@ -24,6 +24,7 @@ from trainer.commands.launch import (
     take_gpus,
 )
 from trainer.commands.open_model import Overrides
+from trainer.commands.report import report
 from trainer.commands.request import request_to_plan
 from trainer.commands.sample import sample
 from trainer.commands.train import print_settings, train_as_asked
@@ -135,6 +136,7 @@ def application() -> typer.Typer:
     app.command()(sample)
     app.command("eval")(evaluate)
     app.command()(export)
+    app.command()(report)
     app.command(context_settings={"ignore_unknown_options": True})(plan)
     app.command()(configs)
     commands: dict[str, Callable[..., None]] = {}

@@ -62,6 +62,11 @@ class Declaration:
     demo: str | None = None
     # Called with a finished run, and whether it was that demo.
     report: Callable[["SavedRun[Any]", bool], None] | None = None
+    # For the `report` command, as "module:function". The first takes a `RunFolder`, its settings
+    # and a `GalleryRequest`, and yields galleries. The second takes any other folder and the
+    # request, and returns a gallery if the folder holds this recipe's data.
+    galleries: str | None = None
+    data_gallery: str | None = None
 
     def load(self) -> type["Recipe[Any]"]:
         recipe: type[Recipe[Any]] = pkgutil.resolve_name(self.recipe)

@@ -31,4 +31,5 @@ RECIPE = Declaration(
     data_commands={"digits": digits, "shapes": shapes, "encode": encode},
     parallel_commands=["encode"],
     made_by={"data/digits": "digits", "data/shapes": "shapes"},
+    data_gallery="trainer.recipes.ursa.galleries:of_encoded_folder",
 )

@@ -33,4 +33,5 @@ RECIPE = Declaration(
     defaults=_defaults,
     demo="demo",
     report=_report_on_a_demo,
+    galleries="trainer.recipes.ursa.galleries:of_distillation",
 )
