@@ -47,7 +47,7 @@ def test_clips_play_and_the_slider_changes_them(page, browser, video_run):
 def test_hostile_text_stays_text_and_nothing_comes_from_a_network(page, browser):
     assert sorted(browser.each(".compared .caption")) == sorted(HOSTILE)
     assert browser.each("nav .run") == ["run", NAME]
-    assert browser.each("#runs p")[-2:] == [HOSTILE[1], HOSTILE[0]]
+    assert browser.each("#runs p")[-2:] == [HOSTILE[1], f"{HOSTILE[0]} (step 2)"]
     assert HOSTILE[0] in browser.each("#differing td")
     assert HOSTILE[1] in browser.each("figcaption")
     assert browser.evaluate("window.hacked") is None and len(browser.each("script")) == 1

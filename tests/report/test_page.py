@@ -133,6 +133,17 @@ def test_runs_are_overlaid_and_their_settings_compared(report, tmp_path):
     assert all(colour in page.charts["loss"].read_text() for colour in ("#0072b2", "#d55e00"))
 
 
+def test_previews_of_any_recipe(report, tmp_path):
+    folder = write_run(tmp_path / "run", [{"step": 100, "loss": 1.0}])
+    (folder / "samples").mkdir()
+    for step in range(1, 101):
+        for suffix in ("txt", "wav", "npy"):
+            (folder / f"samples/step-{step:06d}.{suffix}").write_text(f"<{step}>")
+    html = report(folder).html
+    assert html.count("<template") == html.count("<audio") == 24 and ".npy" not in html
+    assert "<pre>&lt;1&gt;</pre>" in html and "<pre>&lt;100&gt;</pre>" in html
+
+
 def test_a_run_of_a_recipe_that_is_not_installed(report, tmp_path):
     folder = write_run(tmp_path / "run", [{"step": 1, "loss": 1.0}])
     (folder / "config.yaml").write_text(

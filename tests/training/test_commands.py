@@ -48,7 +48,8 @@ def test_an_export_is_the_teachers_folder_with_the_students_weights(changes, tmp
     folder, export = tmp_path / "run", tmp_path / "export"
     run(folder, changes | {"distill.negative_prompt": "blurry", "distill.motion_score": 9})
     command("export", folder, f"--output={export}").succeed()
-    assert {str(name) for name in files(export) ^ files(TEACHER)} == {"student.pt", "sampling.json"}
+    added = {"student.pt", "sampling.json", "README.md"}
+    assert {str(name) for name in files(export) ^ files(TEACHER)} == added
     for name in files(TEACHER):
         is_weights = str(name) == "transformer/diffusion_pytorch_model.safetensors"
         assert ((export / name).read_bytes() != (TEACHER / name).read_bytes()) == is_weights
