@@ -30,6 +30,7 @@ from trainer.engine.validation import Report
 from trainer.errors import GotWorse, UserError
 from trainer.io.files import new_folder, write_text
 from trainer.io.terminal import WorkLeft, log, progress_bar
+from trainer.models.card import write_export
 from trainer.runs.checkpoint_format import Checkpoint
 from trainer.runs.checkpoints import CheckpointWriter, SaveClock, find_checkpoint
 from trainer.runs.folder import RunFolder, kept_steps, saved_steps
@@ -307,7 +308,7 @@ class _Run:
         run = SavedRun(self._folder, self._settings, Checkpoint.open(checkpoint))
         try:
             with new_folder(destination) as draft:
-                self._recipe.model(run).export(draft)
+                write_export(self._recipe.model(run), draft, run)
         except UserError as error:  # The checkpoint is whole, so `export` can make up for it.
             log.warning(f"Step {run.checkpoint.step} was saved but not exported: {error}")
 

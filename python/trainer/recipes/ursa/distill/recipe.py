@@ -44,7 +44,7 @@ from trainer.runs.saved import SavedRun, Standing
 
 # As a share of the teacher's.
 _LEAST_VARIANCE = 0.5
-_RETRY_DIVISOR = 4
+_RETRY_DIVISOR = 10
 _AGAINST_COLLAPSE = "Try a lower student learning rate, or more distill.fake_rounds."
 
 
@@ -158,7 +158,7 @@ class Distill(URSARecipe[DistillSettings]):
                 f"teacher's variance. {_AGAINST_COLLAPSE}"
             )
         stem = self._folder.samples / f"versus-teacher-{step:06d}"
-        picture = self._previewer.compare(stem, evaluation.side_by_side(codes))
+        picture = self._previewer.compare(stem, evaluation.side_by_side(codes), evaluation.prompts)
         return Report(
             metrics=metrics,
             pictures={"samples": picture} if picture else {},

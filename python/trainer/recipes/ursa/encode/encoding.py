@@ -70,7 +70,7 @@ def encode_clips(request: EncodeRequest) -> None:
     with world.connected(_PATIENCE), ExitStack() as held:
         world.on_leader(lambda: held.enter_context(folder.claimed()))
         stored = world.on_leader(folder.stored_record)
-        record = _record(request, size, source, _fingerprint(model, encoder), stored or {})
+        record = _record(request, size, source, encoder_fingerprint(model, encoder), stored or {})
         if stored and stored["format_version"] == 1:
             is_same = stored["model"] == vae.fingerprint()
             added = {"verdict": record.verdict, "model": is_same and record.model}
@@ -131,7 +131,7 @@ def _record(
     )
 
 
-def _fingerprint(model: Path, encoder: Encoder) -> str:
+def encoder_fingerprint(model: Path, encoder: Encoder) -> str:
     """Return a digest of the encoder's settings and of every weight."""
     config = read_json(model / "vae/config.json")
     settings = sorted((key, config[key]) for key in config if not key.startswith("_"))

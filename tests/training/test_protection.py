@@ -1,0 +1,140 @@
+"""A run stops when it gets clearly worse, and its best step is the one that leaves it."""
+
+import dataclasses
+import json
+import shlex
+import shutil
+
+import pytest
+
+from tests.training.ranks import Ranks
+from tests.training.support import PROMPTS, TEACHER, arguments, assert_identical, metrics
+from trainer.models.ursa import URSA
+from trainer.pipeline import URSAPipeline
+from trainer.recipes.ursa.distill.recipe import Distill
+from trainer.runs.folder import kept_steps
+
+SCORED = {
+    "evaluation.data": PROMPTS,
+    "evaluation.every": 1,
+    "evaluation.max_prompts": 2,
+    "evaluation.teacher_steps": 2,
+    "experiment.save_every": 0,
+    "experiment.keep_last": 1,
+    "training.max_train_steps": 6,
+}
+COLLAPSE = [0.5, 0.3, 0.2, 0.9, 0.9, 0.9, 0.9]
+VALIDATE = Distill.validate
+
+
+def scoring(distances):
+    """A `validate` with these distances by step, each ± 0.05."""
+
+    def validate(self, step):
+        report = VALIDATE(self, step)
+        standing = dataclasses.replace(report.standing, distance=distances[step], error=0.05)
+        return dataclasses.replace(report, standing=standing)
+
+    return validate
+
+
+def collapse():
+    Distill.validate = scoring(COLLAPSE)
+
+
+@pytest.fixture
+def train(tmp_path, command, monkeypatch):
+    def call(distances, status, changes=None):
+        monkeypatch.setattr(Distill, "validate", scoring(distances))
+        return command(*arguments(tmp_path / "my run", SCORED | (changes or {})), status=status)
+
+    return call
+
+
+def way_back(said):
+    [line] = (line for line in said.splitlines() if "python -m trainer" in line)
+    return shlex.split(line)[3:]
+
+
+def weights(folder):
+    return dict(URSA.from_pretrained(folder).state_dict())
+
+
+def test_two_worse_evaluations_stop_a_run_and_its_command_goes_back(
+    train, tmp_path, command, monkeypatch
+):
+    said, folder = train(COLLAPSE, 3), tmp_path / "my run"
+    assert list(kept_steps(folder / "checkpoints")) == [2, 4]
+    assert "step 2" in (folder / "stopped").read_text() and not (folder / "finished").exists()
+    assert way_back(train(COLLAPSE, 3)) == way_back(said) and metrics(folder)[-1]["step"] == 4
+
+    rate = metrics(folder)[2]["student_lr"]
+    monkeypatch.setattr(Distill, "validate", scoring([0.1] * 7))
+    command(*way_back(said))
+    assert [line["step"] for line in metrics(folder)] == [1, 2, 3, 4, 5, 6]
+    assert metrics(folder)[2]["student_lr"] == pytest.approx(rate / 10)
+    assert (folder / "finished").exists() and not (folder / "stopped").exists()
+
+
+@pytest.mark.parametrize(
+    ("distances", "changes"),
+    [
+        ([0.5, 0.2, 0.9, 0.2, 0.9, 0.2, 0.9], {}),
+        ([0.5, 0.2, 0.39, 0.39, 0.39, 0.39, 0.39], {}),
+        (COLLAPSE, {"evaluation.patience": 0}),
+    ],
+    ids=["not in a row", "within the error bars", "no patience set"],
+)
+def test_otherwise_it_goes_on(distances, changes, train):
+    assert "Finished" in train(distances, 0, changes)
+
+
+def test_the_count_survives_a_resume(train):
+    train(COLLAPSE, 0, {"training.max_train_steps": 3})
+    assert "stopped at step 4" in train(COLLAPSE, 3)
+
+
+def test_ranks_stop_together(tmp_path):
+    ranks = Ranks(arguments(tmp_path, SCORED | {"distill.batch_size_per_gpu": 2}), 2, collapse)
+    results = ranks.wait()
+    assert [status for status, _ in results] == [3, 3] and "--gpus 2" in results[0][1]
+
+
+def test_the_commands_and_the_pipeline_take_the_best_step(train, tmp_path, command):
+    train(COLLAPSE, 3)
+    folder = tmp_path / "my run"
+    assert "Step 2 scored best. For the newest, step 4, give --last" in command("export", folder)
+    command("export", folder, "--last")
+    best, last = (folder / f"export/step-00000{step}" for step in (2, 4))
+    for name, model in {"run": [folder], "best": [best], "last": [last]}.items():
+        command("sample", *model, "--prompt=a fox", "--format=png", "--output", tmp_path / name)
+    drawn = {name: (tmp_path / name / "0000.png").read_bytes() for name in ("run", "best", "last")}
+    assert drawn["run"] == drawn["best"] != drawn["last"]
+    for export, choice in ((best, {}), (last, {"best": False})):
+        ours, theirs = (
+            URSAPipeline.from_pretrained(folder, **choice),
+            URSAPipeline.from_pretrained(export),
+        )
+        assert_identical(ours("a fox").codes, theirs("a fox").codes)
+    command("eval", folder)
+    assert json.loads((folder / "eval.json").read_text())["step"] == 4
+
+    shutil.rmtree(folder / "checkpoints/step-000002")
+    said = command("export", folder, "--output", tmp_path / "left")
+    assert "its checkpoint is gone" in said and "step-000004" in said
+
+
+def test_step_0_may_be_the_best(train, tmp_path, command, monkeypatch):
+    said, folder = train([0.1, 0.9, 0.9], 3), tmp_path / "my run"
+    assert "Step 0 scored best" in command("export", folder)
+    assert_identical(weights(folder / "export/start"), weights(TEACHER))
+    monkeypatch.setattr(Distill, "validate", scoring([0.1, 0.05] + [0.1] * 5))
+    command(*way_back(said))
+    assert list(kept_steps(tmp_path / "my run-retry/checkpoints")) == [1, 6]
+
+
+def test_step_0_binds_no_setting_of_a_run_that_failed_in_its_first_update(train, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Distill, "update", lambda *_: 1 / 0)
+        train(COLLAPSE, 0)
+    assert "Finished" in train([0.1] * 7, 0, {"distill.lora_rank": 2})
