@@ -96,8 +96,7 @@ def test_the_count_survives_a_resume(train):
 
 def test_ranks_stop_together(tmp_path):
     ranks = Ranks(arguments(tmp_path, SCORED | {"distill.batch_size_per_gpu": 2}), 2, collapse)
-    results = ranks.wait()
-    assert [status for status, _ in results] == [3, 3] and "--gpus 2" in results[0][1]
+    assert ranks.wait() == [3, 3] and "--gpus 2" in ranks.output
 
 
 def test_the_commands_and_the_pipeline_take_the_best_step(train, tmp_path, command):

@@ -24,7 +24,7 @@ from trainer.models.ursa.grids import grid_of
 from trainer.recipes.gallery import Gallery, GalleryRequest, Row, spread
 from trainer.recipes.ursa.compared_clips import playable_suffix, read_compared, write_playable
 from trainer.recipes.ursa.distill.pool import Pool
-from trainer.recipes.ursa.encode.encoding import encoder_fingerprint as encoder_fingerprint
+from trainer.recipes.ursa.encode.encoding import encoder_fingerprint
 from trainer.recipes.ursa.settings import URSASettings
 from trainer.runs.folder import RunFolder
 
