@@ -57,7 +57,7 @@ def test_a_run_with_only_final_is_scored_and_exported(trained, tmp_path, command
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (ARGUMENTS, "is not a distilled student"),
+        ([*ARGUMENTS, "distill.student_steps=1"], "is not a distilled student"),
         (["--weights={}"], "needs prompts: evaluation.data=FILE"),
         (["--weights={}", *ARGUMENTS, "distill.student_steps=4"], "student_steps does not apply"),
     ],

@@ -24,9 +24,11 @@ from tests.training.support import (
 )
 from trainer.engine.validation import ValidationSchedule
 from trainer.models.ursa.sampler import Sampler
-from trainer.models.ursa.scoring.comparison import Comparison, Scores
+from trainer.models.ursa.scoring.comparison import Comparison
 from trainer.models.ursa.scoring.evaluation import Evaluation
 from trainer.recipes.ursa.distill.recipe import Distill
+from trainer.runs.checkpoint_format import Checkpoint
+from trainer.runs.saved import Standing
 
 WATCHED = {
     "evaluation.data": PROMPTS,
@@ -59,13 +61,23 @@ def test_watching_changes_nothing_and_agrees_with_eval(watched, baseline):
         assert last[f"eval/teacher_{name}"] == pytest.approx(final[name]["teacher_many_steps"])
 
 
-@pytest.mark.parametrize(
-    ("one_step", "headline"), [(11, "80% of the gap closed"), (1, "Fréchet distance 3")]
-)
-def test_the_gap_runs_from_the_teacher_at_one_step_to_many(one_step, headline):
-    many, one, ours = (Scores(frechet=x, variance=x, motion=None) for x in (1, one_step, 3))
+def test_the_gap_runs_from_the_teacher_at_one_step_to_many():
+    many, one, ours = ({"frechet": x, "variance": x} for x in (1, 11, 3))
     comparison = Comparison(teacher=many, teacher_at_one_step=one, student=ours, student_steps=1)
-    assert comparison.summary() == f"{headline}, with 300% of the teacher's variance."
+    assert comparison.gap_closed == 0.8
+    assert comparison.kept_in_words() == "300% of the teacher's variance"
+
+
+def test_the_distance_ranks_the_steps_and_has_an_entry_for_each_set(watched):
+    final, logged = scores(watched / "eval.json"), metrics(watched)[-1]
+    for name in ("distance", "distance_error"):
+        assert final[name].keys() == final["frechet"].keys()
+        assert logged[f"eval/{name}"] == pytest.approx(final[name]["student_1_step"])
+        assert final["ladder"][-1][name] == final[name]["teacher_many_steps"]
+    lines = [scores(watched / "metrics-at-start.jsonl"), *metrics(watched)]
+    lowest = min((line["eval/distance"], line["step"]) for line in lines if "eval/distance" in line)
+    best = Standing.best_as_of(Checkpoint.open(watched / "checkpoints/step-000003"))
+    assert (best.distance, best.step) == pytest.approx(lowest)
 
 
 def test_motion_is_the_change_between_frames(watched):
@@ -114,7 +126,7 @@ def test_the_teacher_is_drawn_once_and_each_step_has_its_own_file(
     assert scores(folder / "evaluations/step-000003.json") == scores(watched / "eval.json")
     assert scores(folder / "eval.json")["step"] == 2
     command("eval", folder, "evaluation.teacher_steps=4")
-    assert set(steps) == {1, 4}
+    assert set(steps) == {1, 2, 4}
 
 
 def test_the_best_step_outlives_pruning_and_a_resume(tmp_path, command, monkeypatch, said):
@@ -122,7 +134,9 @@ def test_the_best_step_outlives_pruning_and_a_resume(tmp_path, command, monkeypa
 
     def best_at_two(self, step):
         report = validate(self, step)
-        return replace(report, standing=replace(report.standing, distance=abs(step - 2)))
+        return replace(
+            report, standing=replace(report.standing, distance=abs(step - 2), error=None)
+        )
 
     monkeypatch.setattr(Distill, "validate", best_at_two)
     changes = WATCHED | {

@@ -179,7 +179,7 @@ class Forecast:
         stage, *later = self.stages[place:]
         return lambda items: stage.flops * items / stage.items + sum(s.flops for s in later)
 
-    def work_left_in_steps(self, steps: int) -> float:
+    def work_left_in_steps(self, steps: float) -> float:
         """Return the run's remaining FLOPs, given the steps left."""
         flops, share = 0.0, steps / self.settings.training.max_train_steps
         for stage in reversed(self.stages):

@@ -54,7 +54,7 @@ console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 log = logging.getLogger("trainer")
 
 # Maps the items left in a progress bar to the work left in the whole run, in any unit.
-WorkLeft = Callable[[int], float]
+WorkLeft = Callable[[float], float]
 
 _PLAIN_LINE_SECONDS = 30
 _is_quiet = False

@@ -287,9 +287,9 @@ def _steps(count: int) -> str:
     return f"{count} step{'s' * (count > 1)}"
 
 
-def _work_left(of_stage: WorkLeft, cost: int, later: int, unit: int, samples: int) -> float:
+def _work_left(of_stage: WorkLeft, cost: int, later: int, unit: int, samples: float) -> float:
     """Convert a set's remaining samples, and `later` passes, to samples of `unit` passes."""
-    return of_stage(round((samples * cost + later) / unit))
+    return of_stage((samples * cost + later) / unit)
 
 
 def _read_codes(path: Path) -> Tensor:
