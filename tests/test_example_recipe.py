@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.training.ranks import Ranks
-from tests.training.support import PROMPTS, ROOT, arguments, assert_identical, metrics
+from tests.training.support import PROMPTS, ROOT, TEACHER, arguments, assert_identical, metrics
 from trainer import api
 
 EXAMPLE = ROOT / "examples/next_byte"
@@ -112,6 +112,12 @@ def test_an_entry_point_that_names_a_class_is_refused(train, tmp_path):
     points = tmp_path / "site/example-0.dist-info/entry_points.txt"
     points.write_text("[trainer.recipes]\nnext_byte = next_byte.recipe:NextByte\n")
     assert "must name a module that has RECIPE" in train("run").refuse()
+
+
+def test_a_family_that_does_not_load_is_named(train, tmp_path):
+    points = tmp_path / "site/example-0.dist-info/entry_points.txt"
+    points.write_text("[trainer.models]\ngone = gone.family:Model\n")
+    assert "gone.family:Model" in command("sample", TEACHER, "--prompt=a").refuse()
 
 
 def test_its_help_needs_no_torch(train):

@@ -22,7 +22,7 @@ from trainer.config.settings import (
 from trainer.errors import SettingError, UserError
 from trainer.io.locations import locate_model
 from trainer.models.completions import write_completions
-from trainer.models.family import Batch, Model, SampleRequest
+from trainer.models.family import Batch, Description, Model, Sample, SampleRequest
 from trainer.recipes.declaration import CommandLine, Declaration, Translator
 
 if TYPE_CHECKING:
@@ -50,9 +50,11 @@ _LATER = {
 
 __all__ = [
     "AdapterSettings", "Backend", "Batch", "Checkpoint", "Cluster", "CommandLine", "Count",
-    "DataSource", "Declaration", "Engine", "Fixed", "HeldOutSettings", "InferenceSettings",
+    "DataSource", "Declaration", "Description",
+    "Engine", "Fixed", "HeldOutSettings", "InferenceSettings",
     "KernelSettings", "LoaderSettings", "Location", "Model", "NonNegative", "OptimizerSettings",
-    "Positive", "Recipe", "Report", "Request", "SampleRequest", "SavedRun", "ScheduleSettings",
+    "Positive", "Recipe", "Report", "Request", "Sample", "SampleRequest",
+    "SavedRun", "ScheduleSettings",
     "SettingError", "Settings", "Stages", "Standing", "State", "Translator", "UserError",
     "ValidationSchedule", "Whole", "Workload", "World", "locate_model", "model_settings",
     "network_size", "normal_rows", "open_stream", "training_stream", "write_completions",

@@ -206,7 +206,7 @@ def main() -> None:
 
 
 def _full_folder(error: OSError) -> Path:
-    """A failed write names no file, so then it is the fuller of the places that libraries use."""
+    """Return the folder that is full, or a guess if the write error names no file."""
     if error.filename:
         return Path(error.filename).absolute().parent
     return min(Path.cwd(), Path(tempfile.gettempdir()), key=lambda p: shutil.disk_usage(p).free)

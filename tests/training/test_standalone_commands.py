@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from tests.training.support import PROMPTS, TEACHER, assert_identical, student
+from tests.gpu import recipes
+from tests.training.support import PROMPTS, TEACHER, assert_identical, run, student
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.pipeline import URSAPipeline
@@ -104,3 +105,18 @@ def test_described_weights_export_and_sample_as_their_run(baseline, tmp_path, co
 def test_a_mistake_is_refused(arguments, message, pruned, command, monkeypatch):
     monkeypatch.chdir(pruned.parent)
     assert message in command(*arguments, status=2)
+
+
+@pytest.mark.parametrize("name", ["tts", "science_lm"])
+def test_the_export_of_a_final_that_is_left_alone_has_all_its_files(name, tmp_path, command):
+    base = getattr(recipes, name)(tmp_path) | ({"device": "cpu"} if name == "science_lm" else {})
+    folder = run(tmp_path / "run", {"training.max_train_steps": 1}, base).folder
+    shutil.rmtree(folder.checkpoints / "step-000001")
+    command("export", folder.path, "--output", tmp_path / "out")
+    final, export = (
+        {p.relative_to(top) for p in top.rglob("*")} for top in (folder.final, tmp_path / "out")
+    )
+    assert final < export
+    assert "no step-N checkpoint" in command("eval", folder.path, "evaluation.every=5", status=2)
+    again = command("export", tmp_path / "out", "--output", tmp_path / "again", status=2)
+    assert "a whole model already" in again

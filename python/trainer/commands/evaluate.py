@@ -18,6 +18,7 @@ from trainer.commands.open_model import (
     Step,
     find_run,
     open_model,
+    open_run,
     run_settings,
 )
 from trainer.config.load import parse_overrides
@@ -50,7 +51,7 @@ def evaluate(
     elif output:
         raise UserError(f"--output does not apply to a run: its scores go to {model}.")
     else:
-        written = _evaluate_run(model, choice, run_settings(folder, choice.overrides))
+        written = _evaluate_run(folder, choice, run_settings(folder, choice.overrides))
     log.info(f"Wrote {written}")
 
 
@@ -65,7 +66,7 @@ def _evaluate_model(name: str, choice: Choice, output: Path | None) -> Path:
         return model.evaluate(parse_overrides(choice.overrides), output)
 
 
-def _evaluate_run(name: str, choice: Choice, settings: Settings) -> Path:
+def _evaluate_run(folder: RunFolder, choice: Choice, settings: Settings) -> Path:
     from trainer.compute.placement import attention_of
     from trainer.compute.world import World
     from trainer.engine.recipe import score_run
@@ -77,6 +78,5 @@ def _evaluate_run(name: str, choice: Choice, settings: Settings) -> Path:
         attention_of(settings.training, world.device),
         world.connected(parallel.timeout, even_alone=bool(parallel.cpu_offload)),
     ):
-        run = open_model(name, choice, held, world).run
-        assert run is not None
+        run = open_run(folder, choice, held, world)
         return score_run(declaration_of(settings.recipe).load(), run, world)

@@ -43,6 +43,8 @@ def export(
         raise UserError(f"{idle[0]} does not apply to exporting a model without its run.")
     with ExitStack() as held:
         opened, run = open_model(model, choice, held)
+        if not (run or "weights" in opened.options):
+            raise UserError(f"{model} is a whole model already. Only a run of it can be exported.")
         if run and not output:
             output = run.folder.path / "export" / run.label
         if not output:

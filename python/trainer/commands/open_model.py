@@ -76,10 +76,8 @@ def open_model(
     if folder := find_run(name):
         if choice.best is None and Path(name).expanduser() == folder.final:
             choice = replace(choice, best=False)
-        run = _open_run(folder, choice, held, world)
+        run = open_run(folder, choice, held, world)
         return SavedModel(_model_of(run, choice), run)
-    if choice.step is not None or choice.best or choice.ema:
-        raise UserError(f"--best, --step and --ema apply to a run's folder, which {name} is not.")
     parent = Path(name).expanduser().resolve().parent
     if held is not None and parent.name.startswith("step-"):  # A checkpoint's own export.
         hold(parent, held)
@@ -88,6 +86,8 @@ def open_model(
             f"{name} is not a run's folder, which has a config.yaml, nor a whole model of a known "
             f"kind. Give the experiment.output_dir of a run. {_FOR_BARE_WEIGHTS}"
         )
+    if choice.step is not None or choice.best or choice.ema:
+        raise UserError(f"--best, --step and --ema apply to a run's folder, which {name} is not.")
     if choice.weights and "weights" not in family.options:
         raise UserError(f"--weights does not apply to {family.makes}.")
     return SavedModel(family.open(name, parse_overrides(choice.overrides), choice.weights))
@@ -114,9 +114,10 @@ def run_settings(folder: RunFolder, overrides: Sequence[str] = ()) -> Settings:
     return load_settings(read_request(folder.config, overrides), is_saved=True)
 
 
-def _open_run(
+def open_run(
     folder: RunFolder, choice: Choice, held: ExitStack | None, world: "World | None"
 ) -> "SavedRun[Any]":
+    """Open a run at the chosen weights and with the given settings, but not yet its model."""
     from trainer.engine.resume import refuse_changes_to_fixed_settings
     from trainer.runs.saved import SavedRun
 
@@ -135,11 +136,13 @@ def _open_run(
     elif fixed := min(changes.keys() & schema.fixed_keys(type(settings)), default=None):
         raise UserError(f"{folder.path} was trained with {fixed}={own[fixed]}. Put that back.")
 
-    log.info(f"Using {checkpoint.folder if checkpoint else folder.final}")
+    log.info(
+        f"Using {checkpoint.folder if checkpoint else folder.final}{', averaged' * choice.ema}"
+    )
     given = parse_overrides(choice.overrides).keys() - {"experiment.allow_changed_data"}
     if idle := sorted(key for key in given if key.startswith(_FOR_TRAINING)):
         log.warning(f"These have no effect outside training: {', '.join(idle)}.")
-    elif choice.overrides:
+    elif choice.overrides and checkpoint:
         log.info("The given settings apply to this command. The weights stay as they were trained.")
     return run
 

@@ -276,7 +276,8 @@ def describe(annotation: Any) -> str:
     if origin is tuple:
         return f"a list of {len(arguments)} values, each {describe(arguments[0])}"
     if origin is list:
-        return "a list of such"
+        is_choice = get_origin(arguments[0]) is Literal
+        return f"a list, each {describe(arguments[0])}" if is_choice else "a list of such"
     if origin is dict:
         return f"a mapping from such to {describe(arguments[1])}"
     if kind in (int, float):

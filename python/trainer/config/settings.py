@@ -203,6 +203,8 @@ class OptimizerParameters:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
+    """An optimiser's class and its parameters."""
+
     target: Fixed[Optimizer] = "torch.optim.AdamW"
     """`torch.optim.AdamW`, `torch.optim.Adam`, `torch.optim.SGD` or `torch.optim.Muon`. No other
     class can be named."""
@@ -257,6 +259,8 @@ class ScheduleParameters:
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleSettings:
+    """A learning-rate schedule: a warm-up, and what follows it."""
+
     target: Schedule = "CosineLR"
     """What follows the warm-up: `constant`, or `cosine`, also known as `CosineLR`."""
     params: ScheduleParameters

@@ -35,6 +35,8 @@ class MicroBatch:
 
 
 class Engine:
+    """Places a recipe's networks, trains its learners, and counts its work on `meter`."""
+
     def __init__(
         self,
         settings: Settings,

@@ -19,6 +19,8 @@ _FP32 = 4
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
+    """The GPUs that a run is planned for."""
+
     gpus: int
     memory_gib: float
     gpus_per_node: int = 8

@@ -27,7 +27,7 @@ class ValidationSchedule:
         return cls(every=every, at_start=every > 0, at_end=every > 0)
 
     def ranking_the_last(self, total: int) -> "ValidationSchedule":
-        """Add the last step if earlier ones are scored, since it may be better than them all."""
+        """Also validate the last step if earlier ones are, so that it can be the best."""
         return replace(self, at_end=0 < self.every < total)
 
     def count(self, total: int) -> int:

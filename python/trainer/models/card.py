@@ -11,7 +11,7 @@ from trainer.errors import UserError
 from trainer.io.files import read_json, read_text, write_json
 from trainer.io.locations import is_url
 from trainer.io.terminal import log
-from trainer.models.family import Description, Model
+from trainer.models.family import Description, Model, family_of
 from trainer.runs.folder import tag_of
 from trainer.runs.results import Scores, logged_lines
 
@@ -32,7 +32,10 @@ _LICENCE_SECTION = re.compile(r"^(#+) [^\n]*licen[cs].*?(?=^(?!\1#)#+ |\Z)", re.
 
 def write_export(model: Model, folder: Path, run: "SavedRun[Any] | None" = None) -> None:
     """Export a model to an empty folder, with its card. `run` is the one that trained it."""
-    model.export(folder)
+    if run and not run.step_checkpoint and family_of(run.folder.final):
+        shutil.copytree(run.folder.final, folder, dirs_exist_ok=True)  # It is an export already.
+    else:
+        model.export(folder)
     for path in (*folder.rglob("*config.json"), *folder.glob("model_index.json")):
         _remove_paths(path)
     _write_card(model.describe(), folder, run)

@@ -28,6 +28,7 @@ _BUILT_IN = (
     "trainer.models.diffusion_gemma.family:DiffusionGemmaModel",
     "trainer.models.causal_lm.family:CausalLM",
 )
+_GROUP = "trainer.models"
 _FOR_EVERY_FAMILY = ("output", "samples_per_prompt", "seed", "batch_size", "device")
 
 
@@ -101,7 +102,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """One sample of each of some neighbouring prompts. Key its noise by `seed` and place."""
+    """Consecutive prompts, with one sample each. Key its noise by `seed` and place."""
 
     places: range
     number: int
@@ -232,9 +233,22 @@ class Model(ABC):
 
 def family_of(folder: Path) -> type[Model] | None:
     """Return the first family that recognises a folder. Installed packages' families come first."""
-    added = [point.value for point in entry_points(group="trainer.models")]
-    families = map(pkgutil.resolve_name, [*added, *_BUILT_IN])
+    added = [point.value for point in entry_points(group=_GROUP)]
+    families = map(_load_family, [*added, *_BUILT_IN])
     return next((family for family in families if family.recognises(folder)), None)
+
+
+def _load_family(name: str) -> type[Model]:
+    try:
+        family = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise UserError(
+            f"The model family {name}, of the entry point group {_GROUP}, does not load: {error}. "
+            "Mend or uninstall its package."
+        ) from None
+    if not (isinstance(family, type) and issubclass(family, Model)):
+        raise UserError(f"The entry point {name} in {_GROUP} must name a subclass of api.Model.")
+    return family
 
 
 def derived_seed(seed: int, number: int) -> int:

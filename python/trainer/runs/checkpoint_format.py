@@ -30,7 +30,10 @@ class DamagedCheckpoint(UserError):
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """One part of a run. A plain tensor must be the same on every rank, as must `values`."""
+    """The tensors and JSON values that one part of a run saves.
+
+    A tensor that is not sharded must be the same on every rank, as must `values`.
+    """
 
     tensors: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     values: Mapping[str, Any] = dataclasses.field(default_factory=dict)

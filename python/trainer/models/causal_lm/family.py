@@ -94,7 +94,7 @@ class CausalLM(Model):
     def place(
         self, place: Place, device: torch.device, network: CausalNetwork | None = None
     ) -> Any:
-        """Load a network around the origin's outline. Parameters beside the model start at 0."""
+        """Build the network and load its weights. Any extra heads start at zero."""
         network = network or CausalNetwork(self.origin.outline())
         initial = self.origin.reader(network, self.seed)
         network.adapt(self.settings)

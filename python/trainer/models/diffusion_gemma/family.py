@@ -144,8 +144,8 @@ class DiffusionGemmaModel(Model):
 
     def export(self, folder: Path) -> None:
         """Write transformers' layout with any adapter merged in, one tensor at a time."""
-        saved, scale = self.trained, self.lora.lora_scale
-        tune = _merger(saved.read, saved.names(), scale) if saved else lambda _, same: same
+        assert self.trained is not None
+        tune = _merger(self.trained.read, self.trained.names(), self.lora.lora_scale)
         self.base.write(folder, tune, canvas_length=self.lengths.canvas_length)
         record = {
             "text_diffusion.instructions": self.instructions,

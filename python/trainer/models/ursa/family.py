@@ -154,7 +154,7 @@ class URSAModel(Model):
         return {name: self.read(name) for name in URSA(self.checkpoint.config).state_dict()}
 
     def require_description(self, advice: str = "") -> None:
-        """Refuse bare weights of which neither a record nor the settings say how they sample."""
+        """Refuse bare weights that have no sampling settings."""
         if self.checkpoint.has_bare_weights and not self.record:
             raise standalone.undescribed(self.checkpoint, standalone.IF_NO_STUDENT + advice)
 

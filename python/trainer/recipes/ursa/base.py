@@ -42,7 +42,7 @@ class URSARecipe(Recipe[S]):
 def open_base(settings: URSASettings, device: torch.device | None = None) -> URSACheckpoint:
     """Open the model that a run starts from.
 
-    With a `device`, it reads text as the run's training does. Without, it is for the commands.
+    With a `device`, it tokenises as the run does. Without, it always splits special tokens.
     """
     base = settings.base
     return URSACheckpoint(

@@ -67,7 +67,7 @@ class Rows(NamedTuple):
 
 
 class Networks(NamedTuple):
-    """The network that trains, and perhaps the same as it was before."""
+    """The policy, which trains, and its frozen reference if it has one."""
 
     policy: URSA
     # Always called without an adapter, so with LoRA it is the policy itself.
@@ -278,7 +278,7 @@ class Tuning(URSARecipe[S]):
 
     @classmethod
     def workload(cls, settings: S, cluster: Cluster) -> Workload:
-        """A reference's pass comes first and keeps nothing, so memory peaks in the policy's."""
+        """Return a step's sizes. A reference keeps nothing, so memory peaks in the policy's pass."""
         task, tuning, training = cls.task_type, settings.tuning, settings.training
         config, grid = read_sizes(tuning.model)[0], _planned_grid(settings, task)
         footprint = Footprint.of(config, grid, tuning.max_prompt_length, training, cluster.device)

@@ -131,7 +131,7 @@ class Evaluation:
 
     @property
     def given(self) -> Tensor | None:
-        """Each sample's first frame, once there is a reference set to take them from."""
+        """Each sample's given first frame, taken from the reference set once that is drawn."""
         reference = self.teacher_sets.get("reference")
         if reference is None or not self._student.given_frames:
             return None

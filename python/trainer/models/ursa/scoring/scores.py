@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """The squared Fréchet distance between Gaussians fitted to two sets, as in FID."""
+    """Return the squared Fréchet distance between Gaussians fitted to two sets, as in FID."""
     first, second = first.double(), second.double()
     # With covariances AᵀA and BᵀB, the trace of the root of their product is ‖ABᵀ‖'s nuclear
     # norm. No matrix root is needed, and fewer samples than dimensions do no harm.
@@ -19,35 +19,35 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
 
 
 def within_group_variance(features: Tensor, groups: Tensor) -> float:
-    """The total variance among the samples of one prompt, averaged over those that have several."""
+    """Return the total variance among a prompt's samples, averaged over the prompts."""
     members = (features[groups == group].double() for group in groups.unique())
     return float(torch.stack([rows.var(0).sum() for rows in members]).nanmean())
 
 
 def code_entropy(codes: Tensor, vocabulary: int) -> Tensor:
-    """The entropy of the histogram of all codes, in nats. `bincount` would wait for a GPU."""
+    """Return the entropy of the codes' histogram, in nats. `bincount` would wait for a GPU."""
     codes = codes.flatten()
     counts = codes.new_zeros(vocabulary).index_add_(0, codes, torch.ones_like(codes))
     return torch.special.entr(counts / len(codes)).sum()
 
 
 def motion(frames: Tensor) -> float:
-    """The mean squared change of a place from one frame to the next, in [frames, ..., channels]."""
+    """Return the mean squared change from one frame to the next, in [frames, ..., channels]."""
     return float(frames.float().diff(dim=0).square().sum(-1).mean())
 
 
 def frame_consistency(features: Tensor) -> float:
-    """The mean cosine between consecutive frames, in [samples, frames, dimensions]."""
+    """Return the mean cosine between consecutive frames, in [samples, frames, dimensions]."""
     return float(torch.cosine_similarity(features[:, :-1], features[:, 1:], dim=-1).mean())
 
 
 def frame_kept(codes: Tensor, given: Tensor) -> float:
-    """The share of the given first frames' codes that the samples begin with."""
+    """Return the share of the given first frames' codes that the samples begin with."""
     return float((codes[:, : given.shape[1]] == given).double().mean())
 
 
 def gap_closed(student: float, one_step: float, many_steps: float) -> float:
-    """How far a distance has come from the teacher's at one step towards its own at many."""
+    """Return the share of the gap from the teacher at one step to many that is closed."""
     return share(one_step - student, one_step - many_steps)
 
 

@@ -129,7 +129,7 @@ class Pool:
             write_grids(draft, captions, grids)
 
     def _join(self) -> None:
-        """The file is the same however the rows were split into parts."""
+        """Join the parts into one file, which does not depend on how the rows were split."""
         parts = self._part_files()
         schema = pq.read_schema(parts[0])
         waiting = schema.empty_table()

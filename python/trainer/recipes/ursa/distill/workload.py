@@ -133,7 +133,7 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
 def _target_stages(
     settings: DistillSettings, cluster: Cluster, footprint: Footprint, aux: Loss
 ) -> Iterator[Stage]:
-    """The pool and the fit, less what `distill.reuse` spares. What is copied takes disk too."""
+    """Plan the pool and the target's fit, less the work that `distill.reuse` spares."""
     dimo = settings.distill
     if not dimo.target_samples:
         return
@@ -162,7 +162,7 @@ def _target_stages(
 def _pairing_stages(
     settings: DistillSettings, cluster: Cluster, footprint: Footprint, aux: Loss
 ) -> Iterator[Stage]:
-    """Planned as if each prompt had as many samples in the pool as an update takes."""
+    """Plan pairing, as if each prompt had as many samples in the pool as an update takes."""
     dimo, training, config = settings.distill, settings.training, footprint.config
     if not dimo.pairing_steps:
         return
@@ -209,6 +209,10 @@ def _evaluation_stages(settings: DistillSettings, footprint: Footprint) -> Itera
         if options.every
         else None,
     )
+    if options.data and options.holdout:  # The finished run is scored on both.
+        held = min(options.max_prompts, options.holdout) * options.samples_per_prompt
+        flops = held * (sum(costs) + _student_flops(dimo, footprint))
+        yield Stage(name="holdout evaluation", flops=flops, memory=alone)
 
 
 def _evaluated_prompts(settings: DistillSettings) -> int:
@@ -242,7 +246,7 @@ def _student_flops(dimo: DiMOSettings, footprint: Footprint) -> int:
 
 
 def _teacher_memory(dimo: DiMOSettings, footprint: Footprint, batch: int) -> int:
-    """Each GPU samples with a whole teacher, in bf16."""
+    """Return the memory for sampling with a whole teacher, in bf16 on a GPU."""
     width = 2 if footprint.device == "cuda" else 4
     weights = sum(parameter.numel() for parameter in URSA(footprint.config).parameters())
     sequences = batch * (1 + (dimo.teacher_scale > 1))
@@ -250,7 +254,7 @@ def _teacher_memory(dimo: DiMOSettings, footprint: Footprint, batch: int) -> int
 
 
 def _fitting(settings: DistillSettings, footprint: Footprint, aux: Loss) -> Workload:
-    """A step of the target's fit is a round of the aux, with no other network beside it."""
+    """Return a step of the target's fit: a round of the aux, with no other network beside it."""
     dimo, config, network = settings.distill, footprint.config, URSA(footprint.config)
     if dimo.lora_rank:
         lora.add_adapter(network.requires_grad_(False), "target", dimo.lora_rank, 1.0)
