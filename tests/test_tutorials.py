@@ -227,14 +227,6 @@ def test_every_command_is_run_or_has_a_reason_not_to_be():
     assert left_out == set(NOT_RUN)
 
 
-def test_the_plots_are_of_the_runs_that_the_tutorial_gives():
-    script = runpy.run_path(str(ROOT / "benchmarks/distillation/curves.py"))
-    for name, own in script["RUNS"].items():
-        plotted = {*script["SHARED"], *(word.format(folder="experiments") for word in own)}
-        given = (set(words[3:]) for words in typed_in(TUTORIAL))
-        assert plotted | {f"experiment.name={name}"} in given
-
-
 def test_the_gpu_check_runs_the_tutorials_trial():
     trial = next(words[3:] for words in typed_in(TUTORIAL) if "experiment.name=trial" in words)
     own = {"experiment.name=trial", "distill.prompt_source=prompts.txt"}
@@ -269,7 +261,7 @@ def test_from_nothing_to_a_student(follow, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffnext.pipelines", SimpleNamespace(URSAPipeline=theirs))
     in_ours, _ = follow(TUTORIAL, ranks=2)
 
-    for named in ("experiments/trial/samples/versus-teacher-000006.gif", "training-curves.png"):
+    for named in ("experiments/trial/samples/versus-teacher-000006.gif", "reports/demo/index.html"):
         assert Path(named).exists()
 
     videos = list(Path("vbench_videos").iterdir())

@@ -44,9 +44,9 @@ def test_the_scores_are_those_of_the_exported_weights(video_run, card, tmp_path)
     text = card(folder, "--step", 2).text
     assert "| `distance` | 0.01 ± 0.02 | 0.9 | 0.25 ± 0.03 |" in text
     assert SCORES["headline"] in text and "someone" not in text
-    assert "| Teacher | `video_teacher` |" in text
-    logged = metrics(folder)[0]["eval/variance"]
-    assert f"| `variance` | {logged:.4g} |" in card(folder, "--step", 1).text
+    assert "| Teacher | `video_teacher` |" in text and "by DiMO" in text
+    theirs, ours = (metrics(folder)[0][f"eval/{side}variance"] for side in ("teacher_", ""))
+    assert f"| `variance` | {theirs:.4g} | {ours:.4g} |" in card(folder, "--step", 1).text
     for other in ("--ema", "evaluation.samples_per_prompt=3"):
         assert "No scores were recorded" in card(folder, "--step", 2, other).text
 

@@ -16,7 +16,7 @@ from trainer.runs.folder import RunFolder
 HELD_OUT = "eval/"
 # `X_error` is the standard error of `X`. The other two are the ends of an interval around it.
 _QUALIFIERS = ("_error", "_low", "_high")
-_SET_OF_SAMPLES = re.compile("(teacher|student)_.*")
+_SET_OF_SAMPLES = re.compile("(teacher|student)(_.*)?")
 # These say which weights an evaluation is of, and how it was run.
 _NOT_SCORES = ("step", "ema", "changed_settings")
 
@@ -107,8 +107,11 @@ class Scores:
     @classmethod
     def logged_in(cls, line: Mapping[str, Any]) -> Self:
         """Take the held-out scores from a line of metrics."""
-        held_out = (name for name in line if name.startswith(HELD_OUT))
-        return cls.of({name.removeprefix(HELD_OUT): line[name] for name in held_out})
+        values = {n.removeprefix(HELD_OUT): v for n, v in line.items() if n.startswith(HELD_OUT)}
+        for name in [name for name in values if f"teacher_{name}" in values]:
+            teacher = values.pop(f"teacher_{name}")
+            values[name] = {"teacher_many_steps": teacher, "student": values[name]}
+        return cls.of(values)
 
     @property
     def sets(self) -> list[str]:

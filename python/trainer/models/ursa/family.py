@@ -50,6 +50,8 @@ class URSAModel(Model):
     record: SamplingRecord | None = None
     trained: WholeReader | None = None
     kernels: KernelSettings = Model.kernels
+    # For the model card: how it was made, as in "It was ...".
+    method: str | None = None
 
     @classmethod
     def recognises(cls, folder: Path) -> bool:
@@ -127,7 +129,7 @@ class URSAModel(Model):
         is_changed = self.trained or checkpoint.other_weights
         return Description(
             title="An URSA student" if record.is_distilled else "An URSA model",
-            method=f"It was {origin}, and {draws}." if is_changed else None,
+            method=f"It was {self.method or origin}, and {draws}." if is_changed else None,
             base=checkpoint.name,
             base_folder=checkpoint.folder,
             base_role="Teacher" if record.is_distilled else "Base model",

@@ -278,7 +278,7 @@ class Tuning(URSARecipe[S]):
 
     @classmethod
     def workload(cls, settings: S, cluster: Cluster) -> Workload:
-        """Return a step's sizes. A reference keeps nothing, so memory peaks in the policy's pass."""
+        """Return a step's sizes. A reference keeps nothing, so memory peaks in the policy."""
         task, tuning, training = cls.task_type, settings.tuning, settings.training
         config, grid = read_sizes(tuning.model)[0], _planned_grid(settings, task)
         footprint = Footprint.of(config, grid, tuning.max_prompt_length, training, cluster.device)

@@ -17,7 +17,7 @@ from trainer.models.ursa.scoring.evaluation import Evaluation
 from trainer.recipes.ursa.base import open_base, saved_base
 from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.distill.prompts import evaluation_prompts, training_options
-from trainer.recipes.ursa.distill.settings import DistillSettings
+from trainer.recipes.ursa.distill.settings import DiMOSettings, DistillSettings
 from trainer.recipes.ursa.distill.target import Target
 from trainer.runs.folder import RunFolder
 from trainer.runs.saved import SavedRun
@@ -33,14 +33,16 @@ def saved_student(run: Run) -> URSAModel:
         if run.ema and not weights.exists():
             raise UserError(f"{weights.parent} has no {weights.name}: training.ema_decay was 0.")
         checkpoint = URSACheckpoint(dimo.teacher_ckpt, torch.device("cpu"), weights=weights)
-        return URSAModel(checkpoint, kernels=training)
+        return URSAModel(checkpoint, kernels=training, method=_method(dimo))
     teacher = saved_base(run)
     merged = _merged(run, teacher)
 
     def read(name: str) -> Tensor:
         return merged(name) / dimo.student_temperature if name == "lm_head.weight" else merged(name)
 
-    return URSAModel(teacher, dimo.student_record(teacher.path.times), read, training)
+    return URSAModel(
+        teacher, dimo.student_record(teacher.path.times), read, training, _method(dimo)
+    )
 
 
 def evaluation_of(
@@ -75,6 +77,15 @@ def target_inputs(target: URSACheckpoint) -> dict[str, str]:
         "The run's target folder": target.fingerprint(),
         "The run's target network": content_digest(target.weights),
     }
+
+
+def _method(dimo: DiMOSettings) -> str:
+    if not dimo.target_samples:
+        return f"distilled by DiMO from its teacher at guidance {dimo.teacher_scale:g}"
+    return (
+        f"distilled by {'pairing and ' * (dimo.pairing_steps > 0)}DiMO from a copy of its teacher, "
+        f"fitted to {dimo.target_samples:,} of that one's samples at guidance {dimo.teacher_scale:g}"
+    )
 
 
 def _merged(run: Run, teacher: URSACheckpoint) -> lora.WholeReader:
