@@ -122,11 +122,11 @@ def way_back(
     folder: RunFolder, step: int, steps: BestSteps, changes: Mapping[str, object], world: World
 ) -> str:
     """Say that a run has got worse, and give the command that goes back to its best step."""
-    best, path = steps.best, folder.path.absolute()
+    best, path = steps.best, folder.path
     # No run resumes from step 0, so a new one starts beside this.
     settings = {
-        "config": folder.config.absolute(),
-        "experiment.output_dir": path if best.step else f"{path}-retry",
+        "config": folder.config,
+        "experiment.output_dir": path if best.step else f"{path.resolve()}-retry",
         **({} if best.step else _OWN_FOLDERS),
         "experiment.resume": "true",
         "experiment.resume_iter": best.step,

@@ -179,7 +179,7 @@ class Distill(URSARecipe[DistillSettings]):
             key: f"{rate / _RETRY_DIVISOR:.3g}" for key, rate in rates.items()
         }
         if not best and dimo.target_samples:
-            changes["distill.reuse"] = settings.experiment.folder.absolute()
+            changes["distill.reuse"] = settings.experiment.folder
         return changes
 
     def progress_note(self, metrics: Mapping[str, float]) -> str:

@@ -84,7 +84,7 @@ def _method(dimo: DiMOSettings) -> str:
         return f"distilled by DiMO from its teacher at guidance {dimo.teacher_scale:g}"
     return (
         f"distilled by {'pairing and ' * (dimo.pairing_steps > 0)}DiMO from a copy of its teacher, "
-        f"fitted to {dimo.target_samples:,} of that one's samples at guidance {dimo.teacher_scale:g}"
+        f"fitted to {dimo.target_samples:,} of its samples at guidance {dimo.teacher_scale:g}"
     )
 
 
