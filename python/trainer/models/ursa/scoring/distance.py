@@ -24,7 +24,9 @@ from torch.nn import functional as F
 _CELLS = (4, 8, 8)
 # Of the histograms of gaps between unit vectors, which run from 0 to 2.
 _BINS = 16
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE, _PROMPTS_AT_ONCE = 2**22, 256
+# With fewer, there are no errors.
+FEWEST_PROMPTS = 3
 
 # From weights [trials, prompts] of the prompts, to a part's value in each trial.
 Share = Callable[[Tensor], Tensor]
@@ -34,7 +36,7 @@ Features = Mapping[str, Tensor]
 
 class Estimate(NamedTuple):
     value: float
-    # The standard error. NaN with a single prompt.
+    # The standard error. NaN with too few prompts.
     error: float
 
 
@@ -67,7 +69,9 @@ class Distance:
         # The whole clip's mean sees a wrong subject wherever it stands.
         whole, cells = _energy(*sides("mean")), _energy(*sides("cells"))
         parts: dict[str, Share] = {"layout": lambda weights: (whole(weights) + cells(weights)) / 2}
-        parts |= {name: _shift(*sides(name)) for name in ("texture", "flicker") if name in theirs}
+        for name in ("texture", "flicker"):
+            if name in theirs and prompts > 1:  # One prompt has nothing in common with others.
+                parts[name] = _shift(*sides(name))
         return cls(prompts, parts)
 
     def shares(self, weights: Tensor) -> Tensor:
@@ -87,9 +91,12 @@ class Distance:
         prompts = self.prompts
         shares = self.shares(torch.ones(1, prompts))
         # The jackknife, which leaves out each prompt in turn.
-        rest = self.shares(1 - torch.eye(prompts))
+        left_out = torch.arange(prompts).split(_PROMPTS_AT_ONCE)
+        rest = torch.cat([self.shares(1 - F.one_hot(some, prompts)) for some in left_out], dim=1)
         values, rest = (torch.cat([x.mean(0, keepdim=True), x]) for x in (shares, rest))
-        errors = (rest.var(1, correction=0) * (prompts - 1 or math.nan)).sqrt()
+        errors = (
+            rest.var(1, correction=0) * (prompts - 1 if prompts >= FEWEST_PROMPTS else math.nan)
+        ).sqrt()
         estimates = map(Estimate, values.flatten().tolist(), errors.tolist())
         return dict(zip(("distance", *self.parts), estimates, strict=True))
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from trainer.compute.draws import Draws
 from trainer.compute.world import World
 from trainer.config.settings import ScoringSettings
+from trainer.errors import UserError
 from trainer.io.files import atomically, read_text, write_text
 from trainer.io.terminal import WorkLeft, log, print_table
 from trainer.io.weights import write_safetensors
@@ -27,7 +28,7 @@ from trainer.models.ursa.prompts import Prompts
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.scoring import scores
 from trainer.models.ursa.scoring.comparison import Comparison, Scores, shown, storable
-from trainer.models.ursa.scoring.distance import Distance, Features, features_of
+from trainer.models.ursa.scoring.distance import FEWEST_PROMPTS, Distance, Features, features_of
 from trainer.models.ursa.scoring.frames import FrameJudge, open_image_model
 from trainer.models.ursa.scoring.ladder import Equivalence, Ladder, rungs
 from trainer.models.ursa.settings import SamplingRecord, SamplingSettings, ScoreSettings
@@ -104,6 +105,8 @@ class Evaluation:
 
     def teacher_scores(self) -> dict[str, Any]:
         """Score the teacher alone at each rung, and return the content of `eval.json`."""
+        if len(self.prompts) < FEWEST_PROMPTS:
+            raise UserError(f"A ladder needs {FEWEST_PROMPTS} prompts or more, for its errors.")
         self.draw_teacher()
         distances, enough = self._ladder.distances, self._ladder.enough_steps()
         names = list(distances[1].estimates())
@@ -119,7 +122,9 @@ class Evaluation:
             f"itself at {self.teacher_steps}. More prompts show smaller differences."
         )
         if enough == self.teacher_steps:
-            headline = f"This teacher is clearly worse at each rung below its {_steps(enough)}."
+            headline = (
+                f"The ladder gives no reason to take fewer than this teacher's {_steps(enough)}."
+            )
         log.info(f"{headline} distill.teacher_steps sets the steps of a pool.")
         return {"headline": headline, "enough_steps": enough, **self._about_the_teacher()}
 

@@ -46,11 +46,14 @@ class Ladder:
         if not any(telling):
             return None
         weights = _bootstrap(student.prompts)
-        steps = self._crossings(student.shares(weights), weights)
-        steps[~torch.tensor(telling)] = torch.inf
-        worst = steps.amin(0)
-        low, high = worst[1:].quantile(worst.new_tensor([0.025, 0.975])).tolist()
-        value, part = float(worst[0]), list(student.parts)[int(steps[:, 0].argmin())]
+        shares, is_silent = student.shares(weights), ~torch.tensor(telling)[:, None]
+        # A student at or below 0 may stand on any rung that is at 0 too: these are the two ends.
+        least, most = (
+            self._crossings(each, weights).masked_fill(is_silent, torch.inf)
+            for each in (shares.clamp(min=1e-12), shares)
+        )
+        value, part = float(least[:, 0].min()), list(student.parts)[int(least[:, 0].argmin())]
+        low, high = float(least.amin(0).quantile(0.025)), float(most.amin(0).quantile(0.975))
         return Equivalence(value, min(low, value), max(high, value), part)
 
     def enough_steps(self) -> int:
@@ -63,7 +66,7 @@ class Ladder:
         return enough
 
     def _crossings(self, shares: Tensor, weights: Tensor) -> Tensor:
-        """Return the steps at which the teacher's shares first fall to these, [parts, trials]."""
+        """Return the steps at which the teacher's shares fall to these, [parts, trials]."""
         curves = torch.stack([rung.shares(weights) for rung in self.distances.values()], dim=-1)
         curves[..., -1] = 0  # By definition.
         # Where noise makes a curve rise, the lower value stands, which does not favour the student.

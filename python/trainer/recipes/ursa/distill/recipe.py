@@ -146,7 +146,8 @@ class Distill(URSARecipe[DistillSettings]):
         comparison, equivalence = evaluation.compare(codes)
         scores, metrics = comparison.student, comparison.metrics()
         self._latest_score = f"distance {shown(scores, 'distance')}"
-        log.info(f"Step {step}: {self._latest_score}. {evaluation.headline(equivalence)}")
+        headline = evaluation.headline(equivalence)
+        log.info(f"Step {step}: {self._latest_score}. {headline}")
         if equivalence:
             names = ("equivalent_steps", "equivalent_steps_low", "equivalent_steps_high")
             metrics |= dict(zip(names, equivalence[:3], strict=True))
@@ -168,6 +169,7 @@ class Distill(URSARecipe[DistillSettings]):
                 error=storable(scores)["distance_error"],
                 # Earlier releases ranked the same samples by their Fréchet distance.
                 basis=f"{evaluation.basis}, by prompt",
+                headline=headline,
             ),
         )
 
