@@ -1,4 +1,4 @@
-"""What a recipe or a model family in another package may use. docs/architecture.md shows how.
+"""What a recipe, model family or scorer in another package may use. docs/architecture.md shows how.
 
 The names that need torch are imported when first used, so that a recipe's declaration is quick.
 """
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from trainer.engine.plan import Cluster, Workload, network_size
     from trainer.engine.recipe import Recipe, Stages
     from trainer.engine.validation import Report, ValidationSchedule
+    from trainer.io.media import Clip
+    from trainer.models.scorer import Scorer
     from trainer.runs.checkpoint_format import Checkpoint, State
     from trainer.runs.saved import SavedRun, Standing
 
@@ -44,16 +46,18 @@ _LATER = {
     "engine.plan": ("Cluster", "Workload", "network_size"),
     "engine.recipe": ("Recipe", "Stages"),
     "engine.validation": ("Report", "ValidationSchedule"),
+    "io.media": ("Clip",),
+    "models.scorer": ("Scorer",),
     "runs.checkpoint_format": ("Checkpoint", "State"),
     "runs.saved": ("SavedRun", "Standing"),
 }
 
 __all__ = [
-    "AdapterSettings", "Backend", "Batch", "Checkpoint", "Cluster", "CommandLine", "Count",
+    "AdapterSettings", "Backend", "Batch", "Checkpoint", "Clip", "Cluster", "CommandLine", "Count",
     "DataSource", "Declaration", "Engine", "Fixed", "HeldOutSettings", "InferenceSettings",
     "KernelSettings", "LoaderSettings", "Location", "Model", "NonNegative", "OptimizerSettings",
     "Positive", "Recipe", "Report", "Request", "SampleRequest", "SavedRun", "ScheduleSettings",
-    "SettingError", "Settings", "Stages", "Standing", "State", "Translator", "UserError",
+    "Scorer", "SettingError", "Settings", "Stages", "Standing", "State", "Translator", "UserError",
     "ValidationSchedule", "Whole", "Workload", "World", "locate_model", "model_settings",
     "network_size", "normal_rows", "open_stream", "training_stream", "write_completions",
 ]  # fmt: skip

@@ -26,6 +26,7 @@ from trainer.commands.launch import (
 from trainer.commands.open_model import Overrides
 from trainer.commands.request import request_to_plan
 from trainer.commands.sample import sample
+from trainer.commands.score import score
 from trainer.commands.train import print_settings, train_as_asked
 from trainer.compute.gpus import GPUS, gpu_called
 from trainer.config.load import shipped_configs
@@ -45,7 +46,7 @@ again continues a stopped run.
 _USAGES = [
     ("[a.b=value ...]", "run the built-in demo"),
     ("config=FILE [a.b=value ...]", "train"),
-    ("--gpus N ...", "train, sample, eval or encode on N GPUs of this machine"),
+    ("--gpus N ...", "train, sample, score, eval or encode on N GPUs of this machine"),
     ("config=FILE --help", "list its settings, with their meanings"),
 ]
 _HELP_OPTIONS = ("-h", "--help")
@@ -133,6 +134,7 @@ def application() -> typer.Typer:
     )
     app.command(add_help_option=False)(train)
     app.command()(sample)
+    app.command()(score)
     app.command("eval")(evaluate)
     app.command()(export)
     app.command(context_settings={"ignore_unknown_options": True})(plan)
@@ -177,7 +179,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def _check_ranks_can_start(command: list[str]) -> None:
-    shared = ["train", "sample", "eval"]
+    shared = ["train", "sample", "score", "eval"]
     shared += [f"data {name}" for d in declarations().values() for name in d.parallel_commands]
     if command[0] not in shared and " ".join(command[:2]) not in shared:
         raise UserError(f"--gpus applies only to these commands: {', '.join(shared)}, plan.")

@@ -51,7 +51,7 @@ def test_gpus_may_stand_anywhere(typed, passed_on, started, command):
 @pytest.mark.parametrize(
     ("typed", "message"),
     [
-        ("--gpus 2 export run", "applies only to these commands: train, sample, eval, data encode"),
+        ("--gpus 2 export run", "only to these commands: train, sample, score, eval, data encode"),
         ("--gpus 2 data shapes", "applies only to"),
         ("--gpus config=demo", "takes a number of GPUs, such as 8, not 'config=demo'"),
         ("config=demo --gpus 0", "takes a number"),

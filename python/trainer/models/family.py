@@ -6,6 +6,7 @@ This module imports no torch, so that the command line can read the options quic
 import hashlib
 import math
 import pkgutil
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -29,6 +30,8 @@ _BUILT_IN = (
     "trainer.models.causal_lm.family:CausalLM",
 )
 _FOR_EVERY_FAMILY = ("output", "samples_per_prompt", "seed", "batch_size", "device")
+# What --motion puts before a prompt, as in "motion=9.0, ".
+MOTION_PREFIX = re.compile(r"\s*motion=\d[\d.]*,?\s*")
 
 
 class Flag(NamedTuple):

@@ -1,6 +1,5 @@
 """How URSA reads a prompt: raw text, its first P ids, padded on the left."""
 
-import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +11,10 @@ from tokenizers import Tokenizer
 import tokenstream
 from trainer.errors import UserError
 from trainer.io.files import read_json
+from trainer.models.family import MOTION_PREFIX
 from trainer.models.pretrained import refusing, tokenizer_digest
 
 _QWEN_PAD = "<|endoftext|>"
-_MOTION_PREFIX = re.compile(r"\s*motion=\d[\d.]*,?\s*")
 
 
 def motion_prefix(score: float | None) -> str:
@@ -23,12 +22,12 @@ def motion_prefix(score: float | None) -> str:
 
 
 def has_motion_prefix(prompt: str) -> bool:
-    return bool(_MOTION_PREFIX.match(prompt))
+    return bool(MOTION_PREFIX.match(prompt))
 
 
 def split_motion(prompt: str) -> tuple[str, str]:
     """Return a prompt's own motion prefix, which may be empty, and the rest."""
-    end = found.end() if (found := _MOTION_PREFIX.match(prompt)) else 0
+    end = found.end() if (found := MOTION_PREFIX.match(prompt)) else 0
     return prompt[:end], prompt[end:]
 
 

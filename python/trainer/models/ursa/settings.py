@@ -183,8 +183,9 @@ class ScoreSettings:
     batch_size: Count = 1
     """Samples that a GPU draws at once."""
     image_model: Location | None = None
-    """A folder or Hugging Face id, such as `facebook/dinov2-small`, that also scores the decoded
-    frames. Only `eval` and the end of a run use it."""
+    """A folder, Hugging Face id or installed scorer that also scores the decoded frames. An
+    image-text model, such as `google/siglip-base-patch16-224`, adds prompt match. Only `eval` and
+    the end of a run use it."""
 
     def __post_init__(self) -> None:
         if self.max_prompts * self.samples_per_prompt > MAX_SAMPLES:

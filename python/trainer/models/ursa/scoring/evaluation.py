@@ -82,13 +82,19 @@ class Evaluation:
         # Before the sampling, so that a mistaken name costs no time.
         image_model = open_image_model(name, self.teacher) if name else None
         comparison = self.compare(codes := self.draw_all(student))
+        by_score = comparison.by_score()
         if image_model:
-            judge = FrameJudge(image_model, self.teacher, self._world)
-            comparison = judge.extended(comparison, self.teacher_sets, codes)
+            judge, kept = FrameJudge(image_model, self.teacher, self._world), self.teacher_sets
+            drawn = (kept["many_steps"], kept["one_step"], codes)
+            sets = dict(zip(by_score["frechet"], drawn, strict=True))
+            for sampler, judged in judge.scores(self.prompts, kept["reference"], sets).items():
+                log.info(f"{sampler}: {', '.join(f'{k} {v:.4g}' for k, v in judged.items())}")
+                for score, value in judged.items():
+                    by_score.setdefault(score, {})[sampler] = value
         comparison.print()
         log.info(f"{title}: {comparison.summary()}")
         return {
-            **comparison.by_score(),
+            **by_score,
             "teacher_steps": self.teacher_steps,
             "prompts": len(self.prompt_ids),
             "samples": len(codes),

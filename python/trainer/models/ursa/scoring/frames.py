@@ -1,56 +1,81 @@
-"""Scores of decoded frames, on the features of an image model that the user names."""
+"""Scores of decoded frames, by the image model or installed scorer that the user names."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from trainer.compute.world import World
 from trainer.io.terminal import progress_bar
-from trainer.models.image_model import ImageModel
+from trainer.models.scorer import Assessment, Assessor
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.scoring.comparison import Comparison, Scores
 from trainer.models.ursa.scoring.scores import frame_consistency, frechet_distance
 
 
-def open_image_model(name: str, teacher: URSACheckpoint) -> ImageModel:
-    """On the CPU. Whatever would keep the frames from being scored is an error here."""
+def open_image_model(name: str, teacher: URSACheckpoint) -> Assessor:
+    """Load a model or scorer on the CPU, and check that the teacher's codes can be decoded."""
     teacher.decoder.check_weights()
-    return ImageModel(name)
+    return Assessor(name)
 
 
 class FrameJudge:
-    def __init__(self, model: ImageModel, teacher: URSACheckpoint, world: World) -> None:
+    """Decodes sets of samples and scores their frames. The ranks share the clips."""
+
+    def __init__(self, model: Assessor, teacher: URSACheckpoint, world: World) -> None:
         self._model, self._world = model.to(world.device), world
         self._decoder = teacher.decoder.load(world.device)
 
-    def extended(
-        self, comparison: Comparison, teacher_sets: Mapping[str, Tensor], student: Tensor
-    ) -> Comparison:
-        reference = self._features(teacher_sets["reference"]).flatten(0, 1)
+    def scores(
+        self, prompts: Sequence[str], reference: Tensor, sets: Mapping[str, Tensor]
+    ) -> dict[str, dict[str, float]]:
+        """Return each set's scores on every rank, without those that do not apply.
 
-        def extend(scores: Scores, codes: Tensor) -> Scores:
-            features = self._features(codes)
-            return replace(
-                scores,
-                frame_frechet=frechet_distance(features.flatten(0, 1), reference),
-                frame_consistency=frame_consistency(features) if features.shape[1] > 1 else None,
-            )
+        Codes are [prompts × samples, *grid], with each prompt's samples together.
+        """
+        model = self._model
+        target = _features(self._assess(prompts, reference)) if model.gives_features else None
+        scores: dict[str, dict[str, float]] = {name: {} for name in sets}
+        for name, codes in sets.items():
+            clips = self._assess(prompts, codes)
+            if target is not None:
+                scores[name] |= _feature_scores(_features(clips), target)
+            if model.gives_scores:
+                matches = torch.tensor([clip.score for clip in clips], dtype=torch.float64)
+                scores[name] |= _prompt_match(matches.view(len(prompts), -1))
+        return scores
 
-        return replace(
-            comparison,
-            teacher=extend(comparison.teacher, teacher_sets["many_steps"]),
-            teacher_at_one_step=extend(comparison.teacher_at_one_step, teacher_sets["one_step"]),
-            student=extend(comparison.student, student),
-        )
+    def _assess(self, prompts: Sequence[str], codes: Tensor) -> list[Assessment]:
+        world, per_prompt = self._world, len(codes) // len(prompts)
+        share = torch.arange(len(codes)).tensor_split(world.size)[world.rank].tolist()
 
-    def _features(self, codes: Tensor) -> Tensor:
-        """[samples, frames, dimensions], on every rank. Each decodes a share, a clip at a time."""
-        world, features = self._world, []
-        share = codes.tensor_split(world.size)[world.rank]
-        with progress_bar("scoring frames", len(share)) as advance:
-            for grid in share:
-                features.append(self._model.features(self._decoder.clip(grid.to(world.device))))
-                advance()
-        return torch.stack([clip for part in world.gather(features) for clip in part])
+        def assess_share() -> list[Assessment]:
+            assessed = []
+            with progress_bar("scoring frames", len(share)) as advance:
+                for index in share:
+                    clip = self._decoder.clip(codes[index].to(world.device))
+                    assessed.append(self._model.assess(clip, prompts[index // per_prompt]))
+                    advance()
+            return assessed
+
+        return [clip for part in world.together(assess_share) for clip in part]
+
+
+def _features(clips: Sequence[Assessment]) -> Tensor:
+    return torch.stack([clip.features for clip in clips if clip.features is not None])
+
+
+def _feature_scores(features: Tensor, reference: Tensor) -> dict[str, float]:
+    """Score features [samples, frames, dimensions]. Pictures have no consistency."""
+    scores = {"frame_frechet": frechet_distance(features.flatten(0, 1), reference.flatten(0, 1))}
+    if features.shape[1] > 1:
+        scores["frame_consistency"] = frame_consistency(features)
+    return scores
+
+
+def _prompt_match(matches: Tensor) -> dict[str, float]:
+    """Average matches [prompts, samples]. The error is over prompts, whose samples are alike."""
+    by_prompt = matches.mean(1)
+    scores = {"prompt_match": float(by_prompt.mean())}
+    if len(by_prompt) > 1:
+        scores["prompt_match_error"] = float(by_prompt.std() / len(by_prompt) ** 0.5)
+    return scores
