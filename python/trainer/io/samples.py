@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,7 @@ class SampleFile:
 
     def clip(self) -> Clip:
         """Return the frames that were sampled, whatever the format."""
-        read = {".mp4": read_clip, ".gif": _read_gif, ".png": _read_png}[self.path.suffix]
+        read = {".mp4": _read_mp4, ".gif": _read_gif, ".png": _read_png}[self.path.suffix]
         try:
             return read(self.path, self.size)
         except UnusableError as error:
@@ -84,8 +84,12 @@ def _sample_of(files: list[Path]) -> SampleFile:
                 f"{media[0].name} are unknown. Only a file of one video or picture can be scored."
             )
     frames, height, width = (content[key] for key in _SIZE)
-    size = Framing(frames=frames, height=height, width=width, frame_stride=1)
-    return SampleFile(media[0], prompt, size)
+    return SampleFile(media[0], prompt, Framing(frames=frames, height=height, width=width))
+
+
+def _read_mp4(path: Path, size: Framing) -> Clip:
+    """Read every frame, whatever --fps the video was written at."""
+    return read_clip(path, replace(size, frame_stride=1))
 
 
 def _read_png(path: Path, size: Framing) -> Clip:
