@@ -114,7 +114,7 @@ def test_a_run_in_progress(report, tmp_path):
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('oops\n{"step": 5, "lo')
     page, curves = report(folder), Run.read("run", RunFolder(folder)).curves
-    assert set(page.charts) == {"d", "n", "eval/d", "eval/n", "loss"}
+    assert set(page.charts) == {"n", "eval/d", "eval/n", "loss"}
     assert ["d", "3 ± 0.5"] in page.rows and page.rows[1][2:4] == ["Not finished", "4 of 3"]
     assert "metrics.jsonl, line 4" in page.said and "(1 in all)" in page.said
     assert np.ravel(curves["eval/d"]).tolist() == [3, 3, 2.5, 3.5]

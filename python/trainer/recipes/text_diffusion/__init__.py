@@ -10,7 +10,7 @@ from trainer.recipes.text_diffusion.settings import TextDiffusionSettings
 
 
 # Each command imports what it needs when it runs, so that help is quick.
-def pubmedqa(
+def convert_pubmedqa(
     ori_pqal: Annotated[str, Argument(help="PubMedQA's ori_pqal.json, or that as .gz.")],
     test_ids: Annotated[str, Argument(help="PubMedQA's test_ground_truth.json.")],
     output: Annotated[Path, Option(help="The folder for the two files.")],
@@ -31,6 +31,6 @@ def qa_tiny(output: Annotated[Path, Option(help="A new folder.")] = Path("data/q
 RECIPE = Declaration(
     recipe="trainer.recipes.text_diffusion.recipe:TextDiffusion",
     settings=TextDiffusionSettings,
-    data_commands={"pubmedqa": pubmedqa, "qa-tiny": qa_tiny},
+    data_commands={"pubmedqa": convert_pubmedqa, "qa-tiny": qa_tiny},
     made_by={"data/pubmedqa": "pubmedqa", "data/qa-tiny": "qa-tiny"},
 )

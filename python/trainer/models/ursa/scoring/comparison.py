@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from trainer.io.terminal import print_table
 from trainer.models.ursa.scoring.scores import gap_closed, share
@@ -24,6 +25,15 @@ class Comparison:
     def gap_closed(self) -> float:
         sides = (self.student, self.teacher_at_one_step, self.teacher)
         return gap_closed(*(scores["frechet"] for scores in sides))
+
+    def extended(self, teacher: Scores, teacher_at_one_step: Scores, student: Scores) -> Self:
+        """Return this comparison with further scores for each set."""
+        return replace(
+            self,
+            teacher={**self.teacher, **teacher},
+            teacher_at_one_step={**self.teacher_at_one_step, **teacher_at_one_step},
+            student={**self.student, **student},
+        )
 
     def kept(self) -> dict[str, float]:
         """Return the student's variance and motion, as shares of the teacher's."""

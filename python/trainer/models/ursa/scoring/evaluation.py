@@ -86,8 +86,9 @@ class Evaluation:
         image_model = open_image_model(name, self.teacher) if name else None
         comparison, equivalence = self.compare(codes := self.draw_all(student))
         if image_model:
-            judge = FrameJudge(image_model, self.teacher, self._world)
-            comparison = judge.extended(comparison, self.teacher_sets, codes)
+            judge, kept = FrameJudge(image_model, self.teacher, self._world), self.teacher_sets
+            drawn = (kept["many_steps"], kept["one_step"], codes)
+            comparison = comparison.extended(*judge.scores(self.prompts, kept["reference"], drawn))
         comparison.print()
         headline = self.headline(equivalence)
         log.info(f"{title}: {headline} It has {comparison.kept_in_words()}.")
@@ -305,5 +306,5 @@ def _read_codes(path: Path) -> Tensor:
 
 
 def _write_codes(path: Path, codes: Tensor) -> None:
-    with atomically(path) as draft:
-        write_safetensors(draft, {"codes": codes.int()})
+    with atomically(path) as temporary:
+        write_safetensors(temporary, {"codes": codes.int()})
