@@ -54,7 +54,6 @@ NOT_RUN = {
     "python -m venv ursa-env": _URSA_ENVIRONMENT,
     "ursa-env/bin/pip install ./URSA torch accelerate einops "
     "diffusers==0.35.2 transformers==4.57.1": _URSA_ENVIRONMENT,
-    "tensorboard --logdir experiments": "It serves until it is stopped",
 }
 
 _PROMPT_LENGTH = 16

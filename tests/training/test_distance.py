@@ -93,8 +93,8 @@ def test_two_errors_cover_the_true_distance_19_times_in_20(shift):
 )
 def test_any_grid_has_a_distance(grid, parts):
     vectors = torch.eye(3)
-    features = features_of(torch.zeros(4, *grid, dtype=torch.long), vectors)
-    found = Distance.between(features, features, 2).estimates()
+    features = features_of(torch.zeros(6, *grid, dtype=torch.long), vectors)
+    found = Distance.between(features, features, 3).estimates()
     assert found == dict.fromkeys(["distance", "layout", *parts], (0, 0))
 
 
@@ -124,6 +124,20 @@ def test_a_score_that_tells_no_rungs_apart_counts_only_against_a_student_that_fa
     assert blind.equivalence(shifted(100, 1.0, ["texture"])).steps == pytest.approx(4, rel=0.15)
     assert blind.equivalence(shifted(100, 1.0, ["flicker"]))[::3] == (1, "flicker")
     assert ladder([]).equivalence(shifted(100, 0.0)) is None
+
+
+def test_on_a_flat_ladder_a_student_gets_the_fewest_steps_that_fit():
+    perfect = shifted(0, 0.0)  # The reference itself, which is below 0 in every part.
+    flat = Ladder({1: shifted(1, 2.0), 2: shifted(2, 1.0), 4: perfect, 8: perfect, 50: perfect})
+    found = flat.equivalence(perfect)
+    assert (found.steps, found.high) == pytest.approx((4, 50))
+
+
+def test_too_few_prompts_give_no_errors_and_no_place():
+    few = {n: Distance.between(gaussians(1, n, 2, 3.0), gaussians(2, n, 2), n) for n in (1, 2)}
+    assert list(few[1].estimates()) == ["distance", "layout"]
+    assert all(math.isnan(error) for each in few.values() for _, error in each.estimates().values())
+    assert Ladder({1: few[2], 2: few[2]}).equivalence(few[2]) is None
 
 
 def test_enough_steps_are_those_from_which_on_nothing_shows():

@@ -1,6 +1,7 @@
 """Kills, signals, full disks and bad gradients, on real processes."""
 
 import errno
+import importlib
 import itertools
 import os
 import random
@@ -32,7 +33,6 @@ from trainer.engine.validation import ValidationSchedule
 from trainer.errors import UserError
 from trainer.io.weights import StoredWeights
 from trainer.recipes.dpo.data import PairReader
-from trainer.recipes.science_lm.data import ScienceData
 from trainer.recipes.text_diffusion.records import TrainingStream
 from trainer.recipes.tts.data import Window
 from trainer.recipes.ursa.denoise.recipe import Denoise
@@ -162,6 +162,7 @@ def test_a_failing_tensorboard_does_not_cost_the_result(tmp_path, monkeypatch, s
 
 def fail_on_the_second_rank(owner, name, call, error):
     """After the call has done its work, so that a stream has moved on."""
+    owner = importlib.import_module(owner) if isinstance(owner, str) else owner
     method, calls = getattr(owner, name), itertools.count(1)
 
     def failing(*given):
@@ -195,7 +196,7 @@ def test_a_data_error_on_one_rank_saves_the_steps_before_it(error, statuses, tmp
         (recipes.denoise, Denoise, "next_batch", 2),
         (recipes.dpo, PairReader, "read", 6),  # Two for previews, then two updates per step.
         (recipes.tts, Window, "load", 3),
-        (recipes.science_lm, ScienceData, "inputs", 3),
+        (recipes.science_lm, "trainer.recipes.science_lm.data", "collate", 3),
         (recipes.text_diffusion, TrainingStream, "__next__", 2),
     ],
 )

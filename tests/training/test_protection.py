@@ -8,11 +8,13 @@ import shutil
 import pytest
 
 from tests.training.ranks import Ranks
-from tests.training.support import PROMPTS, TEACHER, arguments, assert_identical, metrics
+from tests.training.support import PROMPTS, TEACHER, arguments, assert_identical, metrics, run
+from trainer.engine.validation import Report
 from trainer.models.ursa import URSA
 from trainer.pipeline import URSAPipeline
 from trainer.recipes.ursa.distill.recipe import Distill
 from trainer.runs.folder import kept_steps
+from trainer.runs.saved import Standing
 
 SCORED = {
     "evaluation.data": PROMPTS,
@@ -137,3 +139,46 @@ def test_step_0_binds_no_setting_of_a_run_that_failed_in_its_first_update(train,
         patch.setattr(Distill, "update", lambda *_: 1 / 0)
         train(COLLAPSE, 0)
     assert "Finished" in train([0.1] * 7, 0, {"distill.lora_rank": 2})
+
+
+@pytest.mark.parametrize(
+    ("pairing_steps", "lowered"),
+    [
+        (2, {"optimizer_student.params.lr"}),
+        (3, {"optimizer_student.params.lr", "distill.pairing_lr"}),
+        (4, {"distill.pairing_lr"}),
+    ],
+)
+def test_the_rates_that_are_lowered_are_those_of_the_worse_steps(pairing_steps, lowered, train):
+    staged = {"distill.target_samples": 4, "distill.target_steps": 1, "distill.teacher_steps": 2}
+    said = train(COLLAPSE, 3, staged | {"distill.pairing_steps": pairing_steps})
+    assert {word.partition("=")[0] for word in way_back(said) if "lr=" in word} == lowered
+
+
+def test_a_run_that_was_ranked_without_errors_is_ranked_where_it_resumes(
+    train, tmp_path, monkeypatch
+):
+    def of_an_earlier_release(self, step):
+        return Report(metrics={}, standing=Standing(step=step, distance=-step, basis="Fréchet"))
+
+    monkeypatch.setattr(Distill, "validate", of_an_earlier_release)
+    run(tmp_path / "my run", SCORED | {"training.max_train_steps": 2})
+    assert (
+        "stopped at step 4, since its last 2 evaluations were clearly worse than that of step 2"
+        in train(COLLAPSE, 3)
+    )
+
+
+def test_a_stopped_run_whose_best_step_is_gone_goes_on(train, tmp_path):
+    train(COLLAPSE, 3)
+    shutil.rmtree(tmp_path / "my run/checkpoints/step-000002")
+    assert "Finished" in train(COLLAPSE, 0)
+
+
+def test_a_fresh_start_sets_aside_the_scores_of_step_0(train, tmp_path, command):
+    train([0.1, 0.9, 0.9], 3)
+    command("eval", folder := tmp_path / "my run", "--best")
+    train([0.1, 0.9, 0.9], 3, {"experiment.resume": False})
+    assert [path.parent.name for path in folder.glob("*/start.json")] == ["set-aside-1"]
+    command("export", folder)
+    assert "No score tells" in (folder / "export/start/README.md").read_text()

@@ -189,11 +189,8 @@ class _Run:
         batches, reason = iter(self._recipe.stream), None
         with ExitStack() as opened:
             sink = self._open_log(opened)
-            if self._step < total and self._recipe.validation_schedule.is_due_before(self._step):
-                report = self._recipe.validate(self._step)
-                if not self._step:
-                    sink(0, _held_out(report.metrics), _held_out(report.pictures))
-                    self._rank_start(report.standing)
+            if self._step < total:
+                self._validate_first(sink)
             advance = opened.enter_context(
                 progress_bar(experiment.name, total, self._step, work_left)
             )
@@ -242,11 +239,20 @@ class _Run:
                 log.warning(f"The run cannot go on, but is saved up to step {self._step}.")
             raise
 
-    def _rank_start(self, standing: Standing | None) -> None:
-        if standing and self._recipe.validation_schedule.ranks_start:
-            self._best.add(standing)
-            parts = resume.capture(self._settings, self._engine, self._recipe, {}, self._best)
-            self._writer.save(0, parts, self._best.steps, is_interim=True)
+    def _validate_first(self, sink: Sink) -> None:
+        schedule = self._recipe.validation_schedule
+        # A run of an earlier release has nothing yet to compare its next scores with.
+        is_unranked = schedule.ranks_start and schedule.at_start and not self._best.has_errors
+        if not (schedule.is_due_before(self._step) or is_unranked):
+            return
+        report = self._recipe.validate(self._step)
+        if not self._step:
+            sink(0, _held_out(report.metrics), _held_out(report.pictures))
+        if report.standing and is_unranked:
+            self._best.add(report.standing)
+            if not self._step:
+                parts = resume.capture(self._settings, self._engine, self._recipe, {}, self._best)
+                self._writer.save(0, parts, self._best.steps, is_interim=True)
 
     @property
     def _has_got_worse(self) -> bool:
@@ -354,6 +360,7 @@ def _write_final(
     log.info(f"{announcement} The weights are in {folder.final}")
     if (best := Standing.best_as_of(run.checkpoint)) and best.step != run.checkpoint.step:
         log.info(
-            f"Step {best.step} scored best, so `sample` and `export` take it, unless given --last."
+            f"Step {best.step} scored best, so `sample` and `export` take it, unless given --last. "
+            + (best.headline or "")
         )
     return run

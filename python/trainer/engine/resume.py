@@ -132,13 +132,17 @@ def way_back(
         "experiment.resume_iter": best.step,
         **changes,
     }
-    gpus = ["--gpus", str(world.size)] * (1 < world.size == world.ranks_per_node)
-    words = ["python", "-m", "trainer", *gpus, *(f"{k}={v}" for k, v in settings.items())]
+    words = [f"{key}={value}" for key, value in settings.items()]
+    if world.size > world.ranks_per_node:
+        command = f"Give your launcher or job script these settings: {shlex.join(words)}"
+    else:
+        gpus = ["--gpus", str(world.size)] * (world.size > 1)
+        command = shlex.join(["python", "-m", "trainer", *gpus, *words])
     return (
         f"The run has stopped at step {step}, since its last {steps.worse_in_a_row} evaluations "
         f"were clearly worse than that of step {best.step}. `sample` and `export` take that step. "
-        f"To go back to it with a lower rate:\n{shlex.join(words)}\n"
-        "To go on instead, give evaluation.patience=0."
+        f"To go back to it with a lower rate:\n{command}\n"
+        "To go on instead, give evaluation.patience=0 experiment.resume=true."
     )
 
 

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainer.config import schema
 from trainer.errors import UserError
 from trainer.io.files import read_json, read_text, write_json
 from trainer.io.locations import is_url
@@ -145,7 +146,12 @@ def _scores_of(run: "SavedRun[Any]") -> tuple[Scores, bool] | None:
     if run.ema:  # Validation scores the weights in training, and not their moving average.
         return None
     logged = (Scores.logged_in(line) for line in logged_lines(folder) if line["step"] == step)
-    return next(((scores, False) for scores in logged if scores), None)
+    if not (scores := next(filter(None, logged), None)):
+        return None
+    best = run.step_checkpoint and run.checkpoint.within("run").values.get("best")
+    scores.headline = best.get("headline") if best and best["step"] == step else None
+    values = schema.flatten(run.settings)
+    return scores, values.get("evaluation.holdout") == 0 and not values.get("evaluation.data")
 
 
 def _readable(paths: Sequence[Path]) -> Iterator[dict[str, Any]]:

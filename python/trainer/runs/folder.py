@@ -195,6 +195,7 @@ class RunFolder:
         start = [] if step else [self.checkpoints / START]
         if later or (step == 0 and self.final.exists()):
             scores = [path for path in self.evaluations.glob("step-*") if _step_of(path) > step]
+            scores += [] if step else self.evaluations.glob(f"{START}*.json")
             aside = self.set_aside(*reversed(later), *start, self.final, self.evaluation, *scores)
             write_text(aside / self.metrics.name, lines)
             log.warning(f"What was saved after step {step} has been moved to {aside}.")

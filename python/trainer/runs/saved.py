@@ -64,6 +64,8 @@ class Standing:
     basis: str
     # The distance's standard error. Without one, no step counts as clearly worse.
     error: float | None = None
+    # The scores in a sentence.
+    headline: str | None = None
 
     def is_clearly_worse_than(self, other: "Standing") -> bool:
         """Return whether the two distances' error bars, of two errors each, are apart."""
@@ -91,7 +93,8 @@ class BestSteps:
         record = checkpoint.within("run").values
         stored = filter(None, [*record.get("earlier_bests", []), record.get("best")])
         standings = (Standing(**entry) for entry in stored if entry["step"] in kept)
-        return cls(standings, record["worse_in_a_row"])
+        has_best = bool(record.get("best")) and record["best"]["step"] in kept
+        return cls(standings, record["worse_in_a_row"] * has_best)
 
     @property
     def steps(self) -> set[int]:
@@ -100,6 +103,10 @@ class BestSteps:
     @property
     def best(self) -> Standing:
         return list(self._by_basis.values())[-1]
+
+    @property
+    def has_errors(self) -> bool:
+        return any(standing.error is not None for standing in self._by_basis.values())
 
     def add(self, standing: Standing) -> None:
         best = self._by_basis.pop(standing.basis, standing)

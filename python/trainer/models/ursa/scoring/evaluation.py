@@ -306,5 +306,5 @@ def _read_codes(path: Path) -> Tensor:
 
 
 def _write_codes(path: Path, codes: Tensor) -> None:
-    with atomically(path) as temporary:
-        write_safetensors(temporary, {"codes": codes.int()})
+    with atomically(path) as draft:
+        write_safetensors(draft, {"codes": codes.int()})

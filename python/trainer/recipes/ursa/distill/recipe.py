@@ -175,8 +175,12 @@ class Distill(URSARecipe[DistillSettings]):
 
     def retry(self, best: int, failed: int) -> dict[str, object]:
         settings, dimo = self._settings, self._settings.distill
-        rates = {"distill.pairing_lr": dimo.pairing_lr} if failed <= dimo.pairing_steps else {}
-        rates = rates or {"optimizer_student.params.lr": settings.optimizer_student.params.lr}
+        options, rates = settings.evaluation, {}
+        # The rates of the stages in which the worse evaluations fell.
+        if failed - options.every * (options.patience - 1) <= dimo.pairing_steps:
+            rates["distill.pairing_lr"] = dimo.pairing_lr
+        if failed > dimo.pairing_steps:
+            rates["optimizer_student.params.lr"] = settings.optimizer_student.params.lr
         changes: dict[str, object] = {
             key: f"{rate / _RETRY_DIVISOR:.3g}" for key, rate in rates.items()
         }
