@@ -107,15 +107,23 @@ def test_dollar_signs_in_a_chart_are_no_formula(report, tmp_path):
 
 
 def test_a_run_in_progress(report, tmp_path):
-    scored = {"eval/d": 3.0, "eval/d_error": 0.5, "eval/teacher_d": 1.0}
+    scored = {
+        "eval/d": 3.0,
+        "eval/d_error": 0.5,
+        "eval/teacher_d": 1.0,
+        "eval/teacher_d_error": 0.25,
+    }
     scored |= {"eval/n": 4.0, "eval/n_low": 2.0, "eval/n_high": 8.0}
     lines = [{"step": 1, "loss": None}, {"step": 3, "loss": 1, **scored}, {"step": 4, "loss": 2}]
     folder = write_run(tmp_path / "run", lines, scores={"step": 1, "d": 9.0})
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('oops\n{"step": 5, "lo')
     page, curves = report(folder), Run.read("run", RunFolder(folder)).curves
-    assert set(page.charts) == {"n", "eval/d", "eval/n", "loss"}
-    assert ["d", "3 ± 0.5"] in page.rows and page.rows[1][2:4] == ["Not finished", "4 of 3"]
+    assert set(page.charts) == {"d", "n", "eval/d", "eval/n", "loss"}
+    assert ["d", "1 ± 0.25", "3 ± 0.5"] in page.rows and page.rows[1][2:4] == [
+        "Not finished",
+        "4 of 3",
+    ]
     assert "metrics.jsonl, line 4" in page.said and "(1 in all)" in page.said
     assert np.ravel(curves["eval/d"]).tolist() == [3, 3, 2.5, 3.5]
     assert np.ravel(curves["eval/n"]).tolist() == [3, 4, 2, 8]

@@ -40,7 +40,7 @@ def test_each_clip_is_matched_with_its_own_prompt_less_the_motion(tiny):
     teacher, prompts = URSACheckpoint(VIDEO_TEACHER, CPU), CAPTIONS[:3]
     reference, codes = torch.randint(300, (2, 6, 3, 4, 4))
     judge = FrameJudge(Assessor(str(tiny)), teacher, World())
-    scores = judge.scores([f"motion=9.0, {text}" for text in prompts], reference, {"a": codes})["a"]
+    (scores,) = judge.scores([f"motion=9.0, {text}" for text in prompts], reference, [codes])
 
     decode = teacher.decoder.load(CPU).clip
     by_prompt = [
@@ -49,7 +49,7 @@ def test_each_clip_is_matched_with_its_own_prompt_less_the_motion(tiny):
     ]
     assert scores["prompt_match"] == pytest.approx(np.mean(by_prompt), abs=1e-5)
     assert scores["prompt_match_error"] == pytest.approx(sem(by_prompt), abs=1e-5)
-    one_picture = judge.scores(prompts[:1], reference[:2, :1], {"a": codes[:2, :1]})["a"]
+    (one_picture,) = judge.scores(prompts[:1], reference[:2, :1], [codes[:2, :1]])
     assert one_picture.keys() == {"frame_frechet", "prompt_match"}
 
 

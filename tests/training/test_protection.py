@@ -149,9 +149,14 @@ def test_step_0_binds_no_setting_of_a_run_that_failed_in_its_first_update(train,
         (4, {"distill.pairing_lr"}),
     ],
 )
-def test_the_rates_that_are_lowered_are_those_of_the_worse_steps(pairing_steps, lowered, train):
+def test_the_rates_that_are_lowered_are_those_of_the_worse_steps(
+    pairing_steps, lowered, train, tmp_path
+):
+    (fox := tmp_path / "fox.txt").write_text("fox\n")
     staged = {"distill.target_samples": 4, "distill.target_steps": 1, "distill.teacher_steps": 2}
-    said = train(COLLAPSE, 3, staged | {"distill.pairing_steps": pairing_steps})
+    said = train(
+        COLLAPSE, 3, staged | {"distill.pairing_steps": pairing_steps, "evaluation.data": fox}
+    )
     assert {word.partition("=")[0] for word in way_back(said) if "lr=" in word} == lowered
 
 
