@@ -42,7 +42,7 @@ def test_a_video_student_learns_through_a_target(tmp_path):
         "experiment.name=demo",
         "training.max_train_steps=170",
         f"distill={{prompt_source: two.txt, {sizes}}}",
-        "evaluation={prompts: null, max_prompts: 2}",
+        "evaluation={data: null, max_prompts: 2}",
     )
     judged = json.loads((tmp_path / "experiments/demo/judged.json").read_text())
     frechet, variance, match = (judged[name] for name in ("frechet", "variance", "prompt_match"))
