@@ -54,7 +54,7 @@ def test_the_best_step_of_each_basis_stays(tmp_path, monkeypatch):
 
     def train(last, basis):
         def validate(_, step):
-            standing = Standing(step=step, distance=distances[step], basis=basis)
+            standing = Standing(step=step, distance=distances[step], error=9.0, basis=basis)
             return Report(metrics={}, standing=standing)
 
         monkeypatch.setattr(Distill, "validate", validate)
