@@ -62,7 +62,7 @@ class Page(HTMLParser):
         elif tag in ("td", "th"):
             self.rows[-1].append("")
             self._in_cell = True
-        elif tag == "video":
+        elif tag == "img" and attributes["src"].endswith(".webp"):
             self.videos.append(self._folder / attributes["src"])
         elif tag == "img" and attributes["src"].endswith(".svg"):
             title = attributes["alt"].removeprefix("A chart of ")

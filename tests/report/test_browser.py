@@ -1,6 +1,7 @@
 """A report in headless Chromium, opened from a folder that has been moved."""
 
 import shutil
+import time
 
 import pytest
 
@@ -25,19 +26,26 @@ def page(video_run, browser, command, tmp_path):
 
 def test_clips_play_and_the_slider_changes_them(page, browser, video_run):
     def shown():
-        videos = "[...document.querySelectorAll('video')]"
-        browser.wait_for(f"{videos}.every(e => e.currentTime > 0 && e.videoWidth && !e.paused)")
-        addresses = browser.each(".compared video", "e.getAttribute('src')")
+        browser.wait_for("[...document.images].every(e => e.complete && e.naturalWidth)")
+        addresses = browser.each(".compared img", "e.getAttribute('src')")
         return browser.each("output")[0], [(page / name).read_bytes() for name in addresses]
 
     def stored(step):
         folder, sides = video_run / f"samples/versus-teacher-{step:06d}", ("teacher", "student")
-        names = [f"{side}-{row}-{n}.mp4" for row in range(3) for side in sides for n in range(2)]
+        names = [f"{side}-{row}-{n}.webp" for row in range(3) for side in sides for n in range(2)]
         return [(folder / name).read_bytes() for name in names]
 
     label, clips = shown()
     assert label.startswith("Step 2") and clips == stored(2)
-    assert len(browser.each(".tiles video")) == 4
+    assert len(browser.each(".tiles img[src$=webp]")) == 4
+    browser.evaluate(
+        "document.querySelector('.compared img').scrollIntoView({behavior: 'instant'})"
+    )
+    # Three frames in a loop, so the screen takes on at least three looks.
+    looks, deadline = set(), time.monotonic() + 30
+    while len(looks) < 3:
+        assert time.monotonic() < deadline, "The clips do not play."
+        looks.add(browser.call("Page.captureScreenshot")["data"])
     browser.evaluate("document.querySelector('input').focus()")
     browser.call("Input.dispatchKeyEvent", type="keyDown", key="Home", windowsVirtualKeyCode=36)
     label, clips = shown()

@@ -4,11 +4,11 @@ import json
 import shutil
 from xml.etree import ElementTree
 
-import av
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image, ImageSequence
 from safetensors.torch import load_file
 
 from tests.report.support import HOSTILE, SCORES, VIDEO_TEACHER, Page, write_run
@@ -38,8 +38,14 @@ def report(command, tmp_path):
 def assert_shows(video, codes):
     """Compare a video with the decoded codes, away from the edges that compression blurs."""
     decoder = DecoderFolder(VIDEO_TEACHER / "vae").load(torch.device("cpu"))
-    with av.open(video) as file:
-        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+    frames = []
+    with Image.open(video) as file:
+        for frame in ImageSequence.Iterator(file):
+            pixels = np.array(frame.convert("RGB"))
+            frames += [pixels] * round(
+                (frame.info["duration"] or 1000) * 3 / 1000
+            )  # Equal frames merge.
+    frames = np.stack(frames)
     wanted = decoder.clip(torch.as_tensor(codes).long().reshape(3, 4, 4)).astype(int)
     assert np.abs(frames[:, 2::4, 2::4] - wanted).mean() < 4
 

@@ -23,7 +23,7 @@ _BT709, _BT601, _LIMITED_RANGE = 1, 6, 1
 
 
 def write_clip(path: Path, clip: Clip, fps: int) -> None:
-    """Write MP4, GIF or PNG, by suffix. A PNG has the frames side by side."""
+    """Write MP4, GIF, WebP or PNG, by suffix. A PNG has the frames side by side."""
     with atomically(path) as draft:
         if path.suffix == ".mp4":
             _write_mp4(draft, clip, fps)
@@ -32,6 +32,10 @@ def write_clip(path: Path, clip: Clip, fps: int) -> None:
             # A GIF counts in hundredths of a second, so its delays vary to keep the rate.
             delays = (10 * np.diff((np.arange(len(clip) + 1) * 100 / fps).round())).tolist()
             first.save(draft, "GIF", save_all=True, append_images=rest, duration=delays, loop=0)
+        elif path.suffix == ".webp":
+            first, *rest = map(Image.fromarray, clip)
+            delay = round(1000 / fps)
+            first.save(draft, "WEBP", save_all=True, append_images=rest, duration=delay, quality=90)
         else:
             Image.fromarray(np.concatenate(clip, axis=1)).save(draft, "PNG")
 

@@ -20,7 +20,7 @@ from trainer.runs.results import HELD_OUT, Score
 
 _MOST_STEPS_ON_A_SLIDER = 24
 _MOST_CHARACTERS = 4000
-_ELEMENTS = {".mp4": "video", ".png": "img", ".gif": "img", ".wav": "audio"}
+_ELEMENTS = {".mp4": "video", ".png": "img", ".gif": "img", ".webp": "img", ".wav": "audio"}
 _TEXTS = (".txt", ".json", ".jsonl")
 _OF_THE_MACHINE = ("mfu", "_per_second", "_seconds", "_gib", "_retries", "_passes")
 

@@ -18,12 +18,10 @@ from trainer.recipes.gallery import Row
 from trainer.runs import migrations
 
 _RECORD = "clips.json"
-# MP4 halves the resolution of colour, which would smear a smaller clip.
+# Not MP4, so that training runs on a machine without PyAV.
+PLAYABLE_SUFFIX = ".webp"
+# WebP halves the resolution of colour, which would smear a smaller clip.
 _LEAST_HEIGHT = 128
-
-
-def playable_suffix(frames: int) -> str:
-    return ".mp4" if frames > 1 else ".png"
 
 
 def write_playable(path: Path, clip: Clip) -> None:
@@ -36,12 +34,9 @@ def write_compared(
     folder: Path, panels: Mapping[str, NDArray[np.uint8]], prompts: Sequence[str]
 ) -> None:
     """Write titled grids of clips, [rows, samples, *clip], whose rows are the first prompts'."""
-    rows, samples, frames = next(iter(panels.values())).shape[:3]
+    rows, samples = next(iter(panels.values())).shape[:2]
     names = [
-        [
-            [f"{title}-{row}-{n}{playable_suffix(frames)}" for n in range(samples)]
-            for title in panels
-        ]
+        [[f"{title}-{row}-{n}{PLAYABLE_SUFFIX}" for n in range(samples)] for title in panels]
         for row in range(rows)
     ]
     with new_folder(folder) as draft:

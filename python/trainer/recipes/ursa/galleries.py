@@ -22,7 +22,7 @@ from trainer.models.ursa.decoders import DecoderFolder
 from trainer.models.ursa.decoders.blocks import Decoder
 from trainer.models.ursa.grids import grid_of
 from trainer.recipes.gallery import Gallery, GalleryRequest, Row, spread
-from trainer.recipes.ursa.compared_clips import playable_suffix, read_compared, write_playable
+from trainer.recipes.ursa.compared_clips import PLAYABLE_SUFFIX, read_compared, write_playable
 from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.encode.encoding import encoder_fingerprint
 from trainer.recipes.ursa.settings import URSASettings
@@ -114,7 +114,7 @@ class _Player:
                 raise UserError("The decoder is out of memory. Try --device cpu.") from None
 
         key = [self._digest, codes.shape, hashlib.sha256(codes.tobytes()).hexdigest()]
-        return self._request.cached(key, playable_suffix(len(codes)), write)
+        return self._request.cached(key, PLAYABLE_SUFFIX, write)
 
     @cached_property
     def _digest(self) -> str:
