@@ -3,7 +3,6 @@
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -97,7 +96,6 @@ def _write_card(about: Description, folder: Path, run: "SavedRun[Any] | None") -
         run=run,
         step=run and _step_of(run),
         scores=run and _scores_of(run),
-        release=version(_PROJECT),
         licence=inherited.get("license_name") or inherited.get("license"),
         licence_sections=[found[0].strip() for found in _LICENCE_SECTION.finditer(text)],
     )
