@@ -174,10 +174,11 @@ def test_a_run_that_was_ranked_without_errors_is_ranked_where_it_resumes(
     )
 
 
-def test_a_stopped_run_whose_best_step_is_gone_goes_on(train, tmp_path):
+@pytest.mark.parametrize("every", [0, 1])
+def test_a_stopped_run_whose_best_step_is_gone_goes_on(every, train, tmp_path):
     train(COLLAPSE, 3)
     shutil.rmtree(tmp_path / "my run/checkpoints/step-000002")
-    assert "Finished" in train(COLLAPSE, 0)
+    assert "Finished" in train(COLLAPSE, 0, {"evaluation.every": every})
 
 
 def test_a_fresh_start_sets_aside_the_scores_of_step_0(train, tmp_path, command):
