@@ -34,6 +34,7 @@ from trainer.models.card import write_export
 from trainer.runs.checkpoint_format import Checkpoint
 from trainer.runs.checkpoints import CheckpointWriter, SaveClock, find_checkpoint
 from trainer.runs.folder import RunFolder, kept_steps, saved_steps
+from trainer.runs.results import HELD_OUT
 from trainer.runs.saved import BestSteps, SavedRun, Standing
 
 _STAGE_DONE = "This stage is done."
@@ -342,7 +343,7 @@ def _check_loss_backend(backend: Backend, device: torch.device) -> None:
 
 
 def _held_out(values: Mapping[str, T]) -> dict[str, T]:
-    return {f"eval/{name}": value for name, value in values.items()}
+    return {f"{HELD_OUT}{name}": value for name, value in values.items()}
 
 
 def _write_final(

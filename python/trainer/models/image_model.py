@@ -1,6 +1,5 @@
 """A pretrained image model of transformers, as a source of features and a judge of prompts."""
 
-import hashlib
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.data.tokenstream_private import file_sha256
 from trainer.errors import UserError
 from trainer.io.files import digest
 from trainer.io.locations import locate_model
@@ -107,6 +107,6 @@ def image_model_digest(name: str) -> str:
     """Hash a model's weights, configs and tokenizer, without loading it."""
     folder, hashes = locate_model(name, _FILES), {}
     for path in (path for pattern in _FILES for path in folder.glob(pattern)):
-        with refusing(f"{path} cannot be read"), path.open("rb") as file:
-            hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        with refusing(f"{path} cannot be read"):
+            hashes[path.name] = file_sha256(path)
     return digest(hashes)
