@@ -1,4 +1,4 @@
-# Teach the shipped video teacher to prefer bright shapes on a CPU, and judge it on unseen captions.
+# Teach a shipped model of moving shapes to prefer bright ones on a CPU, and judge it on unseen captions.
 recipe: preference
 experiment:
   name: preference_demo

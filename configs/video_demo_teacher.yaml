@@ -1,4 +1,4 @@
-# Train the video demo's teacher from scratch. First run `python -m trainer data shapes`.
+# Train the demo's teacher from scratch. First run `python -m trainer data garments FOLDER`.
 recipe: denoise
 experiment:
   name: video_demo_teacher
@@ -6,17 +6,19 @@ experiment:
   save_every: 1000
 training:
   seed: 0
+  mixed_precision: bf16
+  compile: true
   max_train_steps: 10000
   activation_checkpointing: false
 denoise:
-  model: data/shapes/model
-  data: data/shapes/shapes.parquet
+  model: data/garments/model
+  data: data/garments/garments.parquet
   from_scratch: true
-  max_prompt_length: 5
-  batch_size_per_gpu: 24
+  max_prompt_length: 6
+  batch_size_per_gpu: 32
 optimizer:
   target: torch.optim.Muon
-  params: {lr: 8.0e-3, betas: [0.9, 0.95], weight_decay: 0.05}
+  params: {lr: 6.0e-3, betas: [0.9, 0.95], weight_decay: 0.05}
 lr_scheduler:
   params:
     lr_max: ${optimizer.params.lr}

@@ -31,6 +31,7 @@ class Jump(NamedTuple):
 
     beta: float
     beta_step: float
+    corrected: bool = False
 
 
 class RowOperations(Protocol):

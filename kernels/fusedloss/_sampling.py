@@ -91,6 +91,7 @@ def metric_jump(
     *,
     beta: float,
     beta_step: float,
+    corrected: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
     """Take one Euler step of discrete flow matching from `codes` towards `goals`, as int64.
@@ -99,13 +100,18 @@ def metric_jump(
     at the rate r(x) = softmax(−beta · d)(x) · max(0, d(c) − d(x)). It moves with probability
     1 − exp(−beta_step · Σ r), to an x drawn in proportion to r.
 
+    Long steps of this kind lag behind the path. A `corrected` code (after GibbsTTS, arXiv
+    2605.09386) instead moves with the probability that brings its expected d nearest to the
+    path's: the mean of d under softmax(−(beta + beta_step) · d).
+
     Args:
         codes: Integers in [0, V), of any shape.
         goals: The codes to move towards, of the same shape.
         codebook: [V, D].
         uniform: Two numbers in [0, 1) per code, [..., 2]: whether it moves, and where.
         beta: The path's inverse temperature, at least 0.
-        beta_step: How much `beta` grows in this step, to first order.
+        beta_step: How much `beta` grows in this step. URSA gives it to first order.
+        corrected: Whether to choose the probability of a move in that second way.
         backend: "auto", "triton" or "torch".
     """
     arguments.check_floats("codebook", codebook)
@@ -125,13 +131,20 @@ def metric_jump(
     dtype = arguments.wide_dtype(codebook)
     pairs = torch.stack([codes.flatten(), goals.flatten()], dim=1).long()
     draws = uniform.detach().reshape(-1, 2).to(dtype).contiguous()
-    moved: Tensor = _jump(pairs, codebook.detach().to(dtype), draws, beta, beta_step, backend)
+    vectors = codebook.detach().to(dtype)
+    moved: Tensor = _jump(pairs, vectors, draws, beta, beta_step, corrected, backend)
     return moved.view(codes.shape)
 
 
 @torch.library.custom_op("fusedloss::jump", mutates_args=())
 def _jump(
-    pairs: Tensor, codebook: Tensor, uniform: Tensor, beta: float, beta_step: float, backend: str
+    pairs: Tensor,
+    codebook: Tensor,
+    uniform: Tensor,
+    beta: float,
+    beta_step: float,
+    corrected: bool,
+    backend: str,
 ) -> Tensor:
     operations = select(backend, codebook)
     # Up to a constant per row, −d(x) is [2 e_goal, −1] · [e_x, ‖e_x‖²]: a linear head.
@@ -139,11 +152,9 @@ def _jump(
     goal_vectors = F.embedding(pairs, codebook)[:, 1]
     hidden = F.pad(2 * goal_vectors, (0, 1), value=-1.0)
     weight = torch.cat([codebook, codebook.square().sum(1, keepdim=True)], dim=1)
-    moved = _jump_outputs(pairs)
+    moved, step = _jump_outputs(pairs), Jump(beta, beta_step, corrected)
     for rows, (nearness,) in chunked_logits(unrounded(Head(hidden, weight))):
-        moved[rows] = operations.jump(
-            nearness.to(codebook.dtype), pairs[rows], uniform[rows], Jump(beta, beta_step)
-        )
+        moved[rows] = operations.jump(nearness.to(codebook.dtype), pairs[rows], uniform[rows], step)
     return moved
 
 

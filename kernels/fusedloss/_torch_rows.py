@@ -137,15 +137,21 @@ def sample(logits: Tensor, temperature: float, token_keys: Tensor, counter_keys:
 
 def jump(nearness: Tensor, pairs: Tensor, uniform: Tensor, step: Jump) -> Tensor:
     moved = pairs[:, 0].clone()
-    for rows, (mass, flow) in _sweeps(nearness, nearness.dtype, 2):
+    for rows, (closeness, mass, flow) in _sweeps(nearness, nearness.dtype, 3):
         here, goal = nearness[rows].gather(1, pairs[rows]).split(1, dim=1)
         # Nothing is nearer than the goal, except by rounding.
-        torch.minimum(nearness[rows], goal, out=flow)
-        _floored_exp(torch.sub(flow, goal, out=mass).mul_(step.beta), mass)
-        flow.sub_(here).clamp_min_(0).mul_(mass)
+        torch.sub(nearness[rows], goal, out=closeness).clamp_max_(0)
+        lag = goal - here
+        _floored_exp(torch.mul(closeness, step.beta, out=mass), mass)
+        total = torch.add(closeness, lag, out=flow).clamp_min_(0).mul_(mass).sum(1)
+        if step.corrected:
+            stride = lag[:, 0] + torch.mul(flow, closeness, out=mass).sum(1) / total
+            _floored_exp(torch.mul(closeness, step.beta + step.beta_step, out=mass), mass)
+            chance = (lag[:, 0] + closeness.mul_(mass).sum(1) / mass.sum(1)) / stride
+        else:
+            chance = -torch.expm1(total / mass.sum(1) * -step.beta_step)
         whether, where = uniform[rows].T
-        jumps = whether < -torch.expm1(flow.sum(1) / mass.sum(1) * -step.beta_step)
-        moved[rows] = torch.where(jumps, _quantile(flow, 1 - where), moved[rows])
+        moved[rows] = torch.where(whether < chance, _quantile(flow, 1 - where), moved[rows])
     return moved
 
 

@@ -187,7 +187,10 @@ def sample(
     tl.store(codes_ptr + row, best_tile * _TILE + place)
 
 
-@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["pairs_ptr", "uniform_ptr"])
+@triton.jit(
+    do_not_specialize=[*_SIZES, "corrected"],
+    do_not_specialize_on_alignment=["pairs_ptr", "uniform_ptr"],
+)
 def jump(
     logits_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
@@ -197,10 +200,11 @@ def jump(
     vocabulary: tl.tensor,
     beta: tl.tensor,
     beta_step: tl.tensor,
+    corrected: tl.tensor,
     UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """See `_rows.Jump`. One sweep adds up the rates, and only a code that moves makes a second."""
+    """See `_rows.Jump`. One sweep adds up the rates, one corrects, and one finds a code's place."""
     vocabulary *= UNIT
     row = tl.program_id(0).to(tl.int64)
     logits_ptr += row * logits_stride * UNIT
@@ -210,19 +214,31 @@ def jump(
 
     masses, flows = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, vocabulary, BLOCK):
-        mass, flow = _flow(logits_ptr, start + tl.arange(0, BLOCK), vocabulary, here, goal, beta)
+        mass, gain = _weigh(logits_ptr, start + tl.arange(0, BLOCK), vocabulary, here, goal, beta)
         masses += mass
-        flows += flow
+        flows += mass * tl.maximum(gain, 0.0)
     total = tl.sum(flows)
-    exponent = -beta_step * total / tl.sum(masses)
-    if tl.load(uniform_ptr + 2 * row) < -_expm1(exponent):
+    chance = -_expm1(-beta_step * total / tl.sum(masses))
+    if (corrected != 0) & (total > 0):
+        masses, owed = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+        strides = tl.zeros([BLOCK], tl.float32)
+        for start in range(0, vocabulary, BLOCK):
+            codes = start + tl.arange(0, BLOCK)
+            mass, gain = _weigh(logits_ptr, codes, vocabulary, here, goal, beta)
+            strides += mass * tl.maximum(gain, 0.0) * gain
+            mass, gain = _weigh(logits_ptr, codes, vocabulary, here, goal, beta + beta_step)
+            masses += mass
+            owed += mass * gain
+        chance = tl.sum(owed) / tl.sum(masses) / (tl.sum(strides) / total)
+    if tl.load(uniform_ptr + 2 * row) < chance:
         remaining = (1 - tl.load(uniform_ptr + 2 * row + 1)) * total
         # The last open code whose predecessors fall short of the point. It is open however
         # the sums round.
         found = tl.full([], -1, tl.int32)
         for start in range(0, vocabulary, BLOCK):
             codes = start + tl.arange(0, BLOCK)
-            _mass, flow = _flow(logits_ptr, codes, vocabulary, here, goal, beta)
+            mass, gain = _weigh(logits_ptr, codes, vocabulary, here, goal, beta)
+            flow = mass * tl.maximum(gain, 0.0)
             is_before = (flow > 0) & (tl.cumsum(flow, 0) - flow < remaining)
             found = tl.maximum(found, tl.max(tl.where(is_before, codes, -1)))
             remaining -= tl.sum(flow)
@@ -231,7 +247,7 @@ def jump(
 
 
 @triton.jit
-def _flow(
+def _weigh(
     row_ptr: tl.tensor,
     codes: tl.tensor,
     vocabulary: tl.tensor,
@@ -239,11 +255,12 @@ def _flow(
     goal: tl.tensor,
     beta: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The masses of some codes, and those times how much nearer they are than the present one."""
+    """The masses of some codes, and how much nearer they are than the present one."""
+    inside = codes < vocabulary
     # Nothing is nearer than the goal, except by rounding.
     nearness = tl.minimum(_load(row_ptr, codes, vocabulary), goal)
-    mass = tl.where(codes < vocabulary, tl.exp((nearness - goal) * beta), 0.0)
-    return mass, mass * tl.maximum(nearness - here, 0.0)
+    mass = tl.exp((nearness - goal) * beta)
+    return tl.where(inside, mass, 0.0), tl.where(inside, nearness - here, 0.0)
 
 
 @triton.jit

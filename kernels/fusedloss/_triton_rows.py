@@ -95,6 +95,7 @@ def jump(nearness: Tensor, pairs: Tensor, uniform: Tensor, step: Jump) -> Tensor
         moved_ptr=moved,
         beta=float(step.beta),
         beta_step=float(step.beta_step),
+        corrected=int(step.corrected),
     )
     return moved
 

@@ -95,7 +95,7 @@ def test_the_video_demos_teacher_trains_on_its_own_mp4s(command, tmp_path):
     # Compression can move a thin shape to the next shade.
     assert np.mean(np.array([row["codes"] for row in rows()]) == np.reshape(grids, (11, -1))) > 0.98
     command(
-        *("config=video_demo_teacher", f"denoise.model={VIDEO_TEACHER}", "denoise.data=out"),
+        *("config=shapes_teacher", f"denoise.model={VIDEO_TEACHER}", "denoise.data=out"),
         *("denoise.from_scratch=false", "denoise.batch_size_per_gpu=4", "experiment.log_every=1"),
         *("training.max_train_steps=1", "experiment.output_dir=run", "experiment.sample_every=0"),
         "experiment.tensorboard=false",

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from tests.training.ranks import Ranks
-from tests.training.support import TEACHER, arguments, metrics, run
+from tests.training.support import DATA, TEACHER, arguments, metrics, run
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.path import MetricPath
@@ -20,7 +20,7 @@ BOAT = {"caption": "a boat", "codes": list(range(40, 52)), "shape": [2, 2, 3]}
 def settings(tmp_path, rows=(FOX, BOAT) * 4):
     pq.write_table(pa.Table.from_pylist(list(rows)), tmp_path / "grids.parquet")
     return {
-        "config": "demo_teacher",
+        "config": DATA / "training/denoise.yaml",
         "denoise.model": TEACHER,
         "denoise.data": tmp_path / "grids.parquet",
         "denoise.from_scratch": False,

@@ -35,8 +35,8 @@ def started(monkeypatch):
 @pytest.mark.parametrize(
     ("typed", "passed_on"),
     [
-        ("--gpus 3 config=demo a.b=c", "config=demo a.b=c"),
-        ("config=demo --gpus=3", "config=demo"),
+        ("--gpus 3 config=video_demo a.b=c", "config=video_demo a.b=c"),
+        ("config=video_demo --gpus=3", "config=video_demo"),
         ("--gpus 3", ""),
         ("sample run --gpus 3 --prompt=--gpus --step 2", "sample run --prompt=--gpus --step 2"),
         ("--gpus 3 eval run", "eval run"),
@@ -53,9 +53,9 @@ def test_gpus_may_stand_anywhere(typed, passed_on, started, command):
     [
         ("--gpus 2 export run", "only to these commands: train, sample, score, eval, data encode"),
         ("--gpus 2 data shapes", "applies only to"),
-        ("--gpus config=demo", "takes a number of GPUs, such as 8, not 'config=demo'"),
-        ("config=demo --gpus 0", "takes a number"),
-        ("config=demo --gpus", "takes a number"),
+        ("--gpus config=video_demo", "takes a number of GPUs, such as 8, not 'config=video_demo'"),
+        ("config=video_demo --gpus 0", "takes a number"),
+        ("config=video_demo --gpus", "takes a number"),
     ],
 )
 def test_gpus_that_cannot_apply_are_refused(typed, message, started, command):
@@ -65,7 +65,7 @@ def test_gpus_that_cannot_apply_are_refused(typed, message, started, command):
 
 def test_ranks_do_not_start_ranks(started, command, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "started 2 already" in command("--gpus", 2, "config=demo", status=2)
+    assert "started 2 already" in command("--gpus", 2, "config=video_demo", status=2)
 
 
 def test_a_plan_starts_no_ranks(started, command, tmp_path):
@@ -74,7 +74,7 @@ def test_a_plan_starts_no_ranks(started, command, tmp_path):
 
 
 def test_an_error_of_every_rank_is_printed_once_as_typed(tmp_path):
-    typed = ["--gpus", "2", "config=demo", "$$5 ${local_rank}"]
+    typed = ["--gpus", "2", "config=video_demo", "$$5 ${local_rank}"]
     done = subprocess.run(
         [sys.executable, "-m", "trainer", *typed], cwd=tmp_path, capture_output=True, text=True
     )

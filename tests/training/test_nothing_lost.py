@@ -268,7 +268,7 @@ def test_names_and_secrets_reach_no_terminal(tmp_path, command):
         command("sample", TEACHER, *SMALL_SAMPLE, "--prompt", "a", "--output", folder),
         command(*arguments(folder / "run")),
         command("export", folder / "absent", status=2),
-        command("configs", "demo", f"https://a.test/b?sig=SECRET {folder}", status=2),
+        command("configs", "video_demo", f"https://a.test/b?sig=SECRET {folder}", status=2),
     ]
     for output in outputs:
         assert "forged" in output

@@ -61,7 +61,9 @@ def test_text_stays_text(text, tmp_path):
 
 def test_paths_and_names_take_references_and_text_stays_as_typed():
     arguments = ["experiment.name=s${training.seed}", "experiment.output_dir=a/${experiment.name}"]
-    settings = from_file("demo", *arguments, "training.seed=7", r"distill.negative_prompt=\${x}")
+    settings = from_file(
+        "video_demo", *arguments, "training.seed=7", r"distill.negative_prompt=\${x}"
+    )
     assert (settings.experiment.output_dir, settings.distill.negative_prompt) == ("a/s7", r"\${x}")
 
 
@@ -161,7 +163,9 @@ def test_sources_may_be_lists_or_mixtures_and_become_absolute(monkeypatch):
         "[prompts.txt, b.csv]": [str(PROMPTS), "b.csv"],
         "{prompts.txt: 3, b.csv: 0.5}": {str(PROMPTS): 3, "b.csv": 0.5},
     }.items():
-        assert from_file("demo", f"distill.prompt_source={text}").distill.prompt_source == wanted
+        assert (
+            from_file("video_demo", f"distill.prompt_source={text}").distill.prompt_source == wanted
+        )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -285,8 +289,14 @@ for arguments in json.loads(sys.argv[1]):
 def test_help_and_mistyped_keys_need_no_torch(tmp_path):
     (tmp_path / "config.yaml").write_text(UPSTREAM)
     helps = ["--help", "data --help", "configs", "train -h", "train --help config=vortex"]
-    names = ["demo", "demo_teacher", "dpo_sd35_medium", "omnivoice_train", "text_diffusion_tiny"]
-    typos = [f"config={name}" for name in [*names, "vortex_7b"]] + ["plan config=demo"]
+    names = [
+        "video_demo",
+        "shapes_teacher",
+        "dpo_sd35_medium",
+        "omnivoice_train",
+        "text_diffusion_tiny",
+    ]
+    typos = [f"config={name}" for name in [*names, "vortex_7b"]] + ["plan config=video_demo"]
     typos += [f"{command} {tmp_path}" for command in ("eval", "export", "sample --prompt=a")]
     typos += ["actor_rollout_ref.model.path=a data.train_files=b"]
     lines = json.dumps(helps + [f"{line} training.sed=1" for line in typos])

@@ -88,7 +88,7 @@ def test_the_pool_holds_the_guided_teachers_samples(staged):
 def test_one_command_equals_denoise_and_then_an_unguided_distillation(lora, tmp_path):
     run(tmp_path / "whole", STAGED | {"distill.lora_rank": lora})
     fit = {
-        "config": "demo_teacher",
+        "config": DATA / "training/denoise.yaml",
         "denoise": "{from_scratch: false, batch_size_per_gpu: 4, max_prompt_length: 8}",
         "denoise.prompt_dropout": 0,
         "denoise.time_per_frame": False,

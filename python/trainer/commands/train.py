@@ -30,12 +30,11 @@ def train_as_asked(arguments: Sequence[str]) -> None:
         _train(command.request())
         return
     given = parse_overrides(arguments)
-    is_demo = "config" not in given
     asked = [d for name, d in declarations().items() if given.get("recipe", name) == name]
     request = own_request(arguments, default=next((d.demo for d in asked if d.demo), None))
-    if is_demo:
+    if "config" not in given:
         log.info("Running the demo. For a run of your own, give config=FILE; see --help.")
-    _train(request, is_demo)
+    _train(request)
 
 
 def print_settings(arguments: Sequence[str]) -> None:
@@ -53,14 +52,14 @@ def print_settings(arguments: Sequence[str]) -> None:
         print(textwrap.indent(textwrap.fill(entry.meaning, 96, break_on_hyphens=False), "    "))
 
 
-def _train(request: Request, is_demo: bool = False) -> None:
+def _train(request: Request) -> None:
     recipe, settings = load_recipe(request)
     from trainer.engine.loop import train
 
     with advising(settings):
         run = train(recipe, settings)
     if run and (report := declaration_of(settings.recipe).report):
-        report(run, is_demo)
+        report(run)
 
 
 def foreign_command(

@@ -53,6 +53,9 @@ class SampleOptions:
     batch_size: Annotated[int, Flag("Prompts to sample at once.", 1)] = 1
     device: Annotated[Device, Flag("Where to run.")] = "auto"
     steps: Annotated[int | None, Flag("Sampler steps.", 1, limits.MAX_SAMPLER_STEPS)] = None
+    corrected_jumps: Annotated[
+        bool, Flag("Keep an URSA teacher on its path, so that it needs fewer --steps.")
+    ] = False
     guidance: Annotated[float | None, Flag("Guidance scale; 1 is none.", 1)] = None
     negative_prompt: Annotated[str | None, Flag("What to guide away from.")] = None
     motion: Annotated[float | None, Flag("A motion score to prefix.", 0)] = None

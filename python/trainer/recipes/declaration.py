@@ -60,8 +60,8 @@ class Declaration:
     configs: Mapping[Path, str] = field(default_factory=dict)
     # The config to train when none is named.
     demo: str | None = None
-    # Called with a finished run, and whether it was that demo.
-    report: Callable[["SavedRun[Any]", bool], None] | None = None
+    # Called with a finished run.
+    report: Callable[["SavedRun[Any]"], None] | None = None
     # For the `report` command, as "module:function". The first takes a `RunFolder`, its settings
     # and a `GalleryRequest`, and yields galleries. The second takes any other folder and the
     # request, and returns a gallery if the folder holds this recipe's data.

@@ -27,7 +27,7 @@ from trainer.models.ursa.decoders.blocks import Decoder, Encoder
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.prompts import has_motion_prefix, motion_prefix, with_motion
 from trainer.models.ursa.request import given_clip, given_noise, warn_of_prompts, warn_of_settings
-from trainer.models.ursa.sampler import Sampler
+from trainer.models.ursa.sampler import FEWEST_STEPS_WITH_A_JUMP, Sampler
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.models.ursa.transformer import URSA
 from trainer.runs.folder import RunFolder
@@ -41,7 +41,7 @@ class URSAModel(Model):
 
     options = (
         *("weights", "layout", "format", "fps", "steps", "guidance", "negative_prompt", "motion"),
-        *("frames", "height", "width", "prompt_length"),
+        *("frames", "height", "width", "prompt_length", "corrected_jumps"),
         *("image", "video", "video_frames", "condition_noise"),
     )
 
@@ -187,6 +187,9 @@ class Generation:
         if not (request.guidance and request.steps not in (None, 2, 4)):
             model.require_description(" For 1 step, or a teacher, --steps and --guidance will do.")
         self.record = record = _as_requested(model.recorded, request, checkpoint.path)
+        if record.times or record.num_inference_steps < FEWEST_STEPS_WITH_A_JUMP:
+            request.refuse("corrected_jumps", making="a student, nor to 1 or 2 --steps")
+        self._corrected_jumps = request.corrected_jumps
         size = record.num_frames, record.height, record.width
         checkpoint.decoder.check_size(*size)
         self.is_video = checkpoint.decoder.config.grid(*size)[0] > 1
@@ -209,11 +212,14 @@ class Generation:
 
     def settings(self) -> dict[str, Any]:
         """Return what shapes a sample, besides the model, the prompt and the seed."""
+        settings = self.record.as_stored()
+        if self._corrected_jumps:
+            settings["corrected_jumps"] = True
         if self._clip is None:
-            return self.record.as_stored()
+            return settings
         pixels = hashlib.sha256(self._clip.tobytes()).hexdigest()[:16]
         condition = {"frames": len(self._clip), "noise": self._noise, "pixels": pixels}
-        return self.record.as_stored() | {"condition": condition}
+        return settings | {"condition": condition}
 
     def codes(self, batch: Batch) -> Tensor:
         """Sample a batch, and return its codes [B, *grid]."""
@@ -227,7 +233,8 @@ class Generation:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        return Sampler.of(self._model.checkpoint, self._model.network, self.record)
+        sampler = Sampler.of(self._model.checkpoint, self._model.network, self.record)
+        return dataclasses.replace(sampler, corrected_jumps=self._corrected_jumps)
 
 
 def _prefixed(prompts: list[str], score: float | None) -> list[str]:

@@ -103,13 +103,20 @@ class MetricPath:
         times: tuple[float, float],
         uniform: Tensor,
         backend: Backend = "auto",
+        corrected: bool = False,
     ) -> Tensor:
         """Take one Euler step. `uniform` is [..., 2]: for each code, whether to jump, and where."""
         t, t_next = times
         beta = self.beta(t)
         # dβ/dt, which URSA's code takes as zero at t = 0.
         speed = self._alpha * beta / (t * (1 - t)) if t > 0 else 0.0
-        growth = speed * (t_next - t)
         return metric_jump(
-            current, clean, self.vectors, uniform, beta=beta, beta_step=growth, backend=backend
+            current,
+            clean,
+            self.vectors,
+            uniform,
+            beta=beta,
+            beta_step=self.beta(t_next) - beta if corrected else speed * (t_next - t),
+            corrected=corrected,
+            backend=backend,
         )

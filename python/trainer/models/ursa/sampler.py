@@ -21,6 +21,9 @@ from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.models.ursa.transformer import URSA
 
+# The first of a teacher's steps does nothing, and the last only predicts.
+FEWEST_STEPS_WITH_A_JUMP = 3
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
@@ -35,6 +38,8 @@ class Sampler:
     guidance_until: float = 0.9
     # A student's times. Between them, its prediction is corrupted afresh in place of a jump.
     student_times: tuple[float, ...] | None = None
+    # See `fusedloss.metric_jump`. URSA's own sampler does without.
+    corrected_jumps: bool = False
     temperature: float = 1.0
     adapter: str | None = None
     backend: Backend = "auto"
@@ -137,8 +142,9 @@ class Sampler:
             noisy = self.path.corrupt(clean, np.full(len(clean), following), key, self.backend)
             return starting_with(given, noisy)
         uniform = torch.from_numpy(draws.uniform(f"jump {step}", *self.grid, 2)).float()
+        uniform = send(uniform, clean.device)
         return self.path.jump(
-            codes, clean, (now, following), send(uniform, clean.device), self.backend
+            codes, clean, (now, following), uniform, self.backend, self.corrected_jumps
         )
 
     def _working_steps(self) -> range:

@@ -24,6 +24,8 @@ from trainer.models.ursa.config import HEAD_WIDTH, NORM_EPSILON, TransformerConf
 Rotation = tuple[Tensor, Tensor]
 
 _PAIRS = HEAD_WIDTH // 2
+# Up to this length, a CPU's fused attention in bf16 is much slower than two plain products.
+_SHORT = 256
 
 
 def positions(prompt_length: int, grid: Sequence[int], device: torch.device) -> Tensor:
@@ -169,6 +171,9 @@ class _Attention(nn.Module):
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Attend without a mask: URSA's code attends to the padding too, and the weights expect it."""
+    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= _SHORT:
+        grouped = (q * HEAD_WIDTH**-0.5).reshape(*k.shape[:2], -1, HEAD_WIDTH)
+        return ((grouped @ k.mT).softmax(-1) @ v).view(q.shape)
     if not q.is_cuda:
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     generation = torch.cuda.get_device_capability(q.device)[0]

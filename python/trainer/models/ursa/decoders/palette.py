@@ -22,7 +22,7 @@ class PaletteConfig(DecoderConfig):
 class PaletteEncoder(Encoder):
     """Encodes each square of pixels as the nearest one in the palette.
 
-    Codes that look the same stand for places, as the video demo's backdrop does: the n-th cell
+    Codes that look the same stand for places, as the moving shapes' backdrop does: the n-th cell
     of a frame gets the n-th of them, counting round.
     """
 

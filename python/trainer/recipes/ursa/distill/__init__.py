@@ -1,5 +1,6 @@
 """One-step DiMO distillation of an URSA teacher. docs/distillation-method.md explains it."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.load import PACKAGE
@@ -16,22 +17,21 @@ def _defaults(settings: DistillSettings) -> dict[str, Any]:
     return settings.defaults_from_model(SamplingRecord.as_settings, is_begun)
 
 
-def _report_on_a_demo(run: "SavedRun[DistillSettings]", is_demo: bool) -> None:
-    if is_demo:
-        from trainer.recipes.ursa.distill.digit_report import report_on_digits
+def _report_on_a_demo(run: "SavedRun[DistillSettings]") -> None:
+    if (
+        run.settings.evaluates
+        and Path(run.settings.distill.teacher_ckpt).parent == PACKAGE / "demo"
+    ):
+        from trainer.recipes.ursa.distill.demo_picture import draw_comparison
 
-        report_on_digits(run)
-    elif run.settings.distill.teacher_ckpt == str(PACKAGE / "demo/video_teacher"):
-        from trainer.recipes.ursa.distill.video_report import report_on_shapes
-
-        report_on_shapes(run)
+        draw_comparison(run)
 
 
 RECIPE = Declaration(
     recipe="trainer.recipes.ursa.distill.recipe:Distill",
     settings=DistillSettings,
     defaults=_defaults,
-    demo="demo",
+    demo="video_demo",
     report=_report_on_a_demo,
     galleries="trainer.recipes.ursa.galleries:of_distillation",
 )

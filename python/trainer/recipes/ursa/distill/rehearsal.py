@@ -3,6 +3,7 @@
 from trainer.config import schema
 from trainer.engine.budget import Forecast
 from trainer.engine.recipe import Stages
+from trainer.models.ursa.sampler import FEWEST_STEPS_WITH_A_JUMP
 from trainer.recipes.ursa.distill.settings import DistillSettings
 
 _LONG_SECONDS = 15 * 60
@@ -10,8 +11,6 @@ _LONG_SECONDS = 15 * 60
 _UPDATES = 2
 # So many of fp16's first updates may only halve the loss scale.
 _FP16_HALVINGS = 16
-# The fewest with a jump.
-_TEACHER_STEPS = 3
 
 
 def is_worth_rehearsing(settings: DistillSettings, forecast: Forecast, stages: Stages) -> bool:
@@ -30,7 +29,7 @@ def miniature(settings: DistillSettings, ranks: int) -> DistillSettings:
     changes = {
         "distill.rehearse": False,
         "distill.reuse": None,
-        "distill.teacher_steps": _TEACHER_STEPS,
+        "distill.teacher_steps": FEWEST_STEPS_WITH_A_JUMP,
         "distill.target_samples": min(dimo.target_samples, ranks * dimo.batch_size_per_gpu),
         "distill.target_steps": updates,
         "distill.pairing_steps": pairing,

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from trainer.runs.saved import SavedRun
 
 
-def _report_on_the_demo(run: "SavedRun[PreferenceSettings]", is_demo: bool) -> None:
+def _report_on_the_demo(run: "SavedRun[PreferenceSettings]") -> None:
     if run.settings.preference.data == str(PACKAGE / "demo/shade_pairs.parquet"):
         from trainer.recipes.ursa.preference.shade_report import report_on_shades
 

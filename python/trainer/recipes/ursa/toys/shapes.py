@@ -1,4 +1,4 @@
-"""The video demos' data and judge: a coloured shape that crosses a dark field in three frames.
+"""The preference demo's data and judge: a coloured shape that crosses a dark field in three frames.
 
 As with a real video tokenizer, a code stands for 8 × 8 pixels. A shape takes four of them, so
 twelve codes must agree on its place and shade, neither of which the caption gives.

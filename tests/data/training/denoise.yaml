@@ -1,4 +1,4 @@
-# Train the demo's teacher from scratch. First run `python -m trainer data digits`.
+# A small run of `denoise`, whose model and data the tests give.
 recipe: denoise
 experiment:
   name: demo_teacher

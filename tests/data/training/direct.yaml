@@ -1,4 +1,4 @@
-# The built-in demo: distil the shipped digit teacher on a CPU.
+# A direct run, on the teacher that the runs of an earlier release's demo name.
 recipe: distill
 experiment:
   name: demo
