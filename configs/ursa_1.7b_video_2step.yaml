@@ -7,7 +7,7 @@ experiment:
 training:
   seed: 42
   mixed_precision: bf16
-  max_train_steps: 10000
+  max_train_steps: 3500
   activation_checkpointing: auto
   compile: true
 distill:
@@ -23,20 +23,23 @@ distill:
   teacher_cfg_scale: 7.0
   student_steps: 2
   target_samples: 4000
-  target_steps: 2000
-  target_lr: 1.0e-5
-  pairing_steps: 1000
+  pool_steps: 20
+  target_steps: 3000
+  target_lr: 1.5e-5
+  target_kl_share: 0.75
+  pairing_steps: 1500
   pairing_lr: 1.0e-5
-  use_surrogate_grad: true
   fake_rounds: 1
+  tau: 0.5
+  student_temperature: 0.35
 optimizer_student:
-  params: {lr: 2.0e-6, betas: [0.9, 0.95], weight_decay: 0.01}
+  params: {lr: 2.5e-6, betas: [0.9, 0.95], weight_decay: 0.01}
 optimizer_aux:
   params: {lr: 1.0e-5, betas: [0.9, 0.95], weight_decay: 0.01}
 lr_scheduler:
   params:
     lr_max: ${optimizer_student.params.lr}
-    warmup_steps: 200
+    warmup_steps: 62
 evaluation:
   holdout: 32
   every: 500

@@ -1,43 +1,39 @@
-# Distil the shipped video teacher for image-to-video on a CPU, and judge it on unseen first frames.
+# Distil the shipped teacher for image-to-video on a CPU, and score it on unseen first frames.
 recipe: distill
 experiment:
   name: video_demo_i2v
-  log_every: 50
-  save_every: 100
+  log_every: 16
+  save_every: 112
 training:
   seed: 0
-  max_train_steps: 300
+  max_train_steps: 448
   activation_checkpointing: false
 distill:
-  teacher_ckpt: ${_package_}/demo/video_teacher
-  prompt_source: ${_package_}/demo/shapes_training.txt
-  num_frames: 3
-  height: 32
-  width: 32
-  max_prompt_length: 5
+  teacher_ckpt: ${_package_}/demo/garment_teacher
+  prompt_source: ${_package_}/demo/garments.txt
   batch_size_per_gpu: 16
-  teacher_cfg_scale: 7.0
+  student_steps: 1
   image_to_video: true
-  target_samples: 480
-  target_steps: 200
-  target_lr: 1.0e-3
-  pairing_steps: 250
+  target_samples: 1024
+  pool_steps: 12
+  target_steps: 384
+  target_lr: 1.5e-3
+  target_kl_share: 0.75
+  pairing_steps: 192
   pairing_lr: 1.0e-3
-  use_surrogate_grad: true
   fake_rounds: 1
-  tau: 0.2
-  student_temperature: 0.2
+  tau: 0.5
+  student_temperature: 0.35
 optimizer_student:
-  target: torch.optim.Muon
-  params: {lr: 5.0e-5, betas: [0.9, 0.95], momentum: 0.9, weight_decay: 0.01}
+  params: {lr: 2.5e-4, betas: [0.9, 0.95], weight_decay: 0.01}
 optimizer_aux:
-  target: torch.optim.Muon
   params: {lr: 1.0e-3, betas: [0.9, 0.95], weight_decay: 0.01}
 lr_scheduler:
   params:
     lr_max: ${optimizer_student.params.lr}
-    warmup_steps: 10
+    warmup_steps: 8
 evaluation:
-  data: ${_package_}/demo/shapes_held_out.txt
-  samples_per_prompt: 40
+  holdout: 128
+  max_prompts: 128
+  samples_per_prompt: 4
   batch_size: 32

@@ -73,7 +73,9 @@ def test_a_corrected_jump_keeps_the_paths_mean_distance_where_eulers_lags(backen
 
     def reached(corrected):
         step = {"beta": beta, "beta_step": next_beta - beta, "corrected": corrected}
-        return distance[metric_jump(codes, goals, codebook, uniform, **step, backend=backend)].mean()
+        return distance[
+            metric_jump(codes, goals, codebook, uniform, **step, backend=backend)
+        ].mean()
 
     wanted = (-next_beta * distance).softmax(0) @ distance
     assert float(reached(corrected=True) / wanted) == pytest.approx(1, abs=0.03)

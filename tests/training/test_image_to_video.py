@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
+from trainer.recipes.ursa.distill.video_report import _not_in_pool
 
 from tests.training.reference import Reference
 from tests.training.support import DATA, TEACHER, metrics, run, student
@@ -23,7 +24,6 @@ from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes import load_recipe
 from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.distill.prompts import evaluation_prompts
-from trainer.recipes.ursa.distill.video_report import _not_in_pool
 
 CPU = torch.device("cpu")
 GIVEN = {

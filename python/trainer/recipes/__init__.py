@@ -5,14 +5,14 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
-from trainer.config.load import Request
+from trainer.config.load import Request, read_request, shipped_configs
 from trainer.config.schema import flatten
 from trainer.config.settings import Settings
 from trainer.errors import UserError
 from trainer.io.terminal import log
 from trainer.recipes.declaration import Declaration
 from trainer.runs import migrations
-from trainer.runs.folder import is_run_config
+from trainer.runs.folder import RunFolder, is_run_config
 
 if TYPE_CHECKING:
     from trainer.engine.recipe import Recipe
@@ -81,6 +81,14 @@ def load_settings(request: Request, is_saved: bool = False) -> Settings:
         overrides = {key: text for key, text in request.overrides.items() if key != "recipe"}
         request = declared.translator.translate(dataclasses.replace(request, overrides=overrides))
     settings = request.settings(declared.settings, recipe=name)
+    is_shipped = request.path in shipped_configs().values()
+    if is_shipped and declared.predates and declared.predates(settings):
+        stored = RunFolder(settings.experiment.folder).config
+        log.warning(
+            f"An earlier release's {request.path.stem} began this run, so it keeps the settings in "
+            f"{stored}. To start afresh with today's, give experiment.resume=false."
+        )
+        return load_settings(dataclasses.replace(read_request(stored), overrides=request.overrides))
     if declared.defaults and not is_saved and (defaults := declared.defaults(settings)):
         usual = flatten(settings)
         settings = request.with_defaults(defaults).settings(declared.settings, recipe=name)

@@ -48,6 +48,8 @@ class Declaration:
     settings: type[Settings]
     # Given the settings as first read: other defaults, by dotted key, such as a model's own.
     defaults: Callable[[Any], Mapping[str, Any]] | None = None
+    # Given a shipped config's settings: whether an earlier release's began the run to resume.
+    predates: Callable[[Any], bool] | None = None
     translator: Translator | None = None
     command_line: type[CommandLine] | None = None
     # For `python -m trainer data NAME`: functions with typer's annotations.

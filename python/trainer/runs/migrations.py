@@ -92,6 +92,7 @@ class Format:
 def upgrade_config(config: Json) -> Json:
     """Give the content of a run's config.yaml today's keys."""
     groups = {name: dict(group) for name, group in config.items() if isinstance(group, dict)}
+    groups.get("distill", {}).pop("pairing_pull", None)
     moved = {}
     for old, new in RENAMED_SETTINGS.get(str(config.get("recipe")), {}).items():
         group, name = old.split(".")
@@ -145,7 +146,8 @@ def _upgrade_checkpoint(manifest: Json) -> Json:
 
 
 def _upgrade_target(origin: Json) -> Json:
-    pool, fit = {"motion_column": None} | origin["pool"], {"image_to_video": False} | origin["fit"]
+    pool = {"motion_column": None, "pool_steps": None} | origin["pool"]
+    fit = {"image_to_video": False, "target_kl_share": 0.0} | origin["fit"]
     return origin | {"pool": pool, "fit": fit}
 
 
@@ -159,7 +161,7 @@ def _upgrade_benchmark(record: Json) -> Json:
 CHECKPOINT = Format(1, _upgrade_checkpoint)
 GLOBAL_BATCH = Format(1)
 SAMPLING = Format(3)
-TARGET = Format(1, _upgrade_target)
+TARGET = Format(2, _upgrade_target)
 BENCHMARK = Format(1, _upgrade_benchmark)
 ENCODED_FOLDER = Format(2)
 COMPARED_CLIPS = Format(1)

@@ -88,13 +88,10 @@ class MetricPath:
         head = torch.cat([self.vectors, self._squared_norms[:, None]], dim=1)
         return guided_sample(hidden.flatten(1, 3), head, key=key, backend=backend).view_as(clean)
 
-    def corrupt_for_training(
-        self, clean: Tensor, draws: Draws, time_per_frame: bool, backend: Backend
-    ) -> Tensor:
-        """Corrupt grids [B, F, H, W] at random training times."""
-        frames = range(clean.shape[1] if time_per_frame else 1)
-        uniform = np.stack([draws.uniform(f"time of frame {frame}") for frame in frames], axis=1)
-        return self.corrupt(clean, self.training_time(uniform), draws.key("noise"), backend)
+    def draw_times(self, draws: Draws, frames: int = 1) -> NDArray[np.float64]:
+        """Draw training times, [B, frames]."""
+        uniform = [draws.uniform(f"time of frame {frame}") for frame in range(frames)]
+        return self.training_time(np.stack(uniform, axis=1))
 
     def jump(
         self,

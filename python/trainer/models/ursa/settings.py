@@ -118,8 +118,8 @@ class SamplingSettings:
     motion_score: Fixed[NonNegative | None] = None
     """How much movement to ask for: 9 puts `motion=9.0, ` before each prompt."""
     teacher_steps: SamplerSteps | None = None
-    """The teacher's sampling steps, for the pool and evaluation. Null is those of its
-    `sampling.json`, or else 50 for video and 25 for images."""
+    """The teacher's sampling steps, for evaluation, and for a pool without `pool_steps`. Null is
+    those of its `sampling.json`, or else 50 for video and 25 for images."""
     teacher_cfg_scale: Fixed[Guidance] = 7.0
     """The teacher's guidance scale."""
     teacher_cfg_trunc: Annotated[Fraction, Rule(lambda value: value > 0, "above 0")] = 0.9

@@ -86,6 +86,11 @@ class TuningSettings(AdapterSettings, _Sources):
     grad_clip: NonNegative = 1.0
     """Limit on the gradient norm; 0 is none."""
 
+    @property
+    def reference_passes(self) -> int:
+        """How often the loss runs the frozen starting model on each clip."""
+        return 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class TuningRunSettings(URSASettings):

@@ -80,7 +80,6 @@ class Task(ABC, Generic[S]):
 
     learner: ClassVar[str]
     code_columns: ClassVar[Sequence[str]]
-    has_reference: ClassVar[bool] = False
     # The name of a row in `eval.json`.
     unit: ClassVar[str] = "rows"
 
@@ -166,18 +165,24 @@ class Task(ABC, Generic[S]):
     def blueprints(cls, config: TransformerConfig, tuning: TuningSettings) -> Networks:
         """Build the networks on the meta device."""
         frozen = URSA(config).requires_grad_(False)
-        reference = frozen if cls.has_reference else None
+        reference = frozen if tuning.reference_passes else None
         if not tuning.lora_rank:
             return Networks(URSA(config), reference, None)
         lora.add_adapter(frozen, _ADAPTER, tuning.lora_rank, tuning.lora_scale)
         return Networks(frozen, reference, _ADAPTER)
 
+    @staticmethod
+    def heads(tuning: Any) -> int:
+        """Count the networks whose logits the loss holds at once."""
+        return 1
+
     @classmethod
     def row_cost(cls, config: TransformerConfig, tuning: TuningSettings, codes: int) -> "RowCost":
         length, clips = tuning.max_prompt_length + 1 + codes, len(cls.code_columns)
         flops = config.denoising_flops(length, codes, not tuning.lora_rank)
-        flops += cls.has_reference * (config.backbone_flops(length) + config.head_flops(codes))
-        return RowCost(clips, clips * (1 + cls.has_reference), clips * flops)
+        if frozen := tuning.reference_passes:
+            flops += frozen * config.backbone_flops(length) + config.head_flops(codes)
+        return RowCost(clips, clips * (1 + frozen), clips * flops)
 
 
 class RowCost(NamedTuple):
@@ -278,9 +283,13 @@ class Tuning(URSARecipe[S]):
 
     @classmethod
     def workload(cls, settings: S, cluster: Cluster) -> Workload:
+        return cls.workload_on(_planned_grid(settings, cls.task_type), settings, cluster)
+
+    @classmethod
+    def workload_on(cls, grid: Grid, settings: S, cluster: Cluster) -> Workload:
         """Return a step's sizes. A reference keeps nothing, so memory peaks in the policy."""
         task, tuning, training = cls.task_type, settings.tuning, settings.training
-        config, grid = read_sizes(tuning.model)[0], _planned_grid(settings, task)
+        config = read_sizes(tuning.model)[0]
         footprint = Footprint.of(config, grid, tuning.max_prompt_length, training, cluster.device)
         policy, reference, _ = task.blueprints(config, tuning)
         sizes = [network_size(task.learner, policy, settings.optimizer, training.ema_decay > 0)]
@@ -291,6 +300,7 @@ class Tuning(URSARecipe[S]):
         loss = Loss(
             batch=batch * clips,
             sequences=batch * clips,
+            heads=task.heads(tuning),
             trained=sizes[0].trained,
             trains_all=not tuning.lora_rank,
             accumulates=rounds > 1,
@@ -317,7 +327,7 @@ class Tuning(URSARecipe[S]):
     @classmethod
     def _saved_base(cls, run: SavedRun[S], device: torch.device | None = None) -> URSACheckpoint:
         """Open the run's base. Only adapters and references still need its weights."""
-        if run.settings.tuning.lora_rank or cls.task_type.has_reference:
+        if run.settings.tuning.lora_rank or run.settings.tuning.reference_passes:
             return saved_base(run, device)
         return open_base(changed(run.settings, {f"{run.settings.recipe}.weights": None}), device)
 

@@ -126,7 +126,7 @@ class Evaluation:
             headline = (
                 f"The ladder gives no reason to take fewer than this teacher's {_steps(enough)}."
             )
-        log.info(f"{headline} distill.teacher_steps sets the steps of a pool.")
+        log.info(f"{headline} distill.pool_steps sets the steps of a pool.")
         return {"headline": headline, "enough_steps": enough, **self._about_the_teacher()}
 
     def draw_all(self, student: WholeReader) -> Tensor:

@@ -1,6 +1,6 @@
 """The denoise recipe's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from trainer.config.schema import (
     DataSource,
@@ -9,9 +9,30 @@ from trainer.config.schema import (
     Text,
 )
 from trainer.errors import SettingError
+from trainer.models.ursa.settings import Guidance
 from trainer.recipes.ursa.settings import BaseModel, TuningRunSettings, TuningSettings
 
 _URSA_MOTION_SHARE = 0.6
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuideSettings:
+    """The starting model's guided predictions, as soft labels beside the data's codes."""
+
+    share: Fixed[Fraction] = 0.0
+    """Their share of the loss. It needs `baked`: the data should have the same guidance."""
+    scale: Fixed[Guidance] = 7.0
+    """Their guidance scale."""
+    trunc: Fixed[Fraction] = 0.9
+    """From this time on, they are not guided."""
+    negative_prompt: Fixed[str] = ""
+    """The prompt that their guidance steers away from."""
+
+    def __post_init__(self) -> None:
+        if not self.share and any(getattr(self, f.name) != f.default for f in fields(self)):
+            raise SettingError(
+                "share", "is 0, so the other settings of its group would do nothing."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +57,7 @@ class ObjectiveSettings(TuningSettings):
     baked: bool = False
     """Set this if the data are samples drawn with guidance. The result then has the guidance in its
     weights, and its `sampling.json` says to sample at guidance 1."""
+    guide: GuideSettings
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,11 +65,17 @@ class ObjectiveSettings(TuningSettings):
             raise SettingError("lora_rank", "needs weights to adapt, and from_scratch has none.")
         if self.from_scratch and self.weights:
             raise SettingError("weights", "would not be read with from_scratch.")
+        if self.guide.share and (self.from_scratch or not self.baked):
+            raise SettingError("guide.share", "needs baked, and weights to start from.")
         if self.short_caption_column and not self.short_caption_probability:
             raise SettingError("short_caption_column", "needs short_caption_probability above 0.")
         has_scores = self.motion_column or self.motion_score is not None
         if self.motion_probability is not None and not has_scores:
             raise SettingError("motion_probability", "needs motion_column or motion_score.")
+
+    @property
+    def reference_passes(self) -> int:
+        return 1 + (self.guide.scale > 1) if self.guide.share else 0
 
     @property
     def motion_share(self) -> float:

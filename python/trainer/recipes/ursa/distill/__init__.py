@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainer.config.files import read_mapping
 from trainer.config.load import PACKAGE
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes.declaration import Declaration
 from trainer.recipes.ursa.distill.settings import TARGET_RECORD, DistillSettings
+from trainer.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from trainer.runs.saved import SavedRun
@@ -15,6 +17,15 @@ if TYPE_CHECKING:
 def _defaults(settings: DistillSettings) -> dict[str, Any]:
     is_begun = (settings.experiment.folder / TARGET_RECORD).exists()
     return settings.defaults_from_model(SamplingRecord.as_settings, is_begun)
+
+
+def _predates(settings: DistillSettings) -> bool:
+    """Return whether the run to resume has a pool of URSA's sampler, unlike these settings."""
+    stored = RunFolder(settings.experiment.folder).config
+    if not (settings.distill.pool_steps and settings.experiment.resume and stored.is_file()):
+        return False
+    earlier = read_mapping(stored).get("distill")
+    return isinstance(earlier, dict) and not earlier.get("pool_steps")
 
 
 def _report_on_a_demo(run: "SavedRun[DistillSettings]") -> None:
@@ -31,6 +42,7 @@ RECIPE = Declaration(
     recipe="trainer.recipes.ursa.distill.recipe:Distill",
     settings=DistillSettings,
     defaults=_defaults,
+    predates=_predates,
     demo="video_demo",
     report=_report_on_a_demo,
     galleries="trainer.recipes.ursa.galleries:of_distillation",

@@ -10,8 +10,8 @@ from trainer.models.ursa.decoders.palette import PaletteDecoder
 from trainer.recipes.ursa.distill.settings import DiMOSettings, DistillSettings
 
 _HIGH_GUIDANCE = 4
-_TARGET_ONLY = ["target_steps", "target_lr"]
-_PAIRING_ONLY = ["pairing_lr", "pairing_pull"]
+_TARGET_ONLY = ["pool_steps", "target_steps", "target_lr", "target_kl_share"]
+_PAIRING_ONLY = ["pairing_lr"]
 _DIRECT_ONLY = [
     "lambda_kd",
     "lambda_kd_uncond",
@@ -21,7 +21,7 @@ _DIRECT_ONLY = [
 ]
 
 
-def advise(settings: DistillSettings, teacher: URSACheckpoint, ranks: int) -> None:
+def advise(settings: DistillSettings, teacher: URSACheckpoint) -> None:
     dimo = settings.distill
     if teacher.decoder.kind is not PaletteDecoder:  # The demos depart on purpose.
         if teacher.sampling_file:
@@ -41,20 +41,18 @@ def advise(settings: DistillSettings, teacher: URSACheckpoint, ranks: int) -> No
             "prompt_dataloader.shuffle_files and shuffle_buffer."
         )
     _advise_on_method(dimo)
-    if dimo.teacher_steps and not (dimo.target_samples or settings.evaluates):
-        log.warning("distill.teacher_steps does nothing in a run with no pool and no evaluation.")
+    draws_the_pool = dimo.target_samples and not dimo.pool_steps
+    if dimo.teacher_steps and not (draws_the_pool or settings.evaluates):
+        log.warning(
+            "distill.teacher_steps does nothing in a run with no evaluation, unless it has a pool "
+            "and no distill.pool_steps."
+        )
     if not dimo.bridge_weight:
         log.warning("distill.lambda_pg is 0: the aux is not trained, so its settings do nothing.")
-    if dimo.tau != dimo.student_temperature:
+    if dimo.tau != dimo.student_temperature == 1:
         log.warning(
-            f"distill.tau is {dimo.tau:g}, but samplers run the student at temperature "
-            f"{dimo.student_temperature:g}. distill.student_temperature changes that."
-        )
-    noises = ranks * dimo.batch_size_per_gpu * settings.training.gradient_accumulation_steps
-    if dimo.pairing_steps and noises == 1:
-        log.warning(
-            "Pairing has one noise to choose from, so it teaches the student to ignore its noise. "
-            "Raise training.gradient_accumulation_steps, or set distill.pairing_steps=0."
+            f"distill.tau is {dimo.tau:g}, but samplers run the student at temperature 1. "
+            "distill.student_temperature changes that."
         )
     if dimo.pairing_steps >= settings.training.max_train_steps:
         log.warning("The run ends within its distill.pairing_steps, before any distillation.")

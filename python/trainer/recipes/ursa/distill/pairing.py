@@ -1,138 +1,113 @@
 """A student's first updates, which teach it to take its choices from its input noise.
 
 A denoiser has learnt to ignore pure noise. A student that starts as one draws each code for
-itself, so the parts of its video disagree, and the bridge is slow to mend that. Here a whole batch
-of noises gets one prompt, and each of the prompt's samples in the pool is learnt from the noise
-that explains it best. Different noises thus come to stand for different videos.
-
-For image-to-video, each noise begins with the first frame of one of those samples, and competes
-only for the samples that begin with that frame.
+itself, so the parts of its video disagree, and the bridge is slow to mend that. Here the target
+turns each noise into a sample without any further chance, and the student learns that map.
 """
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fusedloss import cross_entropy, guided_sample
 from trainer.compute.tensors import send
-from trainer.config.settings import ScheduleParameters
-from trainer.engine.engine import Engine, MicroBatch
+from trainer.config.settings import Backend, ScheduleParameters
+from trainer.engine.engine import MicroBatch
 from trainer.engine.learner import Learner
 from trainer.engine.optimizers import cosine_rate, share_of_peak
-from trainer.models.ursa.sampler import Sampler, starting_with
+from trainer.models.ursa.config import Grid
+from trainer.models.ursa.path import MetricPath
+from trainer.models.ursa.sampler import starting_with
 from trainer.recipes.ursa.distill.networks import Role
-from trainer.recipes.ursa.distill.noise_levels import trained_step
-from trainer.recipes.ursa.distill.pool import PoolByPrompt
-from trainer.recipes.ursa.distill.settings import WARMUP_SHARE, DiMOSettings, DistillSettings
+from trainer.recipes.ursa.distill.settings import WARMUP_SHARE, DistillSettings
 
-# The loss holds a hidden state for each code of each grid.
-_MOST_CODES = 2**18
+# A multiple of every `student_steps`, so that the flow passes through each of a student's times.
+FLOW_STEPS = 8
+_LOGITS_AT_ONCE = 2**26
 
 
+@dataclass(frozen=True, kw_only=True)
 class Pairing:
-    def __init__(
-        self,
-        engine: Engine,
-        pool: PoolByPrompt,
-        student: Role,
-        learner: Learner,
-        sampler: Sampler,
-        dimo: DiMOSettings,
-    ) -> None:
-        self._engine, self._pool, self._device = engine, pool, engine.world.device
-        self._student, self._learner, self._sampler = student, learner, sampler
-        self._pull, self._image_to_video = dimo.pairing_pull, dimo.image_to_video
+    target: Role
+    student: Role
+    learner: Learner
+    path: MetricPath
+    grid: Grid
+    student_steps: int
+    backend: Backend
 
-    def update(self, step: int, batch_size: int) -> Tensor:
-        """Run one pairing update, and return the student's samples for this rank's slots."""
-        engine, everyone = self._engine, self._engine.global_draws(step, batch_size)
-        batches, slots = engine.micro_batches(step, batch_size), len(everyone.samples)
-        prompt, grids = self._pool.draw(everyone, most_grids(slots, math.prod(self._sampler.grid)))
-        prompt_ids = send(prompt.expand(batch_size, -1).contiguous(), self._device)
-        grids = send(grids.view(-1, *self._sampler.grid), self._device)
-        trained = trained_step(everyone, self._sampler.steps)
-        starts = [self._start(batch, grids, trained) for batch in batches]
-
-        def run(start: Tensor) -> Tensor:
-            hidden = self._student(start, prompt_ids, None).cond
-            assert hidden is not None
-            return hidden
-
-        # With accumulation, holding every micro-batch's graph would defeat its purpose.
-        with torch.set_grad_enabled(len(batches) == 1):
-            outputs = [run(start) for start in starts]
-        samples = [self._sample(*pair) for pair in zip(outputs, batches, strict=True)]
-        costs = None if trained else self._cost_matrix(outputs, grids)
-        for batch, start, hidden in zip(batches, starts, outputs, strict=True):
-            hidden = hidden if len(batches) == 1 else run(start)
-            if costs is None:
-                loss = self._cross_entropy(hidden, _grid_of_each(batch, grids))
-            else:
-                loss = self._paired_loss(hidden, grids, costs, batch.slots)
-            self._learner.backward(loss, is_last=batch.is_last)
-            engine.meter.record("loss", loss)
-        self._learner.step(step)
-        return torch.cat(samples)
-
-    def _start(self, batch: MicroBatch, grids: Tensor, trained: int) -> Tensor:
-        """Return the student's input: noise, or for a later step a noisy grid n in slot n."""
-        sampler, draws = self._sampler, batch.draws
-        clean = _grid_of_each(batch, grids)
-        if trained:
-            times = np.full(len(clean), sampler.times()[trained])
-            start = sampler.path.corrupt(clean, times, draws.key("pairing noise"), sampler.backend)
-        else:
-            noise = draws.integers("start", len(sampler.path.vectors), *sampler.grid)
-            start = send(noise, self._device)
-        return starting_with(clean[:, :1] if self._image_to_video else None, start)
-
-    @torch.no_grad()
-    def _cost_matrix(self, outputs: list[Tensor], grids: Tensor) -> Tensor:
-        """Return each grid's cross-entropy under each of the step's noises, [noises, grids]."""
-
-        def under(hidden: Tensor) -> Tensor:
-            copies = (grid.expand(len(hidden), *grid.shape) for grid in grids)
-            per_code = (self._cross_entropy(hidden, same, reduction="none") for same in copies)
-            return torch.stack([values.mean(1) for values in per_code], dim=1)
-
-        costs = self._engine.world.concatenate(torch.cat([under(hidden) for hidden in outputs]))
-        if not self._image_to_video:
-            return costs
-        frames = grids[:, 0].flatten(1)
-        given = frames[torch.arange(len(costs), device=self._device) % len(grids)]
-        return costs.where((given[:, None] == frames).all(-1), torch.inf)
-
-    def _paired_loss(self, hidden: Tensor, grids: Tensor, costs: Tensor, slots: slice) -> Tensor:
-        partners = costs.argmin(0) - slots.start
-        rows = partners.clamp(0, len(hidden) - 1)
-        # The engine averages ranks and rounds, of which only one has each partner.
-        weights = (rows == partners)[:, None] * (len(costs) / len(hidden))
-        loss = self._cross_entropy(hidden[rows], grids, token_weight=weights)
-        if not self._pull:
-            return loss
-        return loss + self._pull * self._cross_entropy(hidden, grids[costs[slots].argmin(1)])
-
-    def _cross_entropy(self, hidden: Tensor, grids: Tensor, **options: Any) -> Tensor:
-        options |= {"ignore_index": None, "backend": self._sampler.backend}
-        return self._student.head(hidden, cross_entropy, grids.flatten(1), **options)
-
-    @torch.no_grad()
-    def _sample(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        key, backend = batch.draws.key("generation"), self._sampler.backend
-        codes = self._student.head(hidden, guided_sample, key=key, backend=backend)
-        return codes.view(-1, *self._sampler.grid)
+    def learn(self, batch: MicroBatch, prompt_ids: Tensor, given: Tensor | None) -> Tensor:
+        """Backpropagate a micro-batch's loss at each of the student's steps. Return its samples."""
+        noise = batch.draws.integers("start", len(self.path.vectors), *self.grid)
+        *way, end = flow(self.target, self.path, prompt_ids, send(noise, prompt_ids.device), given)
+        starts = way[:: FLOW_STEPS // self.student_steps]
+        for start in starts:
+            hidden = self.student(start, prompt_ids, None).cond
+            loss = self.student.head(
+                hidden, cross_entropy, end.flatten(1), ignore_index=None, backend=self.backend
+            )
+            self.learner.backward(loss / len(starts), is_last=batch.is_last and start is starts[-1])
+            self.student.meter.record("loss", loss)
+        key = batch.draws.key("generation")
+        with torch.no_grad():
+            codes = self.student.head(hidden, guided_sample, key=key, backend=self.backend)
+        return codes.view_as(end)
 
 
-def _grid_of_each(batch: MicroBatch, grids: Tensor) -> Tensor:
-    return torch.stack([grids[slot % len(grids)] for slot in batch.draws.samples])
+@torch.no_grad()
+def flow(
+    network: Role, path: MetricPath, prompt_ids: Tensor, noise: Tensor, given: Tensor | None
+) -> list[Tensor]:
+    """Denoise without chance. Return the grid at each of `FLOW_STEPS` times, and then the sample.
+
+    The code nearest to y = s · e(clean code) + Gaussian noise lies nearly on the metric path, at a
+    time that grows with the signal s. So y can follow DDIM, dy/ds = the expected e(clean code),
+    with a network that is shown only those nearest codes.
+    """
+    vectors = path.vectors
+    # About the length of a Gaussian vector.
+    radius = math.sqrt(vectors.shape[1] - 0.5)
+    signals = [_signal(path.beta(time), radius) for time in path.times(FLOW_STEPS)]
+    points, grids = radius * vectors[noise.flatten(1)], [starting_with(given, noise)]
+
+    def add(codes: Tensor) -> None:
+        grids.append(starting_with(given, codes.view_as(noise)))
+
+    slopes, lengths = list[Tensor](), np.diff(signals).tolist()
+    for step, length in enumerate(lengths):
+        slopes.append(network.head(network(grids[-1], prompt_ids, None).cond, _expected, vectors))
+        points += length * slopes[-1]
+        if step:  # Adams and Bashforth's second order, which keeps variety that Euler's step loses.
+            points += length**2 / (2 * lengths[step - 1]) * (slopes[-1] - slopes[-2])
+        add(_likeliest(points, vectors))
+    add(network.head(network(grids[-1], prompt_ids, None).cond, _likeliest))
+    return grids
 
 
-def most_grids(noises: int, codes: int) -> int:
-    """Return how many of a prompt's samples an update takes, if the pool has them."""
-    return max(1, min(noises, _MOST_CODES // codes))
+def _signal(beta: float, radius: float) -> float:
+    """Return the s at which y's direction is as concentrated as the path: s · ‖y‖ = 2β."""
+    return math.sqrt((math.hypot(radius**2, 4 * beta) - radius**2) / 2)
+
+
+def _expected(hidden: Tensor, weight: Tensor, vectors: Tensor) -> Tensor:
+    """Return the mean of the codes' vectors under a head's prediction."""
+    means = [logits.float().softmax(-1) @ vectors for logits in _logits(hidden, weight)]
+    return torch.cat(means, dim=1)
+
+
+def _likeliest(hidden: Tensor, weight: Tensor) -> Tensor:
+    return torch.cat([logits.argmax(-1) for logits in _logits(hidden, weight)], dim=1)
+
+
+def _logits(hidden: Tensor, weight: Tensor) -> Iterator[Tensor]:
+    """Yield the logits of states [B, N, width], for some of the N places at a time."""
+    places = max(1, _LOGITS_AT_ONCE // (len(hidden) * len(weight)))
+    return (F.linear(some, weight.to(some.dtype)) for some in hidden.split(places, dim=1))
 
 
 def rate_multiple(settings: DistillSettings, completed: int) -> float:

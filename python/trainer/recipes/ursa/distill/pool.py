@@ -1,8 +1,7 @@
-"""The pool: samples of the guided teacher at its full step count, as `denoise` reads them."""
+"""The pool: samples of the guided teacher, as `denoise` reads them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -92,6 +91,8 @@ class Pool:
             record = dimo.teacher_record(teacher.sampling.num_inference_steps)
             network = teacher.load(compiled=training.compile)
             sampler = Sampler.of(teacher, network, record, backend=training.loss_backend)
+            if dimo.pool_steps:
+                sampler = replace(sampler, steps=dimo.pool_steps, corrected_jumps=True)
             size = dimo.batch_size_per_gpu
             for gap in gaps:
                 row, draws = gap.start, Draws(training.seed, 0, gap, scope="pool ")
@@ -154,42 +155,27 @@ class Pool:
         return sorted(self.parts.glob(f"from-{'[0-9]' * 9}.parquet"))
 
 
-class PoolByPrompt:
+class PoolRows:
     """A finished pool, of which only the captions stay in memory. It is opened at first use."""
 
     def __init__(self, pool: Pool, encode: Callable[[list[str]], Tensor]) -> None:
         self._pool, self._encode = pool, encode
 
-    def draw(self, draws: Draws, most: int) -> tuple[Tensor, Tensor]:
-        """Draw one prompt, and return its ids and the codes of some of its samples."""
-        shared = replace(draws, samples=range(1))
-        with self._opened("pairing") as file:
-            caption, rows = self._prompts[int(shared.uniform("prompt")[0] * len(self._prompts))]
-            order = shared.uniform("rows", len(rows))[0].argsort()[:most]
-            return self._encode([caption]), _codes_of(file, (rows[n] for n in order))
-
-    def draw_each(self, draws: Draws) -> tuple[Tensor, Tensor]:
+    def draw(self, draws: Draws) -> tuple[Tensor, Tensor]:
         """Draw a row for each sample, and return the prompts' ids and the codes."""
-        with self._opened("distill.image_to_video") as file:
-            rows = draws.integers("pool row", len(self._prompts)).tolist()
-            return self._encode([self._prompts[row][0] for row in rows]), _codes_of(file, rows)
-
-    @contextmanager
-    def _opened(self, user: str) -> Iterator[pq.ParquetFile]:
         path = self._pool.file
         try:
             with pq.ParquetFile(path) as file:
-                yield file
+                rows = draws.integers("pool row", len(self._captions)).tolist()
+                return self._encode([self._captions[row] for row in rows]), _codes_of(file, rows)
         except _DAMAGE as error:
-            raise UserError(f"{path} cannot be read, and {user} needs it: {error}") from None
+            raise UserError(
+                f"{path} cannot be read, and distill.image_to_video needs it: {error}"
+            ) from None
 
     @cached_property
-    def _prompts(self) -> list[tuple[str, list[int]]]:
-        """For each row, its caption and all the rows that have it."""
-        captions, rows = self._pool.captions(), defaultdict(list)
-        for row, caption in enumerate(captions):
-            rows[caption].append(row)
-        return [(caption, rows[caption]) for caption in captions]
+    def _captions(self) -> list[str]:
+        return self._pool.captions()
 
 
 def _codes_of(file: pq.ParquetFile, rows: Iterable[int]) -> Tensor:

@@ -26,7 +26,7 @@ from trainer.models.ursa.scoring.scores import code_entropy
 from trainer.recipes.ursa.base import PREVIEW_PROMPTS, URSARecipe
 from trainer.recipes.ursa.distill import student
 from trainer.recipes.ursa.distill.advice import advise, refuse_double_guidance
-from trainer.recipes.ursa.distill.pool import PoolByPrompt
+from trainer.recipes.ursa.distill.pool import PoolRows
 from trainer.recipes.ursa.distill.prompts import (
     evaluation_prompts,
     scored_prompts,
@@ -39,7 +39,7 @@ from trainer.recipes.ursa.distill.update import Distiller, Teacher
 from trainer.recipes.ursa.distill.workload import distillation_workload
 from trainer.recipes.ursa.survey import check_motion_scores
 from trainer.runs.checkpoint_format import Checkpoint, State
-from trainer.runs.folder import RunFolder, saved_steps
+from trainer.runs.folder import RunFolder
 from trainer.runs.saved import SavedRun, Standing
 
 # As a share of the teacher's.
@@ -53,7 +53,7 @@ class Distill(URSARecipe[DistillSettings]):
         super().__init__(settings, world)
         dimo, loader, teacher = settings.distill, settings.prompt_dataloader, self._base
         teacher.decoder.check_size(dimo.num_frames, dimo.height, dimo.width)
-        advise(settings, teacher, world.size)
+        advise(settings, teacher)
         if settings.evaluation.image_model and settings.evaluates:
             open_image_model(settings.evaluation.image_model, teacher)  # Not only after training.
         self.stream = training_stream(
@@ -101,7 +101,7 @@ class Distill(URSARecipe[DistillSettings]):
             elif settings.distill.reuse:
                 log.info("The run has its target already, so distill.reuse has no effect.")
             self._open_target()
-            if stages.is_resumed and stages.world.on_leader(lambda: _still_reads_pool(settings)):
+            if stages.is_resumed and settings.distill.image_to_video:
                 self._target.complete_pool(settings, self._base, stages, forecast)
         if settings.evaluation.every:
             self._evaluation = student.evaluation_of(
@@ -124,7 +124,7 @@ class Distill(URSARecipe[DistillSettings]):
             ),
         )
         self._meter, self._folder = engine.meter, RunFolder(self._settings.experiment.folder)
-        self._distiller = Distiller(self._settings, engine, teacher, self._pool_to_learn_from())
+        self._distiller = Distiller(self._settings, engine, teacher, self._pool_rows())
 
     def next_batch(self, stream: Iterator[tokenstream.Batch]) -> Tensor:
         """Return the prompts' ids."""
@@ -234,19 +234,16 @@ class Distill(URSARecipe[DistillSettings]):
         self._source = self._target.open(self._base.device)
         self.inputs = {**self.inputs} | student.target_inputs(self._source)
 
-    def _pool_to_learn_from(self) -> PoolByPrompt | None:
+    def _pool_rows(self) -> PoolRows:
         dimo, encode = self._settings.distill, self._base.tokenizer.encode
-        if not (dimo.pairing_steps or dimo.image_to_video):
-            return None
-        return PoolByPrompt(
+        return PoolRows(
             self._target.pool,
             lambda texts: encode(texts, dimo.max_prompt_length, dimo.pool_motion_score),
         )
 
     def _watch_for_collapse(self, step: int, entropy: float) -> None:
         self._meter.set("code_entropy", entropy)
-        # Pairing's codes are all of one prompt, so their entropy is no measure for the bridge's.
-        if self._first_entropy is None or step == self._settings.distill.pairing_steps + 1:
+        if self._first_entropy is None:
             self._first_entropy = entropy
         was_collapsed = self._is_collapsed
         self._is_collapsed = (
@@ -258,10 +255,3 @@ class Distill(URSARecipe[DistillSettings]):
                 f"{entropy:.3g}, down from {self._first_entropy:.3g} (distill.collapse_warn_frac). "
                 f"{_AGAINST_COLLAPSE}"
             )
-
-
-def _still_reads_pool(settings: DistillSettings) -> bool:
-    """Return whether a run that is being resumed has updates ahead that take rows of the pool."""
-    experiment, dimo = settings.experiment, settings.distill
-    newest = max(saved_steps(RunFolder(experiment.folder).checkpoints))
-    return dimo.image_to_video or (experiment.resume_iter or newest) < dimo.pairing_steps

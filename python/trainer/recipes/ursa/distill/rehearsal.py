@@ -30,6 +30,7 @@ def miniature(settings: DistillSettings, ranks: int) -> DistillSettings:
         "distill.rehearse": False,
         "distill.reuse": None,
         "distill.teacher_steps": FEWEST_STEPS_WITH_A_JUMP,
+        "distill.pool_steps": dimo.pool_steps and FEWEST_STEPS_WITH_A_JUMP,
         "distill.target_samples": min(dimo.target_samples, ranks * dimo.batch_size_per_gpu),
         "distill.target_steps": updates,
         "distill.pairing_steps": pairing,

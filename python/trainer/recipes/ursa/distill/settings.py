@@ -21,6 +21,7 @@ from trainer.config.settings import (
     HeldOutSettings,
     LoaderSettings,
     OptimizerSettings,
+    SamplerSteps,
     ScheduleSettings,
 )
 from trainer.errors import SettingError
@@ -51,17 +52,21 @@ class DiMOSettings(AdapterSettings, TeacherSettings):
     target_samples: Fixed[Annotated[int, up_to(MAX_SAMPLES, least=0)]] = 0
     """The size of the pool: teacher samples on which a copy of it, the target, is fine-tuned and
     then distilled. 0 distils the teacher directly."""
+    pool_steps: Fixed[SamplerSteps | None] = None
+    """Draw the pool in so many steps of corrected jumps. Null draws it with URSA's own sampler, in
+    `teacher_steps`."""
     target_steps: Fixed[Count] = 1000
     """The number of updates that fit the target to the pool."""
     target_lr: Fixed[Positive] = 1e-5
     """The peak learning rate of those updates."""
+    target_kl_share: Fixed[Fraction] = 0.0
+    """The share of their loss that is the KL divergence from the teacher's guided predictions. The
+    rest is the cross-entropy to the pool's codes."""
     pairing_steps: Fixed[Whole] = 0
-    """How many of the student's first updates are pairing, which teaches it to map noises to
-    samples of the pool."""
+    """How many of the student's first updates are pairing, which teaches it the sample that the
+    target makes of each noise."""
     pairing_lr: Positive = 1e-5
     """The peak learning rate of pairing."""
-    pairing_pull: NonNegative = 0.0
-    """In pairing, how strongly each noise is also trained towards its likeliest sample."""
     reuse: Location | None = None
     """Another run's folder, to take a pool and target from."""
     rehearse: bool | None = None

@@ -27,7 +27,7 @@ from trainer.io.files import atomically, digest
 from trainer.io.terminal import log
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.recipes.ursa.denoise.recipe import Denoise
-from trainer.recipes.ursa.denoise.settings import DenoiseSettings, ObjectiveSettings
+from trainer.recipes.ursa.denoise.settings import DenoiseSettings, GuideSettings, ObjectiveSettings
 from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.distill.prompts import pool_captions
 from trainer.recipes.ursa.distill.settings import (
@@ -50,6 +50,7 @@ _SHAPE_THE_POOL = (
     "enable_teacher_cfg",
     "teacher_cfg_scale",
     "teacher_cfg_trunc",
+    "pool_steps",
 )
 _FINGERPRINTS = {
     "teacher_ckpt": "other weights or configs",
@@ -57,7 +58,10 @@ _FINGERPRINTS = {
     "tokenizer": "another tokenizer",
 }
 _SIZE = "target_samples"
-_SHAPE_THE_FIT = (_SIZE, "target_steps", "target_lr", "lora_rank", "lora_alpha", "image_to_video")
+_SHAPE_THE_FIT = (
+    *(_SIZE, "target_steps", "target_lr", "target_kl_share"),
+    *("lora_rank", "lora_alpha", "image_to_video"),
+)
 _SHARED_WITH_THE_FIT = (
     "batch_size_per_gpu",
     "max_prompt_length",
@@ -90,8 +94,9 @@ class _Origin:
             "teacher_ckpt": teacher.fingerprint(),
             "teacher_content": teacher.content_digest(),
             "tokenizer": teacher.tokenizer.fingerprint(),
-            "teacher_steps": dimo.teacher_steps or teacher.sampling.num_inference_steps,
         }
+        if not dimo.pool_steps:
+            pool["teacher_steps"] = dimo.teacher_steps or teacher.sampling.num_inference_steps
         rows = digest([settings.training.seed, pool_captions(settings, teacher)])
         return cls(pool, _fit_of(dimo), rows, dimo.reuse)
 
@@ -186,6 +191,7 @@ class Target:
                 # A clean frame beside noisy ones is what image-to-video shows the target.
                 time_per_frame=dimo.image_to_video,
                 baked=True,
+                guide=_guide_of(dimo),
                 **{name: getattr(dimo, name) for name in _SHARED_WITH_THE_FIT},
             ),
             experiment=ExperimentSettings(
@@ -292,6 +298,17 @@ class Target:
 def spared_by_reuse(dimo: DiMOSettings) -> tuple[int, bool]:
     """Return how many samples `distill.reuse` gives the pool, and whether it gives the target."""
     return Target(Path(dimo.reuse)).offer_to(dimo) if dimo.reuse else (0, False)
+
+
+def _guide_of(dimo: DiMOSettings) -> GuideSettings:
+    if not dimo.target_kl_share:
+        return GuideSettings()
+    return GuideSettings(
+        share=dimo.target_kl_share,
+        scale=dimo.teacher_scale,
+        trunc=dimo.teacher_cfg_trunc,
+        negative_prompt=dimo.negative_prompt,
+    )
 
 
 def _fit_of(dimo: DiMOSettings) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from trainer.models.ursa.transformer import Branches
 from trainer.recipes.ursa.distill.networks import Role, place_roles
 from trainer.recipes.ursa.distill.noise_levels import NoiseLevels, Passes, draw_times, trained_step
 from trainer.recipes.ursa.distill.pairing import Pairing, rate_multiple
-from trainer.recipes.ursa.distill.pool import PoolByPrompt
+from trainer.recipes.ursa.distill.pool import PoolRows
 from trainer.recipes.ursa.distill.settings import DistillSettings
 
 
@@ -70,7 +70,7 @@ class Distiller:
         settings: DistillSettings,
         engine: Engine,
         teacher: Teacher,
-        pool: PoolByPrompt | None = None,
+        pool: PoolRows | None = None,
     ) -> None:
         self._settings, self._dimo, self._engine = settings, settings.distill.of_updates(), engine
         self._path, self._grid = teacher.path, teacher.grid
@@ -96,28 +96,35 @@ class Distiller:
             backend=self._backend,
         )
         self._pool = pool
-        self._pairing = pool and Pairing(
-            engine, pool, self.student, self._student_learner, self.sampler, self._dimo
+        self._pairing = Pairing(
+            target=self._teacher,
+            student=self.student,
+            learner=self._student_learner,
+            path=teacher.path,
+            grid=teacher.grid,
+            student_steps=self._dimo.student_steps,
+            backend=self._backend,
         )
         # The last update's samples, [global batch, *grid], on every rank.
         self.previous: Tensor | None = None
 
     def update(self, step: int, prompt_ids: Tensor) -> None:
         """Run one update. `prompt_ids` are this rank's for the whole step."""
-        if self._pairing and step < self._dimo.pairing_steps:
-            codes = self._pairing.update(step, self._dimo.batch_size_per_gpu)
-        else:
-            codes = self._distil(step, prompt_ids)
+        batches = self._engine.micro_batches(step, self._dimo.batch_size_per_gpu)
+        run = self._pair if step < self._dimo.pairing_steps else self._distil
+        codes = run(step, batches, send(prompt_ids, self._device))
+        self._student_learner.step(step)
         self.previous = self._engine.world.concatenate(codes)
         self._engine.meter.count(tokens=codes.numel())
 
-    def _distil(self, step: int, prompt_ids: Tensor) -> Tensor:
+    def _pair(self, step: int, batches: list[MicroBatch], prompt_ids: Tensor) -> Tensor:
+        return torch.cat([self._pairing.learn(b, *self._task(b, prompt_ids)) for b in batches])
+
+    def _distil(self, step: int, batches: list[MicroBatch], prompt_ids: Tensor) -> Tensor:
         engine, dimo, size = self._engine, self._dimo, self._dimo.batch_size_per_gpu
-        batches = engine.micro_batches(step, size)
         # With accumulation, holding every micro-batch's graph would defeat its purpose.
         keep_graph = len(batches) == 1 and dimo.bridge_weight > 0
-        prompt_ids = send(prompt_ids, self._device)
-        generations = [self._generate(b, prompt_ids[b.rows], keep_graph) for b in batches]
+        generations = [self._generate(b, *self._task(b, prompt_ids), keep_graph) for b in batches]
 
         # Only the bridge reads the aux.
         for round_number in range(dimo.fake_rounds if dimo.bridge_weight else 0):
@@ -128,15 +135,18 @@ class Distiller:
         levels = NoiseLevels.draw(dimo, self._path, engine.global_draws(step, size))
         for generation in generations:
             self._correct_student(generation, levels)
-        self._student_learner.step(step)
-
         engine.meter.set("guided_share", float((levels.scales != 1).mean()))
         return torch.cat([generation.codes for generation in generations])
 
-    def _generate(self, batch: MicroBatch, prompt_ids: Tensor, keep_graph: bool) -> _Generation:
-        given = None
+    def _task(self, batch: MicroBatch, prompt_ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return a micro-batch's prompt ids, and its first frames if it is given any."""
         if self._dimo.image_to_video:
-            prompt_ids, given = self.beginnings(batch.draws)
+            return self.beginnings(batch.draws)
+        return prompt_ids[batch.rows], None
+
+    def _generate(
+        self, batch: MicroBatch, prompt_ids: Tensor, given: Tensor | None, keep_graph: bool
+    ) -> _Generation:
         start, scale = self._earlier_steps(batch, prompt_ids, given)
         negative_ids = self._negative_ids.expand_as(prompt_ids)
         with torch.set_grad_enabled(keep_graph):
@@ -159,7 +169,7 @@ class Distiller:
     def beginnings(self, draws: Draws) -> tuple[Tensor, Tensor]:
         """Draw prompt ids and first frames from the pool, since a frame belongs to its prompt."""
         assert self._pool
-        prompt_ids, codes = self._pool.draw_each(draws)
+        prompt_ids, codes = self._pool.draw(draws)
         first_frames = codes.view(-1, *self._grid)[:, :1].contiguous()
         return send(prompt_ids, self._device), send(first_frames, self._device)
 

@@ -19,7 +19,6 @@ from trainer.engine.plan import (
     saving,
 )
 from trainer.engine.validation import ValidationSchedule
-from trainer.models import lora
 from trainer.models.ursa.config import Grid
 from trainer.models.ursa.scoring.evaluation import TEACHER_STAGE, clips_compared
 from trainer.models.ursa.scoring.ladder import rungs
@@ -33,11 +32,12 @@ from trainer.models.ursa.sizes import (
 )
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.ursa.base import preview_stages
+from trainer.recipes.ursa.denoise.recipe import Denoise
 from trainer.recipes.ursa.distill.networks import blueprints
 from trainer.recipes.ursa.distill.noise_levels import NoiseLevels
-from trainer.recipes.ursa.distill.pairing import most_grids
+from trainer.recipes.ursa.distill.pairing import FLOW_STEPS
 from trainer.recipes.ursa.distill.settings import DiMOSettings, DistillSettings
-from trainer.recipes.ursa.distill.target import spared_by_reuse
+from trainer.recipes.ursa.distill.target import Target, spared_by_reuse
 
 _BYTES_PER_STORED_CODE = 4
 
@@ -106,7 +106,7 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
         savings=_savings(settings),
         name="bridge" if bridge else "training",
         stages=[
-            *_target_stages(settings, cluster, footprint, aux),
+            *_target_stages(settings, cluster, footprint, grid),
             *_pairing_stages(settings, cluster, footprint, aux),
             *_evaluation_stages(settings, footprint),
             *preview_stages(
@@ -131,7 +131,7 @@ def distillation_workload(settings: DistillSettings, cluster: Cluster) -> Worklo
 
 
 def _target_stages(
-    settings: DistillSettings, cluster: Cluster, footprint: Footprint, aux: Loss
+    settings: DistillSettings, cluster: Cluster, footprint: Footprint, grid: Grid
 ) -> Iterator[Stage]:
     """Plan the pool and the target's fit, less the work that `distill.reuse` spares."""
     dimo = settings.distill
@@ -141,12 +141,13 @@ def _target_stages(
     samples = dimo.target_samples - spared_samples
     yield Stage(
         name="pool",
-        flops=samples * _teacher_flops(dimo, footprint),
+        flops=samples * _teacher_flops(dimo, footprint, dimo.pool_steps),
         memory=_teacher_memory(dimo, footprint, dimo.batch_size_per_gpu) if samples else 0,
         disk=dimo.target_samples * footprint.codes * _BYTES_PER_STORED_CODE,
         items=samples or dimo.target_samples,
     )
-    fit = _fitting(settings, footprint, aux)
+    fitting = Target(settings.experiment.folder).fitting(settings)
+    fit = replace(Denoise.workload_on(grid, fitting, cluster), savings={})
     unexported = schema.changed(settings, {"experiment.export_checkpoints": False})
     plan, _ = budgeted_plan(unexported, cluster, lambda *_: fit)
     fits = not spares_fit
@@ -162,25 +163,21 @@ def _target_stages(
 def _pairing_stages(
     settings: DistillSettings, cluster: Cluster, footprint: Footprint, aux: Loss
 ) -> Iterator[Stage]:
-    """Plan pairing, as if each prompt had as many samples in the pool as an update takes."""
     dimo, training, config = settings.distill, settings.training, footprint.config
     if not dimo.pairing_steps:
         return
-    rounds, length = training.gradient_accumulation_steps, footprint.length
-    noises = cluster.gpus * rounds * dimo.batch_size_per_gpu
-    grids = most_grids(noises, footprint.codes)
-    learnt = cluster.gpus * rounds * grids + noises * (dimo.pairing_pull > 0)
-    heads = noises * (grids + 1) + learnt * (2 if dimo.lora_rank else 3)
-    passes = (1 + (rounds > 1)) * config.backbone_flops(length)
-    passes += config.backward_flops(length, not dimo.lora_rank)
     steps = min(dimo.pairing_steps, training.max_train_steps)
+    samples = cluster.gpus * training.gradient_accumulation_steps * dimo.batch_size_per_gpu
+    learning = config.denoising_flops(footprint.length, footprint.codes, not dimo.lora_rank)
+    each = footprint.sampling_flops(FLOW_STEPS, branches=1) + dimo.student_steps * learning
+    each += config.head_flops(footprint.codes)
+    loss = replace(aux, accumulates=aux.accumulates or dimo.student_steps > 1)
 
     def moments(recomputation: Recomputation) -> Iterator[Moment]:
-        for moment in footprint.around_a_loss(replace(aux, batch=grids), recomputation):
+        for moment in footprint.around_a_loss(loss, recomputation):
             yield replace(moment, untrained=("aux",))
 
-    flops = steps * (noises * passes + heads * config.head_flops(footprint.codes))
-    yield Stage(name="pairing", flops=flops, moments=moments, steps=steps)
+    yield Stage(name="pairing", flops=steps * samples * each, moments=moments, steps=steps)
 
 
 def _evaluation_stages(settings: DistillSettings, footprint: Footprint) -> Iterator[Stage]:
@@ -251,22 +248,6 @@ def _teacher_memory(dimo: DiMOSettings, footprint: Footprint, batch: int) -> int
     weights = sum(parameter.numel() for parameter in URSA(footprint.config).parameters())
     sequences = batch * (1 + (dimo.teacher_scale > 1))
     return width * weights + replace(footprint, width=width).in_sampling(sequences)
-
-
-def _fitting(settings: DistillSettings, footprint: Footprint, aux: Loss) -> Workload:
-    """Return a step of the target's fit: a round of the aux, with no other network beside it."""
-    dimo, config, network = settings.distill, footprint.config, URSA(footprint.config)
-    if dimo.lora_rank:
-        lora.add_adapter(network.requires_grad_(False), "target", dimo.lora_rank, 1.0)
-    samples = dimo.batch_size_per_gpu * settings.training.gradient_accumulation_steps
-    return Workload(
-        networks=[network_size("target", network, settings.optimizer_aux, ema_share=0)],
-        recomputable=footprint.in_denoising(aux, samples),
-        forward_passes=samples,
-        backward_passes=samples,
-        flops=samples
-        * config.denoising_flops(footprint.length, footprint.codes, not dimo.lora_rank),
-    )
 
 
 def _generator_branches(dimo: DiMOSettings) -> int:

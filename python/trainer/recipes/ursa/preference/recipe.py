@@ -19,12 +19,7 @@ from trainer.recipes.ursa.tuning import Networks, Rows, Task, Tuning
 
 
 class Preferring(Task[PreferenceSettings]):
-    learner, code_columns, has_reference, unit = (
-        "policy",
-        ["codes_win", "codes_lose"],
-        True,
-        "pairs",
-    )
+    learner, code_columns, unit = "policy", ["codes_win", "codes_lose"], "pairs"
 
     def __init__(self, settings: PreferenceSettings, base: URSACheckpoint) -> None:
         if base.sampling.is_distilled:
@@ -40,9 +35,8 @@ class Preferring(Task[PreferenceSettings]):
         prompt_ids, *sides = (
             send(part, self.base.device) for part in (rows.prompt_ids, *rows.codes)
         )
-        noisy = [
-            self.base.path.corrupt_for_training(codes, draws, False, backend) for codes in sides
-        ]
+        times, key = self.base.path.draw_times(draws), draws.key("noise")
+        noisy = [self.base.path.corrupt(codes, times, key, backend) for codes in sides]
         inputs, clean = (prompt_ids.repeat(2, 1), torch.cat(noisy)), torch.cat(sides).flatten(1)
 
         def log_likelihoods(network: URSA, adapter: str | None) -> Tensor:

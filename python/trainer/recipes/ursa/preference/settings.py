@@ -17,6 +17,10 @@ class PairSettings(TuningSettings):
     """The weight of the ordinary denoising loss on the winner, which keeps its likelihood from
     falling."""
 
+    @property
+    def reference_passes(self) -> int:
+        return 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class PreferenceSettings(TuningRunSettings):
