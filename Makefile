@@ -37,7 +37,7 @@ test-learning: setup
 	$(PYTEST) -m learning
 
 test-one-learning: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/training/test_demo.py::test_a_video_student_learns_through_a_target
+	OMP_NUM_THREADS=1 $(BIN)/pytest 'tests/training/test_demo.py::test_a_video_student_learns_through_a_target[0]'
 
 lint: setup
 	$(BIN)/ruff check

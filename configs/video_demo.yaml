@@ -3,7 +3,7 @@ recipe: distill
 experiment:
   name: video_demo
   log_every: 16
-  save_every: 112
+  save_every: 64
 training:
   seed: 0
   max_train_steps: 448
@@ -32,7 +32,7 @@ lr_scheduler:
     lr_max: ${optimizer_student.params.lr}
     warmup_steps: 8
 evaluation:
-  every: 112
+  every: 64
   holdout: 256
   max_prompts: 256
   samples_per_prompt: 4

@@ -3,7 +3,7 @@ recipe: distill
 experiment:
   name: video_demo_i2v
   log_every: 16
-  save_every: 112
+  save_every: 64
 training:
   seed: 0
   max_train_steps: 448

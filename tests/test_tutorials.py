@@ -62,6 +62,7 @@ _STAGES = {
     "distill.target_steps": 2,
     "distill.pairing_steps": 1,
     "distill.teacher_steps": 2,
+    "distill.pool_steps": 3,
     "training.max_train_steps": 3,
     "experiment.log_every": 1,
 }
@@ -82,8 +83,11 @@ _TINY_CLIPS = {
 # By config, or by the name of a run that needs less.
 SHRUNK = {
     "video_demo": _STAGES
-    | {"distill.batch_size_per_gpu": 2, "evaluation.samples_per_prompt": 2, "evaluation.every": 1},
-    "trial": _TINY_CLIPS | {"distill.teacher_steps": 2},
+    | {
+        "distill.batch_size_per_gpu": 2,
+        "evaluation": "{samples_per_prompt: 2, every: 1, holdout: 8}",
+    },
+    "trial": _TINY_CLIPS | {"distill.teacher_steps": 2, "distill.pool_steps": 3},
     "ursa_1.7b_video_1step": _TINY_CLIPS | _STAGES | {"evaluation.holdout": 2},
     "ursa_1.7b_video_finetune": _FEW_UPDATES
     | {

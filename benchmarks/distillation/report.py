@@ -1,66 +1,71 @@
 """The distillation benchmark's table and plot."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
-from trainer.models.ursa.scoring.scores import gap_closed
-
-_PLOTTED = ("Gap closed", "Variance", "Motion")
+PARTS = ("layout", "texture", "flicker")
+# Each column's digits after the point.
+_COLUMNS = {"Equivalent steps": 1, "Layout": 3, "Texture": 3, "Flicker": 3, "Variance, %": 0}
+_TEACHER_RUNGS = (1, 4, 8, 16)
 
 
 @dataclass
 class Result:
     flops: float
-    # The run's `judged.json`.
-    scores: dict[str, dict[str, float]]
+    # As in `eval.json`.
+    scores: dict[str, Any]
 
-    def shares(self, sampler: str = "student") -> dict[str, float]:
-        own, teacher = self._of(sampler), self._of("teacher_many_steps")
-        one_step = self._of("teacher_1_step")
-        return {
-            "Gap closed": gap_closed(own["frechet"], one_step["frechet"], teacher["frechet"]),
-            "Variance": own["variance"] / teacher["variance"],
-            "Motion": own["motion"] / teacher["motion"],
-            "Match": own["prompt_match"],
-            "Flawless": own["flawless"],
-        }
+    def figures(self) -> list[float]:
+        """Return the student's figure for each of the table's columns."""
+        (student,) = (name for name in self.scores["variance"] if name.startswith("student"))
+        own = {name: self.scores[name][student] for name in (*PARTS, "variance")}
+        return [self.scores["equivalent_steps"]["steps"], *self._beside_the_teacher(own)]
 
-    def _of(self, sampler: str) -> dict[str, float]:
-        (name,) = (name for name in self.scores["frechet"] if name.startswith(sampler))
-        return {score: values[name] for score, values in self.scores.items()}
+    def teacher_figures(self, steps: int) -> list[float]:
+        (rung,) = (rung for rung in self.scores["ladder"] if rung["steps"] == steps)
+        return [steps, *self._beside_the_teacher(rung)]
+
+    def _beside_the_teacher(self, own: Mapping[str, float]) -> list[float]:
+        variance = own["variance"] / self.scores["variance"]["teacher_many_steps"]
+        return [*(own[part] for part in PARTS), 100 * variance]
 
 
 def table(results: Mapping[str, list[Result]]) -> str:
-    """In Markdown, with one figure per seed."""
+    """In Markdown, with the mean and standard deviation over the seeds."""
 
-    def row(title: str, flops: str, runs: Iterable[Result], sampler: str) -> list[str]:
-        columns = zip(*(run.shares(sampler).values() for run in runs), strict=True)
-        return [title, flops, *(" / ".join(f"{100 * v:.1f}" for v in seeds) for seeds in columns)]
+    def row(title: str, flops: str, seeds: list[list[float]]) -> list[str]:
+        return [title, flops, *map(_cell, zip(*seeds, strict=True), _COLUMNS.values())]
 
-    first = next(iter(results.values()))
-    heading = ["", "TFLOP", *(f"{name}, %" for name in first[0].shares())]
+    first = next(iter(results.values()))[0]
     rows = [
-        heading,
-        ["---", *["--:"] * (len(heading) - 1)],
-        row("teacher, many steps", "", first, "teacher_many_steps"),
-        row("teacher, 1 step", "", first, "teacher_1_step"),
-        *(row(case, f"{r[0].flops / 1e12:.1f}", r, "student") for case, r in results.items()),
+        ["", "TFLOP", *_COLUMNS],
+        ["---", *["--:"] * (len(_COLUMNS) + 1)],
+        *(row(f"teacher at {n}", "", [first.teacher_figures(n)]) for n in _TEACHER_RUNGS),
+        *(
+            row(case, f"{runs[0].flops / 1e12:.1f}", [run.figures() for run in runs])
+            for case, runs in results.items()
+        ),
     ]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 
 
 def plot(results: Mapping[str, list[Result]], path: Path) -> None:
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
-    for axes, score in zip(figure.subplots(1, len(_PLOTTED)), _PLOTTED, strict=True):
-        axes.axhline(1, color="grey", linestyle=":", label="teacher")
-        for (case, runs), marker in zip(results.items(), "osDv^PX", strict=False):
-            costs, values = [r.flops / 1e12 for r in runs], [r.shares()[score] for r in runs]
-            axes.scatter(costs, values, label=case, marker=marker)
-        axes.set(title=score, xlabel="TFLOP, with pool and fit")
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for (case, runs), marker in zip(results.items(), "osDv^<>PX*hpd", strict=False):
+        steps = [run.figures()[0] for run in runs]
+        spread = stdev(steps) if len(steps) > 1 else None
+        axes.errorbar(runs[0].flops / 1e12, fmean(steps), spread, fmt=marker, capsize=3, label=case)
+    axes.set(xlabel="TFLOP, with pool and target", ylabel="Equivalent steps of the teacher's 30")
+    figure.legend(loc="outside right center")
     figure.savefig(path, dpi=100)
+
+
+def _cell(seeds: Sequence[float], digits: int) -> str:
+    spread = f" ± {stdev(seeds):.{digits}f}" if len(seeds) > 1 else ""
+    return f"{fmean(seeds):.{digits}f}{spread}"

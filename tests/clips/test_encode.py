@@ -84,7 +84,7 @@ def test_files_give_upstreams_codes(command, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:.*left out")
-def test_the_video_demos_teacher_trains_on_its_own_mp4s(command, tmp_path):
+def test_the_teacher_of_shapes_trains_on_its_own_mp4s(command, tmp_path):
     decoder = DecoderFolder(VIDEO_TEACHER / "vae").load(CPU)
     grids = [demo_grid(number) for number in range(0, 72, 7)]
     for number, grid in enumerate(grids):

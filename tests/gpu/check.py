@@ -24,7 +24,7 @@ SECONDS_PER_PART = 570
 PASSED = "passed"
 # The tutorial's trial, with fewer steps of the teacher so that it ends in time.
 TRIAL = """
-    config=ursa_1.7b_video_1step distill.lora_rank=64 distill.teacher_steps=4
+    config=ursa_1.7b_video_1step distill.lora_rank=64 distill.teacher_steps=4 distill.pool_steps=4
     distill.target_samples=2 distill.target_steps=4 distill.pairing_steps=2
     training.max_train_steps=6 lr_scheduler.params.warmup_steps=0
     training.gradient_accumulation_steps=2 training.compile=false evaluation.holdout=1

@@ -23,6 +23,7 @@ def distill_through_a_target(folder):
         "target_samples": 8,
         "target_steps": 2,
         "target_lr": 1e-4,
+        "target_kl_share": 0.75,
         "pairing_steps": 1,
         "pairing_lr": 1e-4,
         "student_steps": 2,

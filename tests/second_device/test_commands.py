@@ -75,29 +75,25 @@ def test_a_teacher_continues_given_frames(given, on_both, media, video_teacher):
 
 @contextmanager
 def short_reports():
-    with (
-        patch("trainer.recipes.ursa.distill.digit_report._SAMPLES", 80),
-        patch("trainer.recipes.ursa.preference.shade_report._CLIPS_PER_CAPTION", 1),
-    ):
+    with patch("trainer.recipes.ursa.preference.shade_report._CLIPS_PER_CAPTION", 1):
         yield
 
 
 # At the demo's rates, Adam would magnify the rounding in gradients that are near zero.
 SHORT_VIDEO_DEMO = """config=video_demo distill.batch_size_per_gpu=2 distill.teacher_steps=2
-distill.target_samples=4 distill.target_steps=1 distill.pairing_steps=1
+distill.target_samples=4 distill.pool_steps=3 distill.target_steps=1 distill.pairing_steps=1
 distill.target_lr=1e-5 distill.pairing_lr=1e-5 optimizer_aux.params.lr=1e-5
-evaluation.samples_per_prompt=2 evaluation.max_prompts=2"""
+optimizer_student.params.lr=1e-5 evaluation.samples_per_prompt=2 evaluation.max_prompts=2"""
 
 
 @pytest.mark.parametrize(
     "demo",
     [
-        "evaluation.teacher_steps=2 distill.batch_size_per_gpu=2",
         SHORT_VIDEO_DEMO,
         f"{SHORT_VIDEO_DEMO} distill.image_to_video=true",
         "config=preference_demo preference.model=../model evaluation.holdout=2",
     ],
-    ids=["digits", "shapes", "shapes from a frame", "shades"],
+    ids=["garments", "garments from a frame", "shades"],
 )
 def test_a_demo_ends_with_its_report(demo, on_both, tmp_path):
     in_two_steps(shutil.copytree(VIDEO_TEACHER, tmp_path / "model"))

@@ -31,7 +31,8 @@ TARGET = {
     "distill.target_steps": 1,
     "distill.teacher_steps": 2,
     "distill.pairing_steps": 1,
-    "distill.pairing_pull": 0.5,
+    "distill.pool_steps": 3,
+    "distill.target_kl_share": 0.5,
     "distill.use_surrogate_grad": True,
 }
 HELD_OUT = {"evaluation.holdout": 2, "evaluation.every": 2}

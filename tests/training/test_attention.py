@@ -9,6 +9,7 @@ from torch.profiler import profile
 from tests.training.support import assert_same_training, run
 from trainer.compute import attention
 from trainer.errors import UserError
+from trainer.models.ursa.transformer import _attend
 
 CPU = torch.device("cpu")
 CUDNN, FLASH = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
@@ -81,3 +82,11 @@ def test_cudnn_is_avoided_where_it_is_wrong(
 ):
     monkeypatch.setattr(attention, "_chosen", chosen)
     assert attention.long_sequence_order(key_heads, length, generation) == order
+
+
+def test_short_bf16_sequences_on_a_cpu_attend_as_pytorch_does():
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(3, heads, 9, 128, generator=generator).bfloat16() for heads in (6, 2, 2))
+    exact = (part.double() for part in (q, k, v))
+    wanted = torch.nn.functional.scaled_dot_product_attention(*exact, enable_gqa=True)
+    torch.testing.assert_close(_attend(q, k, v).double(), wanted, rtol=0, atol=0.03)

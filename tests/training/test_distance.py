@@ -42,7 +42,7 @@ def test_each_sabotage_is_seen_and_a_fresh_set_is_not(name, photos):
 
 
 @pytest.mark.slow
-def test_the_same_holds_for_the_video_demos_teacher():
+def test_the_same_holds_for_the_teacher_of_shapes():
     task = sabotage.Shapes()
     torch.manual_seed(0)
     found = sabotage.trial(task, task.draw(1, sabotage.PROMPTS, 4))

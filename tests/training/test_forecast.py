@@ -61,8 +61,9 @@ def test_the_bill_of_the_main_job(plan, command):
     seconds = 354e12 / (0.4 * 312e12)
     assert bill["one_sample"]["teacher"]["seconds"] == pytest.approx(98 * seconds, rel=0.03)
     assert bill["one_sample"]["student"]["price"] == pytest.approx(seconds * 1.5 / 3600, rel=0.06)
-    assert stages["pool"]["hours"] == pytest.approx(4000 * 98 * seconds / 16 / 3600, rel=0.03)
+    assert stages["pool"]["hours"] == pytest.approx(4000 * 38 * seconds / 16 / 3600, rel=0.03)
     assert stages["pool"]["price"] == pytest.approx(stages["pool"]["hours"] * 16 * 1.5)
+    assert 8 * plan("config=ursa_1.7b_video_1step")["hours"] <= 148
     text = command("plan", *typed)
     assert re.search(rf"bridge .* {stages['bridge']['price']:,.2f}", text)
     assert "One clip from the student" in text

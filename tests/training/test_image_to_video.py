@@ -12,6 +12,7 @@ from trainer.recipes.ursa.distill.video_report import _not_in_pool
 
 from tests.training.reference import Reference
 from tests.training.support import DATA, TEACHER, metrics, run, student
+from tests.training.test_pairing import plain_flow
 from trainer.compute.draws import Draws
 from trainer.config import schema
 from trainer.config.load import read_request
@@ -67,23 +68,16 @@ def test_every_network_sees_the_pools_first_frame_clean(steps, rounds, tmp_path)
     torch.testing.assert_close(student(tmp_path), wanted, rtol=0, atol=2e-5)
 
 
-def test_a_sample_is_paired_only_with_noises_that_begin_as_it_does(tmp_path):
-    (tmp_path / "fox.txt").write_text("a fox\n")
-    changes = {"distill.prompt_source": tmp_path / "fox.txt", "training.max_train_steps": 1}
-    changes |= {"distill.pairing_steps": 1, "distill.target_samples": 3}
-    run(tmp_path / "run", GIVEN | changes)
-    network = URSA.from_pretrained(tmp_path / "run/target/checkpoints/final")
-    draws, ids = Draws(42, 0, range(4)), URSACheckpoint(TEACHER, CPU).tokenizer.encode(["a fox"], 8)
-    grids = pool(tmp_path / "run")[1][draws.uniform("rows", 3)[0].argsort()]
+def test_pairing_keeps_the_given_frame_from_start_to_end(tmp_path):
+    run(tmp_path, GIVEN | {"distill.pairing_steps": 1, "training.max_train_steps": 1})
+    network = URSA.from_pretrained(tmp_path / "target/checkpoints/final")
+    draws, teacher = Draws(42, 0, range(4)), URSACheckpoint(TEACHER, CPU)
+    rows, (captions, grids) = draws.integers("pool row", 5), pool(tmp_path)
+    ids = teacher.tokenizer.encode([captions[row] for row in rows], 8)
     noise = draws.integers("start", 64, 2, 2, 3)
-    noise[:, 0] = grids[[0, 1, 2, 0], 0]
-    logits = network.visual_logits(ids.expand(4, -1), noise)
-    misfits = torch.tensor(
-        [[F.cross_entropy(z, g.flatten()).item() for z in logits] for g in grids]
-    )
-    wanted = (misfits[0, [0, 3]].min() + misfits[1, 1] + misfits[2, 2]) / 3
-    assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(wanted.item(), rel=1e-5)
-    assert wanted > misfits.amin(1).mean() * 1.001
+    way, end = plain_flow(network, teacher.path, ids, noise, given=grids[rows, 0])
+    wanted = F.cross_entropy(network.visual_logits(ids, way[0]).flatten(0, 1), end.flatten())
+    assert metrics(tmp_path)[0]["loss"] == pytest.approx(wanted.item(), rel=1e-5)
 
 
 def test_eval_continues_the_references_frames_and_does_not_reimpose_them(evaluated):

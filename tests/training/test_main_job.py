@@ -40,6 +40,7 @@ def main_job(teacher):
         "distill.target_steps": 2,
         "distill.pairing_steps": 1,
         "distill.teacher_steps": 3,
+        "distill.pool_steps": 3,
         "training": "{max_train_steps: 4, mixed_precision: 'no', compile: false}",
         "lr_scheduler.params.warmup_steps": 0,
         "optimizer_student.params": "{lr: 1e-3, eps: 1e-3}",

@@ -70,14 +70,14 @@ def test_a_damaged_pool_is_drawn_again(damage, kept, is_reused, staged, tmp_path
     assert (drawn(sampled), pool(folder)) == (list(range(kept, 11)), pool(staged))
 
 
-def test_pairing_resumes_on_a_whole_pool(tmp_path, sampled, monkeypatch):
+def test_image_to_video_resumes_on_a_whole_pool(tmp_path, sampled, monkeypatch):
     monkeypatch.setattr(pools, "_CODES_PER_ROW_GROUP", 4 * 12)
-    pairing = STAGED | {"distill.pairing_steps": 2}
-    run(tmp_path, pairing | {"training.max_train_steps": 1})
+    given = STAGED | {"distill.image_to_video": True}
+    run(tmp_path, given | {"training.max_train_steps": 1})
     wanted = pool(tmp_path)
     flip_a_code(tmp_path / "pool.parquet", group=1)
     sampled.clear()
-    run(tmp_path, pairing)
+    run(tmp_path, given)
     assert (drawn(sampled), pool(tmp_path)) == ([4, 5, 6, 7], wanted)
 
 

@@ -94,7 +94,7 @@ Usage = namedtuple("Usage", "free")
     ("owner", "name", "fault", "cause", "remedy"),
     [
         (Denoise, "update", failing(OUT_OF_MEMORY), "allocate 2 GiB", "memory_budget_gib"),
-        (Pairing, "update", failing(NO_COMPILER), "Python.h", "training.compile=false"),
+        (Pairing, "learn", failing(NO_COMPILER), "Python.h", "training.compile=false"),
         (Distiller, "_bridge", failing(OUT_OF_MEMORY), "allocate 2 GiB", "memory_budget_gib"),
         (Decoder, "clip", failing(OUT_OF_MEMORY), "preview failed: CUDA", "sample_every=0"),
         (shutil, "disk_usage", lambda _: Usage(10**5), "has 0.0 GB free", "checkpoint_dir"),

@@ -225,3 +225,18 @@ def test_a_prompt_keeps_its_own_motion_prefix(said):
     assert "WARNING" not in said()
     assert_identical(pipeline("motion=2.0, a fox", motion_score=9, **options).codes, wanted)
     assert "already have a motion prefix" in said()
+
+
+def test_corrected_jumps_reach_the_teachers_sampler_and_its_record(tmp_path, command, baseline):
+    typed = ["--prompt=a red ring moving left", "--format=png", "--steps=4", "--corrected-jumps"]
+    command("sample", SHAPES, *typed, f"--output={tmp_path}")
+    assert json.loads((tmp_path / "0000.json").read_text())["corrected_jumps"]
+    pipe = URSAPipeline.from_pretrained(SHAPES)
+    plain, corrected = (
+        as_strips(pipe("a red ring moving left", num_inference_steps=4, corrected_jumps=choice))
+        for choice in (False, True)
+    )
+    np.testing.assert_array_equal(strips(tmp_path), corrected)
+    assert not np.array_equal(plain, corrected)
+    refusal = command("sample", baseline, "--prompt=a fox", "--corrected-jumps", status=2)
+    assert "--corrected-jumps" in refusal

@@ -1,4 +1,4 @@
-"""The video demo's data, and the judge that reads it from pixels."""
+"""The moving shapes, and the judge that reads it from pixels."""
 
 import itertools
 

@@ -9,7 +9,9 @@ from functools import partial
 import pyarrow.parquet as pq
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
+from torch.nn import functional as F
 
 from tests.training.ranks import Ranks
 from tests.training.support import (
@@ -19,6 +21,7 @@ from tests.training.support import (
     arguments,
     assert_identical,
     assert_same_training,
+    load,
     metrics,
     run,
     student,
@@ -68,13 +71,18 @@ def sampled(monkeypatch):
     return calls
 
 
-def test_the_pool_holds_the_guided_teachers_samples(staged):
-    teacher, rows = URSACheckpoint(TEACHER, torch.device("cpu")), pool(staged)
+@pytest.mark.parametrize("pool_steps", [None, 6])
+def test_the_pool_holds_the_guided_teachers_samples(pool_steps, staged, tmp_path):
+    if pool_steps:
+        run(tmp_path, STAGED | {"distill.pool_steps": pool_steps})
+    teacher = URSACheckpoint(TEACHER, torch.device("cpu"))
+    rows = pool(tmp_path if pool_steps else staged)
     sampler = Sampler(
         network=teacher.load(),
         path=teacher.path,
         grid=(2, 2, 3),
-        steps=4,
+        steps=pool_steps or 4,
+        corrected_jumps=bool(pool_steps),
         guidance=3,
         negative_ids=teacher.tokenizer.encode(["blurry"], 8),
     )
@@ -170,6 +178,7 @@ def test_a_pool_of_another_size_draws_only_the_rest(samples, drawn, tmp_path, st
     [
         ({"distill.teacher_cfg_scale": 5}, "teacher_cfg_scale was 3.0 and is now 5.0"),
         ({"distill.teacher_steps": 5}, "teacher_steps was 4 and is now 5"),
+        ({"distill.pool_steps": 4}, "pool_steps was None and is now 4"),
         ({"evaluation.holdout": 6}, r"The pool of .*, row \d+: .* keeps for evaluation"),
         ({"distill.reuse": DATA}, "is not a run with a finished pool"),
         ({"distill.target_samples": 0}, "reuse applies only with"),
@@ -249,10 +258,51 @@ def test_the_target_saves_its_optimiser_only_if_the_run_does(tmp_path, staged):
         assert any("/optimizer/" in name for name in names) == has_it
 
 
-def test_a_pool_of_format_1_is_reused(tmp_path, sampled):
-    stored = DATA / "training/target-v1"
-    run(tmp_path, STAGED | {"distill.reuse": stored})
+@pytest.mark.parametrize(("version", "pool_steps"), [(1, "null"), (2, 3)])
+def test_a_stored_pool_is_reused(version, pool_steps, tmp_path, sampled):
+    stored = DATA / f"training/target-v{version}"
+    run(tmp_path, STAGED | {"distill.reuse": stored, "distill.pool_steps": pool_steps})
     assert (sampled, pool(tmp_path)) == ([], pool(stored))
+
+
+def test_a_run_of_an_earlier_shipped_config_goes_on_as_it_began(half_drawn, staged, said):
+    """Its config has since been given corrected jumps, and other lengths and temperatures."""
+    config = yaml.safe_load((half_drawn / "config.yaml").read_text())
+    del config["distill"]["pool_steps"], config["distill"]["target_kl_share"]
+    config["distill"]["pairing_pull"] = 0.5
+    (half_drawn / "config.yaml").write_text(yaml.safe_dump(config))
+    shutil.copy(DATA / "training/target-v1/target.json", half_drawn)
+
+    typed = {"config": "ursa_1.7b_video_1step"}
+    run(half_drawn, {"training.max_train_steps": 2}, typed)
+    run(half_drawn, {"training.max_train_steps": 3}, typed)
+    assert pool(half_drawn) == pool(staged)
+    assert_identical(student(half_drawn), student(staged))
+    assert said().count("An earlier release's ursa_1.7b_video_1step began this run") == 2
+    afresh = {"experiment.resume": False, "distill.teacher_ckpt": TEACHER}
+    assert load(half_drawn, afresh, typed)[1].distill.pool_steps == 20
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_the_fit_mixes_the_guided_prediction_with_the_pools_codes(lora, tmp_path):
+    (tmp_path / "fox.txt").write_text("a fox\n")
+    changes = {"distill.prompt_source": tmp_path / "fox.txt", "distill.target_samples": 1}
+    changes |= {"distill.target_kl_share": 0.75, "distill.teacher_cfg_trunc": 0.3}
+    run(tmp_path / "run", STAGED | changes | {"distill.lora_rank": lora})
+
+    teacher, draws = URSACheckpoint(TEACHER, torch.device("cpu")), Draws(42, 0, range(4))
+    clean = torch.tensor([pool(tmp_path / "run")[0]["codes"]] * 4)
+    times = teacher.path.training_time(draws.uniform("time of frame 0"))
+    noisy = teacher.path.corrupt(clean.view(4, 2, 2, 3), times, draws.key("noise"))
+    cond, uncond = (
+        teacher.load().visual_logits(teacher.tokenizer.encode([text] * 4, 8), noisy)
+        for text in ("motion=9.0, a fox", "blurry")
+    )
+    assert 0 < (times < 0.3).sum() < 4
+    guided = uncond.lerp(cond, torch.tensor(1 + 2.0 * (times < 0.3)).float()[:, None, None])
+    kl = F.kl_div(cond.log_softmax(-1), guided.softmax(-1), reduction="none").sum(-1).mean()
+    wanted = 0.25 * F.cross_entropy(cond.flatten(0, 1), clean.flatten()) + 0.75 * kl
+    assert metrics(tmp_path / "run/target")[0]["loss"] == pytest.approx(wanted.item(), rel=1e-5)
 
 
 def test_the_pool_shares_neither_prompts_nor_noise_with_evaluation(tmp_path):

@@ -19,6 +19,7 @@ from trainer.engine.recipe import Stages
 from trainer.engine.validation import Report, ValidationSchedule
 from trainer.io.terminal import log
 from trainer.models.ursa.family import URSAModel, save_state_dict
+from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.scoring.comparison import shown, storable
 from trainer.models.ursa.scoring.evaluation import TEACHER_STAGE
 from trainer.models.ursa.scoring.frames import open_image_model
@@ -68,7 +69,7 @@ class Distill(URSARecipe[DistillSettings]):
             check_motion_scores(dimo.prompt_source, loader, dimo.motion_column)
         self._preview_ids = evaluation_prompts(settings, teacher, PREVIEW_PROMPTS).ids
         self._first_entropy: float | None = None
-        self._is_collapsed = False
+        self._is_collapsed, self._updates = False, 0
         self._latest_score: str | None = None
         self.validation_schedule = replace(
             ValidationSchedule.throughout(settings.evaluation.every),
@@ -136,13 +137,14 @@ class Distill(URSARecipe[DistillSettings]):
 
     def update(self, completed: int, batch: Tensor) -> None:
         self._distiller.update(completed, batch)
+        self._updates = completed + 1
         assert self._distiller.previous is not None
         entropy = code_entropy(self._distiller.previous, len(self._source.path.vectors))
         self._meter.later(entropy, partial(self._watch_for_collapse, completed + 1))
 
     def validate(self, step: int) -> Report:
         evaluation = self._evaluation
-        codes = evaluation.draw_student(self._distiller.sampler)
+        codes = evaluation.draw_student(self._sampler)
         comparison, equivalence = evaluation.compare(codes)
         scores, metrics = comparison.student, comparison.metrics()
         self._latest_score = f"distance {shown(scores, 'distance')}"
@@ -199,13 +201,13 @@ class Distill(URSARecipe[DistillSettings]):
 
     def restore(self, saved: Checkpoint) -> None:
         self._distiller.previous = saved.read("previous").to(self._base.device)
-        self._first_entropy = saved.values["first_entropy"]
+        self._first_entropy, self._updates = saved.values["first_entropy"], saved.step
 
     def preview(self, stem: Path) -> None:
         ids, given, seed = self._preview_ids, None, self._settings.training.seed
         if self._settings.distill.image_to_video:
             ids, given = self._distiller.beginnings(Draws(seed, 0, range(PREVIEW_PROMPTS)))
-        self._previewer.write(stem, self._distiller.sampler, ids, seed, given)
+        self._previewer.write(stem, self._sampler, ids, seed, given)
 
     @classmethod
     def model(cls, run: SavedRun[DistillSettings]) -> URSAModel:
@@ -229,6 +231,11 @@ class Distill(URSARecipe[DistillSettings]):
     @classmethod
     def workload(cls, settings: DistillSettings, cluster: Cluster) -> Workload:
         return distillation_workload(settings, cluster)
+
+    @property
+    def _sampler(self) -> Sampler:
+        temperature = self._settings.distill.temperature_after(self._updates)
+        return replace(self._distiller.sampler, temperature=temperature)
 
     def _open_target(self) -> None:
         self._source = self._target.open(self._base.device)

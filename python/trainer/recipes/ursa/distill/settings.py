@@ -47,7 +47,8 @@ class DiMOSettings(AdapterSettings, TeacherSettings):
     """Prompts per micro-batch."""
 
     student_temperature: Fixed[Positive] = 1.0
-    """The temperature to sample the student at. It is folded into the saved weights."""
+    """The temperature to sample the student at, once pairing is over. It is folded into the saved
+    weights."""
 
     target_samples: Fixed[Annotated[int, up_to(MAX_SAMPLES, least=0)]] = 0
     """The size of the pool: teacher samples on which a copy of it, the target, is fine-tuned and
@@ -142,6 +143,11 @@ class DiMOSettings(AdapterSettings, TeacherSettings):
         if not self.target_samples:
             return self
         return replace(self, enable_teacher_cfg=False, student_mode="baked", lambda_kd=0.0)
+
+    def temperature_after(self, updates: int) -> float:
+        """Return the student's temperature. Pairing trains it for 1, and colder would blur it."""
+        is_pairing = self.pairing_steps and updates <= self.pairing_steps
+        return 1.0 if is_pairing else self.student_temperature
 
     @property
     def pool_motion_score(self) -> float | None:

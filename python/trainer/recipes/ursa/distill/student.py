@@ -35,10 +35,10 @@ def saved_student(run: Run) -> URSAModel:
         checkpoint = URSACheckpoint(dimo.teacher_ckpt, torch.device("cpu"), weights=weights)
         return URSAModel(checkpoint, kernels=training, method=_method(dimo))
     teacher = saved_base(run)
-    merged = _merged(run, teacher)
+    merged, temperature = _merged(run, teacher), dimo.temperature_after(run.checkpoint.step)
 
     def read(name: str) -> Tensor:
-        return merged(name) / dimo.student_temperature if name == "lm_head.weight" else merged(name)
+        return merged(name) / temperature if name == "lm_head.weight" else merged(name)
 
     return URSAModel(
         teacher, dimo.student_record(teacher.path.times), read, training, _method(dimo)
