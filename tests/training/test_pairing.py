@@ -4,13 +4,13 @@ import copy
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from scipy.optimize import brentq
 from torch.nn import functional as F
 
+from fusedloss import NoiseKey
 from tests.training.ranks import Ranks
-from tests.training.reference import C
 from tests.training.support import (
     PROMPTS,
     ROOT,
@@ -26,7 +26,7 @@ from trainer.engine.metrics import Meter
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.recipes.ursa.distill import pairing
+from trainer.recipes.ursa.distill import flow as flows
 
 CPU = torch.device("cpu")
 RATE = 0.3
@@ -50,13 +50,8 @@ def paired(tmp_path_factory):
 @torch.no_grad()
 def plain_flow(network, path, ids, noise, given=None):
     """The eight grids that the network is shown, and the sample. It has whole logits."""
-    vectors, squared_radius = path.vectors.double(), path.vectors.shape[1] - 0.5
-    times = [path.shifted(step / 8) for step in range(8)]
-    signals = [
-        brentq(lambda s, t=t: s * (squared_radius + s * s) ** 0.5 - 2 * C * t / (1 - t), 0, 99)
-        for t in times
-    ]
-    grids, y, means = [noise.clone()], squared_radius**0.5 * vectors[noise.flatten(1)], []
+    vectors, flow = path.vectors.double(), flows.Flow(path)
+    grids, y, signals, means = [noise.clone()], flow.noises[noise.flatten(1)], flow.signals, []
     for step in range(8):
         if given is not None:
             grids[-1][:, 0] = given
@@ -75,7 +70,7 @@ def plain_flow(network, path, ids, noise, given=None):
 
 @pytest.mark.parametrize(("steps", "places"), [(1, [0]), (4, [0, 2, 4, 6])])
 def test_an_update_is_the_plain_formula(steps, places, paired, tmp_path, monkeypatch):
-    monkeypatch.setattr(pairing, "_LOGITS_AT_ONCE", 5 * 4 * 64)
+    monkeypatch.setattr(flows, "_LOGITS_AT_ONCE", 5 * 4 * 64)
     changes = {"distill.student_steps": steps, "distill.grad_clip": 0}
     changes |= {"optimizer_student": PLAIN_SGD, "distill.pairing_lr": RATE}
     changes |= {"optimizer_student.params.eps": "null", "training.max_train_steps": 1}
@@ -97,13 +92,26 @@ def test_an_update_is_the_plain_formula(steps, places, paired, tmp_path, monkeyp
     assert not torch.allclose(wanted["lm_head.weight"], start.lm_head.weight, atol=1e-4)
 
 
+@pytest.mark.parametrize("teacher", ["garment_teacher", "video_teacher"])
+def test_the_flows_codes_are_as_noisy_as_the_paths(teacher):
+    """One codebook fills a sphere of few dimensions, and the other is sparse in many."""
+    path = URSACheckpoint(ROOT / "python/trainer/demo" / teacher, CPU).path
+    vectors, flow, random = path.vectors, flows.Flow(path), torch.Generator().manual_seed(0)
+    noise, clean = torch.randint(len(vectors), (2, 1, 1, 1, 8000), generator=random)
+    for time, signal in zip(path.times(8), flow.signals, strict=True):
+        nearest = ((flow.noises[noise] + signal * vectors[clean]) @ vectors.T).argmax(-1)
+        drawn = path.corrupt(clean, np.array([time]), NoiseKey(0, 0))
+        ours, theirs = ((vectors[x] - vectors[clean]).square().sum(-1) for x in (nearest, drawn))
+        assert float(ours.mean()) == pytest.approx(float(theirs.mean()), abs=0.08)
+
+
 def test_the_flow_of_an_exact_denoiser_gives_its_data():
     """Two clips, of which one is three times as common. Independent draws would mix them."""
     path = URSACheckpoint(ROOT / "python/trainer/demo/garment_teacher", CPU).path
     random, codes = torch.Generator().manual_seed(0), len(path.vectors)
     clips, shares = torch.randint(codes, (2, 12), generator=random), torch.tensor([0.25, 0.75])
     distances = torch.cdist(path.vectors, path.vectors).square()
-    betas = (path.beta(time) for time in path.times(pairing.FLOW_STEPS))
+    betas = (path.beta(time) for time in path.times(flows.FLOW_STEPS))
 
     class Exact:
         def __call__(self, noisy, *_):
@@ -117,7 +125,7 @@ def test_the_flow_of_an_exact_denoiser_gives_its_data():
             return operation(logits, torch.eye(codes), *arguments)
 
     noise = torch.randint(codes, (500, 1, 3, 4), generator=random)
-    samples = pairing.flow(Exact(), path, None, noise, None)[-1]
+    samples = flows.Flow(path).run(Exact(), None, noise, None)[-1]
     drawn = (samples.flatten(1)[:, None] == clips).all(-1).float().mean(0)
     assert drawn.sum() == pytest.approx(1)
     assert drawn.tolist() == pytest.approx(shares.tolist(), abs=0.06)

@@ -18,6 +18,7 @@ from trainer.models.ursa.config import Grid, TransformerConfig
 from trainer.models.ursa.path import MetricPath
 from trainer.models.ursa.sampler import Sampler, starting_with
 from trainer.models.ursa.transformer import Branches
+from trainer.recipes.ursa.distill.flow import Flow
 from trainer.recipes.ursa.distill.networks import Role, place_roles
 from trainer.recipes.ursa.distill.noise_levels import NoiseLevels, Passes, draw_times, trained_step
 from trainer.recipes.ursa.distill.pairing import Pairing, rate_multiple
@@ -96,15 +97,16 @@ class Distiller:
             backend=self._backend,
         )
         self._pool = pool
-        self._pairing = Pairing(
-            target=self._teacher,
-            student=self.student,
-            learner=self._student_learner,
-            path=teacher.path,
-            grid=teacher.grid,
-            student_steps=self._dimo.student_steps,
-            backend=self._backend,
-        )
+        if self._dimo.pairing_steps:
+            self._pairing = Pairing(
+                target=self._teacher,
+                student=self.student,
+                learner=self._student_learner,
+                flow=Flow(teacher.path),
+                grid=teacher.grid,
+                student_steps=self._dimo.student_steps,
+                backend=self._backend,
+            )
         # The last update's samples, [global batch, *grid], on every rank.
         self.previous: Tensor | None = None
 

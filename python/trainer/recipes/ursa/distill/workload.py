@@ -33,9 +33,9 @@ from trainer.models.ursa.sizes import (
 from trainer.models.ursa.transformer import URSA
 from trainer.recipes.ursa.base import preview_stages
 from trainer.recipes.ursa.denoise.recipe import Denoise
+from trainer.recipes.ursa.distill.flow import FLOW_STEPS
 from trainer.recipes.ursa.distill.networks import blueprints
 from trainer.recipes.ursa.distill.noise_levels import NoiseLevels
-from trainer.recipes.ursa.distill.pairing import FLOW_STEPS
 from trainer.recipes.ursa.distill.settings import DiMOSettings, DistillSettings
 from trainer.recipes.ursa.distill.target import Target, spared_by_reuse
 
