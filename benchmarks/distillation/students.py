@@ -1,4 +1,4 @@
-"""Whether the distance ranks the video demo's students as the pixel judge does.
+"""Whether the distance ranks students of the moving shapes' teacher as the pixel judge does.
 
 Each checkpoint of the given runs is a student, so train them with `experiment.keep_last=0`.
 """

@@ -51,7 +51,8 @@ def paired(tmp_path_factory):
 def plain_flow(network, path, ids, noise, given=None):
     """The eight grids that the network is shown, and the sample. It has whole logits."""
     vectors, flow = path.vectors.double(), flows.Flow(path)
-    grids, y, signals, means = [noise.clone()], flow.noises[noise.flatten(1)], flow.signals, []
+    grids, signals, means = [noise.clone()], flow.signals, []
+    y = flow.noises[noise.flatten(1)].double()
     for step in range(8):
         if given is not None:
             grids[-1][:, 0] = given
@@ -181,7 +182,7 @@ def test_a_student_is_sampled_at_temperature_1_until_pairing_is_over(paired, tmp
         saved = json.loads((cold / "eval.json").read_text())["frechet"]["student_1_step"]
         assert metrics(cold)[-1]["eval/frechet"] == pytest.approx(saved)
     pairs = zip(metrics(warm), metrics(cold), strict=True)
-    assert [a["eval/frechet"] == b["eval/frechet"] for a, b in pairs] == [True, True, True, False]
+    assert [a["eval/frechet"] == b["eval/frechet"] for a, b in pairs] == [True, True, False]
 
 
 @pytest.mark.parametrize("steps", [1, 2])

@@ -9,7 +9,6 @@ from functools import partial
 import pyarrow.parquet as pq
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
@@ -267,10 +266,8 @@ def test_a_stored_pool_is_reused(version, pool_steps, tmp_path, sampled):
 
 def test_a_run_of_an_earlier_shipped_config_goes_on_as_it_began(half_drawn, staged, said):
     """Its config has since been given corrected jumps, and other lengths and temperatures."""
-    config = yaml.safe_load((half_drawn / "config.yaml").read_text())
-    del config["distill"]["pool_steps"], config["distill"]["target_kl_share"]
-    config["distill"]["pairing_pull"] = 0.5
-    (half_drawn / "config.yaml").write_text(yaml.safe_dump(config))
+    config = (half_drawn / "config.yaml").read_text().replace("  target_kl_share: 0.0\n", "")
+    (half_drawn / "config.yaml").write_text(config.replace("pool_steps: null", "pairing_pull: 0.5"))
     shutil.copy(DATA / "training/target-v1/target.json", half_drawn)
 
     typed = {"config": "ursa_1.7b_video_1step"}
@@ -287,7 +284,7 @@ def test_a_run_of_an_earlier_shipped_config_goes_on_as_it_began(half_drawn, stag
 def test_the_fit_mixes_the_guided_prediction_with_the_pools_codes(lora, tmp_path):
     (tmp_path / "fox.txt").write_text("a fox\n")
     changes = {"distill.prompt_source": tmp_path / "fox.txt", "distill.target_samples": 1}
-    changes |= {"distill.target_kl_share": 0.75, "distill.teacher_cfg_trunc": 0.3}
+    changes |= {"distill.target_kl_share": 0.75, "distill.teacher_cfg_trunc": 0.15}
     run(tmp_path / "run", STAGED | changes | {"distill.lora_rank": lora})
 
     teacher, draws = URSACheckpoint(TEACHER, torch.device("cpu")), Draws(42, 0, range(4))
@@ -298,8 +295,8 @@ def test_the_fit_mixes_the_guided_prediction_with_the_pools_codes(lora, tmp_path
         teacher.load().visual_logits(teacher.tokenizer.encode([text] * 4, 8), noisy)
         for text in ("motion=9.0, a fox", "blurry")
     )
-    assert 0 < (times < 0.3).sum() < 4
-    guided = uncond.lerp(cond, torch.tensor(1 + 2.0 * (times < 0.3)).float()[:, None, None])
+    assert 0 < (times < 0.15).sum() < 4
+    guided = uncond.lerp(cond, torch.tensor(1 + 2.0 * (times < 0.15)).float()[:, None, None])
     kl = F.kl_div(cond.log_softmax(-1), guided.softmax(-1), reduction="none").sum(-1).mean()
     wanted = 0.25 * F.cross_entropy(cond.flatten(0, 1), clean.flatten()) + 0.75 * kl
     assert metrics(tmp_path / "run/target")[0]["loss"] == pytest.approx(wanted.item(), rel=1e-5)
