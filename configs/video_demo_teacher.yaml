@@ -6,8 +6,6 @@ experiment:
   save_every: 1000
 training:
   seed: 0
-  mixed_precision: bf16
-  compile: true
   max_train_steps: 10000
   activation_checkpointing: false
 denoise:

@@ -84,7 +84,6 @@ OTHER_METHODS: dict[str, Changes] = {
         "distill.pairing_steps": 128,
         "training.max_train_steps": 128 + 1152,
         "lr_scheduler.params.warmup_steps": 26,
-        "training.mixed_precision": "fp32",
     },
     # The users' file, with its schedules scaled from 10,000 updates to the demo's FLOPs.
     DIRECT: {
@@ -98,7 +97,7 @@ OTHER_METHODS: dict[str, Changes] = {
     },
 }
 FAST = {
-    "training.mixed_precision": "bf16",
+    "training.mixed_precision": "fp32",
     "training.compile": True,
     "experiment.sample_every": 0,
     "distill.rehearse": False,
