@@ -149,11 +149,16 @@ def _jump(
     operations = select(backend, codebook)
     # Up to a constant per row, −d(x) is [2 e_goal, −1] · [e_x, ‖e_x‖²]: a linear head.
     # Looking up both columns has torch refuse a code out of range before a kernel reads it.
-    goal_vectors = F.embedding(pairs, codebook)[:, 1]
+    vectors, goal_vectors = F.embedding(pairs, codebook).unbind(1)
     hidden = F.pad(2 * goal_vectors, (0, 1), value=-1.0)
     weight = torch.cat([codebook, codebook.square().sum(1, keepdim=True)], dim=1)
-    moved, step = _jump_outputs(pairs), Jump(beta, beta_step, corrected)
-    for rows, (nearness,) in chunked_logits(unrounded(Head(hidden, weight))):
+    moved, step, selected = pairs[:, 0].clone(), Jump(beta, beta_step, corrected), None
+    if codebook.is_cpu:  # A GPU would have to wait for their number.
+        # Σ r is at most d(c), so the draw alone shows that many codes stay.
+        distances = (vectors - goal_vectors).square().sum(1)
+        most = distances.sign() if corrected else -torch.expm1(-beta_step * distances)
+        selected = (uniform[:, 0] < most).nonzero()[:, 0]
+    for rows, (nearness,) in chunked_logits(unrounded(Head(hidden, weight)), selected=selected):
         moved[rows] = operations.jump(nearness.to(codebook.dtype), pairs[rows], uniform[rows], step)
     return moved
 
