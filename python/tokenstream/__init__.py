@@ -14,6 +14,7 @@ from tokenstream._errors import (
 )
 from tokenstream._messages import printable, redact
 from tokenstream._mirror import fetch
+from tokenstream._packing import Packer
 from tokenstream._remote import pinned_versions
 from tokenstream._stream import Stream
 from tokenstream._tokenizer import encode
@@ -26,6 +27,7 @@ __all__ = [
     "DataError",
     "Error",
     "FileError",
+    "Packer",
     "SettingsError",
     "StateError",
     "Stream",

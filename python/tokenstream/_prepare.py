@@ -120,7 +120,7 @@ def prepare(
 
         about_ids = None
         if tokenizer:
-            name = "/".join(tokenizer.path.parts[-2:])
+            name = "/".join(Path(tokenizer.name).parts[-2:])
             about_ids = {
                 "name": name,
                 "fingerprint": tokenizer.fingerprint,

@@ -23,8 +23,8 @@ _LAUNCHERS = (
 _ACCELERATES_SPLITTERS = ("DataLoaderDispatcher.__iter__", "IterableDatasetShard.__iter__")
 
 
-# How many states were loaded, an epoch and a position: the stream's, then its workers' last start.
-_PLACE = struct.Struct("3Q")
+# How many states were loaded, an epoch and a place: the stream's, then its workers' last start.
+_PLACE = struct.Struct("4Q")
 _SIZE = 2 * _PLACE.size
 
 
@@ -100,30 +100,48 @@ class Cursor:
     #: The epoch with which this loop began.
     epoch: int = 0
     position: int = 0
+    #: Of the rows that are packed from `position` on, how many are done.
+    packed_rows: int = 0
     #: Only in a worker: its turn, and how many steps from `position` on are other workers'.
     turn: Turn | None = None
     skip: int = 0
 
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.position, self.packed_rows
+
+    @property
+    def stride(self) -> int:
+        return self.turn.workers if self.turn else 1
+
     def saved(self) -> dict[str, Any]:
         """Return the fields that a state stores besides the position."""
-        extra: dict[str, Any] = {"epoch": self.epoch} if self.epoch else {}
+        counts = {"epoch": self.epoch, "packed_rows": self.packed_rows}
+        extra: dict[str, Any] = {name: count for name, count in counts.items() if count}
         return extra | ({"turn": asdict(self.turn), "skip": self.skip} if self.turn else {})
 
     @classmethod
     def restored(cls, position: int, state: Mapping[str, Any], turn: Turn | None) -> Self:
         """Read a cursor from a state. `turn` is this process's, if it is a worker."""
-        epoch, skip = state.get("epoch", 0), state.get("skip", 0)
-        if not all(type(count) is int and 0 <= count < 2**31 for count in (epoch, skip)):
-            raise StateError(f"the state's epoch and skip cannot be {epoch!r} and {skip!r}")
+        epoch, packed_rows, skip = (
+            _count(state, name) for name in ("epoch", "packed_rows", "skip")
+        )
         if turn is None or "turn" not in state:
-            return cls(epoch, position)
+            return cls(epoch, position, packed_rows)
         if state["turn"] != asdict(turn):
             raise StateError(
                 f"the state is that of the DataLoader worker {state['turn']}, but this one is "
                 f"{asdict(turn)}. Resume with the workers, ranks and batch size that saved it; "
                 "only state_dict(after=batch) fits any"
             )
-        return cls(epoch, position, turn, skip)
+        return cls(epoch, position, packed_rows, turn, skip)
+
+
+def _count(state: Mapping[str, Any], name: str) -> int:
+    count = state.get(name, 0)
+    if type(count) is not int or not 0 <= count < 2**31:
+        raise StateError(f"the state's {name} cannot be {count!r}")
+    return count
 
 
 def current_turn(global_batch: int) -> Turn | None:
@@ -145,17 +163,17 @@ class Board:
         if self._owner != os.getpid():  # A forked rank must not move its parent's workers.
             self._owner = os.getpid()
             self._map(-1)
-        _PLACE.pack_into(self._memory, 0, self.loads, cursor.epoch, cursor.position)
+        _PLACE.pack_into(self._memory, 0, self.loads, cursor.epoch, *cursor.place)
 
     def read(self) -> Cursor:
-        self.loads, epoch, position = _PLACE.unpack_from(self._memory)
-        return Cursor(epoch, position)
+        self.loads, *fields = _PLACE.unpack_from(self._memory)
+        return Cursor(*fields)
 
     def repeats(self, start: Cursor) -> bool:
         """Record where the workers begin a loop, and return whether the last began there too."""
         last, now = (
             _PLACE.unpack_from(self._memory, _PLACE.size),
-            (self.loads, start.epoch, start.position),
+            (self.loads, start.epoch, *start.place),
         )
         _PLACE.pack_into(self._memory, _PLACE.size, *now)
         return last == now

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from tokenstream import _checks as check
 from tokenstream import _native
-from tokenstream._batch import Batching
+from tokenstream._batching import Batching
 from tokenstream._data import Data
 from tokenstream._errors import DataChangedError, StateError, check_version
 from tokenstream._tokenizer import Padding
@@ -23,6 +23,7 @@ VERSION = 3
 _MAX_FINGERPRINTS = 32
 
 _HASH_BYTES = 8
+_UNPACKED: dict[str, Any] = {"pack": False}
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class Identity:
     data: list[list[str]]
 
     @classmethod
-    def of(cls, data: Data, order: Mapping[str, Any]) -> Self:
-        request, files = data.request, data.files
+    def of(cls, data: Data, batching: Batching) -> Self:
+        request, files, order = data.request, data.files, batching.order
         total = sum(source.weight for source in request.sources)
         settings = {
             **order,
@@ -48,6 +49,8 @@ class Identity:
             "columns": list(request.options.columns),
             "weights": [source.weight / total for source in request.sources],
         }
+        if packing := batching.of_packing():
+            settings["pack"] = packing
         # Moving a file from one source of a mixture to the next changes the order too.
         owners = [number for number, source in enumerate(request.sources) for _ in source.files]
         marks = [
@@ -95,14 +98,15 @@ class Identity:
         with reading_state():
             check_version("the state", state["version"], VERSION, StateError)
             position = state["position"]
-            settings = {name: state["settings"][name] for name in self.settings}
+            now, saved = _UNPACKED | self.settings, _UNPACKED | state["settings"]
+            settings = {name: saved[name] for name in now}
             change = self._change_since(state)
         if type(position) is not int or not 0 <= position < 2**62:
             raise StateError(f"the state's position cannot be {position!r}")
 
         differences = [
             f"{name}={settings[name]!r}, but this stream has {name}={ours!r}"
-            for name, ours in self.settings.items()
+            for name, ours in now.items()
             if settings[name] != ours
         ]
         if differences:

@@ -1,5 +1,6 @@
 """The stream that training loops iterate over."""
 
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,8 +9,8 @@ from dataclasses import replace
 from typing import Any, Self
 
 from tokenstream import _checks as check
-from tokenstream import _native
-from tokenstream._batch import Batch, Batching, LazyTexts, decode_objects
+from tokenstream._batch import Batch
+from tokenstream._batching import Batching
 from tokenstream._checks import MAX_ROW_BYTES, PathLike, Progress, ReadOptions
 from tokenstream._data import Data, Request
 from tokenstream._errors import DataChangedError, SettingsError, StateError, despite_damage
@@ -24,7 +25,7 @@ from tokenstream._processes import (
 )
 from tokenstream._sources import SourceLike
 from tokenstream._state import Holdout, Identity
-from tokenstream._tokenizer import Padding, load_tokenizer
+from tokenstream._tokenizer import Padding, TokenizerLike, load_tokenizer
 
 
 class Stream:
@@ -43,8 +44,13 @@ class Stream:
         seed: The seed of the shuffle.
         epochs: Passes over the data in one loop. `None` never ends.
         filter: An SQL condition on any columns, such as `"aesthetic_score > 4.5"`.
-        tokenizer: A `tokenizer.json`, or a folder with one.
+        tokenizer: A `tokenizer.json`, a folder or Hugging Face id with one, or a tokenizer of
+            transformers or tokenizers.
         max_length: The length to pad or truncate to. `None` pads to each batch's longest row.
+        labels: Whether to add a causal language model's labels, which ignore the padding.
+        pack: Whether to fill rows of `max_length` with whole documents, each with an end-of-text
+            id, and with labels and position ids that keep them apart. A longer one is split.
+        eos_id: That end-of-text id; by default the tokenizer's.
         padding_side: `"left"` or `"right"`.
         pad_id: The padding id; by default the tokenizer's, or 0 if there is no tokenizer.
         add_special_tokens: Whether to add the special tokens of the tokenizer's template.
@@ -86,8 +92,11 @@ class Stream:
         seed: int = 0,
         epochs: int | None = 1,
         filter: str | None = None,
-        tokenizer: PathLike | None = None,
+        tokenizer: TokenizerLike | None = None,
         max_length: int | None = None,
+        labels: bool = False,
+        pack: bool = False,
+        eos_id: int | None = None,
         padding_side: str = "right",
         pad_id: int | None = None,
         add_special_tokens: bool = False,
@@ -140,12 +149,19 @@ class Stream:
         loaded = None if tokenizer is None else load_tokenizer(tokenizer, split_special_tokens)
         if split_special_tokens and not loaded:
             raise SettingsError("split_special_tokens needs a tokenizer")
+        if check.flag("pack", pack):
+            if columns or objects:
+                raise SettingsError("pack joins rows, so it cannot give their columns or objects")
+            padding = padding.for_packing(eos_id, loaded)
+        elif eos_id is not None:
+            raise SettingsError("eos_id needs pack=True")
         self._batching = Batching(
             order=self._order,
             schedule=self._schedule,
             tokenizer=loaded,
             padding=loaded.complete(padding) if loaded else padding,
             prefix=check.text("prefix", prefix),
+            labels=check.flag("labels", labels),
         )
         self._request = Request(
             source, options, filter=filter, cache_dir=cache_dir, threads=threads, progress=progress
@@ -157,10 +173,12 @@ class Stream:
         self._has_begun = False
         self._board = Board()
         self._closed = False
-        self._running: _native.Batches | None = None
+        # With the process that started them: a fork copies their queues, but not their threads.
+        self._running: tuple[int, Iterator[Batch]] | None = None
         self._adopt(*self._open(self._request, progress))
-        if epochs and drop_last and not len(self):
-            sizes = f"there are {self.num_rows} rows, and a global batch has {self._global_batch}"
+        if epochs and drop_last and self._is_at_end():
+            rows = f"{self.num_rows} rows{' to pack' * pack}"
+            sizes = f"there are {rows}, and a global batch has {self._global_batch}"
             warnings.warn(f"drop_last=True drops every row: {sizes}", stacklevel=2)
 
     @property  # type: ignore[misc]
@@ -190,6 +208,8 @@ class Stream:
 
     def __len__(self) -> int:
         """Return the number of batches in a whole loop, which is the same on every rank."""
+        if self._batching.packs:
+            raise TypeError("a stream with pack=True has no length until it has been read")
         self._follow_process_group()
         epoch = self._cursor.epoch
         steps = self._loader.steps(epoch, self._loader.start_of(epoch))
@@ -213,7 +233,7 @@ class Stream:
             warnings.warn(f"{cause}. With set_epoch, leave epochs at 1", stacklevel=2)
         kept = now if epoch > now.epoch else self._loaded
         start = self._loader.start_of(epoch)
-        self._put(replace(kept, epoch=epoch) if kept.position > start else Cursor(epoch, start))
+        self._put(replace(kept, epoch=epoch) if kept.place > (start, 0) else Cursor(epoch, start))
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
         """Return the stream's position as plain JSON values, which are the same on all ranks.
@@ -223,7 +243,7 @@ class Stream:
         """
         cursor = self._cursor
         if after is not None:
-            cursor = Cursor(min(cursor.epoch, after.epoch), after._end)
+            cursor = Cursor(min(cursor.epoch, after.epoch), *after._end)
         return self._identity.save(cursor.position, **cursor.saved(), **self._holdout.saved())
 
     def load_state_dict(
@@ -253,7 +273,7 @@ class Stream:
         epoch = self._cursor.epoch
         self._put(self._loaded)
         # A loader may load after set_epoch, which the end of the loop before must not undo.
-        if epoch == self._loaded.epoch + 1 and self._steps_left() == 0:
+        if epoch == self._loaded.epoch + 1 and self._is_at_end():
             self.set_epoch(epoch)
         elif epoch > self._loaded.epoch and self._loaded.turn:
             cause = f"the state was saved within epoch {self._loaded.epoch}"
@@ -327,12 +347,11 @@ class Stream:
         if not current_turn(self._global_batch):
             self._board.post(self._cursor)
 
-    def _steps_left(self) -> int | None:
+    def _is_at_end(self) -> bool:
         steps = self._loader.steps(self._cursor.epoch, self._cursor.position)
-        return steps and max(0, steps - self._cursor.skip)
-
-    def _is_exhausted(self) -> bool:
-        return self._has_begun and self._steps_left() == 0
+        if steps and self._batching.packs:  # Only packing tells how many rows the rest will fill.
+            return next(self._read(), None) is None
+        return steps is not None and steps <= self._cursor.skip
 
     def _warn_of_a_useless_loop(self, turn: Turn | None) -> None:
         cursor, epochs = self._cursor, self._schedule["epochs"]
@@ -340,7 +359,7 @@ class Stream:
         if epochs and cursor.position > self._loader.start_of(cursor.epoch + epochs):
             cause = f"the loaded state lies beyond epoch {cursor.epoch}, so this loop is empty"
             advice = "Begin with the epoch in which the state was saved"
-        elif self._is_exhausted():
+        elif self._has_begun and self._is_at_end():
             cause = "this stream has reached its end, so this loop is empty"
         elif turn and self._board.repeats(cursor):
             cause = "this DataLoader is repeating the batches of its last pass"
@@ -358,25 +377,16 @@ class Stream:
         # Until the position is updated, an error or Ctrl-C must not leave the threads ahead of it.
         running, self._running = self._running, None
         cursor, self._has_begun = self._cursor, True
-        stride = cursor.turn.workers if cursor.turn else 1
-        if running is None or running.is_inherited():
-            ahead = (self._request.threads, self._prefetch, cursor.skip, stride)
-            running = self._loader.start(cursor.epoch, cursor.position, *ahead)
-        parts = running.next()
-        if parts is None:
-            self._running = running
-            return None
-        row_ids, texts, tokens, arrays, end, epoch = parts
-        options = self._request.options
-        columns = dict(zip((*options.columns, *options.objects), arrays, strict=True))
-        for name in options.objects:
-            decode_objects(name, columns[name], row_ids, self.locate)
-        input_ids, attention_mask = tokens or (None, None)
-        text = () if texts is None else LazyTexts(texts)
-        batch = Batch(row_ids, text, input_ids, attention_mask, columns, end, epoch)
-        self._cursor, self._running = Cursor(cursor.epoch, end, cursor.turn, stride - 1), running
-        self._post()
+        if running is None or running[0] != os.getpid():
+            running = os.getpid(), self._read()
+        if (batch := next(running[1], None)) is not None:
+            self._cursor = Cursor(cursor.epoch, *batch._end, cursor.turn, cursor.stride - 1)
+            self._post()
+        self._running = running
         return batch
+
+    def _read(self) -> Iterator[Batch]:
+        return self._batching.read(self._loader, self._data, self._cursor, self._prefetch)
 
     def _position_in_other_data(self, state: Mapping[str, Any], allow_changed_data: bool) -> int:
         # A stored state may count links and copies as files, and must resume with the same rows.
@@ -400,7 +410,7 @@ class Stream:
         def attempt() -> tuple[Data, Identity, Holdout]:
             data, is_training = Data(request, progress), self._order["split"] == "train"
             holdout = Holdout(data, self._order["holdout"] if is_training else 0)
-            return data, Identity.of(data, self._order), holdout
+            return data, Identity.of(data, self._batching), holdout
 
         # Only reading the held-out rows can meet damage that `Data` has not repaired.
         files = len(request.files) if self._order["holdout"] else 0

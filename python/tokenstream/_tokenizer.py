@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +18,25 @@ from tokenstream import _checks as check
 from tokenstream import _native
 from tokenstream._checks import PathLike
 from tokenstream._errors import MissingFileError, SettingsError, TokenizerError
+from tokenstream._remote import reaching
 
 _USUAL_PADS = ("<pad>", "[PAD]", "<|pad|>", "<|endoftext|>", "<|end_of_text|>", "</s>")
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_FILE, _NEIGHBOURS = "tokenizer.json", ("tokenizer_config.json", "special_tokens_map.json")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)")
+
+
+@runtime_checkable
+class _OfTokenizers(Protocol):
+    def to_str(self) -> str: ...
+
+
+class _OfTransformers(Protocol):
+    @property
+    def backend_tokenizer(self) -> Any: ...
+
+
+TokenizerLike: TypeAlias = PathLike | _OfTokenizers | _OfTransformers
 
 
 @dataclass
@@ -26,6 +45,8 @@ class Padding:
     side: str
     pad_id: int | None
     add_special_tokens: bool
+    #: With it, rows are not padded, but joined, each ending with this id.
+    eos_id: int | None = None
 
     def __post_init__(self) -> None:
         self.length = check.optional_integer("max_length", self.length)
@@ -33,18 +54,35 @@ class Padding:
         self.pad_id = check.optional_integer("pad_id", self.pad_id, least=-(2**31))
         self.add_special_tokens = check.flag("add_special_tokens", self.add_special_tokens)
 
+    def for_packing(self, eos_id: int | None, tokenizer: "Tokenizer | None") -> Self:
+        if (self.length or 0) < 2:
+            raise SettingsError("pack needs max_length, the length of a row, of at least 2")
+        if self.side != "right":
+            raise SettingsError('pack pads on the right, so padding_side cannot be "left"')
+        eos_id = check.optional_integer("eos_id", eos_id, least=0)
+        if eos_id is None and tokenizer:
+            eos_id = tokenizer.first_id(*tokenizer.declared("eos_token"), *_USUAL_ENDS)
+        if eos_id is None:
+            raise SettingsError("pack needs a tokenizer with an end-of-text token, or eos_id")
+        return replace(self, eos_id=eos_id)
+
 
 class Tokenizer:
-    def __init__(self, path: Path, contents: bytes, split_special_tokens: bool) -> None:
-        self.path, self.splits_special_tokens = path, split_special_tokens
-        self._contents = contents
+    """A `tokenizer.json`, and what transformers keeps beside it."""
+
+    def __init__(
+        self, name: str, contents: bytes, split_special_tokens: bool, roles: Path | dict[str, Any]
+    ) -> None:
+        """`roles` is the folder of transformers' files, or the token that an object gave each."""
+        self.name, self.splits_special_tokens = name, split_special_tokens
+        self._contents, self._roles = contents, roles
         try:
-            self.native = _native.Tokenizer(contents, split_special_tokens)
+            self.native = _parse(contents, split_special_tokens)
         except TokenizerError as error:
-            raise TokenizerError(f"{path} is not a usable tokenizer.json: {error}") from None
+            raise TokenizerError(f"{name} is not a usable tokenizer.json: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _parse, (self.path, self._contents, self.splits_special_tokens)
+        return Tokenizer, (self.name, self._contents, self.splits_special_tokens, self._roles)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -68,52 +106,81 @@ class Tokenizer:
         for pad_id in (padding.pad_id, self.native.pad_id()):
             if pad_id is not None:
                 return replace(padding, pad_id=pad_id)
-        for token in (*self._declared("pad_token"), *_USUAL_PADS, *self._declared("eos_token")):
-            if (pad_id := self.native.token_id(token)) is not None:
+        tokens = (*self.declared("pad_token"), *_USUAL_PADS, *self.declared("eos_token"))
+        for pad_id in (self.first_id(*tokens), padding.eos_id):
+            if pad_id is not None:
                 return replace(padding, pad_id=pad_id)
-        raise TokenizerError(f"{self.path} has no pad token; set pad_id")
+        raise TokenizerError(f"{self.name} has no pad token; set pad_id")
 
-    def _declared(self, role: str) -> Iterator[str]:
-        """Yield the tokens that transformers' files beside this one give `role`."""
-        for path in map(self.path.with_name, ("tokenizer_config.json", "special_tokens_map.json")):
+    def first_id(self, *tokens: str) -> int | None:
+        """Return the id of the first of `tokens` that is in the vocabulary."""
+        return next((n for n in map(self.native.token_id, tokens) if n is not None), None)
+
+    def declared(self, role: str) -> Iterator[str]:
+        """Yield the tokens that transformers gives `role`."""
+        if isinstance(self._roles, dict):
+            yield from filter(None, [self._roles[role]])
+            return
+        for path in map(self._roles.joinpath, _NEIGHBOURS):
             try:
                 token = json.loads(path.read_bytes()).get(role) if path.is_file() else None
             except (OSError, ValueError, AttributeError) as error:
-                raise TokenizerError(f"{path}: cannot read the pad token ({error})") from None
+                raise TokenizerError(f"{path}: cannot read its {role} ({error})") from None
             if token:
                 yield token["content"] if isinstance(token, dict) else token
 
 
-@lru_cache(maxsize=4)
-def _parse(path: Path, contents: bytes, split_special_tokens: bool) -> Tokenizer:
-    return Tokenizer(path, contents, split_special_tokens)
+_parse = lru_cache(maxsize=4)(_native.Tokenizer)
 
 
-def load_tokenizer(location: PathLike, split_special_tokens: bool = False) -> Tokenizer:
-    """Load a `tokenizer.json`, or the one in a folder."""
-    if not isinstance(location, (str, os.PathLike)):
-        raise SettingsError(
-            f"tokenizer must be the path of a tokenizer.json, not a {type(location).__name__}; "
-            "`save_pretrained(folder)` writes one"
-        )
-    path = Path(location).expanduser().absolute()
-    path = path / "tokenizer.json" if path.is_dir() else path
+def load_tokenizer(given: TokenizerLike, split_special_tokens: bool = False) -> Tokenizer:
+    """Load a `tokenizer.json`, the one in a folder or on the Hub, or a tokenizer object's."""
     splits = check.flag("split_special_tokens", split_special_tokens)
+    if not isinstance(given, (str, os.PathLike)):
+        return _of_object(given, splits)
+    path = Path(given).expanduser().absolute()
+    if isinstance(given, str) and _HUB_ID.fullmatch(given) and not os.path.lexists(path):
+        path = _from_the_hub(given)
+    path = path / _FILE if path.is_dir() else path
     try:
-        return _parse(path, path.read_text(encoding="utf-8-sig").encode(), splits)
+        contents = path.read_text(encoding="utf-8-sig").encode()
     except UnicodeDecodeError as error:
         raise TokenizerError(f"{path} is not a usable tokenizer.json: {error}") from None
     except FileNotFoundError:
-        hint = "for a Hugging Face id, pass the path that `hf download ID tokenizer.json` prints"
-        raise MissingFileError(f"{path}: no such tokenizer file; {hint}") from None
+        raise MissingFileError(f"{path}: no such tokenizer file") from None
     except OSError as error:
         raise TokenizerError(f"{path}: {error.strerror}") from None
+    return Tokenizer(str(path), contents, splits, path.parent)
+
+
+def _of_object(given: object, split_special_tokens: bool) -> Tokenizer:
+    backend, kind = getattr(given, "backend_tokenizer", given), type(given).__name__
+    if not isinstance(backend, _OfTokenizers):
+        raise SettingsError(
+            "tokenizer must be a path, a Hugging Face id, or an object that the tokenizers "
+            f"library backs, not a {kind}"
+        )
+    roles = {role: getattr(given, role, None) for role in ("pad_token", "eos_token")}
+    return Tokenizer(f"the {kind}", backend.to_str().encode(), split_special_tokens, roles)
+
+
+def _from_the_hub(repository: str) -> Path:
+    """Fetch a model's tokenizer into Hugging Face's own cache, which also serves offline."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    with reaching(f"the tokenizer {repository} is no file or folder here, and on the Hub"):
+        folder = Path(hf_hub_download(repository, _FILE)).parent
+        for name in _NEIGHBOURS:
+            with suppress(EntryNotFoundError):
+                hf_hub_download(repository, name, revision=folder.name)
+    return folder
 
 
 def encode(
     texts: Iterable[str],
     *,
-    tokenizer: PathLike,
+    tokenizer: TokenizerLike,
     max_length: int | None,
     padding_side: str = "right",
     pad_id: int | None = None,

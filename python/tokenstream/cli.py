@@ -49,7 +49,7 @@ def _option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
 
 
 _TokenizerPath = Annotated[
-    Path | None, _option("PATH", "Tokenise with this tokenizer.json, or the one in this folder.")
+    str | None, _option("PATH", "A tokenizer.json, or a folder or Hugging Face id with one.")
 ]
 _CacheDir = Annotated[
     str | None,

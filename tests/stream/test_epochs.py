@@ -109,5 +109,5 @@ def test_a_version_2_state_resumes_within_its_epoch():
     stream = Stream(FIXTURES / "v1/jsonl-shards", batch_size=1)
     stream.load_state_dict(saved["state"])
     assert row_ids(stream) == saved["next_rows"]
-    with pytest.raises(StateError, match="epoch and skip cannot be -1"):
+    with pytest.raises(StateError, match="epoch cannot be -1"):
         stream.load_state_dict({**saved["state"], "epoch": -1})

@@ -85,22 +85,15 @@ class Batches:
 
 
 def pack(lengths: Iterable[int], capacity: int, open_packs: int = 1) -> Batches:
-    """Put each sample in the oldest open pack that has room, or else in a new one.
-
-    One open pack keeps the order of arrival. With more, short samples fill the gaps.
-    """
-    batches = Batches()
-    room: list[int] = []
+    """Pack samples as `tokenstream.Packer` does, and drop those that no pack could hold."""
+    batches, packer = Batches(), tokenstream.Packer(capacity, open_packs)
     for sample, length in enumerate(lengths):
         if length > capacity:
             batches.dropped.append(sample)
             continue
-        still_open = range(max(0, len(room) - open_packs), len(room))
-        chosen = next((number for number in still_open if length <= room[number]), len(room))
-        if chosen == len(room):
-            room.append(capacity)
+        chosen = packer.place(length)
+        if chosen == len(batches.members):
             batches.members.append([])
-        room[chosen] -= length
         batches.members[chosen].append(sample)
     return batches
 

@@ -4,10 +4,10 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{Float64Type, Int64Type};
 use arrow_array::{Array, ArrayRef, LargeStringArray};
 use numpy::ndarray::Array2;
-use numpy::{IntoPyArray, PyArray1, PyArray2};
+use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyString};
-use tokenstream::{Object, Padded};
+use tokenstream::Object;
 
 /// A batch's texts, which become Python strings only when asked for.
 #[pyclass(frozen, module = "tokenstream._native")]
@@ -24,14 +24,20 @@ impl Texts {
     }
 }
 
-pub type Tokens<'py> = (Bound<'py, PyArray2<i64>>, Bound<'py, PyArray2<i64>>);
+pub type Tokens<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>);
 
-/// The ids and the mask, without a copy.
-pub fn tokens(py: Python<'_>, padded: Padded) -> Tokens<'_> {
-    let shape = (padded.rows, padded.width);
-    let matrix =
-        |values| Array2::from_shape_vec(shape, values).expect("a rectangle").into_pyarray(py);
-    (matrix(padded.ids), matrix(padded.mask))
+/// The ids, and their mask or offsets, without a copy.
+pub fn tokens(py: Python<'_>, tokens: tokenstream::Tokens) -> Tokens<'_> {
+    match tokens {
+        tokenstream::Tokens::Padded { ids, mask, rows, width } => {
+            let matrix =
+                |values| Array2::from_shape_vec((rows, width), values).expect("a rectangle");
+            [ids, mask].map(|values| matrix(values).into_pyarray(py).into_any()).into()
+        }
+        tokenstream::Tokens::Joined { ids, offsets } => {
+            [ids, offsets].map(|values| values.into_pyarray(py).into_any()).into()
+        }
+    }
 }
 
 /// An array of `bytes`, of strings that hold JSON, and of pairs of marked JSON and its `bytes`.

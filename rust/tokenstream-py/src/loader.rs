@@ -45,6 +45,10 @@ impl Loader {
         self.0.rows()
     }
 
+    fn epoch_at(&self, position: u64) -> u64 {
+        self.0.epoch_at(position)
+    }
+
     fn start_of(&self, epoch: u64) -> u64 {
         self.0.start_of(epoch)
     }
@@ -88,11 +92,6 @@ pub struct Batches {
 
 #[pymethods]
 impl Batches {
-    /// A fork copies the queues, but not the threads that fill them.
-    fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
-    }
-
     fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<Batch<'py>>> {
         let Some(running) = &self.running else { return Ok(None) };
         let poll = || running.lock().unwrap_or_else(PoisonError::into_inner).poll(PATIENCE);
@@ -107,7 +106,7 @@ impl Batches {
         Ok(Some((
             batch.row_ids.into_pyarray(py),
             batch.text.map(|text| Texts(text.as_string().clone())),
-            batch.tokens.map(|padded| arrays::tokens(py, padded)),
+            batch.tokens.map(|tokens| arrays::tokens(py, tokens)),
             batch.columns.iter().map(|array| arrays::column(py, array)).chain(objects).collect(),
             batch.end,
             batch.epoch,
@@ -117,8 +116,8 @@ impl Batches {
 
 impl Drop for Batches {
     fn drop(&mut self) {
-        // A thread that no longer exists may hold a queue's lock for ever.
-        if self.is_inherited() {
+        // After a fork, a thread that no longer exists may hold a queue's lock for ever.
+        if self.process != std::process::id() {
             std::mem::forget(self.running.take());
         }
     }

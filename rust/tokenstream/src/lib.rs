@@ -46,4 +46,4 @@ pub use schedule::Schedule;
 pub use schema::Partitions;
 pub use select::{Filter, RecordBatches};
 pub use tasks::{Progress, Workspace};
-pub use tokenize::{Padded, Padding, Ragged, Side, Tokenizer};
+pub use tokenize::{Padding, Ragged, Side, Tokenizer, Tokens};

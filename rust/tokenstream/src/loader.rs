@@ -18,7 +18,7 @@ use crate::order::Order;
 use crate::pipeline::Pipeline;
 use crate::reader::Reader;
 use crate::schedule::{Schedule, Step};
-use crate::tokenize::{Encoder, Padded, Padding, Tokenizer};
+use crate::tokenize::{Encoder, Padding, Tokenizer, Tokens};
 use crate::warming::Warming;
 
 /// What the batches that wait may take, unless their number is given.
@@ -44,7 +44,7 @@ pub struct Batch {
     pub row_ids: Vec<i64>,
     /// Large strings, unless the main column holds token ids.
     pub text: Option<ArrayRef>,
-    pub tokens: Option<Padded>,
+    pub tokens: Option<Tokens>,
     pub columns: Vec<ArrayRef>,
     /// The values of each object column that the dataset was opened with.
     pub objects: Vec<Vec<Object>>,
@@ -113,6 +113,10 @@ impl Loader {
     /// The number of distinct rows in the stream.
     pub fn rows(&self) -> u64 {
         self.order.rows()
+    }
+
+    pub fn epoch_at(&self, position: u64) -> u64 {
+        self.order.epoch_at(position)
     }
 
     /// The first position of an epoch.

@@ -12,8 +12,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
 import tokenstream
 from trainer.data.planned_stream import PrefetchingStream
 from trainer.errors import UserError
@@ -226,16 +224,15 @@ class CurriculumStream(PrefetchingStream[Step[T]]):
         """Pack a step. Each piece goes to the first sequence with room, so short ones fill gaps."""
         layout = self.layout
         sequences: list[list[Piece]] = [[] for _ in range(layout.sequences)]
-        room = np.full(layout.sequences, layout.length)
+        packer = tokenstream.Packer(layout.length, layout.sequences)
         while True:
             # The source that is furthest behind its share, which interleaves them evenly.
             name = min(self._shares, key=lambda n: ((self._drawn[n] + 0.5) / self._shares[n], n))
             piece = self._sources[name].peek(layout.length)
-            chosen = int((room >= len(piece)).argmax())
-            if room[chosen] < len(piece):
+            chosen = packer.place(len(piece) if layout.packs else layout.length)
+            if chosen == layout.sequences:
                 return sequences
             sequences[chosen].append(piece)
-            room[chosen] -= len(piece) if layout.packs else layout.length
             self._sources[name].take(piece)
             self._drawn[name] += piece.is_last
             if not piece.is_last:

@@ -19,7 +19,7 @@ use crate::error::{Error, Result, contain};
 use bpe::ByteBpe;
 use lexicon::Lexicon;
 use padding::Specials;
-pub use padding::{Padded, Padding, Side};
+pub use padding::{Padding, Side, Tokens};
 use recipe::Recipe;
 use speller::Speller;
 
@@ -82,7 +82,7 @@ impl Tokenizer {
         Ok(encoder.encoded)
     }
 
-    pub fn encode_padded(self: &Arc<Self>, texts: &[&str], padding: Padding) -> Result<Padded> {
+    pub fn encode_padded(self: &Arc<Self>, texts: &[&str], padding: Padding) -> Result<Tokens> {
         self.pad(&self.encode(texts, padding.length)?, padding).map_err(naming_text)
     }
 
@@ -101,7 +101,7 @@ impl Tokenizer {
         Encoder { speller, lexicon, encoded: Ragged::new() }
     }
 
-    pub(crate) fn pad(&self, encoded: &Ragged, padding: Padding) -> Result<Padded, RowFault> {
+    pub(crate) fn pad(&self, encoded: &Ragged, padding: Padding) -> Result<Tokens, RowFault> {
         padding.apply(encoded.rows(), &self.specials)
     }
 }

@@ -1,4 +1,4 @@
-//! Lays rows of ids out as one rectangle.
+//! Lays rows of ids out as one rectangle, or end to end.
 
 use serde::Deserialize;
 
@@ -22,14 +22,15 @@ pub struct Padding {
     pub side: Side,
     pub pad_id: i64,
     pub add_special_tokens: bool,
+    /// With it, rows are not padded, but joined, each ending with this id.
+    pub eos_id: Option<i64>,
 }
 
-/// Row-major ids and mask, `width` to a row.
-pub struct Padded {
-    pub ids: Vec<i64>,
-    pub mask: Vec<i64>,
-    pub rows: usize,
-    pub width: usize,
+pub enum Tokens {
+    /// Row-major ids and mask, `width` to a row.
+    Padded { ids: Vec<i64>, mask: Vec<i64>, rows: usize, width: usize },
+    /// The ids of row `i` lie between offsets `i` and `i + 1`.
+    Joined { ids: Vec<i64>, offsets: Vec<i64> },
 }
 
 #[derive(Default)]
@@ -43,9 +44,26 @@ impl Padding {
         &self,
         rows: impl ExactSizeIterator<Item = &'a [Id]> + Clone,
         specials: &Specials,
-    ) -> Result<Padded, RowFault> {
+    ) -> Result<Tokens, RowFault> {
         let (before, after): (&[u32], &[u32]) =
             if self.add_special_tokens { (&specials.before, &specials.after) } else { (&[], &[]) };
+        let append = |ids: &mut Vec<i64>, row: &[Id]| {
+            ids.extend(before.iter().map(|&id| i64::from(id)));
+            ids.extend(row.iter().map(|&id| id.into()));
+            ids.extend(after.iter().map(|&id| i64::from(id)));
+        };
+        if let Some(eos_id) = self.eos_id {
+            let (mut ids, mut offsets) = (Vec::new(), vec![0]);
+            for row in rows {
+                let start = ids.len();
+                append(&mut ids, row);
+                if ids[start..].last() != Some(&eos_id) {
+                    ids.push(eos_id);
+                }
+                offsets.push(ids.len() as i64);
+            }
+            return Ok(Tokens::Joined { ids, offsets });
+        }
         let added = before.len() + after.len();
         let longest = || rows.clone().map(|row| row.len() + added).max().unwrap_or(0);
         let (width, count) = (self.length.unwrap_or_else(longest), rows.len());
@@ -61,14 +79,12 @@ impl Padding {
                 ids.resize(end - row.len() - added, self.pad_id);
                 mask.resize(ids.len(), 0);
             }
-            ids.extend(before.iter().map(|&id| i64::from(id)));
-            ids.extend(row.iter().map(|&id| id.into()));
-            ids.extend(after.iter().map(|&id| i64::from(id)));
+            append(&mut ids, row);
             mask.resize(ids.len(), 1);
             ids.resize(end, self.pad_id);
             mask.resize(end, 0);
         }
-        Ok(Padded { ids, mask, rows: count, width })
+        Ok(Tokens::Padded { ids, mask, rows: count, width })
     }
 }
 
