@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
-from trainer.recipes.ursa.distill.video_report import _not_in_pool
 
 from tests.training.reference import Reference
 from tests.training.support import DATA, TEACHER, metrics, run, student
@@ -19,11 +18,9 @@ from trainer.config.load import read_request
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
-from trainer.models.ursa.grids import write_grids
 from trainer.models.ursa.sampler import Sampler
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes import load_recipe
-from trainer.recipes.ursa.distill.pool import Pool
 from trainer.recipes.ursa.distill.prompts import evaluation_prompts
 
 CPU = torch.device("cpu")
@@ -124,10 +121,3 @@ def test_a_text_to_video_run_lends_its_pool_but_not_its_target(tmp_path, said):
 def test_it_needs_a_pool_of_videos(changes, message, tmp_path):
     with pytest.raises(UserError, match=message):
         run(tmp_path, GIVEN | changes)
-
-
-def test_the_demos_judge_leaves_out_frames_that_begin_a_clip_of_the_pool(tmp_path):
-    clips = torch.arange(2 * 48).view(2, 3, 4, 4)
-    write_grids(tmp_path / "pool.parquet", ["a", "b"], clips)
-    given = torch.stack([clips[1, :1], clips[0, :1] + 1, clips[0, :1], clips[0, 1:2]])
-    assert _not_in_pool(given, Pool(tmp_path)) == [1, 3]

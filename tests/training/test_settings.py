@@ -163,9 +163,8 @@ def test_sources_may_be_lists_or_mixtures_and_become_absolute(monkeypatch):
         "[prompts.txt, b.csv]": [str(PROMPTS), "b.csv"],
         "{prompts.txt: 3, b.csv: 0.5}": {str(PROMPTS): 3, "b.csv": 0.5},
     }.items():
-        assert (
-            from_file("video_demo", f"distill.prompt_source={text}").distill.prompt_source == wanted
-        )
+        settings = from_file("video_demo", f"distill.prompt_source={text}", "evaluation.holdout=0")
+        assert settings.distill.prompt_source == wanted
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
