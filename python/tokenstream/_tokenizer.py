@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -166,14 +165,18 @@ def _of_object(given: object, split_special_tokens: bool) -> Tokenizer:
 
 def _from_the_hub(repository: str) -> Path:
     """Fetch a model's tokenizer into Hugging Face's own cache, which also serves offline."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
     with reaching(f"the tokenizer {repository} is no file or folder here, and on the Hub"):
         folder = Path(hf_hub_download(repository, _FILE)).parent
         for name in _NEIGHBOURS:
-            with suppress(EntryNotFoundError):
+            try:
                 hf_hub_download(repository, name, revision=folder.name)
+            except EntryNotFoundError:
+                # Out of reach is not absent: the first may declare another end of text.
+                if name == _NEIGHBOURS[0] and not try_to_load_from_cache(repository, name):
+                    raise
     return folder
 
 

@@ -238,3 +238,5 @@ def test_a_hub_id_brings_its_end_of_text_and_then_serves_offline(model, tmp_path
     for printed in (online, output_of(start_python(FROM_THE_HUB, source))):
         assert printed.startswith(f"{np.array([[*ids_of([7]), 0]])}\n")
         assert "org/mistyped is no file or folder here, and on the Hub" in printed
+    next(tmp_path.glob("home/**/snapshots/*/tokenizer_config.json")).unlink()
+    assert "org/model is no file" in start_python(FROM_THE_HUB, source).communicate()[1]

@@ -16,6 +16,7 @@ from tests.training.ranks import Ranks
 from tests.training.support import (
     DATA,
     PROMPTS,
+    ROOT,
     TEACHER,
     arguments,
     assert_identical,
@@ -26,12 +27,14 @@ from tests.training.support import (
     student,
 )
 from trainer.compute.draws import Draws
+from trainer.config.load import read_request
 from trainer.engine.stop import StopVote
 from trainer.errors import UserError
 from trainer.models.ursa import URSA
 from trainer.models.ursa.checkpoint import URSACheckpoint
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.sampler import Sampler
+from trainer.recipes import load_settings
 from trainer.recipes.ursa.denoise.recipe import Denoise
 from trainer.recipes.ursa.distill.update import Distiller
 from trainer.runs.checkpoint_format import Checkpoint
@@ -276,8 +279,22 @@ def test_a_run_of_an_earlier_shipped_config_goes_on_as_it_began(half_drawn, stag
     assert pool(half_drawn) == pool(staged)
     assert_identical(student(half_drawn), student(staged))
     assert said().count("An earlier release's ursa_1.7b_video_1step began this run") == 2
-    afresh = {"experiment.resume": False, "distill.teacher_ckpt": TEACHER}
-    assert load(half_drawn, afresh, typed)[1].distill.pool_steps == 20
+    for other in ({"experiment.resume": False}, {"config": "ursa_1.7b_video_2step"}):
+        changes = other | {"distill.teacher_ckpt": TEACHER}
+        assert load(half_drawn, changes, typed)[1].distill.pool_steps == 20
+
+
+def test_such_a_run_is_resumed_where_it_is_now(half_drawn, monkeypatch):
+    stored = (half_drawn / "config.yaml").read_text()
+    assert "resume: true" in stored
+    moved = half_drawn / "experiments/moved"
+    moved.mkdir(parents=True)
+    (moved / "config.yaml").write_text(stored.replace("resume: true", "resume: false"))
+    monkeypatch.chdir(half_drawn)
+    typed = ["experiment.name=moved", "distill.pool_steps=null"]
+    settings = load_settings(read_request(ROOT / "configs/ursa_1.7b_video_1step.yaml", typed))
+    assert settings.distill.target_steps == STAGED["distill.target_steps"]
+    assert (settings.experiment.folder.resolve(), settings.experiment.resume) == (moved, True)
 
 
 @pytest.mark.parametrize("lora", [0, 4])

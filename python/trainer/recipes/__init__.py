@@ -81,14 +81,16 @@ def load_settings(request: Request, is_saved: bool = False) -> Settings:
         overrides = {key: text for key, text in request.overrides.items() if key != "recipe"}
         request = declared.translator.translate(dataclasses.replace(request, overrides=overrides))
     settings = request.settings(declared.settings, recipe=name)
-    is_shipped = request.path in shipped_configs().values()
+    is_shipped = request.path.resolve() in (path.resolve() for path in shipped_configs().values())
     if is_shipped and declared.predates and declared.predates(settings):
-        stored = RunFolder(settings.experiment.folder).config
+        stored = read_request(RunFolder(settings.experiment.folder).config)
         log.warning(
             f"An earlier release's {request.path.stem} began this run, so it keeps the settings in "
-            f"{stored}. To start afresh with today's, give experiment.resume=false."
+            f"{stored.path}. To start afresh with today's, give experiment.resume=false."
         )
-        return load_settings(dataclasses.replace(read_request(stored), overrides=request.overrides))
+        # Where the run is, and whether it resumes, are for this command to say.
+        data = stored.data | {"experiment": request.data["experiment"]}
+        return load_settings(Request(stored.path, data, request.overrides))
     if declared.defaults and not is_saved and (defaults := declared.defaults(settings)):
         usual = flatten(settings)
         settings = request.with_defaults(defaults).settings(declared.settings, recipe=name)

@@ -20,12 +20,13 @@ def _defaults(settings: DistillSettings) -> dict[str, Any]:
 
 
 def _predates(settings: DistillSettings) -> bool:
-    """Return whether the run to resume has a pool of URSA's sampler, unlike these settings."""
-    stored = RunFolder(settings.experiment.folder).config
-    if not (settings.distill.pool_steps and settings.experiment.resume and stored.is_file()):
+    """Return whether the run to resume is of the same student, by the earlier method."""
+    stored, now = RunFolder(settings.experiment.folder).config, vars(settings.distill)
+    then = settings.experiment.resume and stored.is_file() and read_mapping(stored).get("distill")
+    if not (isinstance(then, dict) and then.get("target_samples")):
         return False
-    earlier = read_mapping(stored).get("distill")
-    return isinstance(earlier, dict) and not earlier.get("pool_steps")
+    was_new, is_new = (bool(s.get("pool_steps") or s.get("target_kl_share")) for s in (then, now))
+    return is_new and not was_new and then.get("student_steps") == now["student_steps"]
 
 
 def _report_on_a_demo(run: "SavedRun[DistillSettings]") -> None:
