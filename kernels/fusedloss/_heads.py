@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fusedloss import _onednn
 from fusedloss._arguments import check_floats, sample_scale, wide_dtype
 
 # Elsewhere a 16-bit matmul cannot write fp32, and on many CPUs it is 100 times slower.
@@ -102,6 +103,8 @@ def matmul(
     if left.dtype != out.dtype and left.is_cuda and _can_widen(left.device, left.dtype):
         return torch.addmm(out, left, right, out_dtype=out.dtype, alpha=alpha, beta=beta, out=out)
     left, right = left.to(out.dtype), right.to(out.dtype)
+    if _onednn.is_faster(left, right):
+        return _onednn.matmul(left, right, out, alpha, accumulate)
     return torch.addmm(out, left, right, alpha=alpha, beta=beta, out=out)
 
 
