@@ -146,9 +146,10 @@ def kind_of(words):
 
 def shrunk(arguments):
     given = dict(word.split("=", 1) for word in arguments if "=" in word)
-    if "config" not in given:
+    if arguments and "config" not in given:
         return arguments
-    changes = SHRUNK.get(given.get("experiment.name")) or SHRUNK[given["config"]]
+    config = given.get("config", "video_demo")
+    changes = SHRUNK.get(given.get("experiment.name")) or SHRUNK[config]
     return [*arguments, *(f"{key}={value}" for key, value in changes.items())]
 
 

@@ -1,6 +1,6 @@
 """What the distance sees: a sampler's own samples, spoilt in seven ways, against a second set.
 
-`shapes` is the video demo's teacher. `photos` pans over scikit-learn's two photographs, at the
+`shapes` is the moving shapes' teacher. `photos` pans over scikit-learn's two photographs, at the
 size of a real video and with a codebook like URSA's.
 """
 
