@@ -25,6 +25,7 @@ PIECES = [
     *["42", "2024", "e\u0301", "the", "The", "cat", "cats", "ing", "tion", "aaaa"],
     *["'s", "'S", "'t", "'RE", "'ve", "'m", "'Ll", "'d"],
     *[" the", " cat", " dog", " a", " ", " ", " ", "\r\n", "incomprehensibilities", "x" * 70],
+    *["一只猫在雪地里跑" * 3, "кошка", "。", "猫" * 400],
     *["<|im_start|>", "<|endoftext|>", "<think>", "<s>", "</s>", "[mask]", "[MASK]", "<|im"],
 ]
 QWEN_SPLIT = (

@@ -1,22 +1,25 @@
-//! Byte-level BPE for short ASCII words, which are most of what the lexicon lacks.
+//! Byte-level BPE for the words that the lexicon lacks. Chinese has no spaces, so that is all of it.
 //!
 //! `tokenizers` spends most of its time on a word keeping track of offsets, which we do not need.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
 
 use serde::Deserialize;
+use unicode_normalization_alignments::is_nfc;
 
+use super::classes::{CLASSES, Class, classify};
 use super::merges::{MAX_PIECE, Merges, NONE, Piece};
 use super::recipe::Recipe;
 use super::split::Rule;
 
 /// Bounds the memory that the pieces of one word take.
-const MAX_WORD: usize = 1024;
-/// How byte-level vocabularies spell a space. Visible ASCII stands for itself.
-const SPACE: &str = "Ġ";
+const MAX_WORD: usize = 1 << 15;
+/// Merging a long piece takes quadratic time, and beyond this the reference is faster.
+const MAX_LONG_PIECE: usize = 1024;
 
-/// Kinds of byte: one that only the reference handles, and one that may begin an added token.
-const FOREIGN: u8 = 1;
+/// Kinds of byte: one that the vocabulary lacks, and one that may begin an added token.
+const LACKING: u8 = 1;
 const BEGINS_ADDED: u8 = 2;
 
 #[derive(Deserialize)]
@@ -52,30 +55,25 @@ impl ByteBpe {
                 .map(|line| line.split_once(' ').map(|(a, b)| (owned(a), owned(b))))
                 .collect()
         })?;
-        let mut merges = Vec::new();
-        for (Text(left), Text(right)) in &pairs {
-            let merged = [&**left, right].concat();
-            if merged.strip_prefix(SPACE).unwrap_or(&merged).is_ascii() {
-                merges.push([id(left)?, id(right)?, id(&merged)?]);
-            }
-        }
+        let with_product = |(Text(left), Text(right)): &(Text, Text)| {
+            Some([id(left)?, id(right)?, id(&[&**left, right].concat())?])
+        };
+        let merges: Vec<_> = pairs.iter().map(with_product).collect::<Option<_>>()?;
 
         let added: Vec<_> = recipe.added_tokens.iter().map(|token| token.content.clone()).collect();
-        // Normalising can turn other characters into ASCII, in added tokens too.
-        if added.iter().any(|token| token.contains(['\u{212a}', '\u{37e}', '\u{1fef}'])) {
+        // Normalising changes added tokens too, into what we would not look for.
+        if !added.iter().all(|token| is_nfc(token)) {
             return None;
         }
-        let spelling =
-            |byte| if byte == 32 { SPACE.into() } else { char::from(byte as u8).to_string() };
-        let byte_ids = std::array::from_fn(|byte| id(&spelling(byte)).unwrap_or(NONE));
-        let kind = |byte: usize| match byte as u8 {
-            b'!'..=b'~' if byte_ids[byte] < NONE => {
-                BEGINS_ADDED
-                    * u8::from(added.iter().any(|token| token.starts_with(byte as u8 as char)))
-            }
-            _ => FOREIGN,
+        let byte_ids =
+            std::array::from_fn(|byte| id(&spelling(byte as u8).to_string()).unwrap_or(NONE));
+        let kind = |byte: usize| {
+            let begins = |token: &String| token.as_bytes().starts_with(&[byte as u8]);
+            (LACKING * u8::from(byte_ids[byte] >= NONE))
+                | (BEGINS_ADDED * u8::from(added.iter().any(begins)))
         };
-        id(SPACE).filter(|&space| space < NONE)?;
+        // Now, since a fork while a reader's thread was filling it would leave it locked.
+        LazyLock::force(&CLASSES);
         Some(Self {
             rule,
             adds_space,
@@ -91,24 +89,24 @@ impl ByteBpe {
         &self,
         mut word: &str,
         reference: &tokenizers::Tokenizer,
+        classes: &mut Vec<Class>,
         pieces: &mut Vec<Piece>,
     ) -> usize {
-        let visible = word.strip_prefix(' ').unwrap_or(word);
-        let kinds =
-            visible.bytes().fold(0, |kinds, byte| kinds | self.byte_kinds[usize::from(byte)]);
-        let is_covered = (1..=MAX_WORD).contains(&visible.len())
-            && (!self.adds_space || word.starts_with(' '))
-            && kinds & FOREIGN == 0
-            && (kinds & BEGINS_ADDED == 0 || !self.added.iter().any(|token| word.contains(token)));
+        if !self.covers(word, classes) {
+            return 0;
+        }
         let before = pieces.len();
-        while is_covered && !word.is_empty() {
-            let piece;
-            (piece, word) = word.split_at(self.rule.first_piece(word.as_bytes()));
-            let whole =
-                self.ignore_merges.then(|| vocabulary_id(reference, &piece.replace(' ', SPACE)));
-            match whole.flatten() {
-                Some(id) => pieces.push(Piece::whole(id)),
-                None if piece.len() <= MAX_PIECE => self.merges.begin(piece.as_bytes(), pieces),
+        while !word.is_empty() {
+            let len = self.rule.first_piece(word, &classes[classes.len() - word.len()..]);
+            let piece = &word.as_bytes()[..len];
+            word = &word[len..];
+            let spelt = || piece.iter().copied().map(spelling).collect::<String>();
+            match self.ignore_merges.then(|| vocabulary_id(reference, &spelt())).flatten() {
+                Some(id) => pieces.push(Piece::finished(&[id])),
+                None if len <= MAX_PIECE => self.merges.begin(piece, pieces),
+                None if len <= MAX_LONG_PIECE => {
+                    pieces.extend(self.merges.alone(piece).chunks(MAX_PIECE).map(Piece::finished))
+                }
                 None => {
                     pieces.truncate(before);
                     break;
@@ -117,6 +115,27 @@ impl ByteBpe {
         }
         pieces.len() - before
     }
+
+    /// Whether we can split `word` as the reference would. If so, `classes` are those of its bytes.
+    fn covers(&self, word: &str, classes: &mut Vec<Class>) -> bool {
+        let kinds = word.bytes().fold(0, |kinds, byte| kinds | self.byte_kinds[usize::from(byte)]);
+        word.len() <= MAX_WORD
+            && (!self.adds_space || word.starts_with(' '))
+            && kinds & LACKING == 0
+            && (kinds & BEGINS_ADDED == 0 || !self.added.iter().any(|token| word.contains(token)))
+            && classify(word, classes)
+    }
+}
+
+/// How byte-level vocabularies spell a byte. The invisible ones are numbered in order from U+0100.
+fn spelling(byte: u8) -> char {
+    let number = match byte {
+        0..=0x20 => byte,
+        0x7f..=0xa0 => byte - 0x7f + 0x21,
+        0xad => 0x43,
+        _ => return char::from(byte),
+    };
+    char::from_u32(0x100 + u32::from(number)).expect("these are Latin letters")
 }
 
 /// The id of `token` in the model itself, added tokens aside.

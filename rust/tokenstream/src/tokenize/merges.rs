@@ -1,4 +1,4 @@
-//! BPE's merges, applied to many short runs of ASCII at once.
+//! BPE's merges, applied to many short runs of bytes at once.
 //!
 //! Each merge of one word waits for the table look-ups of the last, so words take turns and their
 //! waits overlap. A mispredicted branch would undo that, so a step has none: each pair has exactly
@@ -54,10 +54,12 @@ pub(super) struct Piece {
 }
 
 impl Piece {
-    pub fn whole(id: u32) -> Self {
+    /// Up to `MAX_PIECE` ids that need no merging.
+    #[inline]
+    pub fn finished(ids: &[u32]) -> Self {
         let mut symbols = [NONE; PLACES];
-        symbols[0] = id;
-        Self { symbols, candidates: [Candidate::NONE; PLACES], live: 1 }
+        symbols[..ids.len()].copy_from_slice(ids);
+        Self { symbols, candidates: [Candidate::NONE; PLACES], live: (1 << ids.len()) - 1 }
     }
 
     fn due(&self) -> Candidate {
@@ -103,9 +105,9 @@ pub(super) struct Merges {
     salts: Vec<u16>,
     /// The id that each rank makes.
     products: Vec<u32>,
-    byte_ids: [u32; 128],
+    byte_ids: [u32; 256],
     /// The rank of each pair of bytes.
-    first_ranks: Vec<[u32; 128]>,
+    first_ranks: Vec<[u32; 256]>,
 }
 
 fn pair(left: u32, right: u32) -> u64 {
@@ -133,7 +135,7 @@ fn rank_in(slot: &u64, pair: u64) -> u32 {
 
 impl Merges {
     /// `merges` holds each one's left, right and product, first applied first.
-    pub fn new(merges: &[[u32; 3]], byte_ids: [u32; 128]) -> Option<Self> {
+    pub fn new(merges: &[[u32; 3]], byte_ids: [u32; 256]) -> Option<Self> {
         if merges.len() >= NONE as usize || merges.as_flattened().iter().any(|&id| id >= NONE) {
             return None;
         }
@@ -162,9 +164,8 @@ impl Merges {
 
         let products = merges.iter().map(|&[.., product]| product).collect();
         let mut table = Self { slots, salts, products, byte_ids, first_ranks: Vec::new() };
-        let rank = |pair| rank_in(table.slot(pair), pair);
         table.first_ranks =
-            byte_ids.map(|left| byte_ids.map(|right| rank(pair(left, right)))).into();
+            byte_ids.map(|left| byte_ids.map(|right| table.rank(left, right))).into();
         Some(table)
     }
 
@@ -174,9 +175,30 @@ impl Merges {
         &self.slots[slot_of(pair, salt, self.slots.len())]
     }
 
+    fn rank(&self, left: u32, right: u32) -> u32 {
+        rank_in(self.slot(pair(left, right)), pair(left, right))
+    }
+
+    /// The ids of a run that is too long for a `Piece`, by the plain algorithm.
+    pub fn alone(&self, bytes: &[u8]) -> Vec<u32> {
+        let mut ids: Vec<_> = bytes.iter().map(|&byte| self.byte_ids[usize::from(byte)]).collect();
+        let first_rank = |pair: &[u8]| self.first_ranks[usize::from(pair[0])][usize::from(pair[1])];
+        let mut ranks: Vec<_> = bytes.windows(2).map(first_rank).collect();
+        while let Some(due) = ranks.iter().copied().min().filter(|&rank| rank < NONE) {
+            let place = ranks.iter().position(|&rank| rank == due).expect("just found");
+            ids[place] = self.products[due as usize];
+            ids.remove(place + 1);
+            ranks.remove(place);
+            for at in place.saturating_sub(1)..ranks.len().min(place + 1) {
+                ranks[at] = self.rank(ids[at], ids[at + 1]);
+            }
+        }
+        ids
+    }
+
     /// The unmerged symbols of 1 to `MAX_PIECE` bytes, all of which have ids.
     pub fn begin(&self, bytes: &[u8], pieces: &mut Vec<Piece>) {
-        pieces.push(Piece::whole(self.byte_ids[usize::from(bytes[0])]));
+        pieces.push(Piece::finished(&[self.byte_ids[usize::from(bytes[0])]]));
         let piece = pieces.last_mut().expect("just pushed");
         piece.live = (1 << bytes.len()) - 1;
         for (place, pair) in bytes.windows(2).enumerate() {
@@ -246,11 +268,12 @@ mod tests {
             }) {
                 expected.splice(at..at + 2, [product]);
             }
-            let (mut pieces, mut ids) = (vec![Piece::whole(0)], Vec::new());
+            let (mut pieces, mut ids) = (vec![Piece::finished(&[0])], Vec::new());
             table.begin(&piece, &mut pieces);
             table.finish(&mut pieces);
             pieces[1].write(&mut ids);
             assert_eq!(ids, expected, "{piece:?} under {merges:?}");
+            assert_eq!(table.alone(&piece), expected);
         }
     }
 }

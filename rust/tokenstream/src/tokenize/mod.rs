@@ -2,6 +2,7 @@
 //! front of it cannot prove that they would do identically.
 
 mod bpe;
+mod classes;
 mod lexicon;
 mod memo;
 mod merges;

@@ -6,8 +6,8 @@ use serde_json::value::RawValue;
 
 use super::split::Rule;
 
-const QWEN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(super) const QWEN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(super) const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Deserialize)]
 pub(super) struct Recipe<'a> {
@@ -60,7 +60,7 @@ impl Recipe<'_> {
         steps(&self.normalizer, "normalizers").iter().all(|step| is(step, types))
     }
 
-    /// The rule by which a byte-level tokenizer splits ASCII, and whether it first adds a space.
+    /// The rule by which a byte-level tokenizer splits, and whether it first adds a space.
     pub fn byte_level_rule(&self) -> Option<(Rule, bool)> {
         let all = steps(&self.pre_tokenizer, "pretokenizers");
         let (last, first) = all.split_last().filter(|(last, _)| is(last, &["ByteLevel"]))?;

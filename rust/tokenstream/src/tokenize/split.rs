@@ -1,4 +1,8 @@
-//! The split patterns of byte-level tokenizers, written out for printable ASCII.
+//! The split patterns of byte-level tokenizers, written out.
+
+use super::classes::Class::{self, Digit, Letter, Sign};
+
+const BREAKS: [char; 2] = ['\r', '\n'];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Rule {
@@ -11,10 +15,6 @@ pub(super) enum Rule {
     },
 }
 
-fn run(bytes: &[u8], belongs: fn(&u8) -> bool) -> usize {
-    bytes.iter().take_while(|byte| belongs(byte)).count()
-}
-
 fn contraction(word: &[u8], any_case: bool) -> Option<usize> {
     let rest = word.strip_prefix(b"'")?;
     let begins = |ending: &&str| {
@@ -25,28 +25,95 @@ fn contraction(word: &[u8], any_case: bool) -> Option<usize> {
 }
 
 impl Rule {
-    /// The length of the first piece of `word`: one space at most, then visible characters.
-    pub fn first_piece(self, word: &[u8]) -> usize {
+    /// The length of the first piece of `word`, whose bytes have `classes`, none of them foreign.
+    pub fn first_piece(self, word: &str, classes: &[Class]) -> usize {
         let is_qwen = matches!(self, Self::Qwen { .. });
-        if let Some(len) = contraction(word, is_qwen) {
+        if let Some(len) = contraction(word.as_bytes(), is_qwen) {
             return len;
         }
-        let space = usize::from(word[0] == b' ');
-        let rest = &word[space..];
-        match (self, rest) {
-            (_, [first, ..]) if first.is_ascii_alphabetic() => {
-                space + run(rest, u8::is_ascii_alphabetic)
+        let run_from = |start: usize| {
+            start + classes[start..].iter().take_while(|&&class| class == classes[start]).count()
+        };
+        let second = word.chars().next().map_or(0, char::len_utf8);
+        let has_space = word.starts_with(' ');
+        match (self, classes[0], classes.get(second)) {
+            (_, Letter, _) | (Self::Gpt2, Digit, _) => run_from(0),
+            (Self::DigitsThenGpt2, Digit, _) => 1,
+            (Self::Qwen { digits }, Digit, _) => digits.min(run_from(0)),
+            (_, _, Some(Letter)) if has_space || is_qwen && !word.starts_with(BREAKS) => {
+                run_from(second)
             }
-            (Self::Gpt2, [b'0'..=b'9', ..]) => space + run(rest, u8::is_ascii_digit),
-            (Self::Qwen { digits }, [b'0'..=b'9', ..]) if space == 0 => {
-                digits.min(run(rest, u8::is_ascii_digit))
+            (Self::Gpt2, _, Some(Digit)) if has_space => run_from(second),
+            (_, Sign, _) => self.with_breaks(word, run_from(0)),
+            (_, _, Some(Sign)) if has_space => self.with_breaks(word, run_from(second)),
+            _ => {
+                let end = run_from(0);
+                self.of_spaces(&word[..end], classes.get(end))
             }
-            (_, [b'0'..=b'9', ..]) => 1,
-            // One sign may lead a run of letters, as a space may.
-            (Self::Qwen { .. }, [_, next, ..]) if space == 0 && next.is_ascii_alphabetic() => {
-                1 + run(&rest[1..], u8::is_ascii_alphabetic)
+        }
+    }
+
+    /// Where a piece ends whose signs end at `end`.
+    fn with_breaks(self, word: &str, end: usize) -> usize {
+        match self {
+            Self::Qwen { .. } => word.len() - word[end..].trim_start_matches(BREAKS).len(),
+            _ => end,
+        }
+    }
+
+    /// How much of a run of white space is one piece. Its last may have to lead the `next`.
+    fn of_spaces(self, spaces: &str, next: Option<&Class>) -> usize {
+        match (self, spaces.rfind(BREAKS), next) {
+            (Self::Qwen { .. }, Some(last_break), _) => last_break + 1,
+            (_, _, None) | (Self::DigitsThenGpt2, _, Some(Digit)) => spaces.len(),
+            _ => spaces.char_indices().skip(1).last().map_or(spaces.len(), |(last, _)| last),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokenizers::utils::SysRegex;
+
+    use super::*;
+    use crate::testing::Random;
+    use crate::tokenize::classes::classify;
+    use crate::tokenize::recipe::{LLAMA_3, QWEN};
+
+    const GPT_2: &str =
+        r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+
+    #[test]
+    fn fuzz_pieces_are_those_of_the_patterns() {
+        let mut random = Random::new(9);
+        let alphabet = "astRé猫''07!，😀\0   \t\r\n\u{a0}\u{3000}";
+        let mut words: Vec<_> =
+            (0..random.rounds(5000)).map(|_| random.text(alphabet, 12)).collect();
+        words.extend(('\0'..='\u{1ffff}').map(|c| format!("a{c}!{c}1'{c}a  {c}")));
+        let rules = [
+            (Rule::Gpt2, GPT_2),
+            (Rule::DigitsThenGpt2, GPT_2),
+            (Rule::Qwen { digits: 1 }, QWEN),
+            (Rule::Qwen { digits: 3 }, LLAMA_3),
+        ];
+        for (rule, pattern) in rules {
+            let (pattern, mut classes) = (SysRegex::new(pattern).unwrap(), Vec::new());
+            let stands_alone = |c: char| rule == Rule::DigitsThenGpt2 && c.is_numeric();
+            for word in &words {
+                if !classify(word, &mut classes) {
+                    continue;
+                }
+                let parts = word.split_inclusive(stands_alone).flat_map(|part| {
+                    let before = part.trim_end_matches(stands_alone);
+                    [before, &part[before.len()..]]
+                });
+                let mut at = 0;
+                for (start, end) in parts.flat_map(|part| pattern.find_iter(part)) {
+                    let len = rule.first_piece(&word[at..], &classes[at..]);
+                    assert_eq!(len, end - start, "{rule:?} at {at} of {word:?}");
+                    at += len;
+                }
             }
-            _ => space + run(rest, u8::is_ascii_punctuation),
         }
     }
 }
