@@ -29,9 +29,10 @@ def write_video(path, frames, *, times=None, codec=None, prepare=None, options=N
     with av.open(str(path), "w") as container:
         settings = options or ({"crf": "0", "g": "10"} if name == "libx264rgb" else {})
         stream = container.add_stream(name, rate=rate, options=settings)
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *frames[0].shape[:2], pixel_format
         tick = Fraction(1, 100) if times else 1 / Fraction(rate)
-        stream.codec_context.time_base, stream.thread_count = tick, 1
+        codec.time_base, codec.thread_count = tick, 1
         if prepare:
             prepare(stream)
         for number, pixels in enumerate(frames):

@@ -307,7 +307,8 @@ def write_planes(path, planes, size=(16, 16), layout="yuv444p", **tags):
     with av.open(str(path), "w") as container:
         flags = tags.pop("options", {})
         stream = container.add_stream("libx264", options={"qp": "0", **flags})
-        stream.height, stream.width, stream.pix_fmt = *size, layout
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *size, layout
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
         container.mux([*stream.encode(frame), *stream.encode()])
@@ -425,6 +426,16 @@ def test_a_videos_unused_metadata_is_ignored(tmp_path):
         packet.stream, packet.pts, packet.dts, packet.time_base = stream, 0, 0, Fraction(1, 24)
         container.mux(packet)
     assert numbers(read_clip(tmp_path / "a.mov", framing())) == [10]
+
+
+def test_a_title_that_is_not_utf_8_is_no_damage(tmp_path):
+    with av.open(str(path := tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", width=16, height=16)
+        container.metadata["title"] = stream.metadata["title"] = "caf?"
+        frame = av.VideoFrame.from_ndarray(np.full((16, 16, 3), 50, np.uint8), format="rgb24")
+        container.mux([*stream.encode(frame), *stream.encode()])
+    path.write_bytes(path.read_bytes().replace(b"caf?", "café".encode("latin-1")))
+    assert numbers(read_clip(path, framing())) == [10]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -102,10 +102,11 @@ def _write_mp4(path: Path, clip: Clip, fps: int) -> None:
         # Without cpu-independent, the same clip can come out differently from call to call.
         options = {"crf": "18", "x264-params": "cpu-independent=1"}
         video = container.add_stream("libx264", rate=fps, options=options)
-        video.height, video.width, video.pix_fmt = clip.shape[1], clip.shape[2], "yuv420p"
+        codec = video.codec_context
+        codec.height, codec.width, codec.pix_fmt = clip.shape[1], clip.shape[2], "yuv420p"
         # Tagged BT.601, in limited range, suits players and also the readers that ignore tags.
-        video.colorspace, video.color_range = _BT601, _LIMITED_RANGE
-        video.color_primaries = video.color_trc = _BT709
+        codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE
+        codec.color_primaries = codec.color_trc = _BT709
         for pixels in clip:
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
                 format="yuv420p", dst_colorspace="ITU601", dst_color_range="MPEG"

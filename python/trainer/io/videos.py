@@ -47,9 +47,7 @@ class Timed(NamedTuple, Generic[Frame]):
 def opened_video(path: Path) -> Iterator["Video"]:
     try:
         # An absolute path cannot begin with the name of a protocol.
-        container = av.open(
-            str(path.absolute()), container_options=_ONLY_THIS_FILE, metadata_errors="ignore"
-        )
+        container = av.open(str(path.absolute()), container_options=_ONLY_THIS_FILE)
     except ValueError:
         raise ValueError("it is cut short, or in no format that we read") from None
     with container:
@@ -65,7 +63,8 @@ class Video:
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             raise ValueError("it has no video that FFmpeg can decode")
-        if stream.width * stream.height > MAX_VIDEO_FRAME_PIXELS:
+        self._decoder = stream.codec_context
+        if self._decoder.width * self._decoder.height > MAX_VIDEO_FRAME_PIXELS:
             why = f"its frames have more than {MAX_VIDEO_FRAME_PIXELS:,} pixels, which is the limit"
             raise UnusableError(path, "oversized", why)
         self._path, self._container, self._stream = path, container, stream
@@ -74,7 +73,6 @@ class Video:
         self._period = 1 / Fraction(stream.guessed_rate or _USUAL_RATE)
         self._may_jump = container.format.name in _JOINABLE
 
-        self._decoder = stream.codec_context
         tags = {key.lower(): value for key, value in stream.metadata.items()}
         if tags.get("alpha_mode") == "1" and (name := _ALPHA_DECODERS.get(self._decoder.name)):
             decoder = av.CodecContext.create(name, "r")
@@ -111,7 +109,7 @@ class Video:
             packets = _from_key_frame(self._steady_packets(), origin + start / self._tick)
             return self._decoded(packets)
         # A palette may come with the first packet alone, so a seek would lose it.
-        if not start or self._stream.pix_fmt == "pal8":
+        if not start or self._decoder.pix_fmt == "pal8":
             return self._decoded(self._container.demux(self._stream))
         # A seek can land after its target.
         for lead in (0, 2, 20, start + 1):
