@@ -57,6 +57,7 @@ VARIANTS: dict[str, Changes] = {
     "temperature-1": {"distill.tau": 1, "distill.student_temperature": 1},
     LORA: {"distill.lora_rank": 16} | times(3, *RATES),
 }
+ONE_SEED = (LORA, "1-step-larger", "2-step-larger")
 # The case whose pool, and whose target if it suits, another one takes.
 REUSES = dict.fromkeys(VARIANTS.keys() - {MAIN, "plain-jumps"}, MAIN)
 REUSES["2-step-larger"] = "1-step-larger"
@@ -162,7 +163,7 @@ def main() -> None:
     results = {
         case: [
             measure(case, seed, options.output)
-            for seed in (options.seeds[:1] if case == LORA else options.seeds)
+            for seed in (options.seeds[:1] if case in ONE_SEED else options.seeds)
         ]
         for case in options.cases
     }

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -94,11 +94,10 @@ def _guided_kl(
         labels = torch.zeros(case.tokens, dtype=torch.int64)
         chunked = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=0.0)
         peers["Liger chunked"] = lambda: chunked(*trained, mixed(), teacher_weight, labels)
-        if hidden.is_cuda:
-            from liger_kernel.transformers import LigerFusedLinearJSD
-
-            fused = LigerFusedLinearJSD(jsd_beta=0.0, accum_dtype=torch.float32)
-            peers["Liger Triton"] = lambda: fused(*trained, mixed(), teacher_weight, None)
+        for name, jsd in _liger_back_ends("fused_linear_jsd", hidden).items():
+            peers[name] = partial(
+                lambda jsd: jsd(*trained, mixed(), teacher_weight, jsd_beta=0.0), jsd
+            )
     return Workload(peers, trained)
 
 
@@ -138,6 +137,16 @@ def _bridge(case: Case, dtype: torch.dtype) -> Workload:
     return Workload(peers, (hidden, weight))
 
 
+def _liger_back_ends(operation: str, like: Tensor) -> dict[str, Callable[..., Any]]:
+    """Liger's function with each back end that this GPU can run: Triton, CuTe DSL or cuTile."""
+    if not (HAS_LIGER and like.is_cuda):
+        return {}
+    from liger_kernel import available_impls, functional
+
+    function, names = getattr(functional, operation), available_impls(operation, like.device)
+    return {f"Liger {name}": partial(function, impl=name) for name in names}
+
+
 def _plain(eager: Callable[[], Tensor | None]) -> Peers:
     return {"eager": eager, "torch.compile": torch.compile(eager)}
 
@@ -159,11 +168,14 @@ def _cross_entropy(case: Case, dtype: torch.dtype) -> Workload:
         peers["F.linear_cross_entropy"] = lambda: F.linear_cross_entropy(
             hidden, weight, labels, options=options
         )
-    if HAS_LIGER and hidden.is_cuda:
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+    for name, fused in _liger_back_ends("fused_linear_cross_entropy", hidden).items():
+        peers[name] = partial(
+            lambda fused: fused(hidden, weight, labels, accum_dtype=torch.float32)[0], fused
+        )
+    if hidden.is_cuda and importlib.util.find_spec("quack"):
+        from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
-        fused = LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)
-        peers["Liger Triton"] = lambda: fused(weight, hidden, labels)
+        peers["quack"] = lambda: chunked_linear_cross_entropy(hidden, weight, labels)
     return Workload(peers, (hidden, weight))
 
 
