@@ -15,7 +15,7 @@ _BLOCK = 1024
 
 
 def is_faster(left: Tensor, right: Tensor) -> bool:
-    return (
+    return bool(
         left.is_cpu
         and left.dtype == torch.float32
         and left.numel() * right.shape[1] >= _FEWEST_MULTIPLICATIONS

@@ -68,9 +68,9 @@ class Video:
             why = f"its frames have more than {MAX_VIDEO_FRAME_PIXELS:,} pixels, which is the limit"
             raise UnusableError(path, "oversized", why)
         self._path, self._container, self._stream = path, container, stream
-        self.pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
-        self._tick = Fraction(stream.time_base or 1)
-        self._period = 1 / Fraction(stream.guessed_rate or _USUAL_RATE)
+        self.pixel_aspect = _fraction(stream.sample_aspect_ratio, 1)
+        self._tick = _fraction(stream.time_base, 1)
+        self._period = 1 / _fraction(stream.guessed_rate, _USUAL_RATE)
         self._may_jump = container.format.name in _JOINABLE
 
         tags = {key.lower(): value for key, value in stream.metadata.items()}
@@ -150,6 +150,10 @@ class Video:
             if packet.pts is not None:
                 packet.pts += offset
             yield packet
+
+
+def _fraction(ratio: av.AVRational, if_unknown: int) -> Fraction:
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(if_unknown)
 
 
 def _from_key_frame(packets: Iterator[av.Packet], target: Fraction) -> Iterator[av.Packet]:

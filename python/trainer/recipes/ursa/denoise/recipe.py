@@ -112,6 +112,7 @@ class Denoising(Task[DenoiseSettings]):
         cond, uncond = reference.branches(
             noisy, prompt_ids, negative_ids if guide.scale > 1 else None
         )
+        assert cond is not None
         # In sampling, the time is that of the noisiest frames.
         scales = torch.tensor(np.where(times.min(1) < guide.trunc, guide.scale, 1.0)).float()
         return partial(
