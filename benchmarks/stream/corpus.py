@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,12 @@ _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_WRITERS: dict[str, Callable[[pl.DataFrame, Path], object]] = {
+    "csv": pl.DataFrame.write_csv,
+    "csv.zst": partial(pl.DataFrame.write_csv, compression="zstd"),
+    "jsonl": pl.DataFrame.write_ndjson,
+    "parquet": pl.DataFrame.write_parquet,
+}
 
 
 class Corpus:
@@ -66,6 +73,21 @@ class Corpus:
     def parquet(self) -> Path:
         return self._made("koala.parquet", lambda path: pl.scan_csv(self.csv()).sink_parquet(path))
 
+    def split(self, format: str, files: int = 10, captions: str = "long") -> Path:
+        """A folder with half of `csv`'s rows, and "long", "short" or "Chinese" captions."""
+
+        def write(folder: Path) -> None:
+            folder.mkdir(exist_ok=True)
+            rows = pl.read_csv(self.csv()).head(ROWS // 2)
+            if captions == "short":
+                rows = rows.with_columns(pl.col("caption").str.head(60))
+            elif captions == "Chinese":
+                rows = rows.with_columns(caption=_chinese(len(rows), np.random.default_rng(1)))
+            for number, part in enumerate(rows.iter_slices(len(rows) // files)):
+                _WRITERS[format](part, folder / f"{number}.{format}")
+
+        return self._made(f"{files}-{captions}-{format.replace('.', '-')}", write)
+
     def copies(self, gigabytes: int) -> list[Path]:
         """Copies of `csv`, to about that size."""
         count = round(gigabytes * 1e9 / self.csv().stat().st_size)
@@ -92,6 +114,13 @@ def _vocabulary(tokenizer: Path, random: np.random.Generator) -> pl.Series:
     # A few have accents, which are off any fast path for ASCII.
     accented = pl.Series(random.random(_INVENTED_WORDS) < 0.01)
     return pl.concat([words, invented.str.replace("e", "é").zip_with(accented, invented)])
+
+
+def _chinese(rows: int, random: np.random.Generator) -> pl.Series:
+    """Captions of 150 characters, drawn by Zipf's law, with a comma for every twelfth or so."""
+    points = 0x4E00 + random.zipf(1.2, (rows, 150)) % 5000
+    points[random.random(points.shape) < 1 / 12] = ord("\N{FULLWIDTH COMMA}")
+    return pl.Series(points.astype(np.uint32).view("U150")[:, 0])
 
 
 def _rows(ids: np.ndarray, words: pl.Series, random: np.random.Generator) -> pl.DataFrame:

@@ -8,94 +8,19 @@ word caches have seen the work. Imports and loading a tokenizer are not timed; o
 """
 
 import argparse
-import multiprocessing
 import os
-import statistics
 import tempfile
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import contenders as work
 import numpy as np
 from corpus import CLIPS_A_VIDEO, ROWS, SHORT_ROWS, Corpus
+from race import Setup, fresh_and_warm, race, run, warmed
 
 import tokenstream
-
-Setup: TypeAlias = Callable[[], work.Job]
-
-
-@dataclass
-class Run:
-    rows: int
-    seconds: float
-    peak_anonymous_bytes: int
-    bytes_requested: int
-
-
-def _counter(file: str, name: str) -> int:
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
-
-
-def _evict(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _run_here(setup: Setup, evict: Path | None) -> Run:
-    memory = [0]
-
-    def watch_memory() -> None:
-        while True:
-            memory[0] = max(memory[0], _counter("status", "RssAnon") * 1024)
-            time.sleep(0.05)
-
-    threading.Thread(target=watch_memory, daemon=True).start()
-    job = setup()
-    if evict:
-        _evict(evict)
-    requested, start = _counter("io", "rchar"), time.perf_counter()
-    rows = job()
-    return Run(rows, time.perf_counter() - start, memory[0], _counter("io", "rchar") - requested)
-
-
-def run(setup: Setup, evict: Path | None = None) -> Run:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_run_here, setup, evict).result()
-
-
-def _warmed(setup: Setup) -> work.Job:
-    job = setup()
-    job()
-    return job
-
-
-def fresh_and_warm(title: str, setups: dict[str, Setup], **options: Any) -> None:
-    race(f"{title}; fresh process", setups, **options)
-    warm: dict[str, Setup] = {name: partial(_warmed, setup) for name, setup in setups.items()}
-    race(f"{title}; warm process", warm, **options)
-
-
-def race(title: str, setups: dict[str, Setup], repeats: int = 5, evict: Path | None = None) -> None:
-    """Prints median speeds, and how many times faster the first is. The contenders take turns."""
-    speeds: dict[str, list[float]] = {name: [] for name in setups}
-    for _ in range(repeats):
-        for name, setup in setups.items():
-            outcome = run(setup, evict)
-            speeds[name].append(outcome.rows / outcome.seconds)
-    print(title)
-    ours = statistics.median(next(iter(speeds.values())))
-    for name, found in speeds.items():
-        median, spread = statistics.median(found), f"{min(found):,.0f} to {max(found):,.0f}"
-        print(f"  {name:28} {median:>10,.0f} rows/s  {ours / median:6.2f}x  ({spread})", flush=True)
 
 
 def _against_polars(source: Path, strings: bool = True) -> dict[str, Setup]:
@@ -127,6 +52,56 @@ def tokens(corpus: Corpus) -> None:
     }
     ours = {"tokenstream": partial(work.our_tokens, *files)}
     fresh_and_warm("Shuffled, padded tokens", ours | peers, repeats=3)
+
+
+def wide(corpus: Corpus) -> None:
+    """Every interface, on inputs that the stream was not tuned on, beside polars."""
+    csv, tokenizer = corpus.split("csv"), corpus.tokenizer()
+
+    def as_text(source: Any, **options: Any) -> list[Setup]:
+        return [partial(f, source, False, **options) for f in (work.our_text, work.polars_text)]
+
+    def as_tokens(source: Path, **options: Any) -> list[Setup]:
+        ours = partial(work.our_tokens, source, tokenizer, **options)
+        return [ours, partial(work.gigatoken_tokens, source, tokenizer, 8192)]
+
+    shapes = {
+        **{format: corpus.split(format) for format in ("jsonl", "parquet", "csv.zst")},
+        **{f"{n:,} files": corpus.split("csv", files=n) for n in (1, 4000)},
+        **{f"{kind} captions": corpus.split("csv", captions=kind) for kind in ("short", "Chinese")},
+    }
+    cases = {
+        **{f"text by {n}": as_text(csv, batch_size=n) for n in (1, 16, 256, 4096, 8192)},
+        **{f"text, {name}": as_text(source) for name, source in shapes.items()},
+        "text, filtered": as_text(csv, filter="aesthetic_score > 4.5"),
+        "text, a mixture": as_text({csv: 1, corpus.split("parquet"): 1}),
+        **{f"tokens by {n}": as_tokens(csv, batch_size=n) for n in (1, 16, 256, 4096, 8192)},
+        **{f"tokens, {name}": as_tokens(shapes[name]) for name in shapes if "captions" in name},
+        "tokens, a DataLoader": [partial(work.our_data_loader, csv, tokenizer), as_tokens(csv)[1]],
+        **{f"index, {name}": [*_indexing(source).values()] for name, source in shapes.items()},
+        "prepare": [partial(f, csv) for f in (work.our_shards, work.polars_shards)],
+        "inspect": [partial(f, csv) for f in (work.our_report, work.polars_report)],
+    }
+    for title, (ours, theirs) in cases.items():
+        setups: dict[str, Setup] = {"tokenstream": partial(warmed, ours)}
+        race(f"{title}; warm process", setups | {"the peer": partial(warmed, theirs)}, repeats=3)
+
+
+def zephon(corpus: Corpus) -> None:
+    for format in ("jsonl", "parquet"):
+        folder = corpus.split(format)
+        ours, theirs = partial(work.our_text, folder), partial(work.zephon_batches, folder)
+        race(f"Ten files of {format}: text", {"tokenstream": ours, "Zephon": theirs}, repeats=3)
+    files = corpus.split("parquet"), corpus.tokenizer()
+    ours = partial(work.our_tokens, *files, batches=work.ZEPHON_BATCHES)
+    theirs = partial(work.zephon_batches, *files)
+    race("The first batches of tokens", {"tokenstream": ours, "Zephon": theirs}, repeats=3)
+
+
+def packing(corpus: Corpus) -> None:
+    files = corpus.split("parquet") / "0.parquet", corpus.tokenizer()
+    ours, theirs = partial(work.our_packing, *files), partial(work.trl_packing, *files)
+    race("Tokenising and packing", {"tokenstream": ours, "datasets + TRL": theirs}, repeats=3)
 
 
 def index(corpus: Corpus) -> None:
@@ -199,7 +174,7 @@ def quality(corpus: Corpus) -> None:
 
 
 def main() -> None:
-    speeds = (text, streaming, tokens, index, parquet, cold, start)
+    speeds = (text, streaming, tokens, wide, zephon, packing, index, parquet, cold, start)
     by_name = {section.__name__: section for section in (*speeds, ranks, quality, memory, prepare)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(by_name)}; by default all")
