@@ -99,6 +99,7 @@ def zephon_batches(folder: Path, tokenizer: Path | None = None) -> Job:
     def job() -> int:
         data = [Dataset.from_path("clips", str(folder))]
         pipeline = Pipeline(StaticMixtureWorkSource(data, {"clips": 1}, shuffle_within_shard=True))
+        pipeline = pipeline.fetch(max_batch=4096)  # Its default of 64 is 12 times slower here.
         if loaded:
             pipeline = pipeline.tokenize(loaded, field="caption", special_tokens="none", **options)
         return sum(map(len, islice(pipeline.batch(BATCH), ZEPHON_BATCHES if loaded else None)))
