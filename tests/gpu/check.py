@@ -159,8 +159,8 @@ def main() -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif not torch.cuda.is_available():
         # The trainer tells a machine without a GPU from one whose driver is too old.
-        diagnosis = run(["-m", "trainer", "training.device=cuda"]).log.strip().splitlines()[1:]
-        parser.error("\n".join([f"torch {torch.__version__} sees no GPU.", *diagnosis]))
+        log = run(["-m", "trainer", "training.device=cuda"]).log.strip()
+        parser.error(f"torch {torch.__version__} sees no GPU.\n{log[max(log.find('error:'), 0) :]}")
     known, hardware = parts(output, device), describe(device)
     if unknown := set(options.parts) - set(known):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(known)}")

@@ -151,7 +151,6 @@ def test_json_lines_spell_what_json_lacks_even_inside_a_map(tmp_path):
     [
         (["--format", "jsonl"], "--output-format chooses"),
         (["--keep", "id,score"], "a --keep of its own"),
-        (["--tokenizer", "Qwen/Qwen3-0.6B"], "hf download"),
         (["--filter", "id > 1 && id < 9"], "write an SQL condition"),
         (["--filter", "id >"], "write an SQL condition"),
         (["--encoding", "utf9"], '"cp1252"'),

@@ -8,7 +8,7 @@ from trainer.config.load import PACKAGE
 from trainer.models.ursa.settings import SamplingRecord
 from trainer.recipes.declaration import Declaration
 from trainer.recipes.ursa.distill.settings import TARGET_RECORD, DistillSettings
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, is_run_config
 
 if TYPE_CHECKING:
     from trainer.runs.saved import SavedRun
@@ -22,7 +22,8 @@ def _defaults(settings: DistillSettings) -> dict[str, Any]:
 def _predates(settings: DistillSettings) -> bool:
     """Return whether the run to resume is of the same student, by the earlier method."""
     stored, now = RunFolder(settings.experiment.folder).config, vars(settings.distill)
-    then = settings.experiment.resume and stored.is_file() and read_mapping(stored).get("distill")
+    is_resumed = settings.experiment.resume and is_run_config(stored)
+    then = is_resumed and read_mapping(stored).get("distill")
     if not (isinstance(then, dict) and then.get("target_samples")):
         return False
     was_new, is_new = (bool(s.get("pool_steps") or s.get("target_kl_share")) for s in (then, now))
