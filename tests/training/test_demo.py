@@ -112,6 +112,6 @@ def test_a_video_student_learns_through_a_target(lora, tmp_path):
         f"distill={{lora_rank: {lora}, {sizes}}}",
         "evaluation={every: 100, max_prompts: 48, samples_per_prompt: 2}",
     )
-    lines = (tmp_path / "experiments/video_demo/metrics.jsonl").read_text().splitlines()
+    lines = (tmp_path / "experiments/video_demo/metrics-at-start.jsonl").read_text().splitlines()
     untrained, distance = json.loads(lines[0])["eval/distance"], scores["distance"]
     assert distance["student_1_step"] < 0.6 * min(untrained, distance["teacher_1_step"])
