@@ -106,11 +106,15 @@ def test_the_data_command_makes_sliding_pictures_for_the_shipped_teacher(tmp_pat
 @pytest.mark.parametrize("lora", [0, 16])
 def test_a_video_student_learns_through_a_target(lora, tmp_path):
     sizes = "target_samples: 96, target_steps: 40, pairing_steps: 40, teacher_steps: 8"
+    # Adapters need three times the rates, as in the benchmark.
+    rates = ["distill.target_lr=4.5e-3", "distill.pairing_lr=3e-3"]
+    rates += ["optimizer_student.params.lr=7.5e-4", "optimizer_aux.params.lr=3e-3"]
     _, scores = demo(
         tmp_path,
         "training.max_train_steps=100",
         f"distill={{lora_rank: {lora}, {sizes}}}",
         "evaluation={every: 100, max_prompts: 48, samples_per_prompt: 2}",
+        *(rates if lora else []),
     )
     lines = (tmp_path / "experiments/video_demo/metrics-at-start.jsonl").read_text().splitlines()
     untrained, distance = json.loads(lines[0])["eval/distance"], scores["distance"]

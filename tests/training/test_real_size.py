@@ -22,6 +22,7 @@ from trainer.engine.plan import GIB, Cluster
 from trainer.models.ursa.config import TransformerConfig
 from trainer.models.ursa.path import MetricPath, PathConfig
 from trainer.models.ursa.transformer import URSA
+from trainer.recipes.ursa.distill import flow
 from trainer.recipes.ursa.distill.update import Distiller, Teacher
 
 LAYERS, TOKENS = 28, 33_601
@@ -98,6 +99,7 @@ def traced_update(settings, world, recomputation, monkeypatch):
     # Fake tensors' own bookkeeping would keep `to_empty` from replacing an adapter.
     monkeypatch.setattr(weakref, "getweakrefs", lambda _: [])
     monkeypatch.setattr(World, "each", lambda _, action: action())  # A fake flag has no value.
+    monkeypatch.setattr(flow, "_signals", lambda *_: [])  # Nor has a fake codebook.
     with FakeTensorMode(allow_non_fake_inputs=True), Trace(monkeypatch) as trace:
         teacher = Teacher(
             config=config,
@@ -112,7 +114,7 @@ def traced_update(settings, world, recomputation, monkeypatch):
             for weight in learner._parameters:
                 weight.grad = torch.zeros_like(weight)
             learner.step(0)
-        distiller.update(1, teacher.negative_ids)
+        distiller.update(settings.distill.pairing_steps + 1, teacher.negative_ids)
     assert distiller.previous.shape == (world.size, 13, 40, 64)
     return trace, engine.meter
 
