@@ -76,8 +76,12 @@ def datasets_text(source: Path, rows: int = 100_000) -> Job:
     return job
 
 
+def _padded(tokenizer: Path) -> dict[str, Any]:
+    return {"tokenizer": tokenizer, "max_length": LENGTH, "pad_id": PAD}
+
+
 def our_tokens(source: Path, tokenizer: Path, **options: Any) -> Job:
-    options |= {"tokenizer": tokenizer, "max_length": LENGTH, "pad_id": PAD}
+    options |= _padded(tokenizer)
     return our_text(source, strings=False, **options)
 
 
@@ -139,7 +143,7 @@ def our_tokens_with_pauses(source: list[Path], tokenizer: Path) -> Job:
     """Lets the prefetch queue fill now and then, as any training step does."""
 
     def job() -> int:
-        options = {"tokenizer": tokenizer, "max_length": LENGTH, "pad_id": PAD}
+        options = _padded(tokenizer)
         rows = 0
         for step, batch in enumerate(tokenstream.Stream(source, batch_size=BATCH, **options)):
             rows += len(batch)
@@ -153,7 +157,7 @@ def our_tokens_with_pauses(source: list[Path], tokenizer: Path) -> Job:
 def our_data_loader(source: Path, tokenizer: Path) -> Job:
     from torch.utils.data import DataLoader
 
-    options = {"tokenizer": tokenizer, "max_length": LENGTH, "pad_id": PAD}
+    options = _padded(tokenizer)
     stream = tokenstream.Stream(source, batch_size=BATCH, **options)
     loader = DataLoader(stream, batch_size=None, num_workers=2, persistent_workers=True)
 
@@ -234,7 +238,7 @@ def gigatoken_tokens(source: Path, tokenizer: Path, size: int) -> Job:
 
 def check_same_ids(source: Path, tokenizer: Path) -> Job:
     def job() -> int:
-        options = {"tokenizer": tokenizer, "max_length": LENGTH, "pad_id": PAD}
+        options = _padded(tokenizer)
         batch = next(tokenstream.Stream(source, batch_size=5000, **options))
         assert (batch.input_ids == _gigatoken(tokenizer)(pl.Series(list(batch.text)))).all()
         return len(batch)

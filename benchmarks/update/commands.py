@@ -19,7 +19,7 @@ from trial import write_random_teacher
 
 import trainer
 from trainer.cli import application
-from trainer.io.files import write_json
+from trainer.io.files import flush, write_json
 from trainer.io.media import write_clip
 from trainer.io.terminal import print_table
 from trainer.models.ursa.checkpoint import URSACheckpoint
@@ -100,8 +100,7 @@ def encoding(folder: Path, clips: int, height: int, width: int) -> Case:
 def write_plainly(tensors: dict[str, torch.Tensor], path: Path) -> None:
     with path.open("wb") as file:
         file.writelines(tensor.numpy().data for tensor in tensors.values())
-        file.flush()
-        os.fsync(file.fileno())
+    flush(path)
 
 
 def checkpoints(folder: Path, tensors: dict[str, torch.Tensor]) -> Iterator[Case]:
@@ -140,8 +139,7 @@ def cases(scratch: Path) -> Iterator[Case]:
 
     def copy(output: Path) -> None:
         for path in Path(shutil.copytree(medium, output)).rglob("*.*"):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            flush(path)
 
     yield "export", command("export", medium, f"--weights={medium / 'transformer'}"), copy
 

@@ -310,7 +310,7 @@ def write_planes(path, planes, size=(16, 16), layout="yuv444p", **tags):
         codec = stream.codec_context
         codec.height, codec.width, codec.pix_fmt = *size, layout
         for name, value in tags.items():
-            setattr(stream.codec_context, name, value)
+            setattr(codec, name, value)
         container.mux([*stream.encode(frame), *stream.encode()])
     return path
 

@@ -15,7 +15,7 @@ use super::split::Rule;
 
 /// Bounds the memory that the pieces of one word take.
 const MAX_WORD: usize = 1 << 15;
-/// Merging a long piece takes quadratic time, and beyond this the reference is faster.
+/// Merging a long piece takes quadratic time, so longer ones go to the reference.
 const MAX_LONG_PIECE: usize = 1024;
 
 /// Kinds of byte: one that the vocabulary lacks, and one that may begin an added token.

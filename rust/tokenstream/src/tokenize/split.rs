@@ -39,7 +39,9 @@ impl Rule {
         match (self, classes[0], classes.get(second)) {
             (_, Letter, _) | (Self::Gpt2, Digit, _) => run_from(0),
             (Self::DigitsThenGpt2, Digit, _) => 1,
-            (Self::Qwen { digits }, Digit, _) => digits.min(run_from(0)),
+            (Self::Qwen { digits }, Digit, _) => {
+                classes.iter().take(digits).take_while(|&&class| class == Digit).count()
+            }
             (_, _, Some(Letter)) if has_space || is_qwen && !word.starts_with(BREAKS) => {
                 run_from(second)
             }
